@@ -1,0 +1,25 @@
+# Each folder under src/ is one object library. The shared library and the tests link them all.
+
+add_library(narrowbit_options INTERFACE)
+target_include_directories(narrowbit_options INTERFACE
+  ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(narrowbit_options SYSTEM INTERFACE ${NARROWBIT_DEPENDENCY_INCLUDES})
+target_compile_options(narrowbit_options INTERFACE
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>)
+
+function(narrowbit_component name)
+  add_library(narrowbit_${name} OBJECT ${ARGN})
+  target_link_libraries(narrowbit_${name} PUBLIC narrowbit_options)
+  set_property(GLOBAL APPEND PROPERTY NARROWBIT_COMPONENTS narrowbit_${name})
+endfunction()
+
+# Builds src/backends/<name>, or a stand-in that gives `reason` if that is not empty.
+function(narrowbit_backend name kind reason)
+  if(reason)
+    message(STATUS "narrowbit: leaving out the ${name} back end: ${reason}")
+    configure_file(${PROJECT_SOURCE_DIR}/cmake/absent_backend.cpp.in absent_${name}.cpp @ONLY)
+    narrowbit_component(${name} ${CMAKE_CURRENT_BINARY_DIR}/absent_${name}.cpp)
+  else()
+    add_subdirectory(src/backends/${name})
+  endif()
+endfunction()

@@ -1,0 +1,161 @@
+/* narrowbit's C interface: low-precision attention and linear layers on DLPack tensors.
+ *
+ * Every function returns a status and never throws; after a failure nb_error_message() has the
+ * reason. Zero-initialise each struct and set `size` to its sizeof: a zero or NULL field means the
+ * default, and later versions only append fields. Formats, recipes and other choices are named by
+ * strings. The last axis of every tensor must have stride 1; scales, biases, lengths, sinks and
+ * LSEs must be contiguous. All functions may be called from any thread. */
+#ifndef NARROWBIT_NARROWBIT_H
+#define NARROWBIT_NARROWBIT_H
+
+#include <dlpack/dlpack.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define NB_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum nb_status {
+  NB_OK = 0,
+  NB_INVALID_VALUE = 1, /* a malformed argument */
+  NB_INVALID_TYPE = 2,  /* a tensor of the wrong element type */
+  NB_UNSUPPORTED = 3,   /* a valid call that no kernel takes */
+  NB_OUT_OF_MEMORY = 4,
+  NB_DEVICE_ERROR = 5,
+  NB_INTERNAL_ERROR = 6
+} nb_status;
+
+NB_API const char* nb_version(void);
+
+/* The calling thread's latest failure. Valid until that thread's next call. */
+NB_API const char* nb_error_message(void);
+
+/* Receives warnings, such as a damaged tuning table. NULL restores the default: standard error. */
+NB_API void nb_set_warning_handler(void (*handler)(const char* message, void* user), void* user);
+
+/* What ran. The strings are valid until the calling thread's next call. */
+typedef struct nb_call_info {
+  const char* problem; /* as the `narrowbit` program reads it */
+  const char* backend;
+  const char* kernel;
+  const char* config;
+  const char* source; /* "cost model", or the tuning table that chose */
+} nb_call_info;
+
+/* Where and how a call runs. A NULL context means all defaults and no workspace. */
+typedef struct nb_context {
+  size_t size;
+  const char* backend; /* cuda, cudnn, cublaslt, vulkan or cpu; NULL takes the best */
+  void* stream;        /* a cudaStream_t, or an nb_vulkan_stream */
+  void* workspace;     /* on the tensors' device, 256-byte aligned; may hold anything */
+  size_t workspace_bytes;
+  int32_t threads;    /* for the CPU back end; 0 takes OpenMP's default */
+  nb_call_info* info; /* filled in if not NULL */
+} nb_context;
+
+/* A float or quantized tensor, seen as rows (all leading axes) by columns (the last). */
+typedef struct nb_matrix {
+  size_t size;
+  const DLTensor* data;
+  const DLTensor* scales; /* NULL for floats */
+  const char* format;     /* NULL for floats */
+  int32_t group_size;     /* of int8_group and int4_group: 32, 64 or 128 (the default) */
+  const char* layout;     /* NULL or "plain", or what nb_packed_storage named */
+  int64_t rows;           /* rows and columns are read only when quantized */
+  int64_t columns;
+} nb_matrix;
+
+/* The tensors to allocate for a quantized matrix. */
+typedef struct nb_storage {
+  const char* layout; /* a static string */
+  DLDataType data_type;
+  int64_t data_shape[2];
+  DLDataType scales_type;
+  int64_t scales_shape[2];
+} nb_storage;
+
+/* Both read only `matrix`'s format, group_size, rows and columns. */
+NB_API nb_status nb_plain_storage(const nb_matrix* matrix, nb_storage* storage);
+NB_API nb_status nb_packed_storage(const nb_matrix* matrix, const char* backend, nb_storage* storage);
+
+/* Checks types and shapes against the format, and reads no element. */
+NB_API nb_status nb_validate_matrix(const nb_matrix* matrix);
+
+/* Copies a quantized matrix, exactly, from one layout to another. Both are in host memory. */
+NB_API nb_status nb_repack(const nb_matrix* from, const nb_matrix* to, const nb_context* context);
+
+/* Writes code * scale as floats. Both are in host memory, and `from` is plain. */
+NB_API nb_status nb_dequantize(const nb_matrix* from, const DLTensor* out, const nb_context* context);
+
+typedef struct nb_quantize_args {
+  size_t size;
+  const DLTensor* input;
+  const nb_matrix* out;
+  const float* amax_limit; /* caps the magnitude that a scale is taken from */
+  const char* scale_rule;  /* MX formats: floor, even or ceil */
+  const DLTensor* scales;  /* given scales, in place of measured ones */
+} nb_quantize_args;
+
+/* out = epilogue(input @ weight^T + bias) + residual */
+typedef struct nb_linear_args {
+  size_t size;
+  const nb_matrix* input;
+  const nb_matrix* weight;
+  const DLTensor* out;
+  const DLTensor* bias;
+  const DLTensor* residual; /* of out's type and shape; may be out itself */
+  const char* input_format; /* quantizes a float input first */
+  const char* epilogue;     /* gelu, gelu_tanh, silu or relu */
+  const char* accumulate;   /* precise (the default) or fast */
+} nb_linear_args;
+
+/* Tensors are [batch, heads, tokens, dim]. */
+typedef struct nb_attention_args {
+  size_t size;
+  const DLTensor* query;
+  const DLTensor* key;
+  const DLTensor* value;
+  const DLTensor* out;
+  const DLTensor* lse;        /* f32 [batch, heads, queries], written if not NULL */
+  const DLTensor* mask;       /* boolean or additive; any strides; broadcasts to the scores */
+  const DLTensor* kv_lengths; /* int32 [batch], clamped to 0..keys */
+  const DLTensor* sinks;      /* f32 [heads] */
+  const float* scale;         /* 1 / sqrt(dim) by default */
+  const float* softcap;
+  const int64_t* window;    /* {left, right}, both ends included; -1 leaves a side open */
+  const char* recipe;       /* exact (the default), int8, fp8, mxfp8 or auto */
+  const char* causal_align; /* top_left (the default) or bottom_right */
+  int32_t is_causal;
+  int32_t enable_gqa;
+} nb_attention_args;
+
+/* Joins attention over disjoint sets of keys. */
+typedef struct nb_merge_args {
+  size_t size;
+  const DLTensor* outputs; /* `parts` tensors [batch, heads, queries, dim] */
+  const DLTensor* lses;    /* `parts` tensors, f32 [batch, heads, queries] */
+  int32_t parts;
+  const DLTensor* out;
+  const DLTensor* lse;
+} nb_merge_args;
+
+/* Each operation has a query for the workspace that it needs, which validates the call, selects its
+ * kernel and touches no tensor. Neither allocates on a device nor synchronises. */
+NB_API nb_status nb_quantize_workspace(const nb_quantize_args* args, const nb_context* context,
+                                       size_t* bytes);
+NB_API nb_status nb_quantize(const nb_quantize_args* args, const nb_context* context);
+NB_API nb_status nb_linear_workspace(const nb_linear_args* args, const nb_context* context, size_t* bytes);
+NB_API nb_status nb_linear(const nb_linear_args* args, const nb_context* context);
+NB_API nb_status nb_attention_workspace(const nb_attention_args* args, const nb_context* context,
+                                        size_t* bytes);
+NB_API nb_status nb_attention(const nb_attention_args* args, const nb_context* context);
+NB_API nb_status nb_merge_workspace(const nb_merge_args* args, const nb_context* context, size_t* bytes);
+NB_API nb_status nb_merge(const nb_merge_args* args, const nb_context* context);
+
+#ifdef __cplusplus
+}
+#endif
+#endif /* NARROWBIT_NARROWBIT_H */

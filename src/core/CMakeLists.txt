@@ -1,0 +1,1 @@
+narrowbit_component(core text.cpp)

@@ -1,0 +1,88 @@
+// Scaled dot-product attention: the call, and its description.
+//
+// Query i sits at position p = i (top_left) or i + length - queries (bottom_right), where length is
+// its batch entry's kv_length, or all keys. It sees key j if j < length, j <= p when causal,
+// p - left <= j <= p + right, and a boolean mask allows it. A score is scaled, then capped, then
+// added to its mask. Keys and values past `length` may hold anything, NaN included. A row that sees
+// no key gives 0 and an LSE of -inf, or the sink if there is one.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "core/tensor.hpp"
+
+namespace nb {
+
+enum class Recipe : uint8_t { exact, int8, fp8, mxfp8 };
+enum class CausalAlign : uint8_t { top_left, bottom_right };
+
+std::string_view name(Recipe recipe);
+std::string_view name(CausalAlign align);
+
+// Which keys a query sees, by position.
+struct Visibility {
+  static constexpr int64_t kOpen = -1;
+
+  bool causal = false;
+  CausalAlign align = CausalAlign::top_left;
+  int64_t left = kOpen;
+  int64_t right = kOpen;
+
+  bool operator==(const Visibility&) const = default;
+  bool windowed() const { return left != kOpen || right != kOpen; }
+};
+
+struct AttentionArgs {
+  TensorView query;                      // [batch, heads, queries, dim]
+  TensorView key;                        // [batch, kv_heads, keys, dim]
+  TensorView value;                      // [batch, kv_heads, keys, value_dim]
+  TensorView out;                        // [batch, heads, queries, value_dim]
+  std::optional<TensorView> lse;         // f32 [batch, heads, queries], natural log
+  std::optional<TensorView> mask;        // [batch, heads, queries, keys], stride 0 where broadcast
+  std::optional<TensorView> kv_lengths;  // i32 [batch]; kernels clamp each to 0..keys
+  std::optional<TensorView> sinks;       // f32 [heads]
+  float scale = 1;                       // any finite value, zero and negative ones too
+  float softcap = 0;                     // 0 for none
+  Visibility visibility;
+  Recipe recipe = Recipe::exact;
+};
+
+struct AttentionProblem {
+  int64_t batch = 1;
+  int64_t heads = 1;
+  int64_t kv_heads = 1;
+  int64_t queries = 0;
+  int64_t keys = 0;
+  int64_t dim = 0;
+  int64_t value_dim = 0;
+  DType dtype = DType::bf16;
+  Recipe recipe = Recipe::exact;
+  Visibility visibility;
+  std::optional<DType> mask;    // boolean, f32, or the query's type
+  bool mask_per_query = false;  // false where the mask broadcasts over queries
+  bool kv_lengths = false;
+  bool sinks = false;
+  bool softcap = false;
+  bool lse = false;
+  // The least of the four tensors'. One that broadcasts an axis (stride 0) counts as at most 8,
+  // since tensor maps cannot describe it.
+  int alignment = 16;
+
+  bool operator==(const AttentionProblem&) const = default;
+};
+
+struct Attention {
+  using Args = AttentionArgs;
+  using Problem = AttentionProblem;
+  static constexpr std::string_view kName = "attention";
+};
+
+// Validates a call and describes it.
+AttentionProblem describe(const AttentionArgs& args);
+
+// The problem with its queries and keys bucketed.
+AttentionProblem key_of(AttentionProblem problem);
+
+}  // namespace nb

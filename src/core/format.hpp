@@ -1,0 +1,76 @@
+// The number formats. A quantized value is code * scale, with one scale per block.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "core/tensor.hpp"
+
+namespace nb {
+
+enum class FormatId : uint8_t {
+  fp8_tensor,
+  fp8_row,
+  fp8_group,
+  fp8_block,
+  mxfp8,
+  mxfp4,
+  int8_row,
+  int8_group,
+  int4_row,
+  int4_group,
+};
+enum class CodeType : uint8_t { e4m3, e2m1, int8, int4 };
+enum class ScaleType : uint8_t { f32, e8m0 };
+enum class ScaleRule : uint8_t { floor, even, ceil };
+
+struct Format {
+  static constexpr int kWhole = 0;  // a block that spans its axis
+
+  FormatId id = FormatId::fp8_row;
+  CodeType code = CodeType::e4m3;
+  ScaleType scale = ScaleType::f32;
+  int block_rows = 1;
+  int block_columns = kWhole;
+
+  bool operator==(const Format&) const = default;
+
+  int code_bits() const { return code == CodeType::e2m1 || code == CodeType::int4 ? 4 : 8; }
+  DType data_dtype() const;
+  DType scale_dtype() const { return scale == ScaleType::f32 ? DType::f32 : DType::u8; }
+  int64_t row_bytes(int64_t columns) const { return ceil_div(columns * code_bits(), 8); }
+  int64_t scale_rows(int64_t rows) const { return block_rows == kWhole ? 1 : ceil_div(rows, block_rows); }
+  int64_t scale_columns(int64_t columns) const {
+    return block_columns == kWhole ? 1 : ceil_div(columns, block_columns);
+  }
+};
+
+// One row per named format, with the default group size.
+std::span<const Format> all_formats();
+
+// `group_size` 0 takes the default. Both throw on a size that the format does not have.
+Format format_of(FormatId id, int group_size = 0);
+Format parse_format(std::string_view argument, std::string_view name, int group_size = 0);
+
+ScaleRule default_scale_rule(const Format& format);
+std::string_view name(const Format& format);
+std::string_view name(ScaleRule rule);
+
+// A back end's byte order for a format. Every back end also reads `plain`.
+enum class Layout : uint8_t { plain, cpu_panels, vulkan_tiles };
+std::string_view name(Layout layout);
+
+// A float or quantized matrix. Plain data and scales are two-dimensional with a last stride of 1,
+// and scales are contiguous. Other layouts have the contiguous shapes that their Packer gives.
+struct MatrixView {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  std::optional<Format> format;  // empty for floats
+  Layout layout = Layout::plain;
+  TensorView data;
+  TensorView scales;
+};
+
+}  // namespace nb

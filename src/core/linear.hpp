@@ -1,0 +1,70 @@
+// out = epilogue(input @ weight^T + bias) + residual: the call, and its description.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "core/format.hpp"
+
+namespace nb {
+
+enum class Epilogue : uint8_t { none, gelu, gelu_tanh, silu, relu };
+enum class Accumulate : uint8_t { precise, fast };
+
+std::string_view name(Epilogue epilogue);
+std::string_view name(Accumulate accumulate);
+
+struct LinearArgs {
+  MatrixView input;                    // [M, K], plain
+  MatrixView weight;                   // [N, K]
+  TensorView out;                      // [M, N], any float type
+  std::optional<TensorView> bias;      // [N], any float type
+  std::optional<TensorView> residual;  // [M, N], of out's type; may be out itself
+  std::optional<Format> input_format;  // quantizes a float input first
+  Epilogue epilogue = Epilogue::none;
+  Accumulate accumulate = Accumulate::precise;
+};
+
+// One side of a product.
+struct Operand {
+  DType dtype = DType::bf16;  // of the floats, or of the stored codes
+  std::optional<Format> format;
+  Layout layout = Layout::plain;
+  int alignment = 16;  // of the data
+
+  bool operator==(const Operand&) const = default;
+  bool is(FormatId id) const { return format && format->id == id; }
+};
+
+struct LinearProblem {
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  Operand input;
+  Operand weight;
+  // Only a kernel that quantizes by itself takes a problem with this set. For the others, dispatch
+  // joins a quantizer to the product, whose input is then aligned to 16.
+  std::optional<Format> input_format;
+  DType out = DType::bf16;
+  int out_alignment = 16;  // the lesser of the output's and the residual's
+  std::optional<DType> bias;
+  bool residual = false;
+  Epilogue epilogue = Epilogue::none;
+  Accumulate accumulate = Accumulate::precise;
+
+  bool operator==(const LinearProblem&) const = default;
+};
+
+struct Linear {
+  using Args = LinearArgs;
+  using Problem = LinearProblem;
+  static constexpr std::string_view kName = "linear";
+};
+
+// Validates a call and describes it.
+LinearProblem describe(const LinearArgs& args);
+
+// The problem with M bucketed.
+LinearProblem key_of(LinearProblem problem);
+
+}  // namespace nb

@@ -1,0 +1,64 @@
+// Element types and borrowed views of memory.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <string_view>
+
+#include "core/arithmetic.hpp"
+
+namespace nb {
+
+enum class DType : uint8_t { f32, f16, bf16, e4m3, u8, i8, i32, boolean };
+
+std::string_view name(DType dtype);
+
+NB_HOST_DEVICE constexpr int size_of(DType dtype) {
+  if (dtype == DType::f32 || dtype == DType::i32) return 4;
+  return dtype == DType::f16 || dtype == DType::bf16 ? 2 : 1;
+}
+
+constexpr bool is_float(DType dtype) {
+  return dtype == DType::f32 || dtype == DType::f16 || dtype == DType::bf16;
+}
+
+// A place in a device's memory: an address on the CPU and CUDA, a buffer on Vulkan.
+struct Memory {
+  void* handle = nullptr;
+  int64_t offset = 0;  // bytes
+
+  Memory operator+(int64_t bytes) const { return {handle, offset + bytes}; }
+
+  // Only where the handle is an address.
+  template <class T = std::byte>
+  T* as() const {
+    return reinterpret_cast<T*>(static_cast<std::byte*>(handle) + offset);
+  }
+};
+
+struct TensorView {
+  static constexpr int kMaxRank = 4;
+
+  Memory memory;
+  DType dtype = DType::f32;
+  int rank = 0;
+  std::array<int64_t, kMaxRank> sizes{};
+  std::array<int64_t, kMaxRank> strides{};  // elements, never negative; 0 broadcasts
+
+  static TensorView dense(Memory memory, DType dtype, std::initializer_list<int64_t> sizes);
+
+  template <class T = std::byte>
+  T* data() const {
+    return memory.as<T>();
+  }
+  int64_t pitch(int axis) const { return strides[axis] * size_of(dtype); }
+  int64_t elements() const;
+
+  // The largest power of two, up to 16, that divides the address and the pitch of every outer axis
+  // longer than 1. The stride of an axis of length 1 may be anything.
+  int alignment() const;
+};
+
+}  // namespace nb

@@ -1,0 +1,17 @@
+// String formatting. Only text.cpp compiles {fmt}'s implementation, which keeps builds short.
+#pragma once
+
+#include <fmt/base.h>
+
+#include <string>
+
+namespace nb {
+
+std::string format_text(fmt::string_view pattern, fmt::format_args values);
+
+template <class... Values>
+std::string text(fmt::format_string<Values...> pattern, Values&&... values) {
+  return format_text(pattern, fmt::make_format_args(values...));
+}
+
+}  // namespace nb
