@@ -1,0 +1,22 @@
+narrowbit_component(cuda backend.cpp
+  runtime/launch.cpp runtime/runtime.cpp runtime/status.cpp runtime/tensor_map.cpp)
+target_link_libraries(narrowbit_cuda PUBLIC CUDA::cudart_static)
+
+# ptxas only warns about spills and about serialised wgmma, and either halves a kernel's speed.
+target_compile_options(narrowbit_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:
+  --expt-relaxed-constexpr --compress-mode=size -Xptxas=--warn-on-spills,--warning-as-error>)
+
+function(narrowbit_kernels architectures)
+  target_sources(narrowbit_cuda PRIVATE ${ARGN})
+  set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS "${architectures}")
+endfunction()
+set(hopper -gencode=arch=compute_90a,code=sm_90a)
+# Cards newer than Hopper compile the PTX when a kernel first runs.
+set(any_card -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
+  -gencode=arch=compute_90,code=compute_90)
+
+narrowbit_kernels("${any_card}"
+)
+
+narrowbit_kernels("${hopper}"
+)

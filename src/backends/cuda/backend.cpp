@@ -1,0 +1,36 @@
+// Our own CUDA kernels. A new one is a declaration and an entry here, and a line in CMakeLists.txt.
+#include "core/backend.hpp"
+
+#include "backends/cuda/runtime/runtime.hpp"
+
+namespace nb {
+namespace gpu {
+
+// Quantizers.
+
+// Linear layers on Hopper.
+
+// Linear layers on any card.
+
+// Attention on Hopper.
+
+// Attention on any card.
+
+}  // namespace gpu
+
+const Backend& cuda_backend() {
+  using namespace gpu;
+  static const Backend backend{.name = "cuda",
+                               .device_kind = DeviceKind::cuda,
+                               .availability = availability,
+                               .runtime = &runtime(),
+                               .lists = {
+                                   KernelList<Quantize>{},
+                                   KernelList<Linear>{},
+                                   KernelList<Attention>{},
+                                   KernelList<Merge>{},
+                               }};
+  return backend;
+}
+
+}  // namespace nb

@@ -1,0 +1,48 @@
+// The accumulator operands of wgmma for each N, which inline assembly needs spelled out.
+// Operands %0 to %5 are taken; NB_WGMMA_NAMES_<N> and NB_WGMMA_VALUES_<N> cover the N / 2 that follow.
+#pragma once
+
+// clang-format off
+#define NB_WGMMA_FOUR(c, d, i) c((d)[(i)]), c((d)[(i) + 1]), c((d)[(i) + 2]), c((d)[(i) + 3])
+#define NB_WGMMA_EIGHT(c, d, i) NB_WGMMA_FOUR(c, d, i), NB_WGMMA_FOUR(c, d, (i) + 4)
+
+#define NB_WGMMA_NAMES_8 "%6,%7,%8,%9"
+#define NB_WGMMA_NAMES_16 NB_WGMMA_NAMES_8 ",%10,%11,%12,%13"
+#define NB_WGMMA_NAMES_32 NB_WGMMA_NAMES_16 ",%14,%15,%16,%17,%18,%19,%20,%21"
+#define NB_WGMMA_NAMES_48 NB_WGMMA_NAMES_32 ",%22,%23,%24,%25,%26,%27,%28,%29"
+#define NB_WGMMA_NAMES_64 NB_WGMMA_NAMES_48 ",%30,%31,%32,%33,%34,%35,%36,%37"
+#define NB_WGMMA_NAMES_80 NB_WGMMA_NAMES_64 ",%38,%39,%40,%41,%42,%43,%44,%45"
+#define NB_WGMMA_NAMES_96 NB_WGMMA_NAMES_80 ",%46,%47,%48,%49,%50,%51,%52,%53"
+#define NB_WGMMA_NAMES_112 NB_WGMMA_NAMES_96 ",%54,%55,%56,%57,%58,%59,%60,%61"
+#define NB_WGMMA_NAMES_128 NB_WGMMA_NAMES_112 ",%62,%63,%64,%65,%66,%67,%68,%69"
+#define NB_WGMMA_NAMES_144 NB_WGMMA_NAMES_128 ",%70,%71,%72,%73,%74,%75,%76,%77"
+#define NB_WGMMA_NAMES_160 NB_WGMMA_NAMES_144 ",%78,%79,%80,%81,%82,%83,%84,%85"
+#define NB_WGMMA_NAMES_176 NB_WGMMA_NAMES_160 ",%86,%87,%88,%89,%90,%91,%92,%93"
+#define NB_WGMMA_NAMES_192 NB_WGMMA_NAMES_176 ",%94,%95,%96,%97,%98,%99,%100,%101"
+#define NB_WGMMA_NAMES_208 NB_WGMMA_NAMES_192 ",%102,%103,%104,%105,%106,%107,%108,%109"
+#define NB_WGMMA_NAMES_224 NB_WGMMA_NAMES_208 ",%110,%111,%112,%113,%114,%115,%116,%117"
+#define NB_WGMMA_NAMES_240 NB_WGMMA_NAMES_224 ",%118,%119,%120,%121,%122,%123,%124,%125"
+#define NB_WGMMA_NAMES_256 NB_WGMMA_NAMES_240 ",%126,%127,%128,%129,%130,%131,%132,%133"
+
+#define NB_WGMMA_VALUES_8(c, d) NB_WGMMA_FOUR(c, d, 0)
+#define NB_WGMMA_VALUES_16(c, d) NB_WGMMA_EIGHT(c, d, 0)
+#define NB_WGMMA_VALUES_32(c, d) NB_WGMMA_VALUES_16(c, d), NB_WGMMA_EIGHT(c, d, 8)
+#define NB_WGMMA_VALUES_48(c, d) NB_WGMMA_VALUES_32(c, d), NB_WGMMA_EIGHT(c, d, 16)
+#define NB_WGMMA_VALUES_64(c, d) NB_WGMMA_VALUES_48(c, d), NB_WGMMA_EIGHT(c, d, 24)
+#define NB_WGMMA_VALUES_80(c, d) NB_WGMMA_VALUES_64(c, d), NB_WGMMA_EIGHT(c, d, 32)
+#define NB_WGMMA_VALUES_96(c, d) NB_WGMMA_VALUES_80(c, d), NB_WGMMA_EIGHT(c, d, 40)
+#define NB_WGMMA_VALUES_112(c, d) NB_WGMMA_VALUES_96(c, d), NB_WGMMA_EIGHT(c, d, 48)
+#define NB_WGMMA_VALUES_128(c, d) NB_WGMMA_VALUES_112(c, d), NB_WGMMA_EIGHT(c, d, 56)
+#define NB_WGMMA_VALUES_144(c, d) NB_WGMMA_VALUES_128(c, d), NB_WGMMA_EIGHT(c, d, 64)
+#define NB_WGMMA_VALUES_160(c, d) NB_WGMMA_VALUES_144(c, d), NB_WGMMA_EIGHT(c, d, 72)
+#define NB_WGMMA_VALUES_176(c, d) NB_WGMMA_VALUES_160(c, d), NB_WGMMA_EIGHT(c, d, 80)
+#define NB_WGMMA_VALUES_192(c, d) NB_WGMMA_VALUES_176(c, d), NB_WGMMA_EIGHT(c, d, 88)
+#define NB_WGMMA_VALUES_208(c, d) NB_WGMMA_VALUES_192(c, d), NB_WGMMA_EIGHT(c, d, 96)
+#define NB_WGMMA_VALUES_224(c, d) NB_WGMMA_VALUES_208(c, d), NB_WGMMA_EIGHT(c, d, 104)
+#define NB_WGMMA_VALUES_240(c, d) NB_WGMMA_VALUES_224(c, d), NB_WGMMA_EIGHT(c, d, 112)
+#define NB_WGMMA_VALUES_256(c, d) NB_WGMMA_VALUES_240(c, d), NB_WGMMA_EIGHT(c, d, 120)
+
+#define NB_WGMMA_EACH_N(X) \
+  X(8) X(16) X(32) X(48) X(64) X(80) X(96) X(112) X(128) \
+  X(144) X(160) X(176) X(192) X(208) X(224) X(240) X(256)
+// clang-format on

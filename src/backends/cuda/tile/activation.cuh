@@ -1,0 +1,29 @@
+// The activations that a linear layer's epilogue applies.
+#pragma once
+
+#include "backends/cuda/ptx/math.cuh"
+#include "core/linear.hpp"
+
+namespace nb::gpu::tile {
+
+// x * sigmoid(z), given z * log2(e). Unlike tanh.approx, it keeps its relative error in the tail.
+__device__ inline float gate(float x, float z_log2e) {
+  return x * ptx::reciprocal(1.0F + ptx::exp2(-z_log2e));
+}
+
+__device__ inline float activate(Epilogue epilogue, float x) {
+  switch (epilogue) {
+    case Epilogue::gelu:
+      return 0.5F * x * (1.0F + erff(x * 0.70710678F));
+    case Epilogue::gelu_tanh:
+      return gate(x, x * (2.3022082F + 0.10294324F * x * x));  // 2 sqrt(2 / pi) log2(e) (x + 0.044715 x^3)
+    case Epilogue::silu:
+      return gate(x, x * 1.44269504F);
+    case Epilogue::relu:
+      return ptx::max_or_nan(x, 0.0F);
+    default:
+      return x;
+  }
+}
+
+}  // namespace nb::gpu::tile
