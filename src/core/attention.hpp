@@ -79,6 +79,9 @@ struct Attention {
   static constexpr std::string_view kName = "attention";
 };
 
+// Throws if the problem contradicts itself.
+void validate(const AttentionProblem& problem);
+
 // Validates a call and describes it.
 AttentionProblem describe(const AttentionArgs& args);
 

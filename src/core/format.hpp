@@ -6,6 +6,7 @@
 #include <span>
 #include <string_view>
 
+#include "core/codec.hpp"
 #include "core/tensor.hpp"
 
 namespace nb {
@@ -22,9 +23,7 @@ enum class FormatId : uint8_t {
   int4_row,
   int4_group,
 };
-enum class CodeType : uint8_t { e4m3, e2m1, int8, int4 };
 enum class ScaleType : uint8_t { f32, e8m0 };
-enum class ScaleRule : uint8_t { floor, even, ceil };
 
 struct Format {
   static constexpr int kWhole = 0;  // a block that spans its axis
@@ -37,6 +36,7 @@ struct Format {
 
   bool operator==(const Format&) const = default;
 
+  bool has_group_size() const { return id == FormatId::int8_group || id == FormatId::int4_group; }
   int code_bits() const { return code == CodeType::e2m1 || code == CodeType::int4 ? 4 : 8; }
   DType data_dtype() const;
   DType scale_dtype() const { return scale == ScaleType::f32 ? DType::f32 : DType::u8; }

@@ -61,6 +61,9 @@ struct Linear {
   static constexpr std::string_view kName = "linear";
 };
 
+// Throws if the problem contradicts itself.
+void validate(const LinearProblem& problem);
+
 // Validates a call and describes it.
 LinearProblem describe(const LinearArgs& args);
 

@@ -36,6 +36,12 @@ struct Merge {
   static constexpr std::string_view kName = "merge";
 };
 
+// Throws unless there are 1 to kMaxParts.
+void expect_parts(int64_t parts);
+
+// Throws if the problem contradicts itself.
+void validate(const MergeProblem& problem);
+
 // Validates a call and describes it.
 MergeProblem describe(const MergeArgs& args);
 

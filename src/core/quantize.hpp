@@ -40,6 +40,9 @@ struct Quantize {
   static constexpr std::string_view kName = "quantize";
 };
 
+// Throws if the problem contradicts itself.
+void validate(const QuantizeProblem& problem);
+
 // Validates a call and describes it.
 QuantizeProblem describe(const QuantizeArgs& args);
 

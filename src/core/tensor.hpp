@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <span>
 #include <string_view>
 
 #include "core/arithmetic.hpp"
@@ -40,6 +41,7 @@ struct Memory {
 
 struct TensorView {
   static constexpr int kMaxRank = 4;
+  static constexpr int64_t kMaxSize = int64_t{1} << 30;  // of one axis, so a size and its bucket fit an int
 
   Memory memory;
   DType dtype = DType::f32;
@@ -55,6 +57,11 @@ struct TensorView {
   }
   int64_t pitch(int axis) const { return strides[axis] * size_of(dtype); }
   int64_t elements() const;
+  std::span<const int64_t> shape() const { return {sizes.data(), static_cast<size_t>(rank)}; }
+  bool contiguous() const;
+
+  // From the first byte to just past the last; 0 if there are no elements.
+  int64_t extent_bytes() const;
 
   // The largest power of two, up to 16, that divides the address and the pitch of every outer axis
   // longer than 1. The stride of an axis of length 1 may be anything.

@@ -11,7 +11,7 @@ std::string format_text(fmt::string_view pattern, fmt::format_args values);
 
 template <class... Values>
 std::string text(fmt::format_string<Values...> pattern, Values&&... values) {
-  return format_text(pattern, fmt::make_format_args(values...));
+  return format_text(pattern.get(), fmt::make_format_args(values...));
 }
 
 }  // namespace nb

@@ -1,0 +1,95 @@
+#include "core/host.hpp"
+
+#include <omp.h>
+
+#include <algorithm>
+
+namespace nb {
+
+float load(const TensorView& tensor, int64_t offset) {
+  switch (tensor.dtype) {
+    case DType::f32:
+      return tensor.data<float>()[offset];
+    case DType::f16:
+      return decode_f16(tensor.data<uint16_t>()[offset]);
+    case DType::bf16:
+      return decode_bf16(tensor.data<uint16_t>()[offset]);
+    case DType::e4m3:
+      return decode_e4m3(tensor.data<uint8_t>()[offset]);
+    case DType::i8:
+      return tensor.data<int8_t>()[offset];
+    case DType::i32:
+      return static_cast<float>(tensor.data<int32_t>()[offset]);
+    case DType::u8:
+    case DType::boolean:
+      break;
+  }
+  return tensor.data<uint8_t>()[offset];
+}
+
+void store(const TensorView& tensor, int64_t offset, float value) {
+  switch (tensor.dtype) {
+    case DType::f32:
+      tensor.data<float>()[offset] = value;
+      break;
+    case DType::f16:
+      tensor.data<uint16_t>()[offset] = encode_f16(value);
+      break;
+    case DType::bf16:
+      tensor.data<uint16_t>()[offset] = encode_bf16(value);
+      break;
+    case DType::e4m3:
+      tensor.data<uint8_t>()[offset] = encode_e4m3(value);
+      break;
+    case DType::u8:
+      tensor.data<uint8_t>()[offset] = static_cast<uint8_t>(value);
+      break;
+    case DType::i8:
+      tensor.data<int8_t>()[offset] = static_cast<int8_t>(value);
+      break;
+    case DType::i32:
+      tensor.data<int32_t>()[offset] = static_cast<int32_t>(value);
+      break;
+    case DType::boolean:
+      tensor.data<uint8_t>()[offset] = value != 0;
+      break;
+  }
+}
+
+float code_at(const MatrixView& matrix, int64_t row, int64_t column) {
+  const Format& format = *matrix.format;
+  const uint8_t* bytes = matrix.data.data<uint8_t>() + row * matrix.data.strides[0];
+  if (format.code_bits() == 8) return decode_code(format.code, bytes[column]);
+  return decode_code(format.code, (bytes[column / 2] >> (column % 2 * 4)) & 15);
+}
+
+float scale_at(const MatrixView& matrix, int64_t row, int64_t column) {
+  const Format& format = *matrix.format;
+  const int64_t index =
+      (format.scale_rows(row + 1) - 1) * matrix.scales.sizes[1] + format.scale_columns(column + 1) - 1;
+  if (format.scale == ScaleType::f32) return matrix.scales.data<float>()[index];
+  return decode_e8m0(matrix.scales.data<uint8_t>()[index]);
+}
+
+double value_at(const MatrixView& matrix, int64_t row, int64_t column) {
+  if (!matrix.format) return load(matrix.data, row * matrix.data.strides[0] + column);
+  return static_cast<double>(code_at(matrix, row, column)) * scale_at(matrix, row, column);
+}
+
+void dequantize(const MatrixView& matrix, const TensorView& out, int threads) {
+  constexpr int64_t kWorthThreads = 1 << 16;
+  const int block_columns = matrix.format->block_columns;
+  const int64_t width = block_columns == Format::kWhole ? matrix.columns : block_columns;
+#pragma omp parallel for num_threads(threads > 0 ? threads : omp_get_max_threads()) if (out.elements() > \
+                                                                                            kWorthThreads)
+  for (int64_t row = 0; row < matrix.rows; ++row) {
+    for (int64_t first = 0; first < matrix.columns; first += width) {
+      const float scale = scale_at(matrix, row, first);
+      for (int64_t column = first; column < std::min(first + width, matrix.columns); ++column) {
+        store(out, row * out.strides[0] + column * out.strides[1], code_at(matrix, row, column) * scale);
+      }
+    }
+  }
+}
+
+}  // namespace nb

@@ -1,0 +1,26 @@
+// Reading and writing single elements of tensors and plain matrices in host memory.
+#pragma once
+
+#include <cstdint>
+
+#include "core/format.hpp"
+
+namespace nb {
+
+// `offset` counts elements from the tensor's start, so it is a sum of indices times strides.
+float load(const TensorView& tensor, int64_t offset);
+
+// Floats round to nearest even; integers are truncated and must fit.
+void store(const TensorView& tensor, int64_t offset, float value);
+
+// The code of one element of a quantized matrix, as a number, and the scale of its block.
+float code_at(const MatrixView& matrix, int64_t row, int64_t column);
+float scale_at(const MatrixView& matrix, int64_t row, int64_t column);
+
+// The exact value of one element of a float or quantized matrix.
+double value_at(const MatrixView& matrix, int64_t row, int64_t column);
+
+// Writes code * scale, rounded to f32 and then to the type of `out`, which is [rows, columns].
+void dequantize(const MatrixView& matrix, const TensorView& out, int threads = 0);
+
+}  // namespace nb

@@ -1,0 +1,90 @@
+#include "core/linear.hpp"
+
+#include <algorithm>
+
+#include "core/bucket.hpp"
+#include "core/error.hpp"
+#include "core/expect.hpp"
+
+namespace nb {
+namespace {
+
+constexpr Label label(std::string_view argument) { return {Linear::kName, argument}; }
+
+Operand operand_of(const MatrixView& matrix) {
+  return {matrix.format ? matrix.format->data_dtype() : matrix.data.dtype, matrix.format, matrix.layout,
+          matrix.data.alignment()};
+}
+
+void validate_operand(const Label& label, const Operand& operand) {
+  if (!operand.format) expect_float(label, operand.dtype);
+  if (!operand.format && operand.layout != Layout::plain) {
+    fail(NB_INVALID_VALUE, "{} has layout {}, but only quantized weights are packed", label.str(),
+         name(operand.layout));
+  }
+  expect_alignment(label.with("alignment"), operand.alignment, operand.dtype);
+}
+
+}  // namespace
+
+void validate(const LinearProblem& problem) {
+  expect_size(label("m"), problem.m);
+  expect_size(label("n"), problem.n);
+  expect_size(label("k"), problem.k);
+  validate_operand(label("input"), problem.input);
+  validate_operand(label("weight"), problem.weight);
+  expect_float(label("out"), problem.out);
+  expect_alignment(label("out alignment"), problem.out_alignment, problem.out);
+  if (problem.bias) expect_float(label("bias"), *problem.bias);
+  if (problem.input.layout != Layout::plain) {
+    fail(NB_INVALID_VALUE, "linear: input has layout {}; expected plain", name(problem.input.layout));
+  }
+  if (problem.input.format && problem.input_format) {
+    fail(NB_INVALID_VALUE, "linear: input_format is {}, but input is already quantized as {}",
+         name(*problem.input_format), name(*problem.input.format));
+  }
+}
+
+LinearProblem describe(const LinearArgs& args) {
+  expect_matrix(label("input"), args.input);
+  expect_matrix(label("weight"), args.weight);
+  LinearProblem problem{.m = args.input.rows,
+                        .n = args.weight.rows,
+                        .k = args.input.columns,
+                        .input = operand_of(args.input),
+                        .weight = operand_of(args.weight),
+                        .input_format = args.input_format,
+                        .out = args.out.dtype,
+                        .out_alignment = args.out.alignment(),
+                        .residual = args.residual.has_value(),
+                        .epilogue = args.epilogue,
+                        .accumulate = args.accumulate};
+  if (args.weight.columns != problem.k) {
+    fail(NB_INVALID_VALUE,
+         "linear: input has {} columns, but weight has shape [{}, {}]; expected equal last sizes", problem.k,
+         problem.n, args.weight.columns);
+  }
+  Expect(label("out"), args.out)
+      .shape({problem.m, problem.n}, "input rows by weight rows")
+      .unit_last_stride();
+  if (args.bias) {
+    Expect(label("bias"), *args.bias).shape({problem.n}, "one per weight row").contiguous();
+    problem.bias = args.bias->dtype;
+  }
+  if (args.residual) {
+    Expect(label("residual"), *args.residual)
+        .dtype(problem.out, "the output's")
+        .shape({problem.m, problem.n}, "the output's")
+        .unit_last_stride();
+    problem.out_alignment = std::min(problem.out_alignment, args.residual->alignment());
+  }
+  validate(problem);
+  return problem;
+}
+
+LinearProblem key_of(LinearProblem problem) {
+  problem.m = bucket(problem.m);
+  return problem;
+}
+
+}  // namespace nb

@@ -1,0 +1,17 @@
+// Reading the names that `name()` writes.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace nb {
+
+// For DType, FormatId, ScaleRule, Layout, Epilogue, Accumulate, Recipe and CausalAlign. An unknown
+// name throws an error that starts with `argument` and lists the choices.
+template <class Enum>
+Enum parse_name(std::string_view argument, std::string_view value);
+
+// A caller's text for a message: in quotes, escaped, and cut short if it is long.
+std::string in_quotes(std::string_view value);
+
+}  // namespace nb

@@ -1,0 +1,307 @@
+#include "core/problem.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <map>
+#include <type_traits>
+
+#include "core/error.hpp"
+#include "core/names.hpp"
+
+namespace nb {
+namespace {
+
+constexpr size_t kMaxLineBytes = 1024;
+constexpr double kMaxElements = 0x1p40;
+
+// Each operation's fields, for both directions. `field(key, value, default)` is optional and
+// `field(key, value)` required; a default may depend on the fields before it.
+template <class Field>
+void fields(QuantizeProblem& p, Field& field) {
+  field("rows", p.rows);
+  field("columns", p.columns);
+  field("format", p.format);
+  field("dtype", p.dtype, DType::bf16);
+  if (p.format.scale == ScaleType::e8m0) field("scale_rule", p.scale_rule, default_scale_rule(p.format));
+  field("given_scales", p.given_scales, false);
+  field("alignment", p.alignment, 16);
+}
+
+// What an Operand holds, apart from where.
+struct Elements {
+  DType dtype = DType::bf16;
+  std::optional<Format> format;
+
+  bool operator==(const Elements&) const = default;
+};
+
+template <class Field>
+void operand_field(std::string_view key, Operand& operand, DType fallback, Field& field) {
+  Elements elements{operand.dtype, operand.format};
+  if (operand.format) elements.dtype = operand.format->data_dtype();
+  field(key, elements, Elements{fallback});
+  operand.dtype = elements.dtype;
+  operand.format = elements.format;
+}
+
+template <class Field>
+void fields(LinearProblem& p, Field& field) {
+  field("m", p.m);
+  field("n", p.n);
+  field("k", p.k);
+  operand_field("input", p.input, DType::bf16, field);
+  const DType floats = p.input.format ? DType::bf16 : p.input.dtype;
+  operand_field("weight", p.weight, floats, field);
+  field("layout", p.weight.layout, Layout::plain);
+  field("input_format", p.input_format, std::optional<Format>());
+  field("out", p.out, floats);
+  field("bias", p.bias, std::optional<DType>());
+  field("residual", p.residual, false);
+  field("epilogue", p.epilogue, Epilogue::none);
+  field("accumulate", p.accumulate, Accumulate::precise);
+  field("input_alignment", p.input.alignment, 16);
+  field("weight_alignment", p.weight.alignment, 16);
+  field("out_alignment", p.out_alignment, 16);
+}
+
+template <class Field>
+void fields(AttentionProblem& p, Field& field) {
+  field("batch", p.batch, int64_t{1});
+  field("heads", p.heads, int64_t{1});
+  field("kv_heads", p.kv_heads, p.heads);
+  field("queries", p.queries);
+  field("keys", p.keys);
+  field("dim", p.dim);
+  field("value_dim", p.value_dim, p.dim);
+  field("dtype", p.dtype, DType::bf16);
+  field("recipe", p.recipe, Recipe::exact);
+  field("causal", p.visibility.causal, false);
+  field("align", p.visibility.align, CausalAlign::top_left);
+  field("left", p.visibility.left, Visibility::kOpen);
+  field("right", p.visibility.right, Visibility::kOpen);
+  field("mask", p.mask, std::optional<DType>());
+  field("mask_per_query", p.mask_per_query, false);
+  field("kv_lengths", p.kv_lengths, false);
+  field("sinks", p.sinks, false);
+  field("softcap", p.softcap, false);
+  field("lse", p.lse, false);
+  field("alignment", p.alignment, 16);
+}
+
+template <class Field>
+void fields(MergeProblem& p, Field& field) {
+  field("parts", p.parts);
+  field("batch", p.batch, int64_t{1});
+  field("heads", p.heads, int64_t{1});
+  field("queries", p.queries);
+  field("dim", p.dim);
+  field("dtype", p.dtype, DType::bf16);
+  field("alignment", p.alignment, 16);
+}
+
+template <class... Sizes>
+double product(Sizes... sizes) {
+  return (static_cast<double>(sizes) * ...);
+}
+
+double largest_tensor(const QuantizeProblem& p) { return product(p.rows, p.columns); }
+double largest_tensor(const LinearProblem& p) {
+  return std::max({product(p.m, p.k), product(p.n, p.k), product(p.m, p.n)});
+}
+double largest_tensor(const MergeProblem& p) {
+  return product(p.parts, p.batch, p.heads, p.queries, p.dim + 1);
+}
+double largest_tensor(const AttentionProblem& p) {
+  return product(p.batch, std::max(p.heads, p.kv_heads), std::max(p.queries, p.keys),
+                 std::max({p.dim, p.value_dim, p.mask_per_query ? p.keys : 1}));
+}
+
+template <class T>
+std::string write(const T& value) {
+  if constexpr (std::is_integral_v<T>) {
+    return std::to_string(value);
+  } else if constexpr (std::is_enum_v<T>) {
+    return std::string(name(value));
+  } else if constexpr (std::is_same_v<T, Format>) {
+    return format_label(value);
+  } else if constexpr (std::is_same_v<T, Elements>) {
+    return value.format ? write(*value.format) : write(value.dtype);
+  } else {
+    return write(*value);
+  }
+}
+
+template <class T>
+T read(std::string_view argument, std::string_view word) {
+  if constexpr (std::is_same_v<T, bool>) {
+    if (word != "0" && word != "1")
+      fail(NB_INVALID_VALUE, "{} is {}; expected 0 or 1", argument, in_quotes(word));
+    return word == "1";
+  } else if constexpr (std::is_integral_v<T>) {
+    T value = 0;
+    const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), value);
+    if (error != std::errc() || end != word.data() + word.size()) {
+      fail(NB_INVALID_VALUE, "{} is {}; expected a whole number up to {}", argument, in_quotes(word),
+           TensorView::kMaxSize);
+    }
+    return value;
+  } else if constexpr (std::is_enum_v<T>) {
+    return parse_name<T>(argument, word);
+  } else if constexpr (std::is_same_v<T, Format>) {
+    return parse_format_label(argument, word);
+  } else if constexpr (std::is_same_v<T, Elements>) {
+    for (const DType dtype : {DType::bf16, DType::f16, DType::f32}) {
+      if (word == name(dtype)) return {dtype};
+    }
+    const Format format = parse_format_label(text("{}, if not bf16, f16 or f32,", argument), word);
+    return {format.data_dtype(), format};
+  } else {
+    return read<typename T::value_type>(argument, word);
+  }
+}
+
+struct Writer {
+  std::string line;
+
+  template <class T>
+  void operator()(std::string_view key, const T& value) {
+    line += text(" {}={}", key, write(value));
+  }
+  template <class T>
+  void operator()(std::string_view key, const T& value, const T& fallback) {
+    if (value != fallback) (*this)(key, value);
+  }
+};
+
+std::string_view next_word(std::string_view& rest) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  rest.remove_prefix(std::min(rest.find_first_not_of(kSpace), rest.size()));
+  const std::string_view word = rest.substr(0, rest.find_first_of(kSpace));
+  rest.remove_prefix(word.size());
+  return word;
+}
+
+class Reader {
+ public:
+  Reader(std::string_view op, std::string_view rest) : op_(op) {
+    for (std::string_view word = next_word(rest); !word.empty(); word = next_word(rest)) {
+      const size_t equals = word.find('=');
+      if (equals == std::string_view::npos)
+        fail(NB_INVALID_VALUE, "{}: found {}; expected key=value", op, in_quotes(word));
+      if (!unread_.emplace(word.substr(0, equals), word.substr(equals + 1)).second) {
+        fail(NB_INVALID_VALUE, "{}: {} is given twice", op, in_quotes(word.substr(0, equals)));
+      }
+    }
+  }
+
+  template <class T>
+  void operator()(std::string_view key, T& value) {
+    if (!unread_.contains(key)) missing_.append(missing_.empty() ? "" : ", ").append(key);
+    (*this)(key, value, value);
+  }
+  template <class T>
+  void operator()(std::string_view key, T& value, const T& fallback) {
+    known_.append(known_.empty() ? "" : ", ").append(key);
+    const auto given = unread_.extract(key);
+    value = given ? read<T>(text("{}: {}", op_, key), given.mapped()) : T(fallback);
+  }
+
+  void finish() const {
+    if (!unread_.empty()) {
+      fail(NB_INVALID_VALUE, "{}: unknown field {}; expected {}", op_, in_quotes(unread_.begin()->first),
+           known_);
+    }
+    if (!missing_.empty()) fail(NB_INVALID_VALUE, "{}: missing {}", op_, missing_);
+  }
+
+ private:
+  std::string_view op_;
+  std::map<std::string_view, std::string_view> unread_;
+  std::string known_;
+  std::string missing_;
+};
+
+template <class Op>
+AnyProblem parse(std::string_view rest) {
+  typename Op::Problem problem;
+  Reader reader(Op::kName, rest);
+  fields(problem, reader);
+  reader.finish();
+  validate(problem);
+  if (largest_tensor(problem) > kMaxElements) {
+    fail(NB_INVALID_VALUE, "{}: a tensor would have {:.3g} elements; expected at most 2^40", Op::kName,
+         largest_tensor(problem));
+  }
+  return problem;
+}
+
+// Covers the fields that differ most; equality settles the rest.
+template <class... Values>
+size_t mix(Values... values) {
+  uint64_t hash = 0;
+  ((hash = (hash ^ (hash >> 29) ^ static_cast<uint64_t>(values)) * 0x9e3779b97f4a7c15), ...);
+  return hash;
+}
+
+int id_of(const std::optional<Format>& format) { return format ? static_cast<int>(format->id) : -1; }
+
+}  // namespace
+
+AnyProblem key_of(const AnyProblem& problem) {
+  return std::visit([](const auto& exact) { return AnyProblem(key_of(exact)); }, problem);
+}
+
+std::string to_text(const AnyProblem& problem) {
+  return std::visit(
+      []<class Problem>(Problem copy) {
+        Writer writer{std::string(OpOf<Problem>::kName)};
+        fields(copy, writer);
+        return writer.line;
+      },
+      problem);
+}
+
+AnyProblem parse_problem(std::string_view line) {
+  if (line.size() > kMaxLineBytes) {
+    fail(NB_INVALID_VALUE, "a problem is {} bytes long; expected at most {}", line.size(), kMaxLineBytes);
+  }
+  const std::string_view op = next_word(line);
+  if (op == Quantize::kName) return parse<Quantize>(line);
+  if (op == Linear::kName) return parse<Linear>(line);
+  if (op == Attention::kName) return parse<Attention>(line);
+  if (op == Merge::kName) return parse<Merge>(line);
+  fail(NB_INVALID_VALUE, "a problem starts with {}; expected linear, attention, quantize or merge",
+       in_quotes(op));
+}
+
+std::string format_label(const Format& format) {
+  return format == format_of(format.id) ? std::string(name(format))
+                                        : text("{}:{}", name(format), format.block_columns);
+}
+
+Format parse_format_label(std::string_view argument, std::string_view label) {
+  const size_t colon = label.find(':');
+  const int group_size =
+      colon == std::string_view::npos ? 0 : read<int>("group_size", label.substr(colon + 1));
+  return parse_format(argument, label.substr(0, colon), group_size);
+}
+
+size_t ProblemHash::operator()(const QuantizeProblem& p) const {
+  return mix(p.rows, p.columns, p.dtype, p.format.id);
+}
+
+size_t ProblemHash::operator()(const LinearProblem& p) const {
+  return mix(p.m, p.n, p.k, id_of(p.input.format), id_of(p.weight.format), id_of(p.input_format), p.epilogue);
+}
+
+size_t ProblemHash::operator()(const AttentionProblem& p) const {
+  return mix(p.batch, p.heads, p.queries, p.keys, p.dim, p.recipe, p.visibility.left, p.visibility.right);
+}
+
+size_t ProblemHash::operator()(const MergeProblem& p) const {
+  return mix(p.parts, p.batch, p.heads, p.queries, p.dim);
+}
+
+size_t ProblemHash::operator()(const AnyProblem& problem) const { return std::visit(*this, problem); }
+
+}  // namespace nb

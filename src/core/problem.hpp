@@ -1,0 +1,53 @@
+// Problems of any operation, their one-line text form, and their hash.
+//
+//   linear m=16 n=1024 k=8192 input=fp8_row weight=int4_group:64 bias=bf16
+//   attention heads=32 kv_heads=8 queries=8192 keys=8192 dim=128 causal=1
+//   quantize rows=4608 columns=3072 format=mxfp4
+//   merge parts=2 heads=8 queries=1024 dim=64
+//
+// Fields are named as in the structs, may come in any order, and are left out at their default.
+// `out` and `weight` default to a float input's type, `kv_heads` to `heads`, `value_dim` to `dim`.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "core/attention.hpp"
+#include "core/linear.hpp"
+#include "core/merge.hpp"
+#include "core/quantize.hpp"
+
+namespace nb {
+
+using AnyProblem = std::variant<QuantizeProblem, LinearProblem, AttentionProblem, MergeProblem>;
+
+// OpOf<LinearProblem> is Linear, and so on.
+Quantize op_of(const QuantizeProblem&);
+Linear op_of(const LinearProblem&);
+Attention op_of(const AttentionProblem&);
+Merge op_of(const MergeProblem&);
+template <class Problem>
+using OpOf = decltype(op_of(std::declval<Problem>()));
+
+AnyProblem key_of(const AnyProblem& problem);
+
+std::string to_text(const AnyProblem& problem);
+
+// Throws on unknown, repeated or missing fields, contradictions, and tensors past 2^40 elements.
+AnyProblem parse_problem(std::string_view line);
+
+// "int4_group:64"; the name alone at the default group size.
+std::string format_label(const Format& format);
+Format parse_format_label(std::string_view argument, std::string_view label);
+
+struct ProblemHash {
+  size_t operator()(const QuantizeProblem& problem) const;
+  size_t operator()(const LinearProblem& problem) const;
+  size_t operator()(const AttentionProblem& problem) const;
+  size_t operator()(const MergeProblem& problem) const;
+  size_t operator()(const AnyProblem& problem) const;
+};
+
+}  // namespace nb

@@ -1,0 +1,52 @@
+#include "core/quantize.hpp"
+
+#include <algorithm>
+
+#include "core/bucket.hpp"
+#include "core/error.hpp"
+#include "core/expect.hpp"
+
+namespace nb {
+namespace {
+
+constexpr Label label(std::string_view argument) { return {Quantize::kName, argument}; }
+
+}  // namespace
+
+void validate(const QuantizeProblem& problem) {
+  expect_size(label("rows"), problem.rows);
+  expect_size(label("columns"), problem.columns);
+  expect_float(label("input"), problem.dtype);
+  expect_alignment(label("alignment"), problem.alignment, problem.format.data_dtype());
+}
+
+QuantizeProblem describe(const QuantizeArgs& args) {
+  const MatrixView& out = args.out;
+  if (!out.format || out.layout != Layout::plain) {
+    fail(NB_INVALID_VALUE, "quantize: out must have a format and the plain layout");
+  }
+  Expect(label("input"), args.input)
+      .floats()
+      .shape({out.rows, out.columns}, "out's rows and columns")
+      .unit_last_stride();
+  expect_matrix(label("out"), out);
+  if (args.given_scales) expect_scales(label("scales"), *args.given_scales, out);
+  if (!(args.amax_limit > 0)) {
+    fail(NB_INVALID_VALUE, "quantize: amax_limit is {}; expected a positive number", args.amax_limit);
+  }
+  return {
+      .rows = out.rows,
+      .columns = out.columns,
+      .dtype = args.input.dtype,
+      .format = *out.format,
+      .scale_rule = out.format->scale == ScaleType::e8m0 ? args.scale_rule : default_scale_rule(*out.format),
+      .given_scales = args.given_scales.has_value(),
+      .alignment = std::min(args.input.alignment(), out.data.alignment())};
+}
+
+QuantizeProblem key_of(QuantizeProblem problem) {
+  problem.rows = bucket(problem.rows);
+  return problem;
+}
+
+}  // namespace nb

@@ -1,0 +1,39 @@
+// The slow definition of each operation, in float64, on plain tensors in host memory.
+//
+// Results come back as doubles, one row after another, and the call's own outputs are left alone.
+// `rows` picks the rows to compute, so that a large problem can be spot-checked. A row of attention
+// or merge is (batch * heads + head) * queries + query.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "core/attention.hpp"
+#include "core/linear.hpp"
+#include "core/merge.hpp"
+#include "core/quantize.hpp"
+
+namespace nb::reference {
+
+// 0, 1, ... count - 1.
+std::vector<int64_t> all_rows(int64_t count);
+
+// Writes `args.out`, with the very bits that every back end must give.
+void quantize(const QuantizeArgs& args);
+
+// [rows.size(), N]. With `input_format`, the input goes through `quantize` first.
+std::vector<double> linear(const LinearArgs& args, std::span<const int64_t> rows);
+
+struct Attended {
+  std::vector<double> out;  // [rows.size(), value dim]
+  std::vector<double> lse;  // [rows.size()]
+};
+
+// Exact, whatever the recipe.
+Attended attention(const AttentionArgs& args, std::span<const int64_t> rows);
+
+// A part with an LSE of -inf adds nothing, whatever its output holds.
+Attended merge(const MergeArgs& args, std::span<const int64_t> rows);
+
+}  // namespace nb::reference
