@@ -1,0 +1,1 @@
+narrowbit_vendor_component(cublaslt backend.cpp matmul.cpp passes.cu requirements.cpp)

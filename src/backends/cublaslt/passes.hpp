@@ -1,0 +1,25 @@
+// The passes that fit a linear call to what cuBLASLt reads and writes.
+#pragma once
+
+#include "backends/cublaslt/matmul.hpp"
+#include "core/linear.hpp"
+
+namespace nb::cublaslt {
+
+// Copies a matrix to `rows` contiguous rows, those past its own being zeros.
+void copy_rows(const MatrixView& from, void* to, int64_t rows, void* stream);
+
+// The scales as cuBLASLt reads them, for a product of `m` rows, which may exceed the input's:
+// - tensor: one f32 each.
+// - row: an f32 per row; a tensor's one scale is repeated.
+// - block: the input's transposed, [K / 128, m]; the weight's with rows padded to 4 scales.
+// - mx: in ScaleTiles.
+int64_t arranged_bytes(const MatrixView& matrix, Scaling scaling, int64_t rows);
+void arrange_scales(const LinearArgs& args, Scaling scaling, int64_t m, void* input_scales,
+                    void* weight_scales, void* stream);
+
+// Writes the call's output from contiguous f32 or i32 sums. If `apply_scales`, both operands have one
+// scale per row or per tensor, which the sums lack.
+void finish(const LinearArgs& args, const void* sums, DType sums_dtype, bool apply_scales, void* stream);
+
+}  // namespace nb::cublaslt

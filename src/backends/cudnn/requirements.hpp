@@ -1,0 +1,28 @@
+// The attention that cuDNN takes, and what each recipe needs.
+#pragma once
+
+#include <array>
+
+#include "backends/vendor/requirement.hpp"
+#include "core/attention.hpp"
+
+namespace nb::cudnn {
+
+// Earlier versions have known faults in attention, or lack causal decoding.
+inline constexpr vendor::Version kOldest = 91002;
+
+// One row per recipe. Sizes are head dims.
+inline constexpr std::array<vendor::Requirement, 3> kRequirements{{
+    {"exact", 80, vendor::Requirement::kAny, kOldest, 8, 256},
+    {"fp8", 90, 109, kOldest, 16, 128},
+    {"mxfp8", 100, 109, 92100, 32, 128},
+}};
+
+Refusal refusal(const AttentionProblem& problem, const Device& device, vendor::Version version);
+
+// Whether the 8-bit recipes can write a 16-bit output. Otherwise they write e4m3.
+constexpr bool writes_16_bits(int architecture, vendor::Version version) {
+  return architecture >= 100 && version >= 91300;
+}
+
+}  // namespace nb::cudnn
