@@ -36,6 +36,10 @@ NB_API const char* nb_error_message(void);
 /* Receives warnings, such as a damaged tuning table. NULL restores the default: standard error. */
 NB_API void nb_set_warning_handler(void (*handler)(const char* message, void* user), void* user);
 
+/* Puts a tuning table in force from memory, over the shipped ones and under the user's. `name`, if
+ * not NULL, is what nb_call_info gives as the source. */
+NB_API nb_status nb_load_tuning_table(const char* json, size_t bytes, const char* name);
+
 /* What ran. The strings are valid until the calling thread's next call. */
 typedef struct nb_call_info {
   const char* problem; /* as the `narrowbit` program reads it */
@@ -107,12 +111,13 @@ typedef struct nb_linear_args {
   const DLTensor* out;
   const DLTensor* bias;
   const DLTensor* residual; /* of out's type and shape; may be out itself */
-  const char* input_format; /* quantizes a float input first */
+  const char* input_format; /* quantizes a float input first; "int8_group:32" names a group size */
   const char* epilogue;     /* gelu, gelu_tanh, silu or relu */
   const char* accumulate;   /* precise (the default) or fast */
 } nb_linear_args;
 
-/* Tensors are [batch, heads, tokens, dim]. */
+/* Tensors are [batch, heads, tokens, dim]. The `auto` recipe is int8 for CUDA calls of at least 4096
+ * queries and keys, with no causality, window or mask, that an int8 kernel takes; else exact. */
 typedef struct nb_attention_args {
   size_t size;
   const DLTensor* query;
@@ -143,7 +148,9 @@ typedef struct nb_merge_args {
 } nb_merge_args;
 
 /* Each operation has a query for the workspace that it needs, which validates the call, selects its
- * kernel and touches no tensor. Neither allocates on a device nor synchronises. */
+ * kernel and touches no tensor, so data pointers may be NULL. Neither allocates on a device nor
+ * synchronises, except where the vulkan back end is given CPU tensors to copy. An output must not
+ * overlap another tensor or the workspace. */
 NB_API nb_status nb_quantize_workspace(const nb_quantize_args* args, const nb_context* context,
                                        size_t* bytes);
 NB_API nb_status nb_quantize(const nb_quantize_args* args, const nb_context* context);

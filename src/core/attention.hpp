@@ -85,6 +85,11 @@ void validate(const AttentionProblem& problem);
 // Validates a call and describes it.
 AttentionProblem describe(const AttentionArgs& args);
 
+// False where a valid call has nothing to write.
+inline bool has_output(const AttentionArgs& args) {
+  return args.out.elements() > 0 || (args.lse && args.lse->elements() > 0);
+}
+
 // The problem with its queries and keys bucketed.
 AttentionProblem key_of(AttentionProblem problem);
 

@@ -10,6 +10,8 @@ namespace nb {
 
 enum class DeviceKind : uint8_t { cpu, cuda, vulkan };
 
+std::string_view name(DeviceKind kind);
+
 struct Device {
   DeviceKind kind = DeviceKind::cpu;
   int index = 0;

@@ -17,7 +17,7 @@ namespace {
 
 std::string list_text(std::span<const int64_t> values) {
   std::string items;
-  for (const int64_t value : values) items += text("{}{}", items.empty() ? "" : ", ", value);
+  for (const int64_t value : values) append_item(items, std::to_string(value));
   return text("[{}]", items);
 }
 

@@ -29,6 +29,15 @@ DType Format::data_dtype() const {
   return code == CodeType::int8 ? DType::i8 : DType::u8;
 }
 
+MatrixView MatrixView::dense(const Format& format, int64_t rows, int64_t columns) {
+  return {.rows = rows,
+          .columns = columns,
+          .format = format,
+          .data = TensorView::dense({}, format.data_dtype(), {rows, format.row_bytes(columns)}),
+          .scales = TensorView::dense({}, format.scale_dtype(),
+                                      {format.scale_rows(rows), format.scale_columns(columns)})};
+}
+
 std::span<const Format> all_formats() { return kFormats; }
 
 Format format_of(FormatId id, int group_size) {

@@ -71,6 +71,9 @@ struct MatrixView {
   Layout layout = Layout::plain;
   TensorView data;
   TensorView scales;
+
+  // Plain and contiguous, with no memory yet.
+  static MatrixView dense(const Format& format, int64_t rows, int64_t columns);
 };
 
 }  // namespace nb

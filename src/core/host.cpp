@@ -5,6 +5,21 @@
 #include <algorithm>
 
 namespace nb {
+namespace {
+
+template <class Visit>
+void for_each_value(const MatrixView& matrix, int64_t row, const Visit& visit) {
+  const int block_columns = matrix.format->block_columns;
+  const int64_t width = block_columns == Format::kWhole ? matrix.columns : block_columns;
+  for (int64_t first = 0; first < matrix.columns; first += width) {
+    const double scale = scale_at(matrix, row, first);
+    for (int64_t column = first; column < std::min(first + width, matrix.columns); ++column) {
+      visit(column, code_at(matrix, row, column) * scale);
+    }
+  }
+}
+
+}  // namespace
 
 float load(const TensorView& tensor, int64_t offset) {
   switch (tensor.dtype) {
@@ -76,19 +91,22 @@ double value_at(const MatrixView& matrix, int64_t row, int64_t column) {
   return static_cast<double>(code_at(matrix, row, column)) * scale_at(matrix, row, column);
 }
 
+void read_row(const MatrixView& matrix, int64_t row, double* values) {
+  if (matrix.format) {
+    for_each_value(matrix, row, [&](int64_t column, double value) { values[column] = value; });
+  } else {
+    for (int64_t column = 0; column < matrix.columns; ++column)
+      values[column] = value_at(matrix, row, column);
+  }
+}
+
 void dequantize(const MatrixView& matrix, const TensorView& out, int threads) {
-  constexpr int64_t kWorthThreads = 1 << 16;
-  const int block_columns = matrix.format->block_columns;
-  const int64_t width = block_columns == Format::kWhole ? matrix.columns : block_columns;
 #pragma omp parallel for num_threads(threads > 0 ? threads : omp_get_max_threads()) if (out.elements() > \
                                                                                             kWorthThreads)
   for (int64_t row = 0; row < matrix.rows; ++row) {
-    for (int64_t first = 0; first < matrix.columns; first += width) {
-      const float scale = scale_at(matrix, row, first);
-      for (int64_t column = first; column < std::min(first + width, matrix.columns); ++column) {
-        store(out, row * out.strides[0] + column * out.strides[1], code_at(matrix, row, column) * scale);
-      }
-    }
+    for_each_value(matrix, row, [&](int64_t column, double value) {
+      store(out, row * out.strides[0] + column * out.strides[1], static_cast<float>(value));
+    });
   }
 }
 

@@ -7,6 +7,9 @@
 
 namespace nb {
 
+// Loops of fewer steps than this stay on one thread.
+inline constexpr int64_t kWorthThreads = 1 << 16;
+
 // `offset` counts elements from the tensor's start, so it is a sum of indices times strides.
 float load(const TensorView& tensor, int64_t offset);
 
@@ -19,6 +22,9 @@ float scale_at(const MatrixView& matrix, int64_t row, int64_t column);
 
 // The exact value of one element of a float or quantized matrix.
 double value_at(const MatrixView& matrix, int64_t row, int64_t column);
+
+// As value_at, for a whole row.
+void read_row(const MatrixView& matrix, int64_t row, double* values);
 
 // Writes code * scale, rounded to f32 and then to the type of `out`, which is [rows, columns].
 void dequantize(const MatrixView& matrix, const TensorView& out, int threads = 0);

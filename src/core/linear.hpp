@@ -67,6 +67,9 @@ void validate(const LinearProblem& problem);
 // Validates a call and describes it.
 LinearProblem describe(const LinearArgs& args);
 
+// False where a valid call has nothing to write.
+inline bool has_output(const LinearArgs& args) { return args.out.elements() > 0; }
+
 // The problem with M bucketed.
 LinearProblem key_of(LinearProblem problem);
 

@@ -45,6 +45,9 @@ void validate(const MergeProblem& problem);
 // Validates a call and describes it.
 MergeProblem describe(const MergeArgs& args);
 
+// False where a valid call has nothing to write.
+inline bool has_output(const MergeArgs& args) { return args.lse.elements() > 0; }
+
 // The problem with its queries bucketed.
 MergeProblem key_of(MergeProblem problem);
 

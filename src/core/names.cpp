@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/attention.hpp"
+#include "core/device.hpp"
 #include "core/error.hpp"
 #include "core/linear.hpp"
 
@@ -22,6 +23,8 @@ constexpr auto kNames<DType> = list("f32", "f16", "bf16", "e4m3", "u8", "i8", "i
 template <>
 constexpr auto kNames<FormatId> = list("fp8_tensor", "fp8_row", "fp8_group", "fp8_block", "mxfp8", "mxfp4",
                                        "int8_row", "int8_group", "int4_row", "int4_group");
+template <>
+constexpr auto kNames<DeviceKind> = list("cpu", "cuda", "vulkan");
 template <>
 constexpr auto kNames<ScaleRule> = list("floor", "even", "ceil");
 template <>
@@ -44,6 +47,7 @@ std::string_view name_of(Enum value) {
 
 std::string_view name(DType dtype) { return name_of(dtype); }
 std::string_view name(const Format& format) { return name_of(format.id); }
+std::string_view name(DeviceKind kind) { return name_of(kind); }
 std::string_view name(ScaleRule rule) { return name_of(rule); }
 std::string_view name(Layout layout) { return name_of(layout); }
 std::string_view name(Epilogue epilogue) { return name_of(epilogue); }
@@ -57,13 +61,13 @@ Enum parse_name(std::string_view argument, std::string_view value) {
     if (kNames<Enum>[index] == value) return static_cast<Enum>(index);
   }
   std::string choices;
-  for (const std::string_view choice : kNames<Enum>)
-    choices.append(choices.empty() ? "" : ", ").append(choice);
+  for (const std::string_view choice : kNames<Enum>) append_item(choices, choice);
   fail(NB_INVALID_VALUE, "{} is {}; expected one of {}", argument, in_quotes(value), choices);
 }
 
 template DType parse_name(std::string_view, std::string_view);
 template FormatId parse_name(std::string_view, std::string_view);
+template DeviceKind parse_name(std::string_view, std::string_view);
 template ScaleRule parse_name(std::string_view, std::string_view);
 template Layout parse_name(std::string_view, std::string_view);
 template Epilogue parse_name(std::string_view, std::string_view);

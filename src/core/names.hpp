@@ -6,8 +6,8 @@
 
 namespace nb {
 
-// For DType, FormatId, ScaleRule, Layout, Epilogue, Accumulate, Recipe and CausalAlign. An unknown
-// name throws an error that starts with `argument` and lists the choices.
+// For every enumeration that has a `name()`, and FormatId. An unknown name throws an error that
+// starts with `argument` and lists the choices.
 template <class Enum>
 Enum parse_name(std::string_view argument, std::string_view value);
 

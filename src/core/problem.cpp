@@ -196,12 +196,12 @@ class Reader {
 
   template <class T>
   void operator()(std::string_view key, T& value) {
-    if (!unread_.contains(key)) missing_.append(missing_.empty() ? "" : ", ").append(key);
+    if (!unread_.contains(key)) append_item(missing_, key);
     (*this)(key, value, value);
   }
   template <class T>
   void operator()(std::string_view key, T& value, const T& fallback) {
-    known_.append(known_.empty() ? "" : ", ").append(key);
+    append_item(known_, key);
     const auto given = unread_.extract(key);
     value = given ? read<T>(text("{}: {}", op_, key), given.mapped()) : T(fallback);
   }

@@ -23,6 +23,9 @@ namespace nb {
 
 using AnyProblem = std::variant<QuantizeProblem, LinearProblem, AttentionProblem, MergeProblem>;
 
+// For explicit instantiations.
+#define NB_FOR_EACH_OP(MACRO) MACRO(Quantize) MACRO(Linear) MACRO(Attention) MACRO(Merge)
+
 // OpOf<LinearProblem> is Linear, and so on.
 Quantize op_of(const QuantizeProblem&);
 Linear op_of(const LinearProblem&);

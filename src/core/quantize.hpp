@@ -46,6 +46,9 @@ void validate(const QuantizeProblem& problem);
 // Validates a call and describes it.
 QuantizeProblem describe(const QuantizeArgs& args);
 
+// False where a valid call has nothing to write.
+inline bool has_output(const QuantizeArgs& args) { return args.out.scales.elements() > 0; }
+
 // The problem with its rows bucketed.
 QuantizeProblem key_of(QuantizeProblem problem);
 

@@ -3,11 +3,14 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "core/backend.hpp"
 
 namespace nb {
+
+inline constexpr std::string_view kSequencePrefix = "quantize+";
 
 template <class Op>
 struct Candidate {
@@ -19,7 +22,15 @@ struct Candidate {
   std::shared_ptr<const Candidate<Quantize>> quantizer;
 
   // The kernel's, after "quantize+" in a sequence.
-  std::string name() const { return std::string(quantizer ? "quantize+" : "").append(kernel->name); }
+  std::string name() const { return std::string(quantizer ? kSequencePrefix : "").append(kernel->name); }
+};
+
+inline constexpr std::string_view kCostModel = "cost model";
+
+template <class Op>
+struct Choice {
+  Candidate<Op> candidate;
+  std::string source;  // kCostModel, or a tuning table
 };
 
 struct Refused {

@@ -21,14 +21,6 @@
 
 namespace nb {
 
-inline constexpr std::string_view kCostModel = "cost model";
-
-template <class Op>
-struct Choice {
-  Candidate<Op> candidate;
-  std::string source;  // kCostModel, or a tuning table
-};
-
 template <class Op>
 struct Prepared {
   Choice<Op> choice;
@@ -88,14 +80,6 @@ class Dispatcher {
   };
   template <class Op>
   using Cache = LruCache<Key<Op>, Prepared<Op>, KeyHash>;
-
-  template <class Op>
-  void ask(const Backend& backend, const typename Op::Problem& key, const Device& device, Survey<Op>& survey);
-  template <class Op>
-  void ask_group(bool vendors, const typename Op::Problem& key, const Device& device, const Backend* only,
-                 Survey<Op>& survey);
-  template <class Op>
-  std::optional<Choice<Op>> tuned(const typename Op::Problem& key, const Device& device, const Backend* only);
 
   std::vector<const Backend*> backends_;
   Tuning tuning_;

@@ -43,6 +43,9 @@ Tables read_tables(const std::filesystem::path& file);
 
 std::string to_json(const Tables& tables);
 
+// Entries of `added` replace those for the same device and problem.
+void merge_tables(Tables& tables, const Tables& added);
+
 // Adds `tables` to those in `file`, atomically, and safely beside other threads and processes. A
 // file that cannot be read is kept under another name, with a warning.
 void add_to_file(const std::filesystem::path& file, const Tables& tables);

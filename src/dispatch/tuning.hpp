@@ -49,8 +49,10 @@ class Tuning {
   std::filesystem::path store(const Device& device, const AnyProblem& problem, const Winner& winner,
                               const std::filesystem::path& output = {});
 
-  // Gives each message once.
-  void warn_once(const std::string& message);
+  // Warnings about tables wait for `give_warnings`, so that no handler runs under a lock. A source
+  // is reported as stale once.
+  void note_stale(const Found& found, std::string_view problem);
+  void give_warnings();
 
   // Changes whenever a table does, so that plans made before are not used again.
   uint64_t generation() const { return generation_.load(std::memory_order_relaxed); }
@@ -61,14 +63,15 @@ class Tuning {
     Tables tables;
   };
 
-  // Returns the warnings to give once the lock is released.
-  std::vector<std::string> read_new_sources();
+  static void add(std::vector<Layer>& layers, std::string source, Tables tables);
+  void read_new_sources();
 
   std::mutex mutex_;
   std::span<const ShippedFile> shipped_files_;  // those not parsed yet
   std::filesystem::path folder_;                // what `user_` was read from
   std::vector<Layer> shipped_, loaded_, user_;  // in each, later layers override earlier ones
-  std::set<std::string> warned_;
+  std::set<std::string> stale_sources_;
+  std::vector<std::string> warnings_;
   std::atomic<uint64_t> generation_ = 0;
 };
 

@@ -22,6 +22,8 @@ std::vector<int64_t> all_rows(int64_t count);
 // Writes `args.out`, with the very bits that every back end must give.
 void quantize(const QuantizeArgs& args);
 
+double activate(Epilogue epilogue, double x);
+
 // [rows.size(), N]. With `input_format`, the input goes through `quantize` first.
 std::vector<double> linear(const LinearArgs& args, std::span<const int64_t> rows);
 
@@ -30,7 +32,7 @@ struct Attended {
   std::vector<double> lse;  // [rows.size()]
 };
 
-// Exact, whatever the recipe.
+// Exact, whatever the recipe. Neighbouring rows that share a head of keys decode it once.
 Attended attention(const AttentionArgs& args, std::span<const int64_t> rows);
 
 // A part with an LSE of -inf adds nothing, whatever its output holds.

@@ -1,0 +1,195 @@
+// The entry points of the four operations: each reads its C struct into Args.
+#include <algorithm>
+#include <cmath>
+
+#include "api/call.hpp"
+#include "api/guard.hpp"
+#include "core/error.hpp"
+#include "core/names.hpp"
+#include "dispatch/dispatcher.hpp"
+
+namespace nb::api {
+namespace {
+
+// The fewest queries and keys at which `auto` takes int8. Below it, quantizing costs what it saves.
+constexpr int64_t kAutoInt8Tokens = 4096;
+
+template <class Enum>
+Enum choice_or(std::string_view argument, const char* value, Enum fallback) {
+  return value ? parse_name<Enum>(argument, value) : fallback;
+}
+
+QuantizeArgs read_args(const nb_quantize_args& given, Descriptors& descriptors,
+                       const nb_context& /*context*/) {
+  QuantizeArgs args{.input = descriptors.rows("input", given.input),
+                    .out = descriptors.matrix("out", given.out),
+                    .given_scales = descriptors.optional_tensor("scales", given.scales)};
+  if (given.scales && (given.amax_limit || given.scale_rule)) {
+    fail(NB_INVALID_VALUE, "quantize: {} has no effect when scales are given",
+         given.amax_limit ? "amax_limit" : "scale_rule");
+  }
+  if (given.amax_limit) args.amax_limit = *given.amax_limit;
+  if (const auto& format = args.out.format) {
+    args.scale_rule = choice_or("quantize: scale_rule", given.scale_rule, default_scale_rule(*format));
+    if (given.scale_rule && format->scale != ScaleType::e8m0) {
+      fail(NB_INVALID_VALUE,
+           "quantize: scale_rule is {}, but {} has f32 scales; only mxfp8 and mxfp4 take a rule",
+           name(args.scale_rule), name(*format));
+    }
+  }
+  return args;
+}
+
+LinearArgs read_args(const nb_linear_args& given, Descriptors& descriptors, const nb_context& /*context*/) {
+  LinearArgs args{.input = descriptors.matrix("input", given.input),
+                  .weight = descriptors.matrix("weight", given.weight, true),
+                  .out = descriptors.rows("out", given.out),
+                  .bias = descriptors.optional_tensor("bias", given.bias),
+                  .epilogue = choice_or("linear: epilogue", given.epilogue, Epilogue::none),
+                  .accumulate = choice_or("linear: accumulate", given.accumulate, Accumulate::precise)};
+  if (given.residual) args.residual = descriptors.rows("residual", given.residual);
+  if (given.input_format) {
+    const Format format = parse_format_label("linear: input_format", given.input_format);
+    if (args.input.format != format) args.input_format = format;
+  }
+  return args;
+}
+
+// A mask of the wrong shape is returned as it is, for validation to report.
+TensorView broadcast_mask(const TensorView& mask, const AttentionArgs& args) {
+  TensorView full{mask.memory, mask.dtype, 4, args.query.sizes};
+  full.sizes[3] = args.key.sizes[2];
+  for (int axis = 0; axis < mask.rank; ++axis) {
+    const int target = axis + full.rank - mask.rank;
+    if (mask.sizes[axis] == 1) continue;
+    if (mask.sizes[axis] != full.sizes[target]) return mask;
+    full.strides[target] = mask.strides[axis];
+  }
+  return full;
+}
+
+// Settings that hide nothing are dropped, so that the plainest kernel can run.
+Visibility read_visibility(const nb_attention_args& given, const AttentionArgs& args) {
+  Visibility visibility{
+      .causal = given.is_causal != 0,
+      .align = choice_or("attention: causal_align", given.causal_align, CausalAlign::top_left)};
+  if (given.window) {
+    const int64_t reach = std::max(args.query.sizes[2], args.key.sizes[2]);
+    const auto side = [&](int64_t width) { return width >= reach ? Visibility::kOpen : width; };
+    visibility.left = side(given.window[0]);
+    visibility.right = side(given.window[1]);
+  }
+  if (!visibility.causal && !visibility.windowed()) visibility.align = CausalAlign::top_left;
+  return visibility;
+}
+
+Recipe auto_recipe(const AttentionArgs& args, const Descriptors& descriptors, const nb_context& context) {
+  AttentionProblem problem = describe(args);
+  const bool suits = descriptors.device_kind() == DeviceKind::cuda && !problem.mask &&
+                     problem.visibility == Visibility() &&
+                     std::min(problem.queries, problem.keys) >= kAutoInt8Tokens && has_output(args);
+  if (!suits) return Recipe::exact;
+  const Target target = find_target(Attention::kName, descriptors, context);
+  problem.recipe = Recipe::int8;
+  return dispatcher().try_prepare<Attention>(problem, *target.device, target.backend)->plan ? Recipe::int8
+                                                                                            : Recipe::exact;
+}
+
+AttentionArgs read_args(const nb_attention_args& given, Descriptors& descriptors, const nb_context& context) {
+  AttentionArgs args{.query = descriptors.tensor("query", given.query),
+                     .key = descriptors.tensor("key", given.key),
+                     .value = descriptors.tensor("value", given.value),
+                     .out = descriptors.tensor("out", given.out),
+                     .lse = descriptors.optional_tensor("lse", given.lse),
+                     .kv_lengths = descriptors.optional_tensor("kv_lengths", given.kv_lengths),
+                     .sinks = descriptors.optional_tensor("sinks", given.sinks)};
+  if (given.mask) args.mask = broadcast_mask(descriptors.tensor("attn_mask", given.mask), args);
+  const auto dim = static_cast<double>(std::max<int64_t>(args.query.sizes[3], 1));
+  args.scale = given.scale ? *given.scale : static_cast<float>(1 / std::sqrt(dim));
+  if (given.softcap) args.softcap = *given.softcap;
+  if (given.softcap && args.softcap == 0)
+    fail(NB_INVALID_VALUE, "attention: softcap is 0; expected a positive number");
+  args.visibility = read_visibility(given, args);
+
+  const int64_t heads = args.query.sizes[1];
+  const int64_t kv_heads = args.key.sizes[1];
+  if (!given.enable_gqa && args.query.rank == 4 && args.key.rank == 4 && kv_heads != heads && kv_heads != 1) {
+    fail(NB_INVALID_VALUE,
+         "attention: key has {} heads and query has {}; expected equal counts, or enable_gqa", kv_heads,
+         heads);
+  }
+  const bool automatic = given.recipe && std::string_view(given.recipe) == "auto";
+  args.recipe = automatic ? auto_recipe(args, descriptors, context)
+                          : choice_or("attention: recipe, if not auto,", given.recipe, Recipe::exact);
+  return args;
+}
+
+MergeArgs read_args(const nb_merge_args& given, Descriptors& descriptors, const nb_context& /*context*/) {
+  expect_parts(given.parts);
+  required({Merge::kName, "outputs"}, given.outputs);
+  required({Merge::kName, "lses"}, given.lses);
+  MergeArgs args;
+  for (int part = 0; part < given.parts; ++part) {
+    args.outputs.push_back(descriptors.tensor("outputs", given.outputs + part));
+    args.lses.push_back(descriptors.tensor("lses", given.lses + part));
+  }
+  args.out = descriptors.tensor("out", given.out);
+  args.lse = descriptors.tensor("lse", given.lse);
+  return args;
+}
+
+template <class Op, class Struct>
+void read_and_call(const Struct* given, const nb_context* given_context, size_t* query) {
+  const nb_context context = read_context(Op::kName, given_context);
+  Descriptors descriptors(Op::kName);
+  typename Op::Args args = read_args(read_struct({Op::kName, "args"}, given), descriptors, context);
+  call<Op>(args, descriptors, context, query);
+}
+
+template <class Op, class Struct>
+nb_status run(const Struct* args, const nb_context* context) {
+  return guard([&] { read_and_call<Op>(args, context, nullptr); });
+}
+
+template <class Op, class Struct>
+nb_status query(const Struct* args, const nb_context* context, size_t* bytes) {
+  return guard([&] { read_and_call<Op>(args, context, &required({Op::kName, "bytes"}, bytes)); });
+}
+
+}  // namespace
+}  // namespace nb::api
+
+using nb::api::query;
+using nb::api::run;
+
+nb_status nb_quantize_workspace(const nb_quantize_args* args, const nb_context* context, size_t* bytes) {
+  return query<nb::Quantize>(args, context, bytes);
+}
+
+nb_status nb_quantize(const nb_quantize_args* args, const nb_context* context) {
+  return run<nb::Quantize>(args, context);
+}
+
+nb_status nb_linear_workspace(const nb_linear_args* args, const nb_context* context, size_t* bytes) {
+  return query<nb::Linear>(args, context, bytes);
+}
+
+nb_status nb_linear(const nb_linear_args* args, const nb_context* context) {
+  return run<nb::Linear>(args, context);
+}
+
+nb_status nb_attention_workspace(const nb_attention_args* args, const nb_context* context, size_t* bytes) {
+  return query<nb::Attention>(args, context, bytes);
+}
+
+nb_status nb_attention(const nb_attention_args* args, const nb_context* context) {
+  return run<nb::Attention>(args, context);
+}
+
+nb_status nb_merge_workspace(const nb_merge_args* args, const nb_context* context, size_t* bytes) {
+  return query<nb::Merge>(args, context, bytes);
+}
+
+nb_status nb_merge(const nb_merge_args* args, const nb_context* context) {
+  return run<nb::Merge>(args, context);
+}

@@ -1,0 +1,60 @@
+// Each operation's tensors by name, for the code that treats all alike.
+#pragma once
+
+#include <string_view>
+
+#include "core/problem.hpp"
+
+namespace nb::api {
+
+enum class Access : uint8_t {
+  read,
+  read_or_output,  // read, and may be the very same view as the output
+  write,
+};
+
+// Each calls `use(name, view, access)` for every tensor of the call.
+
+template <class Use>
+void for_each_tensor(std::string_view name, MatrixView& matrix, Access access, const Use& use) {
+  use(name, matrix.data, access);
+  if (matrix.format) use(name, matrix.scales, access);
+}
+
+template <class Use>
+void for_each_tensor(QuantizeArgs& args, const Use& use) {
+  use("input", args.input, Access::read);
+  if (args.given_scales) use("scales", *args.given_scales, Access::read);
+  for_each_tensor("out", args.out, Access::write, use);
+}
+
+template <class Use>
+void for_each_tensor(LinearArgs& args, const Use& use) {
+  for_each_tensor("input", args.input, Access::read, use);
+  for_each_tensor("weight", args.weight, Access::read, use);
+  if (args.bias) use("bias", *args.bias, Access::read);
+  if (args.residual) use("residual", *args.residual, Access::read_or_output);
+  use("out", args.out, Access::write);
+}
+
+template <class Use>
+void for_each_tensor(AttentionArgs& args, const Use& use) {
+  use("query", args.query, Access::read);
+  use("key", args.key, Access::read);
+  use("value", args.value, Access::read);
+  if (args.mask) use("attn_mask", *args.mask, Access::read);
+  if (args.kv_lengths) use("kv_lengths", *args.kv_lengths, Access::read);
+  if (args.sinks) use("sinks", *args.sinks, Access::read);
+  use("out", args.out, Access::write);
+  if (args.lse) use("lse", *args.lse, Access::write);
+}
+
+template <class Use>
+void for_each_tensor(MergeArgs& args, const Use& use) {
+  for (TensorView& output : args.outputs) use("outputs", output, Access::read);
+  for (TensorView& lse : args.lses) use("lses", lse, Access::read);
+  use("out", args.out, Access::write);
+  use("lse", args.lse, Access::write);
+}
+
+}  // namespace nb::api

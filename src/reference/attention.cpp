@@ -1,0 +1,138 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "core/host.hpp"
+#include "reference/reference.hpp"
+
+namespace nb::reference {
+namespace {
+
+constexpr double kHidden = -std::numeric_limits<double>::infinity();
+
+struct Row {
+  int64_t batch;
+  int64_t head;
+  int64_t token;
+
+  // Of a row number in a tensor [batch, heads, tokens, ...].
+  static Row of(const TensorView& tensor, int64_t row) {
+    const int64_t tokens = tensor.sizes[2];
+    return {row / tokens / tensor.sizes[1], row / tokens % tensor.sizes[1], row % tokens};
+  }
+  int64_t offset(const TensorView& tensor) const {
+    return batch * tensor.strides[0] + head * tensor.strides[1] + token * tensor.strides[2];
+  }
+};
+
+void append_row(const TensorView& tensor, Row row, std::vector<double>& values) {
+  for (int64_t d = 0; d < tensor.sizes[3]; ++d) values.push_back(load(tensor, row.offset(tensor) + d));
+}
+
+// Adds softmax(scores and sink) @ values to `out`, and returns the LSE. Hidden values are not read.
+double blend(std::span<const double> scores, double sink, std::span<const double> values,
+             std::span<double> out) {
+  double top = sink;
+  for (const double score : scores) top = score > top || std::isnan(score) ? score : top;
+  if (top == kHidden) return kHidden;
+  double total = std::exp(sink - top);
+  for (const double score : scores) total += std::exp(score - top);
+  for (size_t index = 0; index < scores.size(); ++index) {
+    if (scores[index] == kHidden) continue;
+    const double weight = std::exp(scores[index] - top) / total;
+    for (size_t d = 0; d < out.size(); ++d) out[d] += weight * values[index * out.size() + d];
+  }
+  return top + std::log(total);
+}
+
+bool sees(const Visibility& visibility, int64_t position, int64_t key) {
+  if (visibility.causal && key > position) return false;
+  if (visibility.left != Visibility::kOpen && key < position - visibility.left) return false;
+  return visibility.right == Visibility::kOpen || key <= position + visibility.right;
+}
+
+// One head's keys and values, up to its batch entry's length.
+class KeyHead {
+ public:
+  KeyHead(const AttentionArgs& args, int64_t batch, int64_t head) : args_(args), length_(args.key.sizes[2]) {
+    if (args.kv_lengths) length_ = std::clamp<int64_t>(args.kv_lengths->data<int32_t>()[batch], 0, length_);
+    for (int64_t key = 0; key < length_; ++key) {
+      append_row(args.key, {batch, head, key}, keys_);
+      append_row(args.value, {batch, head, key}, values_);
+    }
+  }
+
+  double attend(Row row, std::span<double> out) const {
+    std::vector<double> query;
+    append_row(args_.query, row, query);
+    const bool from_end = args_.visibility.align == CausalAlign::bottom_right;
+    const int64_t position = row.token + (from_end ? length_ - args_.query.sizes[2] : 0);
+    std::vector<double> scores(length_, kHidden);
+    for (int64_t key = 0; key < length_; ++key) {
+      const double bias = sees(args_.visibility, position, key) ? mask_bias(row, key) : kHidden;
+      if (bias == kHidden) continue;
+      double score = args_.scale * std::transform_reduce(query.begin(), query.end(),
+                                                         keys_.begin() + key * std::ssize(query), 0.0);
+      if (args_.softcap != 0) score = args_.softcap * std::tanh(score / args_.softcap);
+      scores[key] = score + bias;
+    }
+    return blend(scores, args_.sinks ? load(*args_.sinks, row.head) : kHidden, values_, out);
+  }
+
+ private:
+  double mask_bias(Row row, int64_t key) const {
+    if (!args_.mask) return 0;
+    const double entry = load(*args_.mask, row.offset(*args_.mask) + key * args_.mask->strides[3]);
+    if (args_.mask->dtype != DType::boolean) return entry;
+    return entry != 0 ? 0 : kHidden;
+  }
+
+  const AttentionArgs& args_;
+  int64_t length_;
+  std::vector<double> keys_;
+  std::vector<double> values_;
+};
+
+Attended zeros(size_t rows, int64_t dim) {
+  return {std::vector<double>(rows * dim), std::vector<double>(rows)};
+}
+
+}  // namespace
+
+Attended attention(const AttentionArgs& args, std::span<const int64_t> rows) {
+  const int64_t dim = args.value.sizes[3];
+  const int64_t kv_heads = args.key.sizes[1];
+  const auto kv_head_of = [&](int64_t row) {
+    return row / args.query.sizes[2] / (args.query.sizes[1] / kv_heads);
+  };
+  Attended result = zeros(rows.size(), dim);
+  for (int64_t first = 0, end = 0; first < std::ssize(rows); first = end) {
+    const int64_t shared = kv_head_of(rows[first]);
+    while (end < std::ssize(rows) && kv_head_of(rows[end]) == shared) ++end;
+    const KeyHead head(args, shared / kv_heads, shared % kv_heads);
+#pragma omp parallel for schedule(dynamic) if ((end - first) * args.key.sizes[2] * dim > kWorthThreads)
+    for (int64_t index = first; index < end; ++index) {
+      result.lse[index] =
+          head.attend(Row::of(args.query, rows[index]), std::span(result.out).subspan(index * dim, dim));
+    }
+  }
+  return result;
+}
+
+Attended merge(const MergeArgs& args, std::span<const int64_t> rows) {
+  const int64_t dim = args.outputs.front().sizes[3];
+  Attended result = zeros(rows.size(), dim);
+  for (size_t index = 0; index < rows.size(); ++index) {
+    std::vector<double> scores;
+    std::vector<double> values;
+    for (size_t part = 0; part < args.outputs.size(); ++part) {
+      scores.push_back(load(args.lses[part], rows[index]));
+      append_row(args.outputs[part], Row::of(args.outputs[part], rows[index]), values);
+    }
+    result.lse[index] = blend(scores, kHidden, values, std::span(result.out).subspan(index * dim, dim));
+  }
+  return result;
+}
+
+}  // namespace nb::reference

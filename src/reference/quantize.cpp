@@ -1,0 +1,73 @@
+#include <algorithm>
+#include <cstring>
+
+#include "core/host.hpp"
+#include "reference/reference.hpp"
+
+namespace nb::reference {
+namespace {
+
+struct Range {
+  int64_t first;
+  int64_t end;
+};
+
+Range block_range(int64_t index, int block, int64_t size) {
+  if (block == Format::kWhole) return {0, size};
+  return {index * block, std::min((index + 1) * block, size)};
+}
+
+float block_amax(const TensorView& input, Range rows, Range columns) {
+  uint32_t bits = 0;
+  for (int64_t row = rows.first; row < rows.end; ++row) {
+    for (int64_t column = columns.first; column < columns.end; ++column) {
+      bits = std::max(bits, bits_of(load(input, row * input.strides[0] + column)) & kMagnitudeMask);
+    }
+  }
+  return float_from_bits(bits);
+}
+
+void write_scale(const QuantizeArgs& args, int64_t index, float amax) {
+  const Format& format = *args.out.format;
+  const TensorView& scales = args.out.scales;
+  if (args.given_scales && is_finite(amax)) {
+    const int bytes = size_of(scales.dtype);
+    std::memcpy(scales.data() + index * bytes, args.given_scales->data() + index * bytes, bytes);
+  } else if (format.scale == ScaleType::f32) {
+    scales.data<float>()[index] = f32_scale(format.code, amax, args.amax_limit);
+  } else {
+    scales.data<uint8_t>()[index] = e8m0_scale(format.code, args.scale_rule, amax, args.amax_limit);
+  }
+}
+
+void write_codes(const QuantizeArgs& args, int64_t row) {
+  const MatrixView& out = args.out;
+  const auto code = [&](int64_t column) {
+    if (column == out.columns) return encode_code(out.format->code, 0);
+    return encode_code(out.format->code,
+                       load(args.input, row * args.input.strides[0] + column) / scale_at(out, row, column));
+  };
+  uint8_t* bytes = out.data.data<uint8_t>() + row * out.data.strides[0];
+  for (int64_t byte = 0; byte < out.data.sizes[1]; ++byte) {
+    bytes[byte] = out.format->code_bits() == 8 ? code(byte) : code(2 * byte) | code(2 * byte + 1) << 4;
+  }
+}
+
+}  // namespace
+
+void quantize(const QuantizeArgs& args) {
+  const MatrixView& out = args.out;
+  const int64_t blocks_across = out.scales.sizes[1];
+  const int64_t blocks = out.scales.elements();
+  const bool large = out.rows * out.columns > kWorthThreads;
+#pragma omp parallel for if (large)
+  for (int64_t block = 0; block < blocks; ++block) {
+    const Range rows = block_range(block / blocks_across, out.format->block_rows, out.rows);
+    const Range columns = block_range(block % blocks_across, out.format->block_columns, out.columns);
+    write_scale(args, block, block_amax(args.input, rows, columns));
+  }
+#pragma omp parallel for if (large)
+  for (int64_t row = 0; row < out.rows; ++row) write_codes(args, row);
+}
+
+}  // namespace nb::reference
