@@ -1,0 +1,85 @@
+// Attention, and the merging of its parts.
+#include <deque>
+#include <vector>
+
+#include "call.hpp"
+#include "functions.hpp"
+#include "tensor.hpp"
+
+namespace nb::python {
+namespace {
+
+using Form = Tensor::Form;
+
+// A list of tensors as an array.
+class TensorList {
+ public:
+  TensorList(const char* name, PyObject* list, Form form) : items_(own(PySequence_Tuple(list))) {
+    for (Py_ssize_t index = 0; index < PyTuple_Size(items_.get()); ++index) {
+      views_.push_back(tensors_.emplace_back(name, PyTuple_GetItem(items_.get(), index), form).required());
+    }
+  }
+  const std::vector<DLTensor>& views() const { return views_; }
+
+ private:
+  Object items_;
+  std::deque<Tensor> tensors_;
+  std::vector<DLTensor> views_;
+};
+
+}  // namespace
+
+Object attention(Arguments& arguments) {
+  const Tensor out("out", arguments.object(), Form::any);
+  const Tensor lse("lse", arguments.object(), Form::any);
+  const Tensor query("query", arguments.object(), Form::heads);
+  const Tensor key("key", arguments.object(), Form::heads);
+  const Tensor value("value", arguments.object(), Form::heads);
+  const Tensor mask("attn_mask", arguments.object(), Form::any);
+  const Tensor kv_lengths("kv_lengths", arguments.object(), Form::contiguous);
+  const Tensor sinks("sinks", arguments.object(), Form::contiguous);
+  auto args = sized<nb_attention_args>();
+  args.is_causal = arguments.flag("is_causal") ? 1 : 0;
+  const std::optional<float> scale = arguments.number("scale");
+  args.enable_gqa = arguments.flag("enable_gqa") ? 1 : 0;
+  args.recipe = arguments.text("recipe");
+  args.causal_align = arguments.text("causal_align");
+  const std::array<int64_t, 2> window{arguments.integer("window"), arguments.integer("window")};
+  const std::optional<float> softcap = arguments.number("softcap");
+
+  args.query = &query.required();
+  args.key = &key.required();
+  args.value = &value.required();
+  args.out = &out.required();
+  args.lse = lse.get();
+  args.mask = mask.get();
+  args.kv_lengths = kv_lengths.get();
+  args.sinks = sinks.get();
+  args.scale = scale ? &*scale : nullptr;
+  args.softcap = softcap ? &*softcap : nullptr;
+  args.window = window.data();
+  Call("attention", arguments.text("backend"), args.query->device)
+      .run(nb_attention_workspace, nb_attention, args);
+  return none();
+}
+
+Object merge(Arguments& arguments) {
+  const Tensor out("out", arguments.object(), Form::any);
+  const Tensor lse("lse", arguments.object(), Form::any);
+  const TensorList outputs("outputs", arguments.object(), Form::heads);
+  const TensorList lses("lses", arguments.object(), Form::contiguous);
+  if (outputs.views().size() != lses.views().size()) {
+    raise(PyExc_ValueError, "lses has " + std::to_string(lses.views().size()) + " parts; expected " +
+                                std::to_string(outputs.views().size()) + ", as outputs has");
+  }
+  auto args = sized<nb_merge_args>();
+  args.outputs = outputs.views().data();
+  args.lses = lses.views().data();
+  args.parts = static_cast<int32_t>(outputs.views().size());
+  args.out = &out.required();
+  args.lse = &lse.required();
+  Call("merge", arguments.text("backend"), args.out->device).run(nb_merge_workspace, nb_merge, args);
+  return none();
+}
+
+}  // namespace nb::python

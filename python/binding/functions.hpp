@@ -1,0 +1,25 @@
+// The module's functions. narrowbit/_C.pyi gives their arguments.
+#pragma once
+
+#include "python.hpp"
+
+namespace nb::python {
+
+Object attach(Arguments& arguments);
+Object set_observer(Arguments& arguments);
+
+Object storage(Arguments& arguments);
+Object validate(Arguments& arguments);
+Object repack(Arguments& arguments);
+Object dequantize(Arguments& arguments);
+Object quantize(Arguments& arguments);
+Object linear(Arguments& arguments);
+Object check_linear(Arguments& arguments);
+
+Object attention(Arguments& arguments);
+Object merge(Arguments& arguments);
+
+Object upload(Arguments& arguments);
+Object download(Arguments& arguments);
+
+}  // namespace nb::python

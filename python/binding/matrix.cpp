@@ -1,0 +1,230 @@
+// The functions on float and quantized matrices.
+#include <limits>
+#include <string_view>
+
+#include "call.hpp"
+#include "functions.hpp"
+#include "resident.hpp"
+#include "tensor.hpp"
+
+namespace nb::python {
+namespace {
+
+using Form = Tensor::Form;
+
+// Python's default for every format, also for those that have no such choice.
+constexpr int64_t kDefaultGroupSize = 128;
+constexpr std::string_view kResidentLayout = "vulkan";
+
+// Takes a format, a group size, rows and columns.
+nb_matrix take_description(Arguments& arguments) {
+  auto matrix = sized<nb_matrix>();
+  matrix.format = arguments.text("format");
+  const int64_t group_size = arguments.integer("group_size");
+  if (group_size <= 0 || group_size > std::numeric_limits<int32_t>::max()) {
+    raise(PyExc_ValueError, "group_size is " + std::to_string(group_size) + "; expected 32, 64 or 128");
+  }
+  matrix.group_size = group_size == kDefaultGroupSize ? 0 : group_size;
+  matrix.rows = arguments.integer("rows");
+  matrix.columns = arguments.integer("columns");
+  return matrix;
+}
+
+nb_storage storage_of(const nb_matrix& matrix, const char* backend) {
+  nb_storage result{};
+  check(backend == nullptr ? nb_plain_storage(&matrix, &result)
+                           : nb_packed_storage(&matrix, backend, &result));
+  return result;
+}
+
+// Takes data, scales, a layout and a description.
+class Matrix {
+ public:
+  Matrix(const char* name, Arguments& arguments)
+      : data_(name, arguments.object(), Form::rows),
+        scales_("scales", arguments.object(), Form::contiguous),
+        layout_(arguments.text("layout")),
+        matrix_(take_description(arguments)) {
+    matrix_.data = &data_.required();
+    matrix_.scales = scales_.get();
+    if (layout_ != nullptr && layout_ == kResidentLayout) {
+      data_.replace(resident_tensor(data_.required()));
+      scales_.replace(resident_tensor(scales_.required()));
+    } else {
+      matrix_.layout = layout_;
+    }
+  }
+
+  // Accepts codes and scales that are kept as integers.
+  void take_bits() {
+    constexpr DLDataType kBytes{kDLUInt, 8, 1};
+    const bool plain = matrix_.layout == nullptr || matrix_.layout == std::string_view("plain");
+    const nb_storage types =
+        plain ? storage_of(matrix_, nullptr) : nb_storage{.data_type = kBytes, .scales_type = kBytes};
+    data_.reinterpret(types.data_type);
+    scales_.reinterpret(types.scales_type);
+  }
+
+  const nb_matrix* get() const { return &matrix_; }
+  bool overlaps(const Tensor& other) const { return data_.overlaps(other) || scales_.overlaps(other); }
+
+ private:
+  Tensor data_;
+  Tensor scales_;
+  const char* layout_;
+  nb_matrix matrix_;
+};
+
+Object describe_tensor(DLDataType type, const int64_t* shape) {
+  return own(Py_BuildValue("(ii)(LL)", type.code, type.bits, static_cast<long long>(shape[0]),
+                           static_cast<long long>(shape[1])));
+}
+
+// A contiguous matrix that is described and never read.
+class Phantom {
+ public:
+  Phantom(DLDevice device, DLDataType dtype, int64_t rows, int64_t columns)
+      : shape_{rows, columns},
+        strides_{columns, 1},
+        tensor_{reinterpret_cast<void*>(kAddress), device, 2, dtype, shape_.data(), strides_.data(), 0} {}
+  Phantom(const Phantom&) = delete;
+  Phantom& operator=(const Phantom&) = delete;
+
+  const DLTensor* at(int slot) {
+    tensor_.byte_offset = slot * kAddress;
+    return &tensor_;
+  }
+
+ private:
+  static constexpr uint64_t kAddress = uint64_t{1} << 40;
+
+  std::array<int64_t, 2> shape_;
+  std::array<int64_t, 2> strides_;
+  DLTensor tensor_;
+};
+
+}  // namespace
+
+Object storage(Arguments& arguments) {
+  const nb_matrix matrix = take_description(arguments);
+  const nb_storage result = storage_of(matrix, arguments.text("backend"));
+  return own(Py_BuildValue("sOO", result.layout, describe_tensor(result.data_type, result.data_shape).get(),
+                           describe_tensor(result.scales_type, result.scales_shape).get()));
+}
+
+Object validate(Arguments& arguments) {
+  const Matrix matrix("data", arguments);
+  check(nb_validate_matrix(matrix.get()));
+  return none();
+}
+
+Object repack(Arguments& arguments) {
+  Matrix from("weight", arguments);
+  const Matrix to("out", arguments);
+  from.take_bits();
+  const nb_context context = make_context(nullptr, {kDLCPU, 0});
+  check(without_gil([&] { return nb_repack(from.get(), to.get(), &context); }));
+  return none();
+}
+
+Object dequantize(Arguments& arguments) {
+  Matrix from("data", arguments);
+  const Tensor out("dtype", arguments.object(), Form::output_rows);
+  from.take_bits();
+  const nb_context context = make_context(nullptr, {kDLCPU, 0});
+  check(without_gil([&] { return nb_dequantize(from.get(), out.get(), &context); }));
+  return none();
+}
+
+Object quantize(Arguments& arguments) {
+  const Tensor input("input", arguments.object(), Form::rows);
+  const Matrix out("out", arguments);
+  const std::optional<float> amax_limit = arguments.number("amax_limit");
+  auto args = sized<nb_quantize_args>();
+  args.scale_rule = arguments.text("scale_rule");
+  const Tensor scales("scales", arguments.object(), Form::contiguous);
+  args.input = &input.required();
+  args.out = out.get();
+  args.amax_limit = amax_limit ? &*amax_limit : nullptr;
+  args.scales = scales.get();
+  Call("quantize", arguments.text("backend"), args.input->device)
+      .run(nb_quantize_workspace, nb_quantize, args);
+  return none();
+}
+
+Object linear(Arguments& arguments) {
+  const Tensor input("input", arguments.object(), Form::rows);
+  const Tensor input_scales("input's scales", arguments.object(), Form::contiguous);
+  const char* input_format = arguments.text("input_format");
+  const int64_t input_group_size = arguments.integer("group_size");
+  Matrix weight("weight", arguments);
+  const Tensor bias("bias", arguments.object(), Form::contiguous);
+  const Tensor residual("residual", arguments.object(), Form::rows);
+  auto args = sized<nb_linear_args>();
+  args.epilogue = arguments.text("epilogue");
+  args.accumulate = arguments.text("accumulate");
+  const char* backend = arguments.text("backend");
+  const Tensor out("out", arguments.object(), Form::output_rows);
+  if (!out.fits() || out.overlaps(input) || out.overlaps(input_scales) || weight.overlaps(out) ||
+      out.overlaps(bias) || (out.overlaps(residual) && !out.same_view(residual))) {
+    return boolean(false);
+  }
+
+  weight.take_bits();
+  auto left = sized<nb_matrix>();
+  left.data = &input.required();
+  left.scales = input_scales.get();
+  if (left.scales == nullptr) {
+    args.input_format = input_format;
+  } else {
+    left.format = input_format;
+    left.group_size = input_group_size == kDefaultGroupSize ? 0 : input_group_size;
+    left.rows = left.data->shape[0];
+    left.columns = weight.get()->columns;
+  }
+  args.input = &left;
+  args.weight = weight.get();
+  args.bias = bias.get();
+  args.residual = residual.get();
+  args.out = &out.required();
+  Call("linear", backend, left.data->device).run(nb_linear_workspace, nb_linear, args);
+  return boolean(true);
+}
+
+Object check_linear(Arguments& arguments) {
+  const Tensor example("input", arguments.object(), Form::any);
+  const DLDevice device = example.required().device;
+  const DLDataType dtype = example.required().dtype;
+  const int64_t rows = arguments.integer("rows");
+  nb_matrix weight = take_description(arguments);
+  const bool has_bias = arguments.flag("bias");
+  auto args = sized<nb_linear_args>();
+  args.input_format = arguments.text("input_format");
+  args.accumulate = arguments.text("accumulate");
+  const nb_context context = make_context(arguments.text("backend"), device);
+
+  const nb_storage stored = storage_of(weight, nullptr);
+  Phantom input(device, dtype, rows, weight.columns);
+  Phantom codes(device, stored.data_type, stored.data_shape[0], stored.data_shape[1]);
+  Phantom scales(device, stored.scales_type, stored.scales_shape[0], stored.scales_shape[1]);
+  Phantom out(device, dtype, rows, weight.rows);
+  Phantom bias_row(device, dtype, 1, weight.rows);
+  DLTensor bias = *bias_row.at(0);
+  bias.ndim = 1;
+  ++bias.shape;
+  ++bias.strides;
+
+  auto left = sized<nb_matrix>();
+  left.data = input.at(1);
+  weight.data = codes.at(2);
+  weight.scales = scales.at(3);
+  args.input = &left;
+  args.weight = &weight;
+  args.out = out.at(4);
+  args.bias = has_bias ? &bias : nullptr;
+  size_t bytes = 0;
+  check(nb_linear_workspace(&args, &context, &bytes));
+  return none();
+}
+
+}  // namespace nb::python

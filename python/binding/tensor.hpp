@@ -1,0 +1,61 @@
+// A PyTorch tensor as the C interface wants it, copied only if its strides require that.
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <array>
+#include <span>
+
+#include "python.hpp"
+
+namespace nb::python {
+
+class Tensor {
+ public:
+  enum class Form : uint8_t {
+    any,         // as it is
+    contiguous,  // scales, biases and the like
+    rows,        // all leading axes as one, and a last stride of 1
+    heads,       // a last stride of 1
+    output_rows  // as `rows`, but never copied: see fits()
+  };
+
+  // None gives an absent tensor. `name` is for errors.
+  Tensor(const char* name, PyObject* object, Form form);
+  Tensor(const Tensor&) = delete;
+  Tensor& operator=(const Tensor&) = delete;
+
+  // Null if absent.
+  const DLTensor* get() const { return present_ ? &view_ : nullptr; }
+  const DLTensor& required() const;
+  bool fits() const { return fits_; }
+
+  // Takes integers of the same width as `dtype`'s bits: modules keep their weights that way.
+  void reinterpret(DLDataType dtype);
+
+  // Stands for another tensor, whose shape and strides are copied.
+  void replace(const DLTensor& other);
+
+  bool overlaps(const Tensor& other) const;
+  bool same_view(const Tensor& other) const;
+
+ private:
+  static constexpr int kMaxRank = 4;
+
+  DLTensor borrow(PyObject* object) const;
+  bool adopt(const DLTensor& tensor, Form form);
+  bool adopt_rows(const DLTensor& tensor);
+  std::span<const char> extent() const;
+
+  const char* name_;
+  bool present_ = false;
+  bool fits_ = true;
+  Object copy_;
+  DLTensor view_{};
+  std::array<int64_t, kMaxRank> shape_{};
+  std::array<int64_t, kMaxRank> strides_{};
+};
+
+int64_t element_count(const DLTensor& tensor);
+
+}  // namespace nb::python

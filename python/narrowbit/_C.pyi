@@ -1,0 +1,44 @@
+"""The extension module. Arguments are positional, and the caller allocates every output."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+# A format, a group size, rows and columns.
+_Description = tuple[str, int, int, int]
+# Data, scales and a layout, then a description.
+_Matrix = tuple[Tensor, Tensor, str, *_Description]
+# DLPack's type code and bits, and a shape.
+_Stored = tuple[tuple[int, int], tuple[int, int]]
+
+def version() -> str: ...
+def attach(
+    tensor_type: type[Tensor],
+    dense_copy: Callable[[Tensor], Tensor],
+    thread_count: Callable[[], int],
+    unsupported_error: type[Exception],
+    out_of_memory_error: type[Exception],
+    /,
+) -> None: ...
+def set_observer(observer: Callable[[str, str, str, str, str, str], None] | None, /) -> None: ...
+def storage(*description_backend: *tuple[*_Description, str | None]) -> tuple[str, _Stored, _Stored]: ...
+def validate(*matrix: *_Matrix) -> None: ...
+def repack(*source_target: object) -> None: ...
+def dequantize(*matrix_out: object) -> None: ...
+def quantize(input: Tensor, /, *out_amax_limit_scale_rule_scales_backend: object) -> None: ...
+def linear(*operands_out: object) -> bool:
+    """Takes the operator's arguments, then `out`. False: `out` cannot be written in place."""
+
+def check_linear(
+    like_input: Tensor, rows: int, /, *weight_bias_input_format_accumulate_backend: object
+) -> None:
+    """Raises what such a call would raise, and needs no memory."""
+
+def attention(out: Tensor, lse: Tensor | None, /, *operands: object) -> None: ...
+def merge(
+    out: Tensor, lse: Tensor, outputs: Sequence[Tensor], lses: Sequence[Tensor], backend: str | None, /
+) -> None: ...
+def upload(matrix: Tensor, /) -> tuple[object, int]:
+    """Copies to the Vulkan device. Returns the buffer's owner and its ticket."""
+
+def download(ticket: Tensor, out: Tensor, /) -> None: ...

@@ -1,0 +1,241 @@
+"""The operators under `torch.ops.narrowbit`, and the functions behind them.
+
+Eager calls on ordinary tensors use the functions directly. Everything else (tracing, autograd,
+subclasses, negated views) goes through PyTorch's dispatcher. Each operator's outputs are allocated by
+the same code for real and for fake tensors.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowbit import _C
+from narrowbit.errors import UnsupportedError
+from narrowbit.fallback import attend_in_pytorch
+from narrowbit.storage import PLAIN, RESIDENT, geometry
+
+_C.attach(
+    Tensor,
+    lambda tensor: tensor.clone(memory_format=torch.contiguous_format),
+    torch.get_num_threads,
+    UnsupportedError,
+    torch.OutOfMemoryError,
+)
+
+_ORDINARY = (Tensor, torch.nn.Parameter)
+_is_compiling = torch.compiler.is_dynamo_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+_is_transformed = torch._C._are_functorch_transforms_active
+
+
+def is_direct(*tensors: Any) -> bool:
+    """Whether a call on these tensors (or Nones) may skip the dispatcher."""
+    if _is_compiling() or _dispatch_modes() or _is_jit_tracing() or _is_transformed():
+        return False
+    tracks_gradients = torch.is_grad_enabled()
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in _ORDINARY
+            or tensor.is_neg()
+            or tensor.is_meta
+            or (tracks_gradients and tensor.requires_grad)
+        ):
+            return False
+    return True
+
+
+def _quantize_outputs(input: Tensor, format: str, group_size: int, *_: Any) -> tuple[Tensor, Tensor]:
+    return geometry(format, int(group_size)).allocate(input, input.shape)
+
+
+def quantize(input: Tensor, format: str, group_size: int, *options: Any) -> tuple[Tensor, Tensor]:
+    """Runs `narrowbit::quantize`."""
+    data, scales = _quantize_outputs(input, format, group_size)
+    *leading, columns = input.shape
+    _C.quantize(input, data, scales, PLAIN, format, group_size, math.prod(leading), columns, *options)
+    return data, scales
+
+
+def _unpack_outputs(
+    data: Tensor, _scales: Tensor, _layout: str, format: str, group_size: int, *shape: int
+) -> tuple[Tensor, Tensor]:
+    return geometry(format, int(group_size)).allocate(data, shape)
+
+
+def unpack(data: Tensor, scales: Tensor, layout: str, *description: Any) -> tuple[Tensor, Tensor]:
+    """Runs `narrowbit::unpack`."""
+    packed = data.cpu(), scales.cpu(), layout
+    plain = _unpack_outputs(*packed, *description)
+    if layout == RESIDENT:
+        _C.download(packed[0], plain[0])
+        _C.download(packed[1], plain[1])
+    else:
+        _C.repack(*packed, *description, *plain, PLAIN, *description)
+    return plain[0].to(data.device), plain[1].to(data.device)
+
+
+def _dequantize_output(data: Tensor, *operands: Any) -> Tensor:
+    *_, rows, columns, dtype = operands
+    return data.new_empty((rows, columns), dtype=dtype)
+
+
+def dequantize(data: Tensor, scales: Tensor, layout: str, *description_dtype: Any) -> Tensor:
+    """Runs `narrowbit::dequantize`."""
+    description = description_dtype[:-1]
+    plain = data.cpu(), scales.cpu()
+    if layout != PLAIN:
+        plain = unpack(*plain, layout, *description)
+    out = _dequantize_output(plain[0], *description_dtype)
+    _C.dequantize(*plain, PLAIN, *description, out)
+    return out.to(data.device)
+
+
+_WEIGHT_ROWS = 9  # the place of `rows` among linear's operands
+
+
+def _linear_output(*operands: Any) -> Tensor:
+    input: Tensor = operands[0]
+    return input.new_empty((*input.shape[:-1], operands[_WEIGHT_ROWS]), dtype=operands[-1])
+
+
+def linear(*operands: Any) -> Tensor:
+    """Runs `narrowbit::linear`."""
+    out = _linear_output(*operands)
+    _C.linear(*operands[:-1], out)
+    return out
+
+
+def _empty_in_order(like: Tensor, dim: int) -> Tensor:
+    """A dense tensor with `like`'s first three axes, in their memory order."""
+    strides = like.stride()[:3]
+    broadcasts = any(stride == 0 for stride in strides)
+    order = [0, 1, 2] if broadcasts else sorted(range(3), key=lambda axis: -strides[axis])
+    return torch.empty_permuted((*like.shape[:3], dim), (*order, 3), dtype=like.dtype, device=like.device)
+
+
+def _attention_outputs(query: Tensor, _key: Tensor, value: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    return_lse = options[-2]
+    lse = query.new_empty(query.shape[:3] if return_lse else (0,), dtype=torch.float32)
+    return _empty_in_order(query, value.shape[-1]), lse
+
+
+def attention(*operands: Any) -> tuple[Tensor, Tensor]:
+    """Runs `narrowbit::attention`."""
+    out, lse = _attention_outputs(*operands)
+    *inputs, return_lse, may_fall_back = operands
+    try:
+        _C.attention(out, lse if return_lse else None, *inputs)
+    except UnsupportedError as refusal:
+        if not may_fall_back:
+            raise
+        warn_of_fallback(str(refusal))
+        out.copy_(attend_in_pytorch(*inputs))
+    return out, lse
+
+
+_warned_of_fallback = False
+
+
+def warn_of_fallback(reason: str) -> None:
+    """Warns that attention went to PyTorch, once until `rearm_fallback_warning`."""
+    global _warned_of_fallback
+    if not _warned_of_fallback:
+        _warned_of_fallback = True
+        warnings.warn(f"narrowbit left an attention call to PyTorch: {reason}", stacklevel=2)
+
+
+def rearm_fallback_warning() -> None:
+    """Lets each newly optimized model warn once."""
+    global _warned_of_fallback
+    _warned_of_fallback = False
+
+
+def _merge_outputs(outputs: Sequence[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
+    first = outputs[0]
+    return _empty_in_order(first, first.shape[3]), first.new_empty(first.shape[:3], dtype=torch.float32)
+
+
+def merge(outputs: Sequence[Tensor], lses: Sequence[Tensor], backend: str | None) -> tuple[Tensor, Tensor]:
+    """Runs `narrowbit::merge`."""
+    out, lse = _merge_outputs(outputs)
+    _C.merge(out, lse, outputs, lses, backend)
+    return out, lse
+
+
+def _refuse_backward(*_: Any) -> Tensor:
+    raise RuntimeError("narrowbit is for inference: its operations have no backward pass")
+
+
+def _remember_inputs(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    def describe(value: Any) -> Any:
+        if isinstance(value, list):
+            return [describe(item) for item in value]
+        return (value.shape, value.dtype) if isinstance(value, Tensor) and value.requires_grad else None
+
+    ctx.inputs = [describe(value) for value in inputs]
+
+
+def _backward(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Any, ...]:
+    # An operator raises, not this function: compilers trace a backward pass that may never run.
+    def refuse(input: Any) -> Any:
+        if isinstance(input, list):
+            return [refuse(item) for item in input]
+        return input and torch.ops.narrowbit.refuse_backward(gradient, *input)
+
+    return tuple(refuse(input) for input in ctx.inputs)
+
+
+_library = torch.library.Library("narrowbit", "DEF")  # type: ignore[no-untyped-call]
+
+
+def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, guard: bool = False) -> None:
+    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+    name = _library.define(schema, tags=tags)  # type: ignore[no-untyped-call]
+    _library.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"narrowbit::{name}", fake, lib=_library)
+    if guard:
+        torch.library.register_autograd(
+            f"narrowbit::{name}", _backward, setup_context=_remember_inputs, lib=_library
+        )
+
+
+_MATRIX = "Tensor data, Tensor scales, str layout, str format, int group_size, SymInt rows, SymInt columns"
+
+_define(
+    "quantize(Tensor input, str format, int group_size, float? amax_limit, str? scale_rule, Tensor? scales,"
+    " str? backend) -> (Tensor, Tensor)",
+    quantize,
+    _quantize_outputs,
+)
+_define(f"unpack({_MATRIX}) -> (Tensor, Tensor)", unpack, _unpack_outputs)
+_define(f"dequantize({_MATRIX}, ScalarType dtype) -> Tensor", dequantize, _dequantize_output)
+# With input_scales, `input` holds codes of input_format. Without, input_format quantizes it on the fly.
+_define(
+    f"linear(Tensor input, Tensor? input_scales, str? input_format, int input_group_size, {_MATRIX},"
+    " Tensor? bias, Tensor? residual, str? epilogue, str accumulate, str? backend, ScalarType out_dtype)"
+    " -> Tensor",
+    linear,
+    _linear_output,
+    guard=True,
+)
+# Tensors have four axes. A window's side is open at -1. Without return_lse the second result is empty.
+_define(
+    "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? kv_lengths, Tensor? sinks,"
+    " bool is_causal, float? scale, bool enable_gqa, str recipe, str causal_align, SymInt window_left,"
+    " SymInt window_right, float? softcap, str? backend, bool return_lse, bool may_fall_back)"
+    " -> (Tensor, Tensor)",
+    attention,
+    _attention_outputs,
+    guard=True,
+)
+_define("merge(Tensor[] outputs, Tensor[] lses, str? backend) -> (Tensor, Tensor)", merge, _merge_outputs, guard=True)
+_define(
+    "refuse_backward(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor",
+    _refuse_backward,
+    lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),
+)

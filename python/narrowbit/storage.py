@@ -1,0 +1,61 @@
+"""The tensors that hold a quantized matrix, in terms that also hold for symbolic sizes."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowbit import _C
+
+DEFAULT_GROUP_SIZE = 128
+PLAIN = "plain"
+RESIDENT = "vulkan"
+"""The layout of a weight on the Vulkan device, whose `data` and `scales` only name its buffers."""
+
+# By DLPack's type code and bits.
+DTYPES = {(0, 8): torch.int8, (1, 8): torch.uint8, (2, 32): torch.float32, (10, 8): torch.float8_e4m3fn}
+_PROBE = 1 << 16
+
+
+class Geometry(NamedTuple):
+    """A format's plain storage. A block size of 0 spans its axis."""
+
+    data_dtype: torch.dtype
+    scales_dtype: torch.dtype
+    codes_per_byte: int
+    block_rows: int
+    block_columns: int
+
+    def data_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape of the codes of a tensor of `shape`."""
+        return (*shape[:-1], _blocks(shape[-1], self.codes_per_byte))
+
+    def scales_shape(self, shape: Sequence[int]) -> tuple[int, int]:
+        """The shape of the scales of a tensor of `shape`."""
+        return _blocks(math.prod(shape[:-1]), self.block_rows), _blocks(shape[-1], self.block_columns)
+
+    def allocate(self, like: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Uninitialised codes and scales on `like`'s device."""
+        return (
+            like.new_empty(self.data_shape(shape), dtype=self.data_dtype),
+            like.new_empty(self.scales_shape(shape), dtype=self.scales_dtype),
+        )
+
+
+def _blocks(size: int, block: int) -> int:
+    return (size + block - 1) // block if block else 1
+
+
+@functools.cache
+def geometry(format: str, group_size: int) -> Geometry:
+    """Reads a format's geometry off the library's storage for one large matrix."""
+    _, (data_type, data_shape), (scales_type, scales_shape) = _C.storage(
+        format, group_size, _PROBE, _PROBE, None
+    )
+    block_rows, block_columns = (0 if count == 1 else _PROBE // count for count in scales_shape)
+    return Geometry(
+        DTYPES[data_type], DTYPES[scales_type], _PROBE // data_shape[1], block_rows, block_columns
+    )

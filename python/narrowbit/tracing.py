@@ -1,0 +1,51 @@
+"""A record of the kernels that ran."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from narrowbit import _C
+
+
+@dataclass(frozen=True)
+class Call:
+    """One operation, and the kernel that ran it."""
+
+    op: str
+    backend: str
+    kernel: str
+    config: str
+    source: str
+    """"cost model", or the tuning table that chose the kernel."""
+    problem: str
+    """The call's description, as the `narrowbit` program reads it."""
+
+
+_open_traces: dict[int, list[Call]] = {}
+_lock = threading.Lock()
+
+
+def _record(*fields: str) -> None:
+    call = Call(*fields)
+    for calls in tuple(_open_traces.values()):
+        calls.append(call)
+
+
+@contextlib.contextmanager
+def trace() -> Iterator[list[Call]]:
+    """Gives a list that receives every call made in the block, by any thread, compiled or not.
+
+    The replay of a CUDA graph makes no calls: trace its capture.
+    """
+    calls: list[Call] = []
+    with _lock:
+        _open_traces[id(calls)] = calls
+        _C.set_observer(_record)
+    try:
+        yield calls
+    finally:
+        with _lock:
+            del _open_traces[id(calls)]
+            if not _open_traces:
+                _C.set_observer(None)
