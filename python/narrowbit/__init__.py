@@ -3,6 +3,10 @@
 from narrowbit import _C
 from narrowbit.errors import UnsupportedError
 from narrowbit.functional import attention, linear, merge_attention
+from narrowbit.models.attention import recipe
+from narrowbit.models.layer import QuantizedLinear
+from narrowbit.models.optimize import optimize
+from narrowbit.models.report import Report
 from narrowbit.quantized import QuantizedTensor, pack, quantize
 from narrowbit.tracing import Call, trace
 
@@ -10,12 +14,16 @@ __version__ = _C.version()
 
 __all__ = [
     "Call",
+    "QuantizedLinear",
     "QuantizedTensor",
+    "Report",
     "UnsupportedError",
     "attention",
     "linear",
     "merge_attention",
+    "optimize",
     "pack",
     "quantize",
+    "recipe",
     "trace",
 ]

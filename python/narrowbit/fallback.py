@@ -1,7 +1,6 @@
 """Attention in PyTorch, for an optimized model's calls that no kernel takes."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,22 +11,18 @@ def attend_in_pytorch(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
-    _kv_lengths: None,
     sinks: Tensor | None,
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
-    *options: Any,
+    softcap: float | None,
     dropout_p: float = 0.0,
 ) -> Tensor:
-    """Takes `narrowbit::attention`'s operands. Models use no lengths, windows or bottom_right."""
-    softcap = options[-2]
+    """Has the options that models use: no lengths, windows or bottom_right."""
     if sinks is None and softcap is None:
-        # Not F.scaled_dot_product_attention, which others patch.
-        out: Tensor = torch.ops.aten.scaled_dot_product_attention(
+        return torch.nn.functional.scaled_dot_product_attention(
             query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-        return out
 
     key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
     scores = (query @ key.mT).float() * (query.shape[-1] ** -0.5 if scale is None else scale)

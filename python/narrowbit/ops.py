@@ -134,7 +134,8 @@ def attention(*operands: Any) -> tuple[Tensor, Tensor]:
         if not may_fall_back:
             raise
         warn_of_fallback(str(refusal))
-        out.copy_(attend_in_pytorch(*inputs))
+        query, key, value, mask, _, sinks, is_causal, scale, enable_gqa, *_, softcap, _ = inputs
+        out.copy_(attend_in_pytorch(query, key, value, mask, sinks, is_causal, scale, enable_gqa, softcap))
     return out, lse
 
 

@@ -1,0 +1,1 @@
+"""Putting whole models on the kernels."""

@@ -1,0 +1,94 @@
+"""Changes to a model, each of which can be undone."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import astuple
+from typing import Any
+
+import torch
+from torch import nn
+
+from narrowbit.models.attention import AttentionScope
+from narrowbit.models.fusion import find_fusion, fused_view
+from narrowbit.models.layer import QuantizedLinear
+from narrowbit.models.settings import AttentionSettings
+
+
+class Changes(ExitStack):
+    """Undoes its changes when the block ends, unless `keep` was called."""
+
+    def keep(self) -> None:
+        """Makes the changes so far final."""
+        self.pop_all()
+
+    def _remember(self, target: Any) -> None:
+        kind, state = type(target), dict(vars(target))
+        parameters = dict(state.get("_parameters", {}))
+
+        def restore() -> None:
+            target.__class__ = kind
+            vars(target).clear()
+            vars(target).update(state)
+            if "_parameters" in state:
+                state["_parameters"].clear()
+                state["_parameters"].update(parameters)
+
+        self.callback(restore)
+
+    def _set(self, target: Any, **attributes: Any) -> None:
+        self._remember(target)
+        vars(target).update(attributes)
+
+    def install_layer(self, module: nn.Module, layer: QuantizedLinear) -> None:
+        """Turns an `nn.Linear` or a `Conv1D` into `layer`."""
+        self._remember(module)
+        layer.install_in(module)
+
+    def adapt_parents(self, model: nn.Module) -> None:
+        """Fits the modules around quantized layers to them. Call it after installing the layers."""
+        for parent in model.modules():
+            if fusion := find_fusion(parent):
+                self._manage_forward(parent)
+                self._set(parent, narrowbit_fusion=fusion)
+            # PyTorch's fast paths for these would read the weights and call no layer.
+            if isinstance(parent, nn.TransformerEncoderLayer) and _has_quantized_layer(parent):
+                self._set(parent, activation_relu_or_gelu=0)
+            if isinstance(parent, nn.TransformerEncoder) and _has_quantized_layer(parent):
+                self._set(parent, use_nested_tensor=False)
+
+    def scope_attention(self, module: nn.Module, settings: AttentionSettings) -> None:
+        """Catches the calls of PyTorch's attention within `module`'s forward."""
+        self._manage_forward(module)
+        self._set(module, narrowbit_attention=settings, narrowbit_scope=settings)
+
+    def register_attention(self, module: nn.Module, settings: AttentionSettings) -> None:
+        """Points a transformers module at narrowbit through that library's attention interface."""
+        from narrowbit.models.huggingface import IMPLEMENTATION, InterfaceSettings
+
+        self._set(module, narrowbit_attention=InterfaceSettings(*astuple(settings)))
+        self._set(module.config, _attn_implementation_internal=IMPLEMENTATION)
+
+    def _manage_forward(self, module: nn.Module) -> None:
+        if "narrowbit_fusion" in vars(module):
+            return
+        forward = functools.partial(_managed_forward, module, vars(module).get("forward"))
+        vars(forward)["__wrapped__"] = module.forward  # for inspect.signature
+        self._set(module, forward=forward, narrowbit_fusion=None, narrowbit_scope=None)
+
+
+def _has_quantized_layer(module: nn.Module) -> bool:
+    return any(isinstance(child, QuantizedLinear) for child in module.modules())
+
+
+def _managed_forward(module: Any, earlier: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs the module's forward, or the `earlier` replacement of it, with its scope and fusions."""
+    forward = earlier
+    if forward is None:
+        forward = type(module).forward
+        fuses = module.narrowbit_fusion is not None and not torch.compiler.is_compiling()
+        args = (fused_view(module, module.narrowbit_fusion) if fuses else module, *args)
+    if module.narrowbit_scope is None:
+        return forward(*args, **kwargs)
+    with AttentionScope(module.narrowbit_scope):
+        return forward(*args, **kwargs)
