@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -104,7 +105,7 @@ void Call::prepare(size_t workspace_bytes) {
 
 void Call::report() const {
   // A call with nothing to write runs no kernel.
-  if (observer == nullptr || info_.kernel == nullptr || *info_.kernel == '\0') return;
+  if (observer == nullptr || info_.kernel == nullptr || info_.kernel == std::string_view("none")) return;
   const Object function(Py_NewRef(observer));
   own(PyObject_CallFunction(function.get(), "ssssss", operation_, info_.backend, info_.kernel, info_.config,
                             info_.source, info_.problem));
