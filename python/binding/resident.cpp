@@ -10,6 +10,11 @@
 #include "functions.hpp"
 #include "tensor.hpp"
 
+#pragma weak nb_vulkan_buffer_create
+#pragma weak nb_vulkan_buffer_destroy
+#pragma weak nb_vulkan_upload
+#pragma weak nb_vulkan_download
+
 namespace nb::python {
 namespace {
 

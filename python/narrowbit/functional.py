@@ -30,7 +30,9 @@ def _autocast(*tensors: Any) -> tuple[Any, ...]:
 def _broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
     if tensor.ndim > len(shape) or any(size != target and size != 1 for size, target in sizes):
-        raise ValueError(f"{name} has shape {list(tensor.shape)}; expected one that broadcasts to {list(shape)}")
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}; expected one that broadcasts to {list(shape)}"
+        )
     return tensor.expand(shape)
 
 
@@ -62,13 +64,17 @@ def linear(
         backend: The back end that must run the call. None takes the best.
     """
     if not isinstance(weight, QuantizedTensor):
-        raise TypeError(f"weight must be a QuantizedTensor, not {type(weight).__name__}: see narrowbit.quantize")
+        raise TypeError(
+            f"weight must be a QuantizedTensor, not {type(weight).__name__}: see narrowbit.quantize"
+        )
     if len(weight.shape) != 2:
         raise ValueError(f"weight has shape {list(weight.shape)}; expected two dimensions")
     rows, columns = weight.shape
     if weight.layout == RESIDENT and backend is None:
         backend = "vulkan"
-    elif weight.layout != PLAIN and (weight.data.is_cuda or (backend == "vulkan") != (weight.layout == RESIDENT)):
+    elif weight.layout != PLAIN and (
+        weight.data.is_cuda or (backend == "vulkan") != (weight.layout == RESIDENT)
+    ):
         weight = weight.unpack()
 
     scales, group_size = None, DEFAULT_GROUP_SIZE
@@ -300,17 +306,24 @@ def merge_attention(
     """
     outputs, lses = list(outputs), list(lses)
     if not outputs or len(outputs) != len(lses):
-        raise ValueError(f"outputs has {len(outputs)} parts and lses {len(lses)}; expected one or more of both")
+        raise ValueError(
+            f"outputs has {len(outputs)} parts and lses {len(lses)}; expected one or more of both"
+        )
     for output, lse in zip(outputs, lses, strict=True):
         require_tensors(outputs=output, lses=lse)
         if output.ndim < 2 or output.shape != outputs[0].shape:
-            raise ValueError(f"outputs has shape {list(output.shape)}; expected [..., queries, dim], all alike")
+            raise ValueError(
+                f"outputs has shape {list(output.shape)}; expected [..., queries, dim], all alike"
+            )
         if lse.shape != output.shape[:-1]:
             raise ValueError(f"lses has shape {list(lse.shape)}; expected {list(output.shape[:-1])}")
     shape = outputs[0].shape
     if len(shape) != 4:
         folded = (1, math.prod(shape[:-2]), *shape[-2:])
-        outputs, lses = [part.reshape(folded) for part in outputs], [part.reshape(folded[:3]) for part in lses]
+        outputs, lses = (
+            [part.reshape(folded) for part in outputs],
+            [part.reshape(folded[:3]) for part in lses],
+        )
     run = ops.merge if ops.is_direct(*outputs, *lses) else torch.ops.narrowbit.merge
     out, lse = run(outputs, lses, backend)
     return (out, lse) if len(shape) == 4 else (out.reshape(shape), lse.reshape(shape[:-1]))

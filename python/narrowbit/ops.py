@@ -234,7 +234,12 @@ _define(
     _attention_outputs,
     guard=True,
 )
-_define("merge(Tensor[] outputs, Tensor[] lses, str? backend) -> (Tensor, Tensor)", merge, _merge_outputs, guard=True)
+_define(
+    "merge(Tensor[] outputs, Tensor[] lses, str? backend) -> (Tensor, Tensor)",
+    merge,
+    _merge_outputs,
+    guard=True,
+)
 _define(
     "refuse_backward(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor",
     _refuse_backward,

@@ -83,7 +83,9 @@ class QuantizedTensor:
     def _fill(self, *parts: Any) -> None:
         self.data, self.scales, self.format, self.shape, self.group_size, self.layout, self.buffers = parts
 
-    def _holding(self, data: Tensor, scales: Tensor, layout: str, buffers: VulkanBuffers | None = None) -> Self:
+    def _holding(
+        self, data: Tensor, scales: Tensor, layout: str, buffers: VulkanBuffers | None = None
+    ) -> Self:
         return self.unchecked(data, scales, self.format, self.shape, self.group_size, layout, buffers)
 
     def operands(self) -> tuple[Tensor, Tensor, str, str, int, int, int]:
@@ -127,7 +129,9 @@ class QuantizedTensor:
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"device must name a device, not be a {type(device).__name__}")
         source = self if torch.device(device).type == "cpu" else self.unpack()
-        return source._holding(source.data.to(device), source.scales.to(device), source.layout, source.buffers)
+        return source._holding(
+            source.data.to(device), source.scales.to(device), source.layout, source.buffers
+        )
 
     def cpu(self) -> Self:
         """The same values on the CPU."""

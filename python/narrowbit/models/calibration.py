@@ -85,5 +85,7 @@ class Calibration:
 
     def _call(self, example: Mapping[str, Any]) -> list[Tensor]:
         # A call may change its inputs: caches grow, and generators advance.
-        fresh = tree_map(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf), dict(example))
+        fresh = tree_map(
+            lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf), dict(example)
+        )
         return [output.clone() for output in _float_outputs(self._model(**fresh))]

@@ -81,7 +81,9 @@ def _is_unhooked(module: nn.Module) -> bool:
 
 def _bypassable(child: nn.Module | None) -> bool:
     """False once the layer has a hook or a LoRA around it, which must then run."""
-    return type(child) is QuantizedLinear and _is_unhooked(child) and child._parameters["correction_up"] is None
+    return (
+        type(child) is QuantizedLinear and _is_unhooked(child) and child._parameters["correction_up"] is None
+    )
 
 
 def _epilogue(parent: nn.Module, name: str) -> str | None:
@@ -142,7 +144,9 @@ def fused_view(parent: nn.Module, fusion: Fusion) -> nn.Module:
         return parent
     children, shared = parent._modules, _SharedInput()
     replaced: dict[str, Any] = {
-        name: _FusedLayer(children[name], shared) for name in fusion.sharing if _bypassable(children.get(name))
+        name: _FusedLayer(children[name], shared)
+        for name in fusion.sharing
+        if _bypassable(children.get(name))
     }
     name = fusion.activated
     if name and _bypassable(children.get(name)) and (epilogue := _epilogue(parent, fusion.activation)):

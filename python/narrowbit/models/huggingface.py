@@ -52,10 +52,22 @@ def _attention(
     out = None
     if settings is not None:
         out = attend_with(
-            settings, query, key, value, attention_mask, dropout, causal, scaling, True, sinks=sinks, softcap=softcap
+            settings,
+            query,
+            key,
+            value,
+            attention_mask,
+            dropout,
+            causal,
+            scaling,
+            True,
+            sinks=sinks,
+            softcap=softcap,
         )
     if out is None:
-        out = attend_in_pytorch(query, key, value, attention_mask, sinks, causal, scaling, True, softcap, dropout)
+        out = attend_in_pytorch(
+            query, key, value, attention_mask, sinks, causal, scaling, True, softcap, dropout
+        )
     return out.transpose(1, 2).contiguous(), None
 
 

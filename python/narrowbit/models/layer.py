@@ -54,7 +54,9 @@ class QuantizedLinear(nn.Linear):
         self.weight_dtype = dtype
         self.settings = settings or LinearSettings()
         self.set_weight(weight)
-        self.register_parameter("bias", bias if bias is None or isinstance(bias, nn.Parameter) else _frozen(bias))
+        self.register_parameter(
+            "bias", bias if bias is None or isinstance(bias, nn.Parameter) else _frozen(bias)
+        )
         self._set_correction(None)
 
     def install_in(self, module: nn.Module) -> None:
@@ -79,7 +81,13 @@ class QuantizedLinear(nn.Linear):
         parts: dict[str, Any] = self._parameters
         shape: Any = (self.out_features, self.in_features)
         return QuantizedTensor.unchecked(
-            parts["codes"], parts["scales"], self.format, shape, self.group_size, self.layout, self.vulkan_buffers
+            parts["codes"],
+            parts["scales"],
+            self.format,
+            shape,
+            self.group_size,
+            self.layout,
+            self.vulkan_buffers,
         )
 
     @property
@@ -90,7 +98,10 @@ class QuantizedLinear(nn.Linear):
         weight.data, weight.scales = weight.data.detach(), weight.scales.detach()
         if self.layout == PLAIN:
             types = geometry(self.format, self.group_size)
-            weight.data, weight.scales = weight.data.view(types.data_dtype), weight.scales.view(types.scales_dtype)
+            weight.data, weight.scales = (
+                weight.data.view(types.data_dtype),
+                weight.scales.view(types.scales_dtype),
+            )
         return weight
 
     def forward(self, input: Tensor) -> Tensor:
@@ -98,7 +109,11 @@ class QuantizedLinear(nn.Linear):
         return self.multiply(input, self._parameters["bias"])
 
     def multiply(
-        self, input: Tensor, bias: Tensor | None, epilogue: str | None = None, codes: QuantizedTensor | None = None
+        self,
+        input: Tensor,
+        bias: Tensor | None,
+        epilogue: str | None = None,
+        codes: QuantizedTensor | None = None,
     ) -> Tensor:
         """The product. `codes` is `input` already quantized. An epilogue needs a layer with no correction."""
         settings = self.settings

@@ -145,7 +145,9 @@ def _target_device(device: torch.device | str | int | None, backend: str | None)
         raise ValueError(f"backend is {backend!r}, which does not run on device {str(target)!r}")
     wants_cuda = backend in CUDA_BACKENDS or (target is not None and target.type == "cuda")
     if wants_cuda and not torch.cuda.is_available():
-        raise UnsupportedError(f"device is {device!r} and backend {backend!r}, but PyTorch finds no CUDA device")
+        raise UnsupportedError(
+            f"device is {device!r} and backend {backend!r}, but PyTorch finds no CUDA device"
+        )
     return target
 
 
@@ -176,7 +178,9 @@ def _plan(
         rows, columns = source.shape[:: -1 if is_conv1d(site.module) else 1]
         description = default_weight_format(device) if format == AUTO else format, group_size, rows, columns
         try:
-            settings = choose_settings(description, source.dtype, device, bias=site.module.bias is not None, **choices)
+            settings = choose_settings(
+                description, source.dtype, device, bias=site.module.bias is not None, **choices
+            )
         except UnsupportedError as error:
             if strict:
                 raise UnsupportedError(f"{site.name}: {error}") from None
@@ -198,7 +202,9 @@ def _quantize(conversions: list[_Conversion]) -> None:
             weight = quantize(source.T if is_conv1d(module) else source, format, group_size=group_size)
             if conversion.packer and weight.data.is_cpu:
                 weight = pack(weight, conversion.packer)
-        layer = QuantizedLinear(weight, module._parameters.get("bias"), dtype=source.dtype, settings=conversion.settings)
+        layer = QuantizedLinear(
+            weight, module._parameters.get("bias"), dtype=source.dtype, settings=conversion.settings
+        )
         if twin is not None:
             layer.codes, layer.scales = twin.codes, twin.scales
         made[key], conversion.layer = (weight, layer), layer
@@ -248,7 +254,9 @@ class _Plan:
                     site.reason, site.route = site.reason or reason, None
             measured.clear()
             if not fits(count):
-                raise ValueError(f"max_error is {max_error}, but two runs of the model differ by {measured[count]:.2g}")
+                raise ValueError(
+                    f"max_error is {max_error}, but two runs of the model differ by {measured[count]:.2g}"
+                )
         # The error need not fall with every layer left, but bisection ends on a count that it saw fit.
         leaving = 0 if fits(0) else bisect.bisect_left(range(count), True, lo=1, key=fits)
         for conversion in self.conversions[:leaving]:
@@ -256,7 +264,12 @@ class _Plan:
         return measured[leaving]
 
     def report(
-        self, bytes_before: int, total_weights: int, uses: Counter[int], output_error: float | None, dry_run: bool
+        self,
+        bytes_before: int,
+        total_weights: int,
+        uses: Counter[int],
+        output_error: float | None,
+        dry_run: bool,
     ) -> Report:
         """Describes the plan. `uses` counts the modules that hold each parameter."""
         conversions = {conversion.site.module: conversion for conversion in self.conversions}

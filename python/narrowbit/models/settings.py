@@ -60,7 +60,9 @@ def _has_fp8(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _FIRST_WITH_FP8
 
 
-def _default_input_format(format: str, dtype: torch.dtype, device: torch.device, backend: str | None) -> str | None:
+def _default_input_format(
+    format: str, dtype: torch.dtype, device: torch.device, backend: str | None
+) -> str | None:
     if device.type == "cuda":
         return _CUDA_INPUTS.get(format) if _has_fp8(device) else None
     if backend == "vulkan" and dtype != torch.float32:

@@ -119,7 +119,9 @@ class Survey:
         if any(map(_MODULATION_NAME.search, parts)) or any(map(_MODULATION_CLASS.match, classes)):
             return "modulation"
         for ancestor in ancestors:
-            if any(f".{kept}." in f".{path}." for kept in getattr(ancestor, "_keep_in_fp32_modules", None) or ()):
+            if any(
+                f".{kept}." in f".{path}." for kept in getattr(ancestor, "_keep_in_fp32_modules", None) or ()
+            ):
                 return "in the model's _keep_in_fp32_modules"
         return None
 
@@ -223,7 +225,9 @@ def _names_used(kind: type[nn.Module]) -> frozenset[str]:
                     used = set(_code_names(function.__code__))
                     names |= used
                     found += [function.__globals__.get(name, getattr(kind, name, None)) for name in used]
-                    found += [getattr(base, function.__name__, None) for base in kind.__mro__ if "super" in used]
+                    found += [
+                        getattr(base, function.__name__, None) for base in kind.__mro__ if "super" in used
+                    ]
             if any(value is torch.nn.functional.scaled_dot_product_attention for value in found):
                 names.add(SDPA.__name__)
             functions = {inspect.unwrap(value) for value in found if isinstance(value, FunctionType)}

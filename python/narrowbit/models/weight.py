@@ -38,7 +38,9 @@ def factorize(matrix: Tensor, given: Tensor, dtype: torch.dtype) -> tuple[Tensor
         if kept <= min(rank, width):
             root = singular[:kept].sqrt()
             return (basis @ left[:, :kept] * root).to(dtype), (root[:, None] * right[:kept]).to(dtype)
-    raise RuntimeError(f"a quantized weight takes only finite changes of rank {_RANK_LIMIT} or less. {_ADVICE}")
+    raise RuntimeError(
+        f"a quantized weight takes only finite changes of rank {_RANK_LIMIT} or less. {_ADVICE}"
+    )
 
 
 class WeightView(Tensor):
