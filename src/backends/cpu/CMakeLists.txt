@@ -1,0 +1,19 @@
+narrowbit_component(cpu
+  attention.cpp attention_query.cpp attention_recipe.cpp backend.cpp linear.cpp linear_input.cpp merge.cpp panels.cpp
+  quantize.cpp runtime.cpp threads.cpp)
+target_link_libraries(narrowbit_cpu PRIVATE OpenMP::OpenMP_CXX)
+
+# Compiles vector/ for one instruction set. No -m flag is passed: Highway enables the instructions
+# for vector/'s own functions only, so none reaches an inline function that other files share.
+function(narrowbit_instruction_set name)
+  narrowbit_component(cpu_${name} vector/attention.cpp vector/product.cpp vector/rows.cpp)
+  target_compile_definitions(narrowbit_cpu_${name} PRIVATE NB_ISA=${name} HWY_COMPILE_ONLY_STATIC ${ARGN})
+endfunction()
+
+narrowbit_instruction_set(portable HWY_BROKEN_EMU128=0)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  narrowbit_instruction_set(avx2 HWY_BASELINE_TARGETS=HWY_AVX2)
+  narrowbit_instruction_set(avx512_vnni HWY_BASELINE_TARGETS=HWY_AVX3 NB_ISA_VNNI)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  narrowbit_instruction_set(neon_dot NB_ISA_SDOT)
+endif()

@@ -1,0 +1,76 @@
+// Q, K and V as a recipe sees them: quantized, then returned to f32.
+//
+// The CPU computes each 8-bit recipe's numerics, so that its quality can be judged without a GPU.
+//   int8   K loses its mean per channel and is divided by its standard deviation, by which Q is
+//          multiplied. Q is then INT8 per row, K INT8 per block of keys, V e4m3 per channel.
+//   fp8    Q is e4m3 per row, K e4m3 per block of keys, V e4m3 per channel.
+//   mxfp8  e4m3 with power-of-two scales, per 32 channels of Q and K and per 32 tokens of V.
+// Padding, which is keys past the length and keys that a boolean mask hides from every query,
+// counts in no statistic.
+#pragma once
+
+#include "backends/cpu/routines.hpp"
+#include "core/attention.hpp"
+#include "core/kernel.hpp"
+
+namespace nb::cpu {
+
+inline constexpr int kKeyBlock = 96;  // a multiple of 32, for mxfp8, and of the wide steps' 6 rows
+inline constexpr int kMaxRecipeDim = 256;
+
+// One KV head of one batch entry.
+struct Head {
+  int64_t batch;
+  int64_t kv_head;
+  int64_t length;
+};
+
+Head head_at(const AttentionArgs& args, int64_t index);
+
+// Rows of floats, each padded with zeros to a multiple of kWidestVector.
+struct FloatRows {
+  float* data;
+  int64_t pitch;
+
+  float* operator[](int64_t row) const { return data + row * pitch; }
+};
+
+class RecipeOperands {
+ public:
+  RecipeOperands(const AttentionArgs& args, const RowRoutines& routines, Workspace& workspace);
+
+  // Gathers a head's statistics, which the other methods need first unless the recipe is exact.
+  void measure(const Head& head) const;
+
+  // Writes one padded query times the softmax scale. Returns what its scores lack for K's mean.
+  float read_query(const Head& head, const std::byte* query, float* to) const;
+
+  // `first` is a multiple of kKeyBlock, and `count` reaches the end of that block or the length.
+  void read_keys(const Head& head, int64_t first, int count, FloatRows to) const;
+  void read_values(const Head& head, int64_t first, int count, FloatRows to) const;
+
+ private:
+  using Channels = std::array<float, kMaxRecipeDim>;
+  struct Statistics {
+    Channels key_mean;
+    Channels key_spread;
+    Channels value_scale;
+  };
+
+  int64_t index_of(const Head& head) const { return head.batch * args_.key.sizes[1] + head.kv_head; }
+  Statistics& statistics(const Head& head) const { return statistics_.as<Statistics>()[index_of(head)]; }
+  bool* padding(const Head& head) const { return padding_.as<bool>() + index_of(head) * args_.key.sizes[2]; }
+
+  bool hidden_from_all(const Head& head, int64_t key) const;
+  void read_row(const std::byte* from, int64_t dim, float* to) const;
+  void read_tokens(const TensorView& tensor, const Head& head, int64_t first, int count, FloatRows to) const;
+  void snap_together(FloatRows rows, int count, int64_t dim) const;
+  void snap_along_channels(float* row, int64_t dim) const;
+
+  const AttentionArgs& args_;
+  const RowRoutines& routines_;
+  Memory statistics_;
+  Memory padding_;
+};
+
+}  // namespace nb::cpu

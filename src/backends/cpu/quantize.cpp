@@ -1,0 +1,145 @@
+// Quantization to every format: per block, one pass for its largest magnitude and one for its codes.
+// Threads share rows of blocks.
+#include "backends/cpu/quantize.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+#include "backends/cpu/addresses.hpp"
+#include "backends/cpu/kernels.hpp"
+#include "backends/cpu/threads.hpp"
+
+namespace nb::cpu {
+namespace {
+
+constexpr int kPiece = 1024;  // floats converted at a time
+constexpr int kStep = 32;     // what RowRoutines::encode takes
+
+// A run of one row.
+struct Run {
+  int64_t row;
+  int64_t first;
+  int64_t count;
+};
+
+// Calls use(values, first, count) for each piece of a run, as floats padded with zeros to kStep.
+template <class Use>
+void for_pieces(const RowRoutines& routines, const TensorView& input, const Run& run, const Use& use) {
+  std::array<float, kPiece> buffer;
+  for (int64_t first = run.first; first < run.first + run.count; first += kPiece) {
+    const int64_t count = std::min<int64_t>(kPiece, run.first + run.count - first);
+    const std::byte* from = row_of(input, run.row) + first * size_of(input.dtype);
+    if (input.dtype == DType::f32 && count % kStep == 0) {
+      use(reinterpret_cast<const float*>(from), first, count);
+    } else {
+      routines.read(input.dtype, from, count, buffer.data());
+      std::fill(buffer.begin() + count, buffer.begin() + round_up(count, kStep), 0.0F);
+      use(buffer.data(), first, count);
+    }
+  }
+}
+
+int32_t measure(const RowRoutines& routines, const TensorView& input, const Run& run) {
+  int32_t largest = 0;
+  for_pieces(routines, input, run, [&](const float* values, int64_t /*first*/, int64_t count) {
+    largest = std::max(largest, routines.magnitude(values, count));
+  });
+  return largest;
+}
+
+void encode(const RowRoutines& routines, const QuantizeArgs& args, const Run& run, float scale) {
+  const Format& format = *args.out.format;
+  for_pieces(routines, args.input, run, [&](const float* values, int64_t first, int64_t count) {
+    std::byte* to = row_of(args.out.data, run.row) + format.row_bytes(first);
+    const int64_t whole = count / kStep * kStep;
+    routines.encode(format.code, values, whole, scale, to);
+    if (whole == count) return;
+    std::array<std::byte, kStep> last;
+    routines.encode(format.code, values + whole, kStep, scale, last.data());
+    std::byte* end = std::copy_n(last.begin(), format.row_bytes(count - whole), to + format.row_bytes(whole));
+    // Set apart from the padding, which a negative given scale would turn into -0.
+    if (format.code == CodeType::e2m1 && count % 2 == 1) end[-1] &= std::byte{0xF};
+  });
+}
+
+// Stores the scale of the block that starts at (row, column), and returns it.
+float set_scale(const QuantizeArgs& args, int64_t row, int64_t column, int32_t magnitude) {
+  const Format& format = *args.out.format;
+  const float amax = float_from_bits(magnitude);
+  std::byte* to = scale_address(args.out, row, column);
+  const bool given = args.given_scales && is_finite(amax);
+  const std::byte* from = given ? args.given_scales->data() + (to - args.out.scales.data()) : nullptr;
+  if (format.scale == ScaleType::e8m0) {
+    *to = given ? *from : std::byte{e8m0_scale(format.code, args.scale_rule, amax, args.amax_limit)};
+    return decode_e8m0(static_cast<uint8_t>(*to));
+  }
+  const float scale =
+      given ? *reinterpret_cast<const float*>(from) : f32_scale(format.code, amax, args.amax_limit);
+  std::memcpy(to, &scale, sizeof scale);
+  return scale;
+}
+
+void quantize_tensor(const RowRoutines& routines, const QuantizeArgs& args, int threads) {
+  std::atomic<int32_t> largest = 0;
+  parallel_for(threads, args.out.rows, [&](int64_t row, int /*thread*/) {
+    const int32_t magnitude = measure(routines, args.input, {row, 0, args.out.columns});
+    int32_t seen = largest.load();
+    while (seen < magnitude && !largest.compare_exchange_weak(seen, magnitude)) {
+    }
+  });
+  const float scale = set_scale(args, 0, 0, largest);
+  parallel_for(threads, args.out.rows, [&](int64_t row, int /*thread*/) {
+    encode(routines, args, {row, 0, args.out.columns}, scale);
+  });
+}
+
+class QuantizePlan final : public Plan<Quantize> {
+ public:
+  explicit QuantizePlan(const RowRoutines& routines) : routines_(routines) {}
+
+  void launch(const QuantizeArgs& args, const Context& context) const override {
+    const int threads = team_size(context.threads, kElementCost * args.out.rows * args.out.columns);
+    const int block_rows = args.out.format->block_rows;
+    if (block_rows == Format::kWhole) return quantize_tensor(routines_, args, threads);
+    parallel_for(threads, ceil_div(args.out.rows, block_rows), [&](int64_t index, int /*thread*/) {
+      quantize_block_row(routines_, args, index * block_rows);
+    });
+  }
+
+ private:
+  const RowRoutines& routines_;
+};
+
+std::vector<Config> configs(const QuantizeProblem& problem, const InstructionSet& set) {
+  const double elements = static_cast<double>(problem.rows) * problem.columns;
+  return {{.name = "rows", .seconds = 2 * kElementCost * elements / set.flops, .tile = {1, kPiece, 1}}};
+}
+
+std::unique_ptr<Plan<Quantize>> plan(const QuantizeProblem& /*problem*/, const InstructionSet& set,
+                                     std::string_view /*config*/) {
+  return std::make_unique<QuantizePlan>(set.rows);
+}
+
+}  // namespace
+
+void quantize_block_row(const RowRoutines& routines, const QuantizeArgs& args, int64_t first_row) {
+  const Format& format = *args.out.format;
+  const int64_t columns = args.out.columns;
+  const int64_t end_row = std::min(first_row + format.block_rows, args.out.rows);
+  const int64_t width = format.block_columns == Format::kWhole ? columns : format.block_columns;
+  for (int64_t block = 0, blocks = format.scale_columns(columns); block < blocks; ++block) {
+    const int64_t first = block * width;
+    const int64_t count = std::min(width, columns - first);
+    int32_t largest = 0;
+    for (int64_t row = first_row; row < end_row; ++row) {
+      largest = std::max(largest, measure(routines, args.input, {row, first, count}));
+    }
+    const float scale = set_scale(args, first_row, first, largest);
+    for (int64_t row = first_row; row < end_row; ++row) encode(routines, args, {row, first, count}, scale);
+  }
+}
+
+const Operation<Quantize> kQuantize{nullptr, configs, plan};
+
+}  // namespace nb::cpu

@@ -1,0 +1,102 @@
+// The ways to multiply a panel by an input row.
+//
+// An operand is a vector of 32-bit words, one per weight row, each holding kDepth neighbouring
+// columns; the input's word for those columns is broadcast. An arithmetic adds their products to a
+// sum per lane, over one span of at most kLongestSpan columns.
+#pragma once
+
+#include "backends/cpu/vector/simd.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace nb::cpu::NB_ISA {
+
+// Holds a sum in its register. Without this GCC reorders integer additions until the sums spill.
+HWY_INLINE Words pinned(Words sum) {
+#if HWY_ARCH_X86
+  asm("" : "+v"(sum.raw));
+#elif HWY_ARCH_ARM_A64
+  asm("" : "+w"(sum.raw));
+#endif
+  return sum;
+}
+
+struct FloatArithmetic {
+  static constexpr int kDepth = 1;
+  static constexpr int kLongestSpan = 128;
+  static constexpr int kOffset = 0;
+
+  static HWY_INLINE Words add(Words sum, Words weights, Words inputs) {
+    return bits_of(hn::MulAdd(from_bits(weights), from_bits(inputs), from_bits(sum)));
+  }
+  static HWY_INLINE Floats total(Words sum) { return from_bits(sum); }
+};
+
+// Pairs of 16-bit integers: the fastest way that cannot saturate on full-range INT8, short of a dot product.
+struct PairArithmetic {
+  static constexpr int kDepth = 2;
+  static constexpr int kLongestSpan = kBlockDepth;
+  static constexpr int kOffset = 0;
+
+  static HWY_INLINE Words add(Words sum, Words weights, Words inputs) {
+    return pinned(sum + hn::WidenMulPairwiseAdd(kI32, hn::BitCast(kI16, weights), hn::BitCast(kI16, inputs)));
+  }
+  static HWY_INLINE Floats total(Words sum) { return hn::ConvertTo(kF32, sum); }
+};
+
+// Four bytes into two 16-bit sums, for weights within +-12, which an offset makes unsigned. The sums
+// may wrap on the way: over 32 columns each ends within 16 * 12 * 128.
+struct SmallQuadArithmetic {
+  static constexpr int kDepth = 4;
+  static constexpr int kLongestSpan = 32;
+  static constexpr int kOffset = 12;
+
+  // From the sums of the inputs that stand in the low and in the high halves of their words.
+  static HWY_INLINE int32_t start(int32_t low, int32_t high) {
+    return static_cast<int32_t>(static_cast<uint16_t>(-kOffset * low) | static_cast<uint32_t>(-kOffset * high)
+                                                                            << 16U);
+  }
+  static HWY_INLINE Words add(Words sum, Words weights, Words inputs) {
+    const auto products =
+        hn::SatWidenMulPairwiseAdd(kI16, hn::BitCast(kU8, weights), hn::BitCast(kI8, inputs));
+    return pinned(hn::BitCast(kI32, hn::BitCast(kI16, sum) + products));
+  }
+  static HWY_INLINE Floats total(Words sum) {
+    return hn::ConvertTo(kF32, hn::WidenMulPairwiseAdd(kI32, hn::BitCast(kI16, sum), hn::Set(kI16, 1)));
+  }
+};
+
+#if defined(NB_ISA_VNNI) || defined(NB_ISA_SDOT)
+
+// Four bytes in one instruction. Highway offers these only with targets that leave out Cascade Lake
+// and Neoverse N1, hence the assembly. x86 wants unsigned weights.
+struct DotArithmetic {
+  static constexpr int kDepth = 4;
+  static constexpr int kLongestSpan = kBlockDepth;
+  static constexpr int kOffset = HWY_ARCH_X86 ? 128 : 0;
+
+  static HWY_INLINE int32_t start(int32_t low, int32_t high) { return -kOffset * (low + high); }
+  static HWY_INLINE Words add(Words sum, Words weights, Words inputs) {
+#ifdef NB_ISA_VNNI
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "v"(inputs.raw));
+#else
+    asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
+        : "+w"(sum.raw)
+        : "w"(weights.raw), "w"(inputs.raw));
+#endif
+    return sum;
+  }
+  static HWY_INLINE Floats total(Words sum) { return hn::ConvertTo(kF32, sum); }
+};
+
+using Int8Arithmetic = DotArithmetic;
+using NibbleArithmetic = DotArithmetic;
+
+#else
+
+using Int8Arithmetic = PairArithmetic;
+using NibbleArithmetic = SmallQuadArithmetic;
+
+#endif
+
+}  // namespace nb::cpu::NB_ISA
+HWY_AFTER_NAMESPACE();
