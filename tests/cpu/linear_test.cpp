@@ -5,12 +5,16 @@ namespace {
 
 class CpuLinear : public CpuTest {
  protected:
-  static void expect_reference(const LinearArgs& args, double tolerance) {
+  // On the plain weight, then on the packed one.
+  void expect_reference(LinearArgs args, double tolerance) {
     const std::vector<double> expected = reference::linear(args, reference::all_rows(args.input.rows));
-    on_every_kernel<Linear>(args, [&] {
-      EXPECT_LE(relative_error(args.out, expected), tolerance);
-      poison(args.out);
-    });
+    for (const MatrixView& weight : {args.weight, packed(args.weight)}) {
+      args.weight = weight;
+      on_every_kernel<Linear>(args, [&] {
+        EXPECT_LE(relative_error(args.out, expected), tolerance);
+        poison(args.out);
+      });
+    }
   }
 
   // Every data byte the same, and every scale 1.
@@ -33,7 +37,7 @@ TEST_F(CpuLinear, EveryWeightMeetsEveryKindOfInput) {
         SCOPED_TRACE(testing::Message() << name(format) << " by "
                                         << (input_format ? name(*input_format) : "f32") << ", m = " << m);
         expect_reference({.input = floats(normal(DType::f32, {m, 301})),
-                          .weight = m % 2 == 0 ? weight : packed(weight),
+                          .weight = weight,
                           .out = tensor(DType::f32, {m, 147}),
                           .input_format = input_format},
                          1e-6);
@@ -48,7 +52,7 @@ TEST_F(CpuLinear, AppliesBiasEpilogueAndResidualInEveryType) {
     for (const Epilogue epilogue : {Epilogue::gelu, Epilogue::gelu_tanh, Epilogue::silu, Epilogue::relu}) {
       for (const int64_t k : {0, 3}) {
         expect_reference({.input = floats(normal(dtype, {7, k})),
-                          .weight = packed(quantized(format_of(FormatId::int4_row), 139, k)),
+                          .weight = quantized(format_of(FormatId::int4_row), 139, k),
                           .out = tensor(dtype, {7, 139}),
                           .bias = normal(dtype, {139}),
                           .residual = normal(dtype, {7, 139}),

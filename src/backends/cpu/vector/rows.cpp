@@ -9,10 +9,19 @@ HWY_BEFORE_NAMESPACE();
 namespace nb::cpu::NB_ISA {
 namespace {
 
+// Where the hardware cannot convert f16, Highway's stand-in loses infinities and NaNs.
+template <class T>
+constexpr bool kConvertedByLane =
+    hwy::IsSame<T, hwy::float16_t>() && !HWY_ARCH_ARM_A64 && !(HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2);
+
 template <class T>
 HWY_INLINE Floats load_as_floats(const T* from) {
   if constexpr (hwy::IsSame<T, float>()) {
     return load(from);
+  } else if constexpr (kConvertedByLane<T>) {
+    float lanes[kLanes];
+    for (int i = 0; i < kLanes; ++i) lanes[i] = decode_f16(hwy::BitCastScalar<uint16_t>(from[i]));
+    return load(lanes);
   } else {
     return hn::PromoteTo(kF32, hn::LoadU(hn::Rebind<T, decltype(kF32)>(), from));
   }
@@ -22,6 +31,10 @@ template <class T>
 HWY_INLINE void store_floats_as(Floats values, T* to) {
   if constexpr (hwy::IsSame<T, float>()) {
     store(values, to);
+  } else if constexpr (kConvertedByLane<T>) {
+    float lanes[kLanes];
+    store(values, lanes);
+    for (int i = 0; i < kLanes; ++i) to[i] = hwy::BitCastScalar<T>(encode_f16(lanes[i]));
   } else {
     const hn::Rebind<T, decltype(kF32)> narrow;
     hn::StoreU(hn::DemoteTo(narrow, values), narrow, to);

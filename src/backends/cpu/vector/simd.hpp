@@ -51,7 +51,7 @@ HWY_INLINE Floats exp_nonpositive(Floats x) {
   series = hn::MulAdd(series, rest, splat(0.5F));
   series = hn::MulAdd(series, rest, splat(1));
   series = hn::MulAdd(series, rest, splat(1));
-  return series * hn::IfThenZeroElse(x < splat(-87), from_bits(hn::ShiftLeft<23>(bits_of(biased))));
+  return hn::IfThenZeroElse(x < splat(-87), series * from_bits(hn::ShiftLeft<23>(bits_of(biased))));
 }
 
 // A float format with few bits, subnormals and no infinity.
