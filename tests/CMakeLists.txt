@@ -1,5 +1,8 @@
 # One test program per folder, linked to the library's internals.
-find_package(GTest REQUIRED)
+set(INSTALL_GTEST OFF)
+FetchContent_Declare(GTest GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.17.0
+  GIT_SHALLOW ON SYSTEM FIND_PACKAGE_ARGS 1.12 CONFIG COMPONENTS gmock)
+FetchContent_MakeAvailable(GTest)
 include(GoogleTest)
 
 get_property(components GLOBAL PROPERTY NARROWBIT_COMPONENTS)
