@@ -1,3 +1,4 @@
 narrowbit_component(api
-  call.cpp descriptors.cpp guard.cpp library.cpp matrices.cpp operations.cpp overlap.cpp staging.cpp)
+  call.cpp descriptors.cpp guard.cpp library.cpp matrices.cpp operations.cpp overlap.cpp staging.cpp
+  tools.cpp)
 target_compile_definitions(narrowbit_api PRIVATE NARROWBIT_VERSION="${PROJECT_VERSION}")

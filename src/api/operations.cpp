@@ -6,13 +6,11 @@
 #include "api/guard.hpp"
 #include "core/error.hpp"
 #include "core/names.hpp"
-#include "dispatch/dispatcher.hpp"
+#include "core/problem.hpp"
+#include "dispatch/recipe.hpp"
 
 namespace nb::api {
 namespace {
-
-// The fewest queries and keys at which `auto` takes int8. Below it, quantizing costs what it saves.
-constexpr int64_t kAutoInt8Tokens = 4096;
 
 template <class Enum>
 Enum choice_or(std::string_view argument, const char* value, Enum fallback) {
@@ -84,15 +82,10 @@ Visibility read_visibility(const nb_attention_args& given, const AttentionArgs& 
 }
 
 Recipe auto_recipe(const AttentionArgs& args, const Descriptors& descriptors, const nb_context& context) {
-  AttentionProblem problem = describe(args);
-  const bool suits = descriptors.device_kind() == DeviceKind::cuda && !problem.mask &&
-                     problem.visibility == Visibility() &&
-                     std::min(problem.queries, problem.keys) >= kAutoInt8Tokens && has_output(args);
-  if (!suits) return Recipe::exact;
+  const AttentionProblem problem = describe(args);
+  if (descriptors.device_kind() != DeviceKind::cuda || !has_output(args)) return Recipe::exact;
   const Target target = find_target(Attention::kName, descriptors, context);
-  problem.recipe = Recipe::int8;
-  return dispatcher().try_prepare<Attention>(problem, *target.device, target.backend)->plan ? Recipe::int8
-                                                                                            : Recipe::exact;
+  return automatic_recipe(problem, *target.device, *target.backend);
 }
 
 AttentionArgs read_args(const nb_attention_args& given, Descriptors& descriptors, const nb_context& context) {

@@ -1,0 +1,239 @@
+#include <algorithm>
+#include <cmath>
+
+#include "core/host.hpp"
+#include "dispatch/backends.hpp"
+#include "measure/fixture.hpp"
+#include "reference/reference.hpp"
+
+namespace nb::measure {
+namespace {
+
+// Outputs are then near 1 at common K, where the epilogues bend, and far from f16's limits.
+constexpr double kWeightDeviation = 1.0 / 32;
+constexpr double kAddendDeviation = 0.5;
+constexpr double kDecodeEffort = 10;
+constexpr double kCompareEffort = 200;
+
+Distribution distribution_of(Data data) {
+  if (data == Data::integers) return Distribution::integers;
+  if (data == Data::positive) return Distribution::positive;
+  return data == Data::any_code ? Distribution::any_code : Distribution::normal;
+}
+
+void fill(const Matrix& matrix, Distribution distribution, double deviation, int stream) {
+  if (const auto& format = matrix.shape.format) {
+    matrix.data->fill(code_pool(*format, distribution, stream));
+    matrix.scales->fill(scale_pool(*format, distribution, deviation, stream));
+  } else {
+    matrix.data->fill(float_pool(matrix.data->host().dtype, distribution, deviation, stream));
+  }
+}
+
+void zero_columns(const Matrix& matrix, int64_t row, int64_t count) {
+  const auto& format = matrix.shape.format;
+  const int zero = format && format->code == CodeType::int4 ? kInt4Bias * 0x11 : 0;
+  for (int64_t column = 0; column < (format ? format->row_bytes(count) : count); ++column) {
+    matrix.data->set(row, column, zero);
+  }
+}
+
+void plant_nan(const Matrix& matrix) {
+  Array& array = matrix.scales != nullptr ? *matrix.scales : *matrix.data;
+  array.set(array.rows() - 1, array.columns() / 2, array.host().dtype == DType::u8 ? kE8m0Nan : std::nan(""));
+}
+
+// Every third row gets a first block 2^40 times the rest, which meets zeros, and a last one of 2^-127.
+void widen_scales(const Matrix& wide, const Matrix& other) {
+  if (!wide.shape.format || wide.shape.format->scale != ScaleType::e8m0) return;
+  Array& scales = *wide.scales;
+  for (int64_t row = 0; row < scales.rows(); row += 3) {
+    scales.set(row, 0, scales.get(row, 0) + 40);
+    if (scales.columns() > 2) scales.set(row, scales.columns() - 1, 0);
+  }
+  const int64_t block = std::min<int64_t>(wide.shape.format->block_columns, other.shape.columns);
+  for (int64_t row = 0; row < other.shape.rows; ++row) zero_columns(other, row, block);
+}
+
+void fill_operands(const Matrix& input, const Matrix& weight, Data data) {
+  fill(input, distribution_of(data), 1, 0);
+  fill(weight, distribution_of(data), kWeightDeviation, 1);
+  if (input.data->bytes() == 0 || weight.data->bytes() == 0) return;
+  if (data == Data::wide_scales) widen_scales(weight, input);
+  if (data == Data::nan) {
+    zero_columns(input, 0, input.shape.columns);
+    plant_nan(input);
+    plant_nan(weight);
+  }
+}
+
+Matrix pack(Tensors& tensors, const Matrix& plain, Layout layout) {
+  const Packer& packer = *find_packer(layout);
+  const auto [data, scales] = packer.shapes(*plain.shape.format, plain.shape.rows, plain.shape.columns);
+  Matrix packed{plain.shape, &tensors.dense("packed weight", DType::u8, {data[0], data[1]}),
+                &tensors.dense("packed scales", DType::u8, {scales[0], scales[1]})};
+  packed.shape.layout = layout;
+  packer.pack(plain.view(kHost), packed.view(kHost), 0);
+  return packed;
+}
+
+Tolerance tolerance_of(const Case<Linear>& test) {
+  const LinearProblem& p = test.problem;
+  if (test.data == Data::integers && p.epilogue == Epilogue::none && !p.residual && !p.input_format)
+    return {};
+  const bool weight_only = !p.input.format && !p.input_format && p.weight.format;
+  double bound = 1.9e-3;
+  if (test.data == Data::positive) bound = 3e-3;
+  if (weight_only && !p.weight.is(FormatId::mxfp4)) bound = 3.5e-3;
+  if (p.accumulate == Accumulate::fast && !weight_only) bound = 5e-3;
+  return {bound_for(p.out, bound)};
+}
+
+// Some rows of a matrix, as floats.
+class Gathered {
+ public:
+  Gathered(const MatrixView& matrix, std::span<const int64_t> rows)
+      : rows_(std::ssize(rows)), columns_(matrix.columns), values_(rows_ * columns_) {
+    std::vector<double> exact(columns_);
+    for (int64_t index = 0; index < rows_; ++index) {
+      read_row(matrix, rows[index], exact.data());
+      std::ranges::copy(exact, values_.begin() + index * columns_);
+    }
+  }
+
+  MatrixView view() {
+    return {.rows = rows_,
+            .columns = columns_,
+            .data = TensorView::dense({values_.data()}, DType::f32, {rows_, columns_})};
+  }
+
+  // The root mean square of the products of these rows with each of `weight`'s, were signs random.
+  std::vector<double> typical_products(const Gathered& weight) const {
+    std::vector<double> squares(columns_);
+    for (int64_t row = 0; row < rows_; ++row) {
+      for (int64_t column = 0; column < columns_; ++column) squares[column] += square(row, column);
+    }
+    std::vector<double> products(weight.rows_);
+    for (int64_t row = 0; row < weight.rows_; ++row) {
+      double sum = 0;
+      for (int64_t column = 0; column < columns_; ++column)
+        sum += squares[column] * weight.square(row, column);
+      products[row] = std::sqrt(sum / rows_);
+    }
+    return products;
+  }
+
+ private:
+  double square(int64_t row, int64_t column) const {
+    const double value = values_[row * columns_ + column];
+    return std::isnan(value) ? 0 : value * value;
+  }
+
+  int64_t rows_;
+  int64_t columns_;
+  std::vector<float> values_;
+};
+
+struct Parts {
+  Matrix input;
+  Matrix weight;  // plain
+  Array* out = nullptr;
+  Array* bias = nullptr;
+  Array* residual = nullptr;
+};
+
+MatrixView host_input(Tensors& tensors, const LinearProblem& p, const Matrix& input,
+                      std::span<const int64_t> rows) {
+  if (!p.input_format) {
+    for (const int64_t row : rows) input.data->fetch_rows(row, 1);
+    return input.view(kHost);
+  }
+  const MatrixView codes =
+      tensors.matrix("quantized input", p.m, p.k, {p.input_format->data_dtype(), p.input_format}).view(kHost);
+  quantize_rows(*input.data, {input.data->host(), codes, {}, default_scale_rule(*p.input_format)}, rows);
+  return codes;
+}
+
+// Runs the reference on the crossings of some rows of the input and some of the weight.
+Expectation expect(Tensors& tensors, const Case<Linear>& test, const Parts& parts, double effort) {
+  const LinearProblem& p = test.problem;
+  const Grid grid = sample_grid(p.m, p.n, [&](double rows, double columns) {
+    return (rows + columns) * p.k * kDecodeEffort + rows * columns * (p.k + kCompareEffort) <= effort;
+  });
+  for (const int64_t row : grid.columns) parts.weight.data->fetch_rows(row, 1);
+  Gathered input(host_input(tensors, p, parts.input, grid.rows), grid.rows);
+  Gathered weight(parts.weight.view(kHost), grid.columns);
+  const int64_t height = std::ssize(grid.rows);
+  const int64_t width = std::ssize(grid.columns);
+  LinearArgs sample{.input = input.view(),
+                    .weight = weight.view(),
+                    .out = TensorView::dense({}, DType::f32, {height, width}),
+                    .epilogue = p.epilogue};
+  std::vector<float> bias;
+  std::vector<float> residual;
+  if (parts.bias != nullptr) {
+    for (const int64_t column : grid.columns) bias.push_back(parts.bias->get(0, column));
+    sample.bias = TensorView::dense({bias.data()}, DType::f32, {width});
+  }
+  if (parts.residual != nullptr) {
+    for (const int64_t row : grid.rows) {
+      parts.residual->fetch_rows(row, 1);
+      for (const int64_t column : grid.columns) residual.push_back(parts.residual->get(row, column));
+    }
+    sample.residual = TensorView::dense({residual.data()}, DType::f32, {height, width});
+  }
+
+  const std::vector<double> values = reference::linear(sample, reference::all_rows(height));
+  std::vector<double> magnitudes = input.typical_products(weight);
+  for (double& magnitude : magnitudes) magnitude = std::hypot(magnitude, p.bias ? kAddendDeviation : 0);
+  Expectation expectation{
+      .output = parts.out, .tolerance = tolerance_of(test), .nan_free = test.data != Data::nan};
+  expectation.elements.reserve(values.size());
+  for (int64_t row = 0; row < height; ++row) {
+    const int64_t start = parts.out->row_offset(grid.rows[row]);
+    for (int64_t column = 0; column < width; ++column) {
+      expectation.elements.push_back(
+          {start + grid.columns[column] * size_of(p.out), values[row * width + column], magnitudes[column]});
+    }
+  }
+  return expectation;
+}
+
+}  // namespace
+
+Fixture<Linear> make_fixture(Tensors& tensors, const Case<Linear>& test) {
+  const LinearProblem& p = test.problem;
+  Parts parts{tensors.matrix("input", p.m, p.k, p.input), tensors.matrix("weight", p.n, p.k, p.weight),
+              &tensors.strided("out", p.out, {p.m, p.n}, p.out_alignment)};
+  fill_operands(parts.input, parts.weight, test.data);
+  const Matrix weight =
+      p.weight.layout == Layout::plain ? parts.weight : pack(tensors, parts.weight, p.weight.layout);
+  tensors.input(parts.input);
+  tensors.input(weight);
+  if (p.bias) {
+    parts.bias = &tensors.dense("bias", *p.bias, {p.n});
+    parts.bias->fill(float_pool(*p.bias, distribution_of(test.data), kAddendDeviation, 2));
+    tensors.input(*parts.bias);
+  }
+  const bool in_place = p.residual && test.strides == Strides::in_place;
+  if (p.residual) {
+    parts.residual = &tensors.strided("residual", p.out, {p.m, p.n}, p.out_alignment);
+    parts.residual->fill(float_pool(p.out, Distribution::normal, kAddendDeviation, 2));
+    tensors.input(*parts.residual);
+  }
+  tensors.output(*parts.out, in_place ? parts.residual : nullptr);
+
+  const auto args = [=](int copy) {
+    return LinearArgs{parts.input.view(copy),
+                      weight.view(copy),
+                      view_of(*parts.out, copy),
+                      view_of(parts.bias, copy),
+                      view_of(in_place ? parts.out : parts.residual, copy),
+                      p.input_format,
+                      p.epilogue,
+                      p.accumulate};
+  };
+  return {args, [=, &tensors](double effort) { return std::vector{expect(tensors, test, parts, effort)}; }};
+}
+
+}  // namespace nb::measure

@@ -1,0 +1,41 @@
+// The tuner: finds each problem's fastest correct candidate, and stores those that beat the default.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "dispatch/dispatcher.hpp"
+#include "measure/bench.hpp"
+
+namespace nb::measure {
+
+struct Pick {
+  std::string backend;
+  std::string kernel;
+  std::string config;
+  double seconds = kUnknown;
+};
+
+struct TuneResult {
+  std::string label;
+  std::string problem;
+  // "improved", "kept" (nothing beat the default beyond noise), "out of time", "refused" or "failed"
+  std::string outcome;
+  Pick before;
+  Pick after;
+  int64_t candidates = 0;
+  int64_t tried = 0;
+  std::vector<std::string> rejected;  // candidates that were wrong, each with the reason
+  std::string table;                  // the file that `after` was written to, if any
+};
+
+class Timer;
+
+// True if the challenger is faster by more than the two timers' rounds scatter.
+bool beats(const Timer& challenger, const Timer& holder);
+
+// Each winner is on disk before the next problem starts. False if a problem had no correct candidate.
+bool tune(const Request& request, Dispatcher& dispatcher, const Progress& progress,
+          const Report<TuneResult>& report);
+
+}  // namespace nb::measure

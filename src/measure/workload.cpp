@@ -1,0 +1,75 @@
+#include "measure/workload.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+
+namespace nb::measure {
+namespace {
+
+double matrix_bytes(const Operand& operand, int64_t rows, int64_t columns) {
+  if (!operand.format) return 1.0 * rows * columns * size_of(operand.dtype);
+  const Format& format = *operand.format;
+  return 1.0 * rows * format.row_bytes(columns) +
+         1.0 * format.scale_rows(rows) * format.scale_columns(columns) * size_of(format.scale_dtype());
+}
+
+// Pairs of a query and a key that it sees, masks aside.
+double visible_pairs(const AttentionProblem& p) {
+  const Visibility& seen = p.visibility;
+  const int64_t right = seen.causal ? 0 : seen.right;
+  if (right == Visibility::kOpen && seen.left == Visibility::kOpen) return 1.0 * p.queries * p.keys;
+  const int64_t first = seen.align == CausalAlign::bottom_right ? p.keys - p.queries : 0;
+  // Pairs whose key is at most `reach` past the query's position.
+  const auto up_to = [&](int64_t reach) {
+    const auto triangle = [](double side) { return side > 0 ? side * (side + 1) / 2 : 0; };
+    const auto sum_to = [&](int64_t count) { return triangle(count) - triangle(count - p.keys); };
+    return sum_to(first + reach + p.queries) - sum_to(first + reach);
+  };
+  return (right == Visibility::kOpen ? 1.0 * p.queries * p.keys : up_to(right)) -
+         (seen.left == Visibility::kOpen ? 0 : up_to(-seen.left - 1));
+}
+
+Workload workload(const QuantizeProblem& p) {
+  const int reads = p.format.block_rows == Format::kWhole && !p.given_scales ? 2 : 1;
+  const double written = matrix_bytes({.format = p.format}, p.rows, p.columns);
+  return {0, reads * matrix_bytes({p.dtype}, p.rows, p.columns) + written, written > 0};
+}
+
+Workload workload(const LinearProblem& p) {
+  const double written = matrix_bytes({p.out}, p.m, p.n);
+  return {2.0 * p.m * p.n * p.k,
+          matrix_bytes(p.input, p.m, p.k) + matrix_bytes(p.weight, p.n, p.k) + written * (p.residual ? 2 : 1),
+          written > 0, p.input.format || p.input_format};
+}
+
+Workload workload(const AttentionProblem& p) {
+  const double width = p.dim + p.value_dim;
+  const double tokens = 1.0 * p.heads * p.queries + 1.0 * p.kv_heads * p.keys;
+  const double mask = p.mask ? 1.0 * (p.mask_per_query ? p.queries : 1) * p.keys * size_of(*p.mask) : 0;
+  return {2 * width * p.batch * p.heads * visible_pairs(p),
+          p.batch * (tokens * width * size_of(p.dtype) + mask),
+          p.batch > 0 && p.heads > 0 && p.queries > 0 && p.value_dim > 0, p.recipe != Recipe::exact};
+}
+
+Workload workload(const MergeProblem& p) {
+  const double rows = 1.0 * p.batch * p.heads * p.queries;
+  return {0, (p.parts + 1) * rows * (p.dim * size_of(p.dtype) + size_of(DType::f32)), rows > 0};
+}
+
+}  // namespace
+
+Workload workload_of(const AnyProblem& problem) {
+  return std::visit([](const auto& exact) { return workload(exact); }, problem);
+}
+
+void expect_runnable(const AnyProblem& problem, const Device& device) {
+  const Workload work = workload_of(problem);
+  if (!work.writes) fail(NB_INVALID_VALUE, "{} has an empty output, so no kernel runs", to_text(problem));
+  if (device.memory_bytes > 0 && work.bytes > static_cast<double>(device.memory_bytes)) {
+    fail(NB_OUT_OF_MEMORY, "{} needs {:.1f} GB; {} has {:.1f}", to_text(problem), work.bytes / 1e9,
+         device.name, static_cast<double>(device.memory_bytes) / 1e9);
+  }
+}
+
+}  // namespace nb::measure
