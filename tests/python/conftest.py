@@ -1,0 +1,90 @@
+"""Fixtures that run a test on each back end, and skip it where one is absent."""
+
+import functools
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import narrowbit as nb
+
+
+@functools.cache
+def absence(backend):
+    """Why a back end cannot run here, or None."""
+    if backend == "cpu":
+        return None
+    try:
+        weight = nb.pack(nb.quantize(torch.ones(16, 32), "int8_row"), backend)
+        nb.linear(torch.ones(1, 32, dtype=torch.float16, device=weight.device), weight, backend=backend)
+    except nb.UnsupportedError as error:
+        return str(error)
+    return None
+
+
+@dataclass(frozen=True)
+class Target:
+    """A back end, with the device and the float type that its tests use."""
+
+    backend: str
+    device: str
+    dtype: torch.dtype
+
+    def put(self, tensor):
+        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
+
+    def normal(self, *shape):
+        return self.put(torch.randn(shape))
+
+    def weight(self, values, format, **options):
+        return nb.pack(nb.quantize(values, format, **options), self.backend)
+
+    def linear(self, *args, **options):
+        return nb.linear(*args, backend=self.backend, **options)
+
+    def attention(self, *args, **options):
+        return nb.attention(*args, backend=self.backend, **options)
+
+    @property
+    def tolerance(self):
+        """The relative L2 error allowed to a kernel in this type."""
+        return 1e-5 if self.dtype == torch.float32 else 5e-3
+
+
+TARGETS = {
+    "cpu": Target("cpu", "cpu", torch.float32),
+    "cuda": Target("cuda", "cuda", torch.bfloat16),
+    "vulkan": Target("vulkan", "cpu", torch.float16),
+}
+
+
+def _available(name):
+    if reason := absence(name):
+        pytest.skip(reason)
+    return TARGETS[name]
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    return _available(request.param)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def native(request):
+    """The back ends of PyTorch's own devices."""
+    return _available(request.param)
+
+
+@pytest.fixture
+def cuda():
+    return _available("cuda")
+
+
+@pytest.fixture
+def vulkan():
+    return _available("vulkan")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

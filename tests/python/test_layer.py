@@ -1,0 +1,211 @@
+"""Optimized models among the tools around them: moves, copies, LoRA, offloading and compilers."""
+
+import copy
+import inspect
+import io
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from measures import error
+from torch import nn
+
+import narrowbit as nb
+
+TO_Q = "transformer_blocks.0.attn.to_q"
+
+
+def optimized(made, **options):
+    nb.optimize(made[0], **options)
+    return *made, tiny.run(*made)
+
+
+def layer(**options):
+    module = nn.Linear(64, 48)
+    nb.optimize(module, **options)
+    return module
+
+
+def test_a_change_of_type_keeps_the_bits():
+    module, input = layer(), torch.randn(3, 64)
+    values, expected = module.quantized.dequantize(), module(input)
+    module.to(torch.bfloat16)
+    assert torch.equal(module.quantized.dequantize(), values)
+    assert module.weight.dtype == torch.bfloat16
+    assert error(module(input.bfloat16()), expected) < 0.02
+
+
+@pytest.mark.parametrize("start", ["cpu", "cuda"])
+def test_moves_between_devices(cuda, start):
+    model, inputs, expected = optimized(tiny.place(tiny.llama(), start, torch.bfloat16))
+    for device in ("cuda", "cpu", "cuda", start):
+        assert error(tiny.run(*tiny.place((model, inputs), device, torch.bfloat16)), expected) < 0.05
+
+
+@pytest.mark.parametrize("name", ["llama", "flux"])
+def test_copies_stand_alone(name):
+    model, inputs, expected = optimized(getattr(tiny, name)())
+    torch.save(model, file := io.BytesIO())
+    copies = copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    assert all(torch.equal(tiny.run(copied, inputs), expected) for copied in copies)
+
+
+def test_a_state_dict_moves_between_back_ends(target):
+    source, module = layer(), nn.Linear(64, 48).to(target.device, target.dtype)
+    nb.optimize(module, weight_format="int8_row", backend=target.backend)
+    module.load_state_dict(source.state_dict())
+    back = layer()
+    back.load_state_dict(copy.deepcopy(module).state_dict())
+    assert torch.equal(back.quantized.dequantize(), source.quantized.dequantize())
+
+
+def test_a_float_state_dict_is_quantized_and_another_format_refused():
+    module, source = layer(), nn.Linear(64, 48)
+    module.load_state_dict(source.state_dict())
+    assert error(module.weight, source.weight) < 0.01
+    with pytest.raises(RuntimeError, match="fp8_row"):
+        module.load_state_dict(layer(weight_format="fp8_row").state_dict())
+    with pytest.raises(RuntimeError, match="weight"):
+        source.load_state_dict(module.state_dict(), strict=False)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_parents_may_read_the_weight(mode):
+    module, input = layer(), torch.randn(3, 64)
+    values = module.quantized.dequantize()
+    with mode():
+        assert (module.weight.shape, module.weight.dtype) == ((48, 64), torch.float32)
+        assert torch.equal(torch.cat([module.weight.data, module.weight[:2]]), torch.cat([values, values[:2]]))
+        assert torch.equal(input @ module.weight.T, input @ values.T)
+        assert torch.equal(F.linear(input, module.weight, module.bias), module(input))
+
+
+@pytest.mark.parametrize(
+    "write", [lambda weight: weight.mul_(2), lambda weight: weight[0].zero_(), lambda weight: weight.data.normal_()]
+)
+def test_a_write_that_cannot_be_kept_raises(write):
+    with pytest.raises(RuntimeError, match="quantized weight"):
+        write(layer().weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_low_rank_change_is_kept_and_undone(dtype):
+    module, change = layer().to(dtype), (torch.randn(48, 4) @ torch.randn(4, 64) * 1e-4).to(dtype)
+    module.weight.data += change
+    assert module.correction_up.shape == (48, 4)
+    assert error(module.correction_up.float() @ module.correction_down.float(), change) < 0.01
+    module.weight.data -= change
+    assert module.correction_up is None
+
+
+def lora(*layers):
+    return {
+        f"transformer.{name}.lora_{side}.weight": torch.randn(shape) / 4
+        for name, rows in layers
+        for side, shape in (("A", (4, 128)), ("B", (rows, 4)))
+    }
+
+
+@pytest.mark.parametrize("safe_fusing", [False, True])
+def test_lora_through_a_pipeline(native, safe_fusing):
+    pipeline, inputs = tiny.place(tiny.flux_pipeline(), native.device, native.dtype)
+    weights = lora((TO_Q, 128), ("transformer_blocks.0.ff.net.0.proj", 512), ("transformer_blocks.0.norm1.linear", 768))
+    reference = copy.deepcopy(pipeline)
+    reference.load_lora_weights(dict(weights))
+    nb.optimize(pipeline)
+    plain, expected = tiny.run(pipeline, inputs), tiny.run(reference, inputs)
+    allowed = 0.2 * error(plain, expected)
+
+    pipeline.load_lora_weights(dict(weights))
+    assert error(tiny.run(pipeline, inputs), expected) < allowed
+    pipeline.unload_lora_weights()
+    assert torch.equal(tiny.run(pipeline, inputs), plain)
+
+    pipeline.load_lora_weights(dict(weights))
+    pipeline.fuse_lora(safe_fusing=safe_fusing)
+    assert pipeline.transformer.get_submodule(TO_Q).base_layer.correction_up.shape == (128, 4)
+    assert error(tiny.run(pipeline, inputs), expected) < allowed
+    pipeline.unfuse_lora()
+    pipeline.unload_lora_weights()
+    assert error(tiny.run(pipeline, inputs), plain) < allowed
+
+
+def test_optimizing_with_a_lora_loaded():
+    pipeline, inputs = tiny.flux_pipeline()
+    pipeline.load_lora_weights(lora((TO_Q, 128)))
+    expected = tiny.run(pipeline, inputs)
+    nb.optimize(pipeline)
+    adapted = pipeline.transformer.get_submodule(TO_Q)
+    assert isinstance(adapted.base_layer, nb.QuantizedLinear)
+    assert all(type(module) is nn.Linear for module in adapted.lora_A.values())
+    assert error(tiny.run(pipeline, inputs), expected) < 0.02
+
+
+OFFLOADS = {
+    "model": lambda pipeline, device: pipeline.enable_model_cpu_offload(device=device),
+    "sequential": lambda pipeline, device: pipeline.enable_sequential_cpu_offload(device=device),
+    "blocks": lambda pipeline, device: pipeline.transformer.enable_group_offload(torch.device(device), num_blocks_per_group=1),
+    "leaves": lambda pipeline, device: pipeline.transformer.enable_group_offload(torch.device(device), offload_type="leaf_level"),
+}
+
+
+@pytest.mark.parametrize("offload", OFFLOADS)
+@pytest.mark.parametrize("told", [True, False])
+def test_offloading(native, offload, told):
+    pipeline, inputs = tiny.place(tiny.flux_pipeline(), "cpu", native.dtype)
+    nb.optimize(pipeline, device=native.device if told else None)
+    resident, inputs = tiny.place((copy.deepcopy(pipeline), inputs), native.device, native.dtype)
+    OFFLOADS[offload](pipeline, native.device)
+    for _ in range(2):
+        # A hook on a layer keeps its activation out of the epilogue, which changes one rounding.
+        assert error(tiny.run(pipeline, inputs), tiny.run(resident, inputs)) < 2 * native.tolerance
+    assert not any(parameter.is_cuda for parameter in pipeline.transformer.parameters())
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "vit", "flux"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_fusions_yield_to_hooks_and_change_nothing(name, mode):
+    model, inputs = getattr(tiny, name)()
+    nb.optimize(model, weight_format="fp8_row", input_format="fp8_row")
+    with mode(), nb.trace() as fused_calls:
+        fused = tiny.run(model, inputs)
+    layers, seen = [module for module in model.modules() if isinstance(module, nb.QuantizedLinear)], []
+    for module in layers:
+        module.register_forward_hook(lambda module, *_: seen.append(module))
+    with mode(), nb.trace() as calls:
+        assert error(tiny.run(model, inputs), fused) < 5e-3
+    assert len(seen) == len(layers)
+    assert any("gelu" in call.problem or "silu" in call.problem for call in fused_calls)
+    assert not any("gelu" in call.problem or "silu" in call.problem for call in calls)
+    shared = {"llama": 4, "flux": 3}.get(name, 0)
+    assert sum(call.op == "quantize" for call in fused_calls) == shared
+
+
+def test_forward_keeps_its_signature():
+    model = tiny.flux()[0]
+    attention = model.transformer_blocks[0].attn
+    signature = inspect.signature(attention.forward)
+    nb.optimize(model)
+    assert inspect.signature(attention.forward) == signature
+
+
+@pytest.mark.parametrize("name", ["llama", "vit", "flux"])
+def test_an_optimized_model_compiles_whole(native, name):
+    model, inputs = tiny.place(getattr(tiny, name)(), native.device, native.dtype)
+    nb.optimize(model)
+    with nb.trace() as eager_calls:
+        expected = tiny.run(model, inputs)
+    with nb.trace() as calls:
+        out = tiny.run(torch.compile(model, backend="eager", fullgraph=True), inputs)
+    assert [call.op for call in calls] == [call.op for call in eager_calls if call.op != "quantize"]
+    assert error(out, expected) < (0.05 if native.device == "cuda" else 5e-3)
+
+
+def test_an_optimized_model_exports():
+    model, inputs, expected = optimized(tiny.vit())
+    program = torch.export.export(model, (), inputs)
+    assert sum("narrowbit" in str(node.target) for node in program.graph.nodes) == 10
+    assert error(tiny.run(program.module(), inputs), expected) < 5e-3

@@ -1,0 +1,298 @@
+"""What `optimize` converts, what it leaves, and its arguments."""
+
+import copy
+import warnings
+from collections import Counter
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from measures import FORMATS, error
+from torch import nn
+
+import narrowbit as nb
+
+# How many layers convert, and how many attention calls a forward pass makes.
+MODELS = {
+    "llama": (14, 2),
+    "qwen3": (14, 2),
+    "gpt2": (8, 2),
+    "t5": (14, 3),
+    "vit": (8, 2),
+    "flux": (17, 2),
+    "sd3": (21, 2),
+    "wan": (10, 2),
+}
+
+
+def count(calls):
+    return Counter(call.op for call in calls)
+
+
+def mlp(width=64):
+    return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
+
+
+def reasons(report):
+    return {entry.name: entry.detail for entry in report.left}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_models_run_on_our_kernels(target, name):
+    model, inputs = tiny.place(getattr(tiny, name)(), target.device, target.dtype)
+    expected = tiny.run(model, inputs)
+    report = nb.optimize(model, backend=target.backend, strict=True)
+    with nb.trace() as calls:
+        out = tiny.run(model, inputs)
+    assert (count(calls)["linear"], count(calls)["attention"]) == MODELS[name]
+    assert {call.backend for call in calls} == {target.backend}
+    assert out.dtype == expected.dtype
+    assert error(out, expected) < (0.08 if target.backend == "cuda" else 0.02)
+    if target.backend != "vulkan":
+        assert report.bytes_after == sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+@pytest.mark.parametrize("name", ["llama", "flux"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_models(native, name, dtype):
+    model, inputs = tiny.place(getattr(tiny, name)(), native.device, dtype)
+    expected = tiny.run(model, inputs)
+    nb.optimize(model, strict=True)
+    assert error(tiny.run(model, inputs), expected) < 0.08
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_weight_format(native, format):
+    model, input = mlp(128).to(native.device, native.dtype), native.normal(40, 128)
+    expected = model(input)
+    nb.optimize(model, weight_format=format, strict=True)
+    assert model[0].quantized.format == format
+    assert error(model(input), expected) < (0.25 if "4" in format else 0.08)
+
+
+def test_what_is_left_and_why():
+    left = reasons(nb.optimize(tiny.flux()[0], skip=["*.ff_context"]))
+    assert left["x_embedder"] == left["time_text_embed.timestep_embedder.linear_1"] == "input embedder"
+    assert left["transformer_blocks.0.norm1.linear"] == left["norm_out.linear"] == "modulation"
+    assert left["proj_out"] == "output head"
+    assert left["transformer_blocks.0.ff_context.net.2"] == "named in skip"
+    assert "single_transformer_blocks.0.proj_out" not in left
+
+
+def test_a_tied_head_stays_tied():
+    model = tiny.gpt2()[0]
+    assert reasons(nb.optimize(model)) == {"lm_head": "output head"}
+    assert model.lm_head.weight is model.transformer.wte.weight
+
+
+def test_the_report_is_a_short_table():
+    report = nb.optimize(tiny.llama()[0])
+    text = str(report)
+    assert len(text.splitlines()) < 12
+    assert all(word in text for word in ("int8_row", "lm_head", "output head", "MB", "model.layers.*"))
+    assert 0.9 < report.converted_share < 0.95
+    assert report.bytes_after < 0.35 * report.bytes_before
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss"])
+def test_softcaps_windows_and_sinks_are_kept(native, name):
+    model, inputs = tiny.place(getattr(tiny, name)(), native.device, native.dtype)
+    expected = tiny.run(model, inputs)
+    report = nb.optimize(model, weight_format=None, strict=True)
+    with nb.trace() as calls:
+        assert error(tiny.run(model, inputs), expected) < 4 * native.tolerance
+    assert count(calls) == {"attention": 2}
+    assert ("mixture-of-experts" in str(report)) == (name == "gpt_oss")
+
+
+@pytest.mark.parametrize("cache", [None, "dynamic", "static"])
+def test_left_padding(native, cache):
+    model, inputs = tiny.place(tiny.llama(pad_token_id=0), native.device, native.dtype)
+    real = torch.ones_like(inputs["input_ids"])
+    real[0, :3] = 0
+
+    @torch.no_grad()
+    def logits():
+        import transformers
+
+        if cache is None:
+            return model(**inputs, attention_mask=real, use_cache=False).logits[real.bool()]
+        past = transformers.StaticCache(model.config, 32) if cache == "static" else transformers.DynamicCache()
+        first = model(inputs["input_ids"][:, :-1], attention_mask=real[:, :-1], past_key_values=past).logits
+        last = model(inputs["input_ids"][:, -1:], attention_mask=real, past_key_values=past).logits
+        return torch.cat([first, last], 1)[real.bool()]
+
+    expected = logits()
+    nb.optimize(model, weight_format=None, strict=True)
+    assert error(logits(), expected) < 4 * native.tolerance
+
+
+def test_generate():
+    model, inputs = tiny.llama()
+    options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(**inputs, **options).logits[0]
+    nb.optimize(model)
+    with nb.trace() as calls:
+        assert error(model.generate(**inputs, **options).logits[0], expected) < 0.02
+    assert count(calls)["attention"] == 8
+
+
+def test_a_model_that_shares_the_configuration_is_unaffected():
+    model, inputs = tiny.llama()
+    other = type(model)(model.config).eval()
+    expected = tiny.run(other, inputs)
+    nb.optimize(model, attention="fp8")
+    assert torch.equal(tiny.run(other, inputs), expected)
+
+
+def test_pytorchs_encoder():
+    layer = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True)
+    model, inputs = nn.TransformerEncoder(layer, 2).eval(), {"src": torch.randn(2, 9, 64)}
+    expected = tiny.run(model, inputs)
+    nb.optimize(model)
+    with nb.trace() as calls:
+        assert error(tiny.run(model, inputs), expected) < 0.02
+    assert count(calls) == {"linear": 4}
+
+
+def attend(heads, mask):
+    return F.scaled_dot_product_attention(heads, heads, heads, attn_mask=mask)
+
+
+class Mixer(nn.Module):
+    def forward(self, heads, mask=None):
+        return attend(heads, mask)
+
+
+def test_any_module_that_calls_sdpa_and_the_recipe_override():
+    model, heads = Mixer(), torch.randn(1, 2, 40, 32)
+    expected = model(heads)
+    nb.optimize(model, attention="int8")
+    for call in (model, torch.compile(model, backend="eager", fullgraph=True)):
+        assert 1e-3 < error(call(heads), expected) < 0.05
+        with nb.recipe("exact"):
+            assert error(call(heads), expected) < 1e-5
+        assert error(call(heads), expected) > 1e-3
+    with nb.trace() as calls:
+        attend(heads, None)
+    assert calls == []
+
+
+def test_attention_that_no_kernel_takes():
+    model, heads = Mixer(), torch.randn(1, 2, 9, 320)
+    expected = model(heads)
+    nb.optimize(model, attention="int8")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert torch.equal(model(heads), expected)
+        model(heads)
+    assert len(caught) == 1
+    nb.optimize(model, attention="int8", strict=True)
+    with pytest.raises(nb.UnsupportedError):
+        model(heads)
+    assert torch._C._len_torch_function_stack() == 0
+
+
+def test_a_layer_that_no_kernel_takes():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8).double())
+    with pytest.raises(nb.UnsupportedError, match="float64"):
+        nb.optimize(model, strict=True)
+    assert type(model[0]) is nn.Linear
+    assert "float64" in reasons(nb.optimize(model))["1"]
+
+
+def test_layers_with_a_meaning_of_their_own_are_left():
+    class Scaled(nn.Linear):
+        def forward(self, input):
+            return 2 * super().forward(input)
+
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+    assert nb.optimize(nn.Sequential(Scaled(8, 8), normed, nn.Linear(8, 8, device="meta"))).converted == ()
+
+
+def test_shared_layers_weights_and_hooks():
+    first, second, seen = nn.Linear(64, 64), nn.Linear(64, 64), []
+    second.weight = first.weight
+    first.register_forward_hook(lambda *_: seen.append(1))
+    model = nn.Sequential(first, second, first)
+    report = nb.optimize(model)
+    model(torch.ones(64))
+    assert model[0] is model[2] is first
+    assert first.codes is second.codes
+    assert len(seen) == 2
+    assert report.bytes_after == sum(parameter.nbytes for parameter in model.parameters())
+
+
+def snapshot(model):
+    return [(type(module), set(vars(module)), list(map(id, module.parameters(False)))) for module in model.modules()]
+
+
+def test_dry_run_and_failure_change_nothing():
+    model, inputs = tiny.llama()
+    before = snapshot(model)
+    dry = nb.optimize(model, dry_run=True)
+    nb.optimize(model, dry_run=True, example_inputs=inputs)
+
+    def fail_once_converted(module, _):
+        if isinstance(module, nb.QuantizedLinear):
+            raise MemoryError
+
+    with model.model.layers[1].mlp.down_proj.register_forward_pre_hook(fail_once_converted), pytest.raises(MemoryError):
+        nb.optimize(model, example_inputs=inputs)
+    assert snapshot(model) == before
+    assert model.config._attn_implementation == "sdpa"
+    real = nb.optimize(model)
+    assert (real.entries, real.bytes_after) == (dry.entries, dry.bytes_after)
+
+
+def test_optimizing_twice():
+    model, inputs = tiny.flux()
+    nb.optimize(model)
+    expected = tiny.run(model, inputs)
+    assert "already int8_row" in reasons(nb.optimize(model)).values()
+    assert torch.equal(tiny.run(model, inputs), expected)
+
+
+def test_max_error_leaves_the_worst_layers():
+    model, input = mlp(), torch.randn(50, 64)
+    with torch.no_grad():  # an outlier that meets only zeros, and ruins its row's scale
+        model[2].weight[:, 0], model[0].weight[0], model[0].bias[0] = 30, 0, 0
+    expected = model(input)
+    free = nb.optimize(copy.deepcopy(model), example_inputs=[{"input": input}])
+    assert max(free.entries, key=lambda entry: entry.error).name == "2"
+    assert free.output_error > 0.05
+    report = nb.optimize(model, example_inputs={"input": input}, max_error=0.02)
+    assert list(reasons(report)) == ["2"]
+    assert error(model(input), expected) == pytest.approx(report.output_error, rel=1e-3)
+    assert report.output_error <= 0.02
+    assert model.training
+
+
+def test_max_error_can_leave_attention():
+    report = nb.optimize(Mixer(), attention="fp8", example_inputs={"heads": torch.randn(1, 2, 40, 32)}, max_error=1e-4)
+    assert (report.converted, report.output_error) == ((), 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "exception"),
+    [
+        ({"weight_format": "int3"}, ValueError),
+        ({"input_format": "int3"}, ValueError),
+        ({"attention": "flash"}, ValueError),
+        ({"accumulate": "slow"}, ValueError),
+        ({"backend": "metal"}, ValueError),
+        ({"group_size": 32}, ValueError),
+        ({"max_error": 0.1}, ValueError),
+        ({"skip": [3]}, TypeError),
+        ({"example_inputs": (torch.ones(64),)}, TypeError),
+    ],
+)
+def test_errors_name_the_argument(options, exception):
+    with pytest.raises(exception, match=next(iter(options))):
+        nb.optimize(mlp(), **options)
+
+
+def test_a_glob_that_names_nothing_warns():
+    with pytest.warns(UserWarning, match="decoder"):
+        nb.optimize(mlp(), skip="decoder*")
