@@ -112,7 +112,9 @@ def llama() -> Workload:
     """Llama 8B: 3 layers and no head, 4096 tokens."""
     from transformers import LlamaModel
 
-    return forward_pass(LlamaModel(llama_config(3)), input_ids=torch.randint(1000, (1, 4096)), use_cache=False)
+    return forward_pass(
+        LlamaModel(llama_config(3)), input_ids=torch.randint(1000, (1, 4096)), use_cache=False
+    )
 
 
 def generate() -> Workload:
@@ -236,12 +238,16 @@ def compare(name: str, names: list[str], weight_format: str) -> None:
         kernels = "\n".join(f"{count} x {kernel}" for kernel, count in contender.kernels.items())
         rows.append([label, time, statistics.median(first.times) / time, error, kernels])
     print(f"\n{WORKLOADS[name].__doc__}")
-    print(tabulate(rows, ["", "ms", "Speed", "Error", "Calls"], floatfmt=("", ".2f", ".2f", ".2%")), flush=True)
+    print(
+        tabulate(rows, ["", "ms", "Speed", "Error", "Calls"], floatfmt=("", ".2f", ".2f", ".2%")), flush=True
+    )
 
 
 def main() -> None:
     """Compares the contenders on each model that was named."""
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("models", nargs="+", choices=WORKLOADS)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--weight-format", default="auto")

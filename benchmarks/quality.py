@@ -58,7 +58,9 @@ def vit(device: str) -> Subject:
     """Each photograph's logits."""
     name = "google/vit-base-patch16-224"
     photographs = [getattr(skimage.data, photograph)() for photograph in PHOTOGRAPHS]
-    pixels = transformers.AutoImageProcessor.from_pretrained(name)(photographs, return_tensors="pt").pixel_values
+    pixels = transformers.AutoImageProcessor.from_pretrained(name)(
+        photographs, return_tensors="pt"
+    ).pixel_values
     model = transformers.AutoModelForImageClassification.from_pretrained(name)
     return Subject(model, lambda model: model(pixels.to(device, model.dtype)).logits, device)
 
@@ -68,17 +70,23 @@ def minilm(device: str) -> Subject:
     """Each sentence's embedding, from one padded batch."""
     name = "sentence-transformers/all-MiniLM-L6-v2"
     sentences = sample_text().split(". ")[:SENTENCES]
-    batch = transformers.AutoTokenizer.from_pretrained(name)(sentences, padding=True, return_tensors="pt").to(device)
+    batch = transformers.AutoTokenizer.from_pretrained(name)(sentences, padding=True, return_tensors="pt").to(
+        device
+    )
 
     def embed(model: Any) -> Tensor:
-        return torch.einsum("btd,bt->bd", model(**batch).last_hidden_state.float(), batch.attention_mask.float())
+        return torch.einsum(
+            "btd,bt->bd", model(**batch).last_hidden_state.float(), batch.attention_mask.float()
+        )
 
     return Subject(transformers.AutoModel.from_pretrained(name), embed, device)
 
 
 def main() -> None:
     """Prints a row for each pair of formats."""
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("formats", nargs="+", metavar="WEIGHT[:INPUT]")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--backend")
@@ -96,7 +104,9 @@ def main() -> None:
             "backend": arguments.backend,
         }
         change = gpt2(device).optimized(**options) / gpt2(device).expected - 1
-        rows.append([pair, change, vit(device).least_cosine(**options), minilm(device).least_cosine(**options)])
+        rows.append(
+            [pair, change, vit(device).least_cosine(**options), minilm(device).least_cosine(**options)]
+        )
     headers = ["Formats", f"GPT-2 perplexity ({gpt2(device).expected:.2f})", "ViT-B cosine", "MiniLM cosine"]
     print(tabulate(rows, headers, floatfmt=("", "+.1%", ".4f", ".4f")))
 

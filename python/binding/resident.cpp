@@ -82,6 +82,7 @@ DLTensor resident_tensor(const DLTensor& ticket) {
 }
 
 Object upload(Arguments& arguments) {
+  if (nb_vulkan_buffer_create == nullptr) raise(framework().unsupported_error, "no Vulkan entry points");
   const Tensor tensor("weight", arguments.object(), Tensor::Form::contiguous);
   const DLTensor& source = host_matrix(tensor);
   const size_t bytes = byte_count(source);

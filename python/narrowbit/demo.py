@@ -82,7 +82,11 @@ def main() -> None:
     print(tabulate(rows, ["", "Before", "After", "Ratio"], floatfmt=("", ".2f", ".2f", ".3f")))
     print(f"\nBefore: {texts[0]!r}\nAfter:  {texts[1]!r}\n")
     kernels = Counter((call.op, call.backend, call.kernel) for call in calls)
-    print(tabulate([(*kernel, count) for kernel, count in kernels.items()], ["Ran", "Back end", "Kernel", "Calls"]))
+    print(
+        tabulate(
+            [(*kernel, count) for kernel, count in kernels.items()], ["Ran", "Back end", "Kernel", "Calls"]
+        )
+    )
 
 
 if __name__ == "__main__":

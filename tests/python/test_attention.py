@@ -17,7 +17,9 @@ def recipe(request, target):
 
 
 def qkv(target, queries=37, keys=53, dim=64, batch=2, heads=4, kv_heads=4):
-    return target.normal(batch, heads, queries, dim), *(target.normal(batch, kv_heads, keys, dim) for _ in range(2))
+    return target.normal(batch, heads, queries, dim), *(
+        target.normal(batch, kv_heads, keys, dim) for _ in range(2)
+    )
 
 
 def lengths(target, *values):
@@ -70,7 +72,9 @@ def test_the_output_follows_the_querys_memory_order(target):
     assert error(out, exact_sdpa(*tensors)) < target.tolerance
 
 
-@pytest.mark.parametrize("view", [torch._neg_view, lambda x: x.mT.contiguous().mT, lambda x: x[:1].expand_as(x)])
+@pytest.mark.parametrize(
+    "view", [torch._neg_view, lambda x: x.mT.contiguous().mT, lambda x: x[:1].expand_as(x)]
+)
 def test_awkward_views(target, view):
     query, key, value = qkv(target)
     tensors = view(query), key, view(value)
@@ -100,7 +104,9 @@ def test_padding_may_hold_nan(target, recipe):
 
 
 def test_an_entry_with_no_keys(target, recipe):
-    out, lse = target.attention(*qkv(target, 4, 16), kv_lengths=lengths(target, 8, 0), recipe=recipe, return_lse=True)
+    out, lse = target.attention(
+        *qkv(target, 4, 16), kv_lengths=lengths(target, 8, 0), recipe=recipe, return_lse=True
+    )
     for part, part_lse in ((out, lse), nb.merge_attention([out, out], [lse, lse])):
         assert part[0].isfinite().all()
         assert not part[1].any()
@@ -160,7 +166,9 @@ def test_a_narrower_value(target):
 def test_softcap(target):
     query, key, value = (target.put(torch.zeros(1, 1, tokens, 64)) for tokens in (1, 2, 2))
     query[..., 0], key[..., 0, 0], key[..., 1, 0], value[..., 1, :] = 1, 100, 200, 1
-    assert target.attention(query, key, value, scale=1, softcap=50)[0, 0, 0, 0].item() == pytest.approx(0.854, abs=4e-3)
+    assert target.attention(query, key, value, scale=1, softcap=50)[0, 0, 0, 0].item() == pytest.approx(
+        0.854, abs=4e-3
+    )
 
 
 @pytest.mark.parametrize("window", [(5, 0), (3, 2), (None, 4), (6, None)])
@@ -172,13 +180,20 @@ def test_window(target, window):
 
 def test_a_sink_joins_only_the_denominator(target):
     (query, key, value), sinks = qkv(target), 3 * torch.randn(4)
-    expected = exact_sdpa(query, key, value) * torch.sigmoid(exact_lse(query, key) - sinks[:, None])[..., None]
-    assert error(target.attention(query, key, value, sinks=sinks.to(target.device)), expected) < target.tolerance
+    expected = (
+        exact_sdpa(query, key, value) * torch.sigmoid(exact_lse(query, key) - sinks[:, None])[..., None]
+    )
+    assert (
+        error(target.attention(query, key, value, sinks=sinks.to(target.device)), expected) < target.tolerance
+    )
 
 
 def test_merged_parts_equal_the_whole(target):
     query, key, value = qkv(target)
-    parts = [target.attention(query, *part, return_lse=True) for part in zip(key.split(20, 2), value.split(20, 2), strict=True)]
+    parts = [
+        target.attention(query, *part, return_lse=True)
+        for part in zip(key.split(20, 2), value.split(20, 2), strict=True)
+    ]
     out, lse = nb.merge_attention(*zip(*parts, strict=True))
     assert error(out, exact_sdpa(query, key, value)) < target.tolerance
     assert error(lse, exact_lse(query, key)) < 1e-3

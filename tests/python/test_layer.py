@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 
+import accelerate
 import pytest
 import tiny
 import torch
@@ -78,13 +79,16 @@ def test_parents_may_read_the_weight(mode):
     values = module.quantized.dequantize()
     with mode():
         assert (module.weight.shape, module.weight.dtype) == ((48, 64), torch.float32)
-        assert torch.equal(torch.cat([module.weight.data, module.weight[:2]]), torch.cat([values, values[:2]]))
+        assert torch.equal(
+            torch.cat([module.weight.data, module.weight[:2]]), torch.cat([values, values[:2]])
+        )
         assert torch.equal(input @ module.weight.T, input @ values.T)
         assert torch.equal(F.linear(input, module.weight, module.bias), module(input))
 
 
 @pytest.mark.parametrize(
-    "write", [lambda weight: weight.mul_(2), lambda weight: weight[0].zero_(), lambda weight: weight.data.normal_()]
+    "write",
+    [lambda weight: weight.mul_(2), lambda weight: weight[0].zero_(), lambda weight: weight.data.normal_()],
 )
 def test_a_write_that_cannot_be_kept_raises(write):
     with pytest.raises(RuntimeError, match="quantized weight"):
@@ -112,7 +116,9 @@ def lora(*layers):
 @pytest.mark.parametrize("safe_fusing", [False, True])
 def test_lora_through_a_pipeline(native, safe_fusing):
     pipeline, inputs = tiny.place(tiny.flux_pipeline(), native.device, native.dtype)
-    weights = lora((TO_Q, 128), ("transformer_blocks.0.ff.net.0.proj", 512), ("transformer_blocks.0.norm1.linear", 768))
+    weights = lora(
+        (TO_Q, 128), ("transformer_blocks.0.ff.net.0.proj", 512), ("transformer_blocks.0.norm1.linear", 768)
+    )
     reference = copy.deepcopy(pipeline)
     reference.load_lora_weights(dict(weights))
     nb.optimize(pipeline)
@@ -146,9 +152,17 @@ def test_optimizing_with_a_lora_loaded():
 
 OFFLOADS = {
     "model": lambda pipeline, device: pipeline.enable_model_cpu_offload(device=device),
-    "sequential": lambda pipeline, device: pipeline.enable_sequential_cpu_offload(device=device),
-    "blocks": lambda pipeline, device: pipeline.transformer.enable_group_offload(torch.device(device), num_blocks_per_group=1),
-    "leaves": lambda pipeline, device: pipeline.transformer.enable_group_offload(torch.device(device), offload_type="leaf_level"),
+    "sequential": lambda pipeline, device: (
+        pipeline.enable_sequential_cpu_offload()
+        if device == "cuda"
+        else accelerate.cpu_offload(pipeline.transformer)
+    ),
+    "blocks": lambda pipeline, device: pipeline.transformer.enable_group_offload(
+        torch.device(device), num_blocks_per_group=1
+    ),
+    "leaves": lambda pipeline, device: pipeline.transformer.enable_group_offload(
+        torch.device(device), offload_type="leaf_level"
+    ),
 }
 
 

@@ -47,7 +47,10 @@ def test_epilogue_then_residual(target, epilogue):
     input, bias, residual = target.normal(2, 20, 64), target.normal(48), target.normal(2, 20, 48)
     weight = target.weight(torch.randn(48, 64) / 8, "int8_row")
     expected = ACTIVATIONS[epilogue](exact_linear(input, weight, bias)) + residual.cpu()
-    assert error(target.linear(input, weight, bias, epilogue=epilogue, residual=residual), expected) < target.tolerance
+    assert (
+        error(target.linear(input, weight, bias, epilogue=epilogue, residual=residual), expected)
+        < target.tolerance
+    )
 
 
 def test_a_row_of_zeros_gives_the_bias(target):
@@ -79,7 +82,9 @@ def test_sums_are_wider_than_f16(target):
 
 
 def int8_rows(codes, scale=1.0):
-    return nb.QuantizedTensor(codes.to(torch.int8), torch.full((len(codes), 1), scale), "int8_row", codes.shape)
+    return nb.QuantizedTensor(
+        codes.to(torch.int8), torch.full((len(codes), 1), scale), "int8_row", codes.shape
+    )
 
 
 @pytest.mark.parametrize(("code", "expected"), [(127, 516128), (-128, 524288)])
@@ -130,7 +135,9 @@ def test_any_view_of_the_input(target, view):
 
 
 @settings(max_examples=50, deadline=None, derandomize=True, database=None)
-@given(st.lists(st.integers(0, 4), max_size=3), st.integers(1, 70), st.integers(1, 200), st.sampled_from(PAIRS))
+@given(
+    st.lists(st.integers(0, 4), max_size=3), st.integers(1, 70), st.integers(1, 200), st.sampled_from(PAIRS)
+)
 def test_random_shapes(leading, n, k, pair):
     input, weight = torch.randn(*leading, k), nb.quantize(torch.randn(n, k), pair[1])
     operand = nb.quantize(input, pair[0]) if pair[0] else input
@@ -139,15 +146,28 @@ def test_random_shapes(leading, n, k, pair):
 
 @pytest.mark.parametrize("shape", [(), (1,), (1, 24), (5, 1), (5, 24), (2, 5, 24)])
 def test_bias_broadcasts(native, shape):
-    input, bias, weight = native.normal(2, 5, 32), native.normal(*shape), native.weight(torch.randn(24, 32), "int8_row")
+    input, bias, weight = (
+        native.normal(2, 5, 32),
+        native.normal(*shape),
+        native.weight(torch.randn(24, 32), "int8_row"),
+    )
     assert error(nb.linear(input, weight, bias), exact_linear(input, weight, bias)) < native.tolerance
 
 
 @pytest.mark.parametrize("place", ["own", "columns of a buffer", "transposed", "input", "residual"])
 def test_out(target, place):
-    input, residual, weight = target.normal(20, 32), target.normal(20, 32), target.weight(torch.randn(32, 32), "int8_row")
+    input, residual, weight = (
+        target.normal(20, 32),
+        target.normal(20, 32),
+        target.weight(torch.randn(32, 32), "int8_row"),
+    )
     expected, buffer = exact_linear(input, weight) + residual.cpu(), target.put(torch.zeros(20, 64))
-    places = {"columns of a buffer": buffer[:, 32:], "transposed": target.normal(32, 20).T, "input": input, "residual": residual}
+    places = {
+        "columns of a buffer": buffer[:, 32:],
+        "transposed": target.normal(32, 20).T,
+        "input": input,
+        "residual": residual,
+    }
     out = places.get(place, target.normal(20, 32))
     version = out._version
     assert target.linear(input, weight, residual=residual, out=out) is out

@@ -31,7 +31,9 @@ def count(calls):
 
 
 def mlp(width=64):
-    return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
+    return nn.Sequential(
+        nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)
+    )
 
 
 def reasons(report):
@@ -118,7 +120,9 @@ def test_left_padding(native, cache):
 
         if cache is None:
             return model(**inputs, attention_mask=real, use_cache=False).logits[real.bool()]
-        past = transformers.StaticCache(model.config, 32) if cache == "static" else transformers.DynamicCache()
+        past = (
+            transformers.StaticCache(model.config, 32) if cache == "static" else transformers.DynamicCache()
+        )
         first = model(inputs["input_ids"][:, :-1], attention_mask=real[:, :-1], past_key_values=past).logits
         last = model(inputs["input_ids"][:, -1:], attention_mask=real, past_key_values=past).logits
         return torch.cat([first, last], 1)[real.bool()]
@@ -130,7 +134,12 @@ def test_left_padding(native, cache):
 
 def test_generate():
     model, inputs = tiny.llama()
-    options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    options = {
+        "max_new_tokens": 4,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
     expected = model.generate(**inputs, **options).logits[0]
     nb.optimize(model)
     with nb.trace() as calls:
@@ -225,7 +234,10 @@ def test_shared_layers_weights_and_hooks():
 
 
 def snapshot(model):
-    return [(type(module), set(vars(module)), list(map(id, module.parameters(False)))) for module in model.modules()]
+    return [
+        (type(module), set(vars(module)), list(map(id, module.parameters(False))))
+        for module in model.modules()
+    ]
 
 
 def test_dry_run_and_failure_change_nothing():
@@ -238,7 +250,10 @@ def test_dry_run_and_failure_change_nothing():
         if isinstance(module, nb.QuantizedLinear):
             raise MemoryError
 
-    with model.model.layers[1].mlp.down_proj.register_forward_pre_hook(fail_once_converted), pytest.raises(MemoryError):
+    with (
+        model.model.layers[1].mlp.down_proj.register_forward_pre_hook(fail_once_converted),
+        pytest.raises(MemoryError),
+    ):
         nb.optimize(model, example_inputs=inputs)
     assert snapshot(model) == before
     assert model.config._attn_implementation == "sdpa"
@@ -270,7 +285,9 @@ def test_max_error_leaves_the_worst_layers():
 
 
 def test_max_error_can_leave_attention():
-    report = nb.optimize(Mixer(), attention="fp8", example_inputs={"heads": torch.randn(1, 2, 40, 32)}, max_error=1e-4)
+    report = nb.optimize(
+        Mixer(), attention="fp8", example_inputs={"heads": torch.randn(1, 2, 40, 32)}, max_error=1e-4
+    )
     assert (report.converted, report.output_error) == ((), 0)
 
 

@@ -19,7 +19,9 @@ def block(target, width=128):
     weight = target.weight(torch.randn(width, width) / 8, "fp8_row")
 
     def run(input):
-        heads = nb.linear(nb.quantize(input, "fp8_row"), weight, out_dtype=input.dtype).unflatten(-1, (-1, 64))
+        heads = nb.linear(nb.quantize(input, "fp8_row"), weight, out_dtype=input.dtype).unflatten(
+            -1, (-1, 64)
+        )
         out, lse = nb.attention(*[heads.transpose(1, 2)] * 3, is_causal=True, return_lse=True)
         out = nb.merge_attention([out, out], [lse, lse])[0].transpose(1, 2).flatten(2)
         return nb.linear(out, weight, input_format="fp8_row", epilogue="gelu", residual=input)
@@ -39,7 +41,9 @@ def test_trace(native):
     run(input)
     assert [call.op for call in inner] == OPS
     assert outer == inner * 2
-    assert all(call.backend == native.backend and call.kernel and call.config and call.source for call in inner)
+    assert all(
+        call.backend == native.backend and call.kernel and call.config and call.source for call in inner
+    )
 
 
 def test_one_graph_serves_every_size(native):
@@ -56,7 +60,9 @@ def test_one_graph_serves_every_size(native):
 
 def test_compiled_backward_raises_only_when_it_runs(native):
     weight = native.weight(torch.randn(32, 32), "int8_row")
-    out = torch.compile(lambda x: nb.linear(x, weight), backend="aot_eager")(native.normal(3, 32).requires_grad_())
+    out = torch.compile(lambda x: nb.linear(x, weight), backend="aot_eager")(
+        native.normal(3, 32).requires_grad_()
+    )
     with pytest.raises(RuntimeError, match="inference"):
         out.sum().backward()
 
@@ -68,7 +74,9 @@ def test_meta_tensors_have_the_real_shapes(format):
 
 
 def test_two_threads_on_their_own_streams(native):
-    jobs = [(block(native, width), native.normal(1, tokens, width)) for width, tokens in ((128, 7), (192, 70))]
+    jobs = [
+        (block(native, width), native.normal(1, tokens, width)) for width, tokens in ((128, 7), (192, 70))
+    ]
     expected = [run(input).cpu() for run, input in jobs]
 
     def repeat(job):

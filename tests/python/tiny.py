@@ -6,7 +6,9 @@ import torch
 def _language(architecture, **config):
     import transformers
 
-    config = transformers.AutoConfig.for_model(architecture, vocab_size=96, bos_token_id=1, eos_token_id=2, **config)
+    config = transformers.AutoConfig.for_model(
+        architecture, vocab_size=96, bos_token_id=1, eos_token_id=2, **config
+    )
     model = transformers.AutoModelForCausalLM.from_config(config)
     return model.eval(), {"input_ids": torch.randint(3, 96, (2, 24))}
 
@@ -30,7 +32,9 @@ def qwen3():
 
 
 def gemma2():
-    return _language("gemma2", **_DECODER, attn_logit_softcapping=0.02, sliding_window=8, attn_implementation="eager")
+    return _language(
+        "gemma2", **_DECODER, attn_logit_softcapping=0.02, sliding_window=8, attn_implementation="eager"
+    )
 
 
 def gpt_oss():
@@ -46,7 +50,10 @@ def t5():
 
     config = transformers.T5Config(vocab_size=96, d_model=128, d_ff=256, num_layers=1, num_heads=2)
     tokens = torch.randint(3, 96, (2, 24))
-    return transformers.T5ForConditionalGeneration(config).eval(), {"input_ids": tokens, "decoder_input_ids": tokens[:, :9]}
+    return transformers.T5ForConditionalGeneration(config).eval(), {
+        "input_ids": tokens,
+        "decoder_input_ids": tokens[:, :9],
+    }
 
 
 def vit():
@@ -128,7 +135,9 @@ def flux_pipeline():
     import diffusers
 
     absent = dict.fromkeys(("vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"))
-    pipeline = diffusers.FluxPipeline(diffusers.FlowMatchEulerDiscreteScheduler(), transformer=flux()[0], **absent)
+    pipeline = diffusers.FluxPipeline(
+        diffusers.FlowMatchEulerDiscreteScheduler(), transformer=flux()[0], **absent
+    )
     pipeline.set_progress_bar_config(disable=True)
     return pipeline, {
         "prompt_embeds": torch.randn(1, 20, 32),

@@ -93,4 +93,6 @@ class AttentionScope(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is SDPA and (out := attend_with(self.settings, *args, **kwargs)) is not None:
             return out
+        if func is Tensor.unflatten:
+            return torch.unflatten(*args, **kwargs)  # Dynamo cannot follow the method's super()
         return func(*args, **kwargs)
