@@ -246,7 +246,7 @@ class AttentionPlan final : public Plan<Attention> {
     }
 
     // Shorter runs where there would be too few to share out, but not so short that conversion dominates.
-    const int64_t wanted = std::min(ceil_div<int64_t>(4 * threads, heads), ceil_div(rows, 2 * steps_.lanes));
+    const int64_t wanted = std::min(ceil_div(tasks_for(threads), heads), ceil_div(rows, 2 * steps_.lanes));
     const int64_t length = round_up(ceil_div(rows, std::max(wanted, ceil_div(rows, kRunRows))), steps_.lanes);
     const int64_t runs = ceil_div(rows, length);
     const int64_t bytes = scratch_bytes(args);

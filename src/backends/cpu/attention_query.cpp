@@ -65,10 +65,14 @@ void mask_scores(const AttentionArgs& args, const RowRoutines& routines, const Q
   std::array<float, kKeyBlock> addends;
   if (stride == 1) {
     routines.read(mask.dtype, from, count, addends.data());
+    // The rows of a run are too many streams for the hardware to follow.
+    const int bytes = kKeyBlock * size_of(mask.dtype);
+    for (int byte = bytes; byte < 2 * bytes; byte += 64) __builtin_prefetch(from + byte, 0, 2);
   } else {
     const int64_t start = (from - mask.data()) / size_of(mask.dtype);
     for (int key = 0; key < count; ++key) addends[key] = load(mask, start + key * stride);
   }
+#pragma GCC unroll 8
   for (int key = 0; key < count; ++key) scores[key * pitch] += addends[key];
 }
 

@@ -88,7 +88,7 @@ class Multiplication {
       const int threads = team_size(requested_threads, rows * args_.weight.rows * columns);
       const int64_t down = ceil_div(rows, kPatchRows);
       const int64_t height = ceil_div(rows, down);
-      const int64_t width = patch_panels(ceil_div(4 * threads, down));
+      const int64_t width = patch_panels(ceil_div(tasks_for(threads), down));
       const int64_t across = ceil_div(panels_, width);
       parallel_for(threads, down * across, [&](int64_t index, int thread) {
         const int64_t slot = index / across * height;
@@ -166,11 +166,6 @@ class Multiplication {
       tile.terms = input_.terms(block, patch.first_slot + row);
       routines[rows - 1].run(tile);
       tile.sums += rows * kSumsPitch;
-      // A decoded tile fetches at least half a block, so the first two fetch all of it.
-      if (row == 0) {
-        for (int slot = 0; slot < tile_panels_; ++slot)
-          tile.next[slot] += panel_code_bytes(format_, kBlockDepth / 2);
-      }
       row += rows;
     }
   }

@@ -21,6 +21,9 @@ inline int team_size(int requested, int64_t operations) {
   return operations < (int64_t{1} << 17) ? 1 : team_size(requested);
 }
 
+// How many tasks keep a team busy to the end.
+inline int64_t tasks_for(int threads) { return threads == 1 ? 1 : 4 * threads; }
+
 void run_tasks(int threads, int64_t count, void (*run)(const void*, int64_t, int), const void* closure);
 
 // Calls task(index, thread), which must not throw, for each index below `count`. A thread takes

@@ -106,13 +106,23 @@ void gather_wide(const float* weights, const float* values, int64_t pitch, int c
   multiply({values, 1, pitch}, dim, weights, count, rescale, out);
 }
 
+template <int Keys>
+HWY_INLINE void score_keys(const float* query, int64_t dim, const float* keys, int64_t pitch, float* scores) {
+  Floats sums[Keys];
+  NB_UNROLL for (Floats& sum : sums) sum = splat(0);
+  for (int64_t i = 0; i < dim; i += kLanes) {
+    NB_UNROLL for (int key = 0; key < Keys; ++key) {
+      sums[key] = hn::MulAdd(load(query + i), load(keys + key * pitch + i), sums[key]);
+    }
+  }
+  NB_UNROLL for (int key = 0; key < Keys; ++key) scores[key] = hn::ReduceSum(kF32, sums[key]);
+}
+
 void score_single(const float* query, int64_t dim, const float* keys, int64_t pitch, int count,
                   float* scores) {
-  for (int key = 0; key < count; ++key, keys += pitch) {
-    Floats sum = splat(0);
-    for (int64_t i = 0; i < dim; i += kLanes) sum = hn::MulAdd(load(query + i), load(keys + i), sum);
-    scores[key] = hn::ReduceSum(kF32, sum);
-  }
+  int key = 0;
+  for (; key + 8 <= count; key += 8) score_keys<8>(query, dim, keys + key * pitch, pitch, scores + key);
+  for (; key < count; ++key) score_keys<1>(query, dim, keys + key * pitch, pitch, scores + key);
 }
 
 void soften_single(float* scores, int count, bool round_to_e4m3, float* maximum, float* sum, float* rescale) {

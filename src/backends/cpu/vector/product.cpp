@@ -34,50 +34,49 @@ HWY_INLINE Words broadcast_word(const std::byte* from) {
   return bits_of(splat(word));
 }
 
-// Reads `Lines` lines of each panel per turn of its inner loop.
-template <class Arithmetic, class Decoder, int Rows, int Panels, int Lines>
+template <class Arithmetic, class Decoder, int Rows, int Panels>
 void multiply(const Tile& tile) {
+  using Sum = typename Arithmetic::Sum;
   constexpr int kOperands = Decoder::kColumns / Arithmetic::kDepth;
   constexpr int kInputPitch = kBlockDepth * 4 / Arithmetic::kDepth;
-  constexpr int kFetches = Lines == 1 ? 1 : HWY_MAX(1, Arithmetic::kDepth / 2);
+  constexpr int kFetchStep = HWY_MIN(kLine, kPanelRows * Decoder::kColumns);  // keeps pace with 8-bit codes
   const Decoder decoder(*tile.table);
   const std::byte* input = tile.input;
   const SpanTerms* terms = tile.terms;
-  int64_t read = 0;
-  int64_t fetched = 0;
+  auto weights = tile.weights;
+  auto next = tile.next;
 
   for (int first = 0; first < tile.depth; first += tile.span, ++terms) {
-    Words sums[Rows][Panels * kVectors];
+    Sum sums[Rows][Panels * kVectors];
     NB_UNROLL for (int row = 0; row < Rows; ++row) {
       const Words start = hn::Set(kI32, Arithmetic::kOffset == 0 ? 0 : terms[row * kMaxSpans].start);
-      NB_UNROLL for (Words& sum : sums[row]) sum = start;
+      NB_UNROLL for (Sum& sum : sums[row]) sum = as<Sum>(start);
     }
 
-    const int64_t end = read + HWY_MIN(tile.span, tile.depth - first) / Decoder::kColumns * kLine;
-    do {
+    const int64_t lines =
+        HWY_MIN(tile.span, tile.depth - first) / kPanelStep * (kPanelStep / Decoder::kColumns);
+#pragma GCC unroll 2
+    for (int64_t line = 0; line < lines; ++line) {
       NB_UNROLL for (int panel = 0; panel < Panels; ++panel) {
-        NB_UNROLL for (int i = 0; i < kFetches; ++i)
-            __builtin_prefetch(tile.next[panel] + fetched + i * kLine, 0, 2);
-      }
-      fetched += kFetches * kLine;
-      NB_UNROLL for (int line = 0; line < Lines; ++line, read += kLine, input += 4 * kOperands) {
-        NB_UNROLL for (int panel = 0; panel < Panels; ++panel) {
-          NB_UNROLL for (int operand = 0; operand < kOperands; ++operand) {
-            Words weights[kVectors];
+        __builtin_prefetch(next[panel], 0, 2);
+        NB_UNROLL for (int operand = 0; operand < kOperands; ++operand) {
+          Words columns[kVectors];
+          NB_UNROLL for (int v = 0; v < kVectors; ++v) {
+            columns[v] = decoder.operand(load_words(weights[panel] + v * 4 * kLanes), operand);
+          }
+          NB_UNROLL for (int row = 0; row < Rows; ++row) {
+            const Words inputs = broadcast_word(input + row * kInputPitch + 4 * operand);
             NB_UNROLL for (int v = 0; v < kVectors; ++v) {
-              weights[v] = decoder.operand(load_words(tile.weights[panel] + read + v * 4 * kLanes), operand);
-            }
-            NB_UNROLL for (int row = 0; row < Rows; ++row) {
-              const Words inputs = broadcast_word(input + row * kInputPitch + 4 * operand);
-              NB_UNROLL for (int v = 0; v < kVectors; ++v) {
-                Words& sum = sums[row][panel * kVectors + v];
-                sum = Arithmetic::add(sum, weights[v], inputs);
-              }
+              Sum& sum = sums[row][panel * kVectors + v];
+              sum = Arithmetic::add(sum, columns[v], inputs);
             }
           }
         }
+        weights[panel] += kLine;
+        next[panel] += kFetchStep;
       }
-    } while (read < end);
+      input += 4 * kOperands;
+    }
 
     const int group = (first >> tile.group_shift) * kPanelRows;
     float* totals = tile.sums;
@@ -146,16 +145,15 @@ void prepare(const int8_t* codes, int depth, int span, std::byte* to, SpanTerms*
 template <class Arithmetic, class Decoder, int... Direct, int... Many>
 constexpr Product make_product(std::integer_sequence<int, Direct...> /*rows*/,
                                std::integer_sequence<int, Many...> /*rows*/) {
-  Product product{
-      .operand_bytes = 4 / Arithmetic::kDepth,
-      .longest_span = Arithmetic::kLongestSpan,
-      .direct_rows = kDirectRows,
-      .decoded_rows = kDecodedRows,
-      .direct = {TileRoutine{multiply<Arithmetic, Decoder, Direct + 1, direct_panels(Direct + 1), 1>,
-                             direct_panels(Direct + 1)}...},
-      .decoded = {TileRoutine{multiply<Arithmetic, Decoded<Arithmetic>, Many + 1, kDecodedPanels, 4>,
-                              kDecodedPanels}...},
-      .decode = decode<Arithmetic, Decoder>};
+  Product product{.operand_bytes = 4 / Arithmetic::kDepth,
+                  .longest_span = Arithmetic::kLongestSpan,
+                  .direct_rows = kDirectRows,
+                  .decoded_rows = kDecodedRows,
+                  .direct = {TileRoutine{multiply<Arithmetic, Decoder, Direct + 1, direct_panels(Direct + 1)>,
+                                         direct_panels(Direct + 1)}...},
+                  .decoded = {TileRoutine{multiply<Arithmetic, Decoded<Arithmetic>, Many + 1, kDecodedPanels>,
+                                          kDecodedPanels}...},
+                  .decode = decode<Arithmetic, Decoder>};
   if constexpr (Arithmetic::kDepth > 1) product.prepare = prepare<Arithmetic, Decoder>;
   return product;
 }

@@ -52,6 +52,7 @@ HWY_INLINE Floats load_tail(const T* from, int64_t count) {
 template <class T>
 void read_from(const T* from, int64_t count, float* to) {
   int64_t i = 0;
+#pragma GCC unroll 4
   for (; i + kLanes <= count; i += kLanes) store(load_as_floats(from + i), to + i);
   if (i < count) hn::StoreN(load_tail(from + i, count - i), kF32, to + i, count - i);
 }
