@@ -6,6 +6,7 @@ root=$PWD
 build=$root/build/dev
 jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 export CMAKE_BUILD_PARALLEL_LEVEL=$jobs
+unset PYTHONDONTWRITEBYTECODE # packages are compiled at their first import, not when installed
 
 step() { printf '\n== %s (at %d s)\n' "$1" "$SECONDS" >&2; }
 
