@@ -135,14 +135,15 @@ std::vector<int64_t> crossings(const Grid& grid, int64_t queries) {
 
 std::vector<Expectation> expect_attended(const reference::Attended& attended, std::span<const int64_t> rows,
                                          const Array& out, const Array* lse, Tolerance tolerance) {
-  constexpr int64_t kTellingWidth = 32;  // fewer values say little of a row's size
+  constexpr int64_t kTellingWidth = 32;   // fewer values say little of a row's size
+  constexpr double kLeastHalf = 0x1p-14;  // a sink can leave outputs below f16's normal numbers
   const int64_t width = out.columns();
   const auto root_mean_square = [](std::span<const double> values) {
     double sum = 0;
     for (const double value : values) sum += value * value;
     return std::sqrt(sum / std::max<size_t>(values.size(), 1));
   };
-  const double least = width < kTellingWidth ? root_mean_square(attended.out) : 0;
+  const double least = std::max(width < kTellingWidth ? root_mean_square(attended.out) : 0, kLeastHalf);
   tolerance.draws = std::ssize(rows);
   std::vector<Expectation> expectations{{&out, tolerance}};
   if (lse != nullptr) expectations.push_back({lse, tolerance});
