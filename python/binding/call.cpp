@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -107,8 +108,8 @@ void Call::report() const {
   // A call with nothing to write runs no kernel.
   if (observer == nullptr || info_.kernel == nullptr || info_.kernel == std::string_view("none")) return;
   const Object function(Py_NewRef(observer));
-  own(PyObject_CallFunction(function.get(), "ssssss", operation_, info_.backend, info_.kernel, info_.config,
-                            info_.source, info_.problem));
+  own(PyObject_CallFunction(function.get(), "ssssssi", operation_, info_.backend, info_.kernel, info_.config,
+                            info_.source, info_.problem, std::max(device_.device_id, 0)));
 }
 
 }  // namespace nb::python

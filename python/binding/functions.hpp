@@ -14,6 +14,7 @@ Object repack(Arguments& arguments);
 Object dequantize(Arguments& arguments);
 Object quantize(Arguments& arguments);
 Object linear(Arguments& arguments);
+Object plain_linear(Arguments& arguments);
 Object check_linear(Arguments& arguments);
 
 Object attention(Arguments& arguments);
@@ -21,5 +22,7 @@ Object merge(Arguments& arguments);
 
 Object upload(Arguments& arguments);
 Object download(Arguments& arguments);
+
+Object run_tool(Arguments& arguments);
 
 }  // namespace nb::python

@@ -80,28 +80,11 @@ Object describe_tensor(DLDataType type, const int64_t* shape) {
                            static_cast<long long>(shape[1])));
 }
 
-// A contiguous matrix that is described and never read.
-class Phantom {
- public:
-  Phantom(DLDevice device, DLDataType dtype, int64_t rows, int64_t columns)
-      : shape_{rows, columns},
-        strides_{columns, 1},
-        tensor_{reinterpret_cast<void*>(kAddress), device, 2, dtype, shape_.data(), strides_.data(), 0} {}
-  Phantom(const Phantom&) = delete;
-  Phantom& operator=(const Phantom&) = delete;
-
-  const DLTensor* at(int slot) {
-    tensor_.byte_offset = slot * kAddress;
-    return &tensor_;
-  }
-
- private:
-  static constexpr uint64_t kAddress = uint64_t{1} << 40;
-
-  std::array<int64_t, 2> shape_;
-  std::array<int64_t, 2> strides_;
-  DLTensor tensor_;
-};
+// A contiguous tensor that is described and never read.
+DLTensor phantom(DLDevice device, DLDataType dtype, std::span<int64_t> shape) {
+  return {
+      .device = device, .ndim = static_cast<int32_t>(shape.size()), .dtype = dtype, .shape = shape.data()};
+}
 
 }  // namespace
 
@@ -191,6 +174,40 @@ Object linear(Arguments& arguments) {
   return boolean(true);
 }
 
+Object plain_linear(Arguments& arguments) {
+  static PyObject* const new_empty = PyUnicode_InternFromString("new_empty");
+  PyObject* const input_object = arguments.object();
+  Matrix weight("weight", arguments);
+  const Tensor bias("bias", arguments.object(), Form::any);
+  const DLTensor* const row = bias.get();
+  const int64_t width = weight.get()->rows;
+  if (row != nullptr && (row->ndim != 1 || row->shape[0] != width || row->strides[0] != 1)) return none();
+
+  const Tensor input("input", input_object, Form::rows);
+  auto left = sized<nb_matrix>();
+  left.data = &input.required();
+  const std::span<const int64_t> sizes = input.given_shape();
+  const Object shape = own(PyTuple_New(std::ssize(sizes)));
+  for (Py_ssize_t axis = 0; axis < std::ssize(sizes); ++axis) {
+    const int64_t size = axis + 1 == std::ssize(sizes) ? width : sizes[axis];
+    PyTuple_SetItem(shape.get(), axis, own(PyLong_FromLongLong(size)).release());
+  }
+  Object result = own(PyObject_CallMethodObjArgs(input_object, new_empty, shape.get(), nullptr));
+  const Tensor out("out", result.get(), Form::output_rows);
+
+  weight.take_bits();
+  auto args = sized<nb_linear_args>();
+  args.input = &left;
+  args.weight = weight.get();
+  args.out = out.get();
+  args.bias = row;
+  args.input_format = arguments.text("input_format");
+  args.epilogue = arguments.text("epilogue");
+  args.accumulate = arguments.text("accumulate");
+  Call("linear", arguments.text("backend"), left.data->device).run(nb_linear_workspace, nb_linear, args);
+  return result;
+}
+
 Object check_linear(Arguments& arguments) {
   const Tensor example("input", arguments.object(), Form::any);
   const DLDevice device = example.required().device;
@@ -203,24 +220,22 @@ Object check_linear(Arguments& arguments) {
   args.accumulate = arguments.text("accumulate");
   const nb_context context = make_context(arguments.text("backend"), device);
 
-  const nb_storage stored = storage_of(weight, nullptr);
-  Phantom input(device, dtype, rows, weight.columns);
-  Phantom codes(device, stored.data_type, stored.data_shape[0], stored.data_shape[1]);
-  Phantom scales(device, stored.scales_type, stored.scales_shape[0], stored.scales_shape[1]);
-  Phantom out(device, dtype, rows, weight.rows);
-  Phantom bias_row(device, dtype, 1, weight.rows);
-  DLTensor bias = *bias_row.at(0);
-  bias.ndim = 1;
-  ++bias.shape;
-  ++bias.strides;
+  nb_storage stored = storage_of(weight, nullptr);
+  std::array input_shape{rows, weight.columns};
+  std::array out_shape{rows, weight.rows};
+  const DLTensor input = phantom(device, dtype, input_shape);
+  const DLTensor codes = phantom(device, stored.data_type, stored.data_shape);
+  const DLTensor scales = phantom(device, stored.scales_type, stored.scales_shape);
+  const DLTensor out = phantom(device, dtype, out_shape);
+  const DLTensor bias = phantom(device, dtype, {&weight.rows, 1});
 
   auto left = sized<nb_matrix>();
-  left.data = input.at(1);
-  weight.data = codes.at(2);
-  weight.scales = scales.at(3);
+  left.data = &input;
+  weight.data = &codes;
+  weight.scales = &scales;
   args.input = &left;
   args.weight = &weight;
-  args.out = out.at(4);
+  args.out = &out;
   args.bias = has_bias ? &bias : nullptr;
   size_t bytes = 0;
   check(nb_linear_workspace(&args, &context, &bytes));

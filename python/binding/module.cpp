@@ -39,6 +39,8 @@ PyMethodDef functions[] = {
     entry<dequantize>("dequantize"),
     entry<quantize>("quantize"),
     entry<linear>("linear"),
+    entry<plain_linear>("plain_linear"),
+    entry<run_tool>("run_tool"),
     entry<check_linear>("check_linear"),
     entry<attention>("attention"),
     entry<merge>("merge"),

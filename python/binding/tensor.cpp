@@ -43,7 +43,9 @@ int64_t element_count(const DLTensor& tensor) {
 
 Tensor::Tensor(const char* name, PyObject* object, Form form) : name_(name), present_(object != Py_None) {
   if (!present_) return;
-  fits_ = adopt(borrow(object), form);
+  const DLTensor given = borrow(object);
+  given_shape_ = {given.shape, static_cast<size_t>(given.ndim)};
+  fits_ = adopt(given, form);
   if (fits_ || form == Form::output_rows) return;
   copy_ = own(PyObject_CallFunctionObjArgs(framework().dense_copy, object, nullptr));
   fits_ = adopt(borrow(copy_.get()), form);

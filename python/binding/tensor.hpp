@@ -30,6 +30,9 @@ class Tensor {
   const DLTensor& required() const;
   bool fits() const { return fits_; }
 
+  // Valid until Python code changes the tensor.
+  std::span<const int64_t> given_shape() const { return given_shape_; }
+
   // Takes integers of the same width as `dtype`'s bits: modules keep their weights that way.
   void reinterpret(DLDataType dtype);
 
@@ -50,6 +53,7 @@ class Tensor {
   const char* name_;
   bool present_ = false;
   bool fits_ = true;
+  std::span<const int64_t> given_shape_;
   Object copy_;
   DLTensor view_{};
   std::array<int64_t, kMaxRank> shape_{};

@@ -9,6 +9,7 @@ from narrowbit.models.optimize import optimize
 from narrowbit.models.report import Report
 from narrowbit.quantized import QuantizedTensor, pack, quantize
 from narrowbit.tracing import Call, trace
+from narrowbit.tuning import explain, tune
 
 __version__ = _C.version()
 
@@ -19,6 +20,7 @@ __all__ = [
     "Report",
     "UnsupportedError",
     "attention",
+    "explain",
     "linear",
     "merge_attention",
     "optimize",
@@ -26,4 +28,5 @@ __all__ = [
     "quantize",
     "recipe",
     "trace",
+    "tune",
 ]

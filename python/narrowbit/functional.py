@@ -77,6 +77,15 @@ def linear(
     ):
         weight = weight.unpack()
 
+    plain = residual is None and out is None and out_dtype is None and type(input) is Tensor
+    if plain and ops.is_direct(input, bias) and not _any_autocast():
+        product = _C.plain_linear(
+            input, weight.data, weight.scales, weight.layout, weight.format, weight.group_size, rows, columns,
+            bias, input_format, epilogue, accumulate, backend,
+        )  # fmt: skip
+        if product is not None:
+            return product
+
     scales, group_size = None, DEFAULT_GROUP_SIZE
     if isinstance(input, QuantizedTensor):
         _check_quantized_input(input, input_format, columns)

@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from narrowbit import _C
 
@@ -20,13 +21,15 @@ class Call:
     """"cost model", or the tuning table that chose the kernel."""
     problem: str
     """The call's description, as the `narrowbit` program reads it."""
+    device: int
+    """The device's number within its back end."""
 
 
 _open_traces: dict[int, list[Call]] = {}
 _lock = threading.Lock()
 
 
-def _record(*fields: str) -> None:
+def _record(*fields: Any) -> None:
     call = Call(*fields)
     for calls in tuple(_open_traces.values()):
         calls.append(call)
