@@ -1,8 +1,8 @@
 #include "core/host.hpp"
 
-#include <omp.h>
-
 #include <algorithm>
+
+#include "core/threads.hpp"
 
 namespace nb {
 namespace {
@@ -101,13 +101,12 @@ void read_row(const MatrixView& matrix, int64_t row, double* values) {
 }
 
 void dequantize(const MatrixView& matrix, const TensorView& out, int threads) {
-#pragma omp parallel for num_threads(threads > 0 ? threads : omp_get_max_threads()) if (out.elements() > \
-                                                                                            kWorthThreads)
-  for (int64_t row = 0; row < matrix.rows; ++row) {
-    for_each_value(matrix, row, [&](int64_t column, double value) {
-      store(out, row * out.strides[0] + column * out.strides[1], static_cast<float>(value));
-    });
-  }
+  parallel_for(team_size(threads, out.elements() * kElementCost), matrix.rows,
+               [&](int64_t row, int /*thread*/) {
+                 for_each_value(matrix, row, [&](int64_t column, double value) {
+                   store(out, row * out.strides[0] + column * out.strides[1], static_cast<float>(value));
+                 });
+               });
 }
 
 }  // namespace nb

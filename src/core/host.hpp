@@ -7,9 +7,6 @@
 
 namespace nb {
 
-// Loops of fewer steps than this stay on one thread.
-inline constexpr int64_t kWorthThreads = 1 << 16;
-
 // `offset` counts elements from the tensor's start, so it is a sum of indices times strides.
 float load(const TensorView& tensor, int64_t offset);
 

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/host.hpp"
+#include "core/threads.hpp"
 #include "reference/reference.hpp"
 
 namespace nb::reference {
@@ -111,11 +112,12 @@ Attended attention(const AttentionArgs& args, std::span<const int64_t> rows) {
     const int64_t shared = kv_head_of(rows[first]);
     while (end < std::ssize(rows) && kv_head_of(rows[end]) == shared) ++end;
     const KeyHead head(args, shared / kv_heads, shared % kv_heads);
-#pragma omp parallel for schedule(dynamic) if ((end - first) * args.key.sizes[2] * dim > kWorthThreads)
-    for (int64_t index = first; index < end; ++index) {
-      result.lse[index] =
-          head.attend(Row::of(args.query, rows[index]), std::span(result.out).subspan(index * dim, dim));
-    }
+    parallel_for(team_size(0, (end - first) * args.key.sizes[2] * dim), end - first,
+                 [&](int64_t task, int /*thread*/) {
+                   const int64_t index = first + task;
+                   result.lse[index] = head.attend(Row::of(args.query, rows[index]),
+                                                   std::span(result.out).subspan(index * dim, dim));
+                 });
   }
   return result;
 }

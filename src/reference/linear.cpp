@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "core/host.hpp"
+#include "core/threads.hpp"
 #include "reference/reference.hpp"
 
 namespace nb::reference {
@@ -57,22 +58,17 @@ std::vector<double> linear(const LinearArgs& args, std::span<const int64_t> rows
   const int64_t k = args.weight.columns;
   const std::vector<double> input = decode_input(args, rows);
   std::vector<double> out(rows.size() * n);
-#pragma omp parallel if (std::ssize(out) * k > kWorthThreads)
-  {
+  parallel_for(team_size(0, std::ssize(out) * k), n, [&](int64_t column, int /*thread*/) {
     std::vector<double> weight(k);
-#pragma omp for
-    for (int64_t column = 0; column < n; ++column) {
-      read_row(args.weight, column, weight.data());
-      const double bias = args.bias ? load(*args.bias, column) : 0;
-      for (int64_t index = 0; index < std::ssize(rows); ++index) {
-        const double sum =
-            std::transform_reduce(weight.begin(), weight.end(), input.begin() + index * k, 0.0);
-        const double residual =
-            args.residual ? load(*args.residual, rows[index] * args.residual->strides[0] + column) : 0;
-        out[index * n + column] = activate(args.epilogue, sum + bias) + residual;
-      }
+    read_row(args.weight, column, weight.data());
+    const double bias = args.bias ? load(*args.bias, column) : 0;
+    for (int64_t index = 0; index < std::ssize(rows); ++index) {
+      const double sum = std::transform_reduce(weight.begin(), weight.end(), input.begin() + index * k, 0.0);
+      const double residual =
+          args.residual ? load(*args.residual, rows[index] * args.residual->strides[0] + column) : 0;
+      out[index * n + column] = activate(args.epilogue, sum + bias) + residual;
     }
-  }
+  });
   return out;
 }
 

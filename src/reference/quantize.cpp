@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "core/host.hpp"
+#include "core/threads.hpp"
 #include "reference/reference.hpp"
 
 namespace nb::reference {
@@ -59,15 +60,13 @@ void quantize(const QuantizeArgs& args) {
   const MatrixView& out = args.out;
   const int64_t blocks_across = out.scales.sizes[1];
   const int64_t blocks = out.scales.elements();
-  const bool large = out.rows * out.columns > kWorthThreads;
-#pragma omp parallel for if (large)
-  for (int64_t block = 0; block < blocks; ++block) {
+  const int threads = team_size(0, out.rows * out.columns * kElementCost);
+  parallel_for(threads, blocks, [&](int64_t block, int /*thread*/) {
     const Range rows = block_range(block / blocks_across, out.format->block_rows, out.rows);
     const Range columns = block_range(block % blocks_across, out.format->block_columns, out.columns);
     write_scale(args, block, block_amax(args.input, rows, columns));
-  }
-#pragma omp parallel for if (large)
-  for (int64_t row = 0; row < out.rows; ++row) write_codes(args, row);
+  });
+  parallel_for(threads, out.rows, [&](int64_t row, int /*thread*/) { write_codes(args, row); });
 }
 
 }  // namespace nb::reference

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "backends/cpu/threads.hpp"
+#include "core/threads.hpp"
 #include "cpu/support.hpp"
 
 namespace nb::cpu_test {
@@ -34,14 +34,14 @@ TEST(CpuBackend, EachFeatureOfThisDeviceAddsAKernel) {
 }
 
 TEST(CpuThreads, ATeamFollowsTheRequestUpToTheProcessors) {
-  EXPECT_EQ(cpu::team_size(1), 1);
-  EXPECT_EQ(cpu::team_size(1 << 20), device().processors);
-  EXPECT_EQ(cpu::team_size(1 << 20, /*operations=*/100), 1);
+  EXPECT_EQ(team_size(1), 1);
+  EXPECT_EQ(team_size(1 << 20), device().processors);
+  EXPECT_EQ(team_size(1 << 20, /*operations=*/100), 1);
 }
 
 bool runs_each_task_once() {
   std::vector<std::atomic<int>> runs(1000);
-  cpu::parallel_for(cpu::team_size(2), runs.size(), [&](int64_t index, int /*thread*/) { ++runs[index]; });
+  parallel_for(team_size(2), runs.size(), [&](int64_t index, int /*thread*/) { ++runs[index]; });
   return std::ranges::all_of(runs, [](const std::atomic<int>& count) { return count == 1; });
 }
 

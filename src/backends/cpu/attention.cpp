@@ -12,8 +12,8 @@
 #include "backends/cpu/addresses.hpp"
 #include "backends/cpu/attention_query.hpp"
 #include "backends/cpu/kernels.hpp"
-#include "backends/cpu/threads.hpp"
 #include "core/text.hpp"
+#include "core/threads.hpp"
 
 namespace nb::cpu {
 namespace {

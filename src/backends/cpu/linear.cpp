@@ -12,7 +12,7 @@
 #include "backends/cpu/addresses.hpp"
 #include "backends/cpu/kernels.hpp"
 #include "backends/cpu/linear_input.hpp"
-#include "backends/cpu/threads.hpp"
+#include "core/threads.hpp"
 
 namespace nb::cpu {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "backends/cpu/addresses.hpp"
-#include "backends/cpu/threads.hpp"
+#include "core/threads.hpp"
 
 namespace nb::cpu {
 namespace {

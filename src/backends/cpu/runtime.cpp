@@ -13,9 +13,9 @@
 #include <cstdlib>
 #include <utility>
 
-#include "backends/cpu/threads.hpp"
 #include "core/error.hpp"
 #include "core/kernel.hpp"
+#include "core/threads.hpp"
 
 namespace nb::cpu {
 namespace {

@@ -1,4 +1,4 @@
-#include "backends/cpu/threads.hpp"
+#include "core/threads.hpp"
 
 #include <omp.h>
 #include <pthread.h>
@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <atomic>
 
-namespace nb::cpu {
+namespace nb {
 namespace {
 
 bool forked = false;
@@ -46,4 +46,4 @@ void run_tasks(int threads, int64_t count, void (*run)(const void*, int64_t, int
   }
 }
 
-}  // namespace nb::cpu
+}  // namespace nb

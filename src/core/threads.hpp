@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-namespace nb::cpu {
+namespace nb {
 
 // The processors that this process could run on when it first asked.
 int processor_count();
@@ -36,4 +36,4 @@ void parallel_for(int threads, int64_t count, const Task& task) {
   run_tasks(threads, count, run, &task);
 }
 
-}  // namespace nb::cpu
+}  // namespace nb
