@@ -64,7 +64,7 @@ endfunction()
 function(narrowbit_validate_glslc valid program)
   set(probe ${PROJECT_BINARY_DIR}/CMakeFiles/probe.comp)
   file(WRITE ${probe} "#version 460\n#extension GL_KHR_cooperative_matrix : require\n"
-    "#extension GL_EXT_integer_dot_product : require\nvoid main() {}\n")
+    "#extension GL_EXT_bfloat16 : require\nvoid main() {}\n")
   execute_process(COMMAND ${program} --target-env=vulkan1.3 ${probe} -o ${probe}.spv
     RESULT_VARIABLE failed OUTPUT_QUIET ERROR_QUIET)
   if(failed)

@@ -1,0 +1,67 @@
+// Attention on cooperative matrices: shaders/attention_matrix.comp.
+#include "backends/vulkan/kernels/attention_plan.hpp"
+#include "backends/vulkan/kernels/kernels.hpp"
+#include "backends/vulkan/kernels/spirv.hpp"
+#include "backends/vulkan/runtime/traits.hpp"
+
+namespace nb::vulkan {
+namespace {
+
+struct Shape {
+  int subgroups;
+  int matrices;  // down each subgroup's rows
+  int keys;
+};
+constexpr std::array kShapes{Shape{8, 1, 32}, Shape{4, 1, 32}, Shape{2, 1, 32}};
+
+int64_t shared_bytes(int rows, int keys, int dim, int value_dim) {
+  const int key_pitch = 2 * dim + kQuadBytes;
+  const int tiles = keys * (key_pitch + 2 * value_dim + kQuadBytes) + rows * (4 * keys + kQuadBytes);
+  return std::max(tiles, rows * key_pitch) + 4 * rows;
+}
+
+std::vector<AttentionVariant> variants(const AttentionProblem& problem, const Device& device) {
+  const Traits traits = traits_of(device);
+  std::vector<AttentionVariant> list;
+  if (!traits.matrices.contains(problem.dtype)) return list;
+  const MatrixShape matrix = traits.matrices.at(problem.dtype);
+  if (kPiece % matrix.n != 0 || kPiece % matrix.k != 0 || std::min(matrix.n, matrix.k) < 8) return list;
+  const int dim = padded_dim(problem.dim, kPiece);
+  const int value_dim = padded_dim(problem.value_dim, kPiece);
+
+  for (const auto& [subgroups, matrices, keys] : kShapes) {
+    const int subgroup_rows = matrices * matrix.m;
+    const int rows = subgroups * subgroup_rows;
+    const int threads = subgroups * traits.subgroup_size;
+    // Each lane takes a multiple of eight scores, all from one row.
+    if (traits.subgroup_size % subgroup_rows != 0 || keys * subgroup_rows % (8 * traits.subgroup_size) != 0 ||
+        threads > traits.max_threads || shared_bytes(rows, keys, dim, value_dim) > device.shared_memory) {
+      continue;
+    }
+    const double products = rows * keys * (dim + value_dim) / (traits.software ? 10.0 : 1000.0);
+    const double shared_traffic = (subgroups + 4) * keys * (dim + value_dim) * 2 / 128.0;
+    AttentionVariant variant{
+        .config = {.name = text("{}x{}-g{}", rows, keys, subgroups), .tile = {rows, keys, 1}},
+        .code = problem.dtype == DType::f16 ? spirv::kAttentionMatrixF16 : spirv::kAttentionMatrixBf16,
+        .threads = threads,
+        .dim_step = kPiece,
+        // shaders/matrices.glsl's constants start at 12.
+        .constants = words(0, 0, 0, 0, 0, matrix.m, matrix.n, matrix.k, traits.subgroup_size),
+        .full_subgroups = true};
+    add_splits(list, variant, problem, device, products + shared_traffic);
+  }
+  return list;
+}
+
+Refusal refuses(const AttentionProblem& problem, const Device& device) {
+  if (auto refusal = refuses_attention(problem)) return refusal;
+  if (!variants(problem, device).empty()) return {};
+  return text("needs cooperative matrices of {} that fit its tiles", name(problem.dtype));
+}
+
+}  // namespace
+
+constinit const Kernel<Attention> kAttentionMatrix =
+    kernel_of<AttentionPlan, variants>("attention_matrix", refuses, Attention{});
+
+}  // namespace nb::vulkan

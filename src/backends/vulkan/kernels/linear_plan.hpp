@@ -1,0 +1,62 @@
+// What the linear kernels share: their limits, their variants, and the plan that launches one.
+#pragma once
+
+#include "backends/vulkan/kernels/shader.hpp"
+#include "backends/vulkan/runtime/traits.hpp"
+#include "core/linear.hpp"
+
+namespace nb::vulkan {
+
+struct LinearVariant {
+  Config config;  // its tile is one workgroup's
+  SpirV code;
+  int threads = 0;
+  std::vector<uint32_t> constants;  // those after shaders/linear.glsl's
+  bool full_subgroups = false;
+  bool texture = false;
+  int fill = 0;  // K is split until each processor has this many workgroups
+};
+
+// A variant of the loop in shaders/linear_staging.glsl.
+struct Staging {
+  int m = 0;
+  int n = 0;
+  int k = 0;
+  int element_bytes = 0;
+  int terms = 1;
+
+  // The columns that share their scales, if at most `limit`.
+  int step(const LinearProblem& problem, int limit) const;
+  int64_t shared_bytes(const LinearProblem& problem, int step, int64_t extra_bytes = 0) const;
+};
+
+Refusal refuses_linear(const LinearProblem& problem);
+
+bool has_groups(const LinearProblem& problem);
+bool has_integer_codes(const LinearProblem& problem);
+double weight_bytes(const LinearProblem& problem);
+
+// Adds the variant with each useful split of K. `clocks` is a workgroup's time per round of its loop.
+void add_splits(std::vector<LinearVariant>& list, LinearVariant variant, const LinearProblem& problem,
+                const Device& device, double clocks);
+
+// Adds a twin of each variant that reads the weight as a texture, if it fits in one.
+void add_textures(std::vector<LinearVariant>& list, const LinearProblem& problem, const Traits& traits);
+
+class LinearPlan final : public Plan<Linear> {
+ public:
+  LinearPlan(const LinearProblem& problem, const Device& device, const LinearVariant& variant);
+
+  int64_t workspace_bytes(const LinearArgs& args) const override;
+  void launch(const LinearArgs& args, const Context& context) const override;
+
+ private:
+  int device_;
+  std::array<int, 3> tile_;
+  int64_t splits_;
+  int64_t max_texels_;  // 0 for weights in a buffer
+  const Pipeline& product_;
+  const Pipeline* reduce_ = nullptr;
+};
+
+}  // namespace nb::vulkan

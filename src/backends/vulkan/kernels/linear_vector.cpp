@@ -1,0 +1,51 @@
+// Linear for a few rows, with K split among a workgroup's threads: shaders/linear_vector.comp.
+#include "backends/vulkan/kernels/kernels.hpp"
+#include "backends/vulkan/kernels/linear_plan.hpp"
+#include "backends/vulkan/kernels/spirv.hpp"
+
+namespace nb::vulkan {
+namespace {
+
+constexpr int kMaxRows = 16;
+
+struct Shape {
+  int rows;
+  int columns;
+  int threads;
+  int depth;
+};
+constexpr std::array kShapes{Shape{1, 4, 128, 1}, Shape{1, 4, 32, 1}, Shape{4, 4, 64, 1}};
+
+Refusal refuses(const LinearProblem& problem, const Device& /*device*/) {
+  if (problem.m > kMaxRows) return text("takes at most {} rows", kMaxRows);
+  return refuses_linear(problem);
+}
+
+std::vector<LinearVariant> variants(const LinearProblem& problem, const Device& device) {
+  const Traits traits = traits_of(device);
+  const bool dot = traits.integer_dot && has_integer_codes(problem);
+  std::vector<LinearVariant> list;
+  for (const auto& [rows, columns, threads, depth] : kShapes) {
+    const int tile_k = threads * kPiece * depth;
+    const double rounds = ceil_div(problem.k, tile_k);
+    const double instructions =
+        (dot ? 0.8 + 0.6 * rows : 2.5 + 1.3 * rows) * columns * tile_k * rounds + 100.0 * threads;
+    const double groups = ceil_div(problem.m, rows) * ceil_div(problem.n, columns);
+    list.push_back({.config = {text("{}x{}-t{}-d{}", rows, columns, threads, depth),
+                               Cost::of_grid(device, groups, instructions / 100, 800 * rounds) +
+                                   Cost::of_reading(device, weight_bytes(problem) / 2),
+                               {rows, columns, tile_k}},
+                    .code = dot ? spirv::kLinearVectorDot : spirv::kLinearVector,
+                    .threads = threads,
+                    .constants = words(rows, columns, depth)});
+  }
+  add_textures(list, problem, traits);
+  return list;
+}
+
+}  // namespace
+
+constinit const Kernel<Linear> kLinearVector =
+    kernel_of<LinearPlan, variants>("linear_vector", refuses, Linear{});
+
+}  // namespace nb::vulkan

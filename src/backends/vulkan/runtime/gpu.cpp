@@ -1,0 +1,168 @@
+#include "backends/vulkan/runtime/gpu.hpp"
+
+#include <algorithm>
+
+namespace nb::vulkan {
+namespace {
+
+// Drivers reset a device whose submission takes a few seconds. These take a fraction of a second on
+// the slowest devices of each kind.
+double submission_budget(vk::PhysicalDeviceType type) {
+  if (type == vk::PhysicalDeviceType::eDiscreteGpu) return 5e11;
+  return type == vk::PhysicalDeviceType::eCpu ? 5e8 : 2e10;
+}
+
+}  // namespace
+
+Allocation::Allocation(Gpu& gpu, int64_t bytes, Place place) : gpu_(gpu), bytes_(bytes) {
+  if (bytes > gpu.max_allocation) {
+    fail(NB_OUT_OF_MEMORY, "vulkan: a buffer of {} bytes is more than the {} that {} allows", bytes,
+         gpu.max_allocation, gpu.description.name);
+  }
+  using Usage = vk::BufferUsageFlagBits;
+  const vk::BufferCreateInfo buffer{.size = static_cast<vk::DeviceSize>(std::max<int64_t>(bytes, 1)),
+                                    .usage = Usage::eShaderDeviceAddress | Usage::eStorageBuffer |
+                                             Usage::eUniformTexelBuffer | Usage::eTransferSrc |
+                                             Usage::eTransferDst};
+  VmaAllocationCreateInfo memory{.usage = VMA_MEMORY_USAGE_AUTO};
+  if (place == Place::host) {
+    memory.usage = VMA_MEMORY_USAGE_AUTO_PREFER_HOST;
+    memory.flags = VMA_ALLOCATION_CREATE_HOST_ACCESS_RANDOM_BIT | VMA_ALLOCATION_CREATE_MAPPED_BIT;
+  } else {
+    memory.requiredFlags = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;  // rather fail than crawl over the bus
+  }
+  VkBuffer handle = nullptr;
+  check(vmaCreateBufferWithAlignment(gpu.allocator.get(), buffer, &memory, Workspace::kAlignment, &handle,
+                                     &memory_, nullptr),
+        text("allocating {} bytes", bytes).c_str());
+  buffer_ = handle;
+  address_ = gpu.device.getBufferAddress({.buffer = buffer_}, gpu.functions);
+}
+
+Allocation::Allocation(Gpu& gpu, vk::Buffer borrowed, int64_t bytes)
+    : gpu_(gpu),
+      bytes_(bytes),
+      buffer_(borrowed),
+      address_(gpu.device.getBufferAddress({.buffer = borrowed}, gpu.functions)) {
+  if (address_ % 16 != 0) {
+    fail(NB_INVALID_VALUE, "vulkan: the buffer's address is {:#x}, expected a multiple of 16", address_);
+  }
+}
+
+Allocation::~Allocation() {
+  views_.clear();
+  if (memory_ != nullptr) vmaDestroyBuffer(gpu_.allocator.get(), buffer_, memory_);
+}
+
+vk::DescriptorSet Allocation::texels(int64_t offset, int64_t bytes, int texel_bytes) {
+  const std::scoped_lock lock(views_mutex_);
+  TexelView& entry = views_[{offset, bytes, texel_bytes}];
+  if (entry.set) return entry.set;
+
+  constexpr auto kType = vk::DescriptorType::eUniformTexelBuffer;
+  entry.view = gpu_.device.createBufferViewUnique(
+      {.buffer = buffer_,
+       .format = texel_bytes == 16 ? vk::Format::eR32G32B32A32Uint : vk::Format::eR32G32Uint,
+       .offset = static_cast<vk::DeviceSize>(offset),
+       .range = static_cast<vk::DeviceSize>(bytes)},
+      nullptr, gpu_.functions);
+  const vk::DescriptorPoolSize size{kType, 1};
+  entry.pool = gpu_.device.createDescriptorPoolUnique({.maxSets = 1, .poolSizeCount = 1, .pPoolSizes = &size},
+                                                      nullptr, gpu_.functions);
+  entry.set = gpu_.device.allocateDescriptorSets(
+      {.descriptorPool = *entry.pool, .descriptorSetCount = 1, .pSetLayouts = &*gpu_.texel_layout},
+      gpu_.functions)[0];
+  const vk::WriteDescriptorSet write{
+      .dstSet = entry.set, .descriptorCount = 1, .descriptorType = kType, .pTexelBufferView = &*entry.view};
+  gpu_.device.updateDescriptorSets(write, {}, gpu_.functions);
+  return entry.set;
+}
+
+void Allocation::write(std::span<const std::byte> from) {
+  check(vmaCopyMemoryToAllocation(gpu_.allocator.get(), from.data(), memory_, 0, from.size()), "upload");
+}
+
+void Allocation::read(std::span<std::byte> to) {
+  check(vmaCopyAllocationToMemory(gpu_.allocator.get(), memory_, 0, to.data(), to.size()), "download");
+}
+
+Gpu::Gpu(const Adapter& adapter, const Device& description)
+    : description(description),
+      functions(adapter.functions),
+      device(adapter.adopted_device ? adapter.adopted_device : create_device(adapter)),
+      queue_family(adapter.queue_family) {
+  functions.init(device);
+  queue_ = adapter.adopted_queue ? adapter.adopted_queue : device.getQueue(queue_family, 0, functions);
+
+  vk::PhysicalDeviceVulkan11Properties v11;
+  vk::PhysicalDeviceProperties2 head{.pNext = &v11};
+  adapter.physical.getProperties2(&head, functions);
+  max_groups = head.properties.limits.maxComputeWorkGroupCount[0];
+  max_allocation = std::min<uint64_t>(v11.maxMemoryAllocationSize, description.memory_bytes);
+  submission_operations = submission_budget(head.properties.deviceType);
+  tick_seconds = head.properties.limits.timestampPeriod * 1e-9;
+  timestamp_bits = adapter.physical.getQueueFamilyProperties(functions)[queue_family].timestampValidBits;
+
+  const VmaVulkanFunctions entry_points{.vkGetInstanceProcAddr = functions.vkGetInstanceProcAddr,
+                                        .vkGetDeviceProcAddr = functions.vkGetDeviceProcAddr};
+  const VmaAllocatorCreateInfo allocator_info{.flags = VMA_ALLOCATOR_CREATE_BUFFER_DEVICE_ADDRESS_BIT,
+                                              .physicalDevice = adapter.physical,
+                                              .device = device,
+                                              .pVulkanFunctions = &entry_points,
+                                              .instance = adapter.instance,
+                                              .vulkanApiVersion = vk::ApiVersion12};
+  VmaAllocator created = nullptr;
+  check(vmaCreateAllocator(&allocator_info, &created), "creating the allocator");
+  allocator.reset(created);
+
+  const vk::DescriptorSetLayoutBinding binding{.descriptorType = vk::DescriptorType::eUniformTexelBuffer,
+                                               .descriptorCount = 1,
+                                               .stageFlags = vk::ShaderStageFlagBits::eCompute};
+  texel_layout =
+      device.createDescriptorSetLayoutUnique({.bindingCount = 1, .pBindings = &binding}, nullptr, functions);
+  const vk::PushConstantRange range{vk::ShaderStageFlagBits::eCompute, 0, kPushConstantBytes};
+  layout = device.createPipelineLayoutUnique({.setLayoutCount = 1,
+                                              .pSetLayouts = &*texel_layout,
+                                              .pushConstantRangeCount = 1,
+                                              .pPushConstantRanges = &range},
+                                             nullptr, functions);
+  cache_ = device.createPipelineCacheUnique({}, nullptr, functions);
+  placeholder_ = std::make_unique<Allocation>(*this, 16, Allocation::Place::device);
+  no_texels = placeholder_->texels(0, 16, 16);
+}
+
+const Pipeline& Gpu::compile(const Program& program) {
+  std::unique_lock lock(pipelines_mutex_);
+  Pipeline& pipeline = pipelines_[{program.code.data(), program.constants}];
+  lock.unlock();
+  std::call_once(pipeline.compiled, [&] {
+    const auto module = device.createShaderModuleUnique(
+        {.codeSize = program.code.size_bytes(), .pCode = program.code.data()}, nullptr, functions);
+    std::vector<vk::SpecializationMapEntry> entries;
+    entries.reserve(program.constants.size());
+    for (uint32_t id = 0; id < program.constants.size(); ++id) entries.push_back({id, 4 * id, 4});
+    const vk::SpecializationInfo constants{static_cast<uint32_t>(entries.size()), entries.data(),
+                                           4 * entries.size(), program.constants.data()};
+    vk::PipelineShaderStageCreateInfo stage{.stage = vk::ShaderStageFlagBits::eCompute,
+                                            .module = *module,
+                                            .pName = "main",
+                                            .pSpecializationInfo = &constants};
+    if (program.full_subgroups) stage.flags = vk::PipelineShaderStageCreateFlagBits::eRequireFullSubgroups;
+    pipeline.handle =
+        device.createComputePipelineUnique(*cache_, {.stage = stage, .layout = *layout}, nullptr, functions)
+            .value;
+  });
+  return pipeline;
+}
+
+void Gpu::submit(vk::CommandBuffer commands, vk::Fence done) {
+  const std::scoped_lock lock(queue_mutex_);
+  queue_.submit(vk::SubmitInfo{.commandBufferCount = 1, .pCommandBuffers = &commands}, done, functions);
+}
+
+void Gpu::wait_idle() {
+  const std::scoped_lock lock(queue_mutex_);
+  functions.vkQueueWaitIdle(queue_);  // a lost device is idle too
+}
+
+}  // namespace nb::vulkan

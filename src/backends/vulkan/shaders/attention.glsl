@@ -1,0 +1,165 @@
+// What both attention shaders share: the call, a workgroup's share of it, the scores' masks, and the
+// end of the online softmax.
+//
+// A workgroup takes TILE_ROWS rows of one KV head, and one split of the keys that they see. A row is
+// a query of one of the heads that share that KV head, so that even one query can fill a tile.
+#include "heads.glsl"
+
+layout(local_size_x_id = 0) in;
+layout(constant_id = 1) const uint ELEMENT = F32;
+layout(constant_id = 2) const uint ACCESS = 0;
+layout(constant_id = 3) const uint PADDED_DIM = 32;
+layout(constant_id = 4) const uint PADDED_VALUE_DIM = 32;
+layout(constant_id = 5) const uint TILE_ROWS = 16;
+layout(constant_id = 6) const uint TILE_KEYS = 32;
+const uint THREADS = gl_WorkGroupSize.x;
+
+layout(buffer_reference, buffer_reference_align = 8) readonly buffer Tensors {
+  Heads query, key, value, result, mask;
+  uvec2 mask_key_pitch;
+  Address lse, lengths, sinks;
+  uvec2 result_split_pitch, lse_split_pitch;
+};
+
+layout(push_constant) uniform Parameters {
+  uint first_group, kv_heads, group_heads, queries, keys, dim, value_dim, splits;
+  Tensors tensors;
+  float scale, softcap;
+  int left, right;  // of the window, with causality folded in
+  uint bottom_right, has_mask, mask_element, result_element;
+} call;
+
+struct Work {
+  uint batch, kv_head, split, first_row;
+  uint first_key, end_key;
+  int kv_length, offset;    // query i sits at position i + offset
+  int open_from, open_to;  // keys that every row's window holds
+  Address keys, values;
+  uvec2 key_pitch, value_pitch;
+};
+
+uint row_count() { return call.queries * call.group_heads; }
+
+Work find_work() {
+  Work work;
+  const uint group = call.first_group + gl_WorkGroupID.x, tiles = CEIL_DIV(row_count(), TILE_ROWS);
+  const uint head = group / tiles / call.splits;
+  work.first_row = (tiles - 1 - group % tiles) * TILE_ROWS;  // the longest causal tiles first
+  work.split = group / tiles % call.splits;
+  work.kv_head = head % call.kv_heads;
+  work.batch = head / call.kv_heads;
+  work.kv_length = int(call.keys);
+  if (!is_null(call.tensors.lengths)) work.kv_length = clamp(int(Words(call.tensors.lengths).at[work.batch]), 0, work.kv_length);
+  work.offset = call.bottom_right != 0 ? work.kv_length - int(call.queries) : 0;
+
+  const int first = int(work.first_row / call.group_heads) + work.offset;
+  const int last = int((min(work.first_row + TILE_ROWS, row_count()) - 1) / call.group_heads) + work.offset;
+  work.open_from = last - call.left;
+  work.open_to = min(first + call.right + 1, work.kv_length);
+  const uint begin = clamp(first - call.left, 0, work.kv_length), end = clamp(last + call.right + 1, int(begin), work.kv_length);
+  const uint share = CEIL_DIV(end - begin, TILE_KEYS * call.splits) * TILE_KEYS;
+  work.first_key = begin + work.split * share;
+  work.end_key = min(work.first_key + share, end);
+
+  work.keys = row_of(call.tensors.key, work.batch, work.kv_head, 0);
+  work.values = row_of(call.tensors.value, work.batch, work.kv_head, 0);
+  work.key_pitch = call.tensors.key.token_pitch;
+  work.value_pitch = call.tensors.value.token_pitch;
+  return work;
+}
+
+// Rows past the end repeat the last one, and are not stored.
+struct Row {
+  uint head, query;
+  bool exists;
+};
+
+Row find_row(Work work, uint tile_row) {
+  const uint row = min(work.first_row + tile_row, row_count() - 1);
+  return Row(work.kv_head * call.group_heads + row % call.group_heads, row / call.group_heads,
+             row == work.first_row + tile_row);
+}
+
+Piece load_query(Work work, uint tile_row, uint column) {
+  const Row row = find_row(work, tile_row);
+  return load_piece(ELEMENT, ACCESS, row_of(call.tensors.query, work.batch, row.head, row.query), column, call.dim);
+}
+
+// Keys and values past the end come back as zeros, whatever is stored there.
+Piece load_key(Work work, uint key, uint column) {
+  return load_piece(ELEMENT, ACCESS, advance(work.keys, key, work.key_pitch), column, key < work.end_key ? call.dim : 0);
+}
+
+Piece load_value(Work work, uint key, uint column) {
+  return load_piece(ELEMENT, ACCESS, advance(work.values, key, work.value_pitch), column,
+                    key < work.end_key ? call.value_dim : 0);
+}
+
+// Whether a tile of keys needs more than the scale.
+bool needs_masking(Work work, uint first_key) {
+  return call.has_mask != 0 || call.softcap != 0 || int(first_key) < work.open_from ||
+         int(first_key + TILE_KEYS) > work.open_to;
+}
+
+// The scaled scores of keys `first_key + i * key_step`, capped and masked.
+vec4 masked(Work work, Row row, uint first_key, uint key_step, vec4 scores) {
+  if (call.softcap != 0) {
+    const vec4 decay = exp(-2 * abs(scores) / call.softcap);  // tanh overflows on some devices
+    scores = sign(scores) * call.softcap * (1 - decay) / (1 + decay);
+  }
+  const int position = int(row.query) + work.offset;
+  const Address mask = row_of(call.tensors.mask, work.batch, row.head, row.query);
+  [[unroll]] for (uint i = 0; i < 4; ++i) {
+    const int key = int(first_key + i * key_step);
+    bool visible = key < work.kv_length && key >= position - call.left && key <= position + call.right;
+    if (visible && call.has_mask != 0) {
+      const Address entry = advance(mask, key, call.tensors.mask_key_pitch);
+      if (call.mask_element == BOOLEAN) {
+        visible = load_bits(8, entry, 0) != 0;
+      } else {
+        scores[i] += load_float(call.mask_element, entry, 0);
+      }
+    }
+    if (!visible) scores[i] = MINUS_INFINITY;
+  }
+  return scores;
+}
+
+float largest_of(vec4 values) { return max(max(values.x, values.y), max(values.z, values.w)); }
+float sum_of(vec4 values) { return (values.x + values.y) + (values.z + values.w); }
+
+// What scores are taken relative to: their running maximum, once a key has been seen.
+float reference(float largest) { return is_minus_infinity(largest) ? 0 : largest; }
+
+// Adds the sink, stores the LSE if `leader`, and returns the factor for the row's sums of values.
+float finish_row(Work work, Row row, float largest, float total, bool leader) {
+  float factor = 1;
+  if (!is_null(call.tensors.sinks) && work.split == 0) {
+    const float sink = load_float(F32, call.tensors.sinks, row.head), joint = max(largest, sink);
+    factor = exp(largest - reference(joint));
+    total = total * factor + exp(sink - reference(joint));
+    largest = joint;
+  }
+  if (leader && row.exists && !is_null(call.tensors.lse)) {
+    const Address rows = advance(advance(call.tensors.lse, work.split, call.tensors.lse_split_pitch),
+                                 work.batch * call.kv_heads * call.group_heads + row.head, 4 * call.queries);
+    store_float(F32, rows, row.query, total == 0 ? MINUS_INFINITY : largest + log(total));
+  }
+  return total == 0 ? 0 : factor / total;
+}
+
+Address result_row(Work work, Row row) {
+  return advance(row_of(call.tensors.result, work.batch, row.head, row.query), work.split, call.tensors.result_split_pitch);
+}
+
+void store_results(Address row, uint column, vec4 values) {
+  if (ACCESS != WHOLE || call.result_element == F32) {
+    [[dont_unroll]] for (uint i = 0; i < 4; ++i) {
+      if (column + i < call.value_dim) store_float(call.result_element, row, column + i, values.x);
+      values = values.yzwx;
+    }
+  } else if (column < call.value_dim) {
+    Pairs(row).at[column / 4] = uvec2(encode_float(ELEMENT, values.x) | encode_float(ELEMENT, values.y) << 16,
+                                      encode_float(ELEMENT, values.z) | encode_float(ELEMENT, values.w) << 16);
+  }
+}

@@ -1,0 +1,41 @@
+// Element types and single values. Encoders use integers: Vulkan leaves the rounding of its own open.
+#include "memory.glsl"
+
+// As `Element` in kernels/shader.hpp.
+const uint F32 = 0, F16 = 1, BF16 = 2, E4M3 = 3, E2M1 = 4, INT8 = 5, INT4 = 6, BOOLEAN = 7;
+
+#define BITS(element) \
+  ((element) == F32 ? 32u : (element) <= BF16 ? 16u : (element) == E2M1 || (element) == INT4 ? 4u : 8u)
+
+const uint MAGNITUDE = 0x7fffffffu, INFINITY_BITS = 0x7f800000u, NAN_BITS = 0x7fc00000u;
+const uint MINUS_INFINITY_BITS = 0xff800000u;
+#define MINUS_INFINITY uintBitsToFloat(MINUS_INFINITY_BITS)
+
+bool is_minus_infinity(float value) { return floatBitsToUint(value) == MINUS_INFINITY_BITS; }
+
+// Rounds the bits of an f32 magnitude to a small float's, to nearest even and at most `largest`.
+uint encode_small_float(uint magnitude, uint mantissa_bits, uint bias, uint largest) {
+  const uint exponent = magnitude >> 23, least_normal = 128 - bias;
+  const bool normal = exponent >= least_normal;
+  const uint bits = normal ? magnitude - ((least_normal - 1) << 23) : (magnitude & 0x7fffffu) | 0x800000u;
+  const uint shift = min(23 - mantissa_bits + (normal ? 0 : least_normal - exponent), 31);
+  return min((bits + (1u << (shift - 1)) - 1 + ((bits >> shift) & 1)) >> shift, largest);
+}
+
+uint encode_float(uint element, float value) {
+  const uint bits = floatBitsToUint(value);
+  if (element == F32) return bits;
+  if ((bits & MAGNITUDE) > INFINITY_BITS) return 0x7fffu;
+  if (element == BF16) return (bits + 0x7fffu + ((bits >> 16) & 1)) >> 16;
+  return (bits >> 31) << 15 | encode_small_float(bits & MAGNITUDE, 10, 15, 0x7c00u);
+}
+
+float load_float(uint element, Address address, uint index) {
+  if (element == F32) return uintBitsToFloat(load_bits(32, address, index));
+  const uint bits = load_bits(16, address, index);
+  return element == F16 ? unpackHalf2x16(bits).x : uintBitsToFloat(bits << 16);
+}
+
+void store_float(uint element, Address address, uint index, float value) {
+  store_bits(element == F32 ? 32 : 16, address, index, encode_float(element, value));
+}

@@ -1,0 +1,160 @@
+// What all linear shaders share: parameters, reading the operands and their scales, the epilogue.
+//
+// Codes are multiplied as they are, which is exact, and scales meet the sums in f32: a group's scale
+// after each run of its elements, a row's in the epilogue.
+#extension GL_EXT_samplerless_texture_functions : require
+#include "pieces.glsl"
+
+layout(local_size_x_id = 0) in;
+layout(constant_id = 1) const uint INPUT = F32;
+layout(constant_id = 2) const uint INPUT_SCALING = 0;
+layout(constant_id = 3) const uint INPUT_ACCESS = 0;
+layout(constant_id = 4) const uint WEIGHT = INT8;
+layout(constant_id = 5) const uint WEIGHT_SCALING = 0;
+layout(constant_id = 6) const uint WEIGHT_ACCESS = 0;
+layout(constant_id = 7) const bool TEXTURE = false;
+const uint THREADS = gl_WorkGroupSize.x;
+
+// As `Scaling` in kernels/linear_plan.cpp.
+const uint UNSCALED = 0, PER_ROW = 1, PER_GROUP = 2, PER_GROUP_E8M0 = 3;
+const bool INPUT_GROUPED = INPUT_SCALING >= PER_GROUP, WEIGHT_GROUPED = WEIGHT_SCALING >= PER_GROUP;
+const bool GROUPED = INPUT_GROUPED || WEIGHT_GROUPED;
+
+const uint GELU = 1, GELU_TANH = 2, SILU = 3, RELU = 4;
+const uint NO_TEXELS = ~0u;
+
+layout(push_constant) uniform Parameters {
+  uint first_group, m, n, k;
+  Address input_data, input_scales, weight_data, weight_scales, out_data, bias, residual;
+  Address partials;  // f32 [splits, m, n], or null if K is not split
+  uint input_pitch, weight_pitch, out_pitch, residual_pitch;
+  uint input_block, weight_block;  // two bytes each: log2 of a scale's rows, and of its columns
+  uint choices;                    // three bytes: out's element, the bias's, the epilogue
+  uint splits, split_columns;
+  uint first_texel;
+} call;
+
+layout(set = 0, binding = 0) uniform utextureBuffer weight_texels;  // one piece each
+
+uint byte_of(uint word, uint index) { return (word >> (8 * index)) & 0xffu; }
+
+// A piece with its group's scale, still as stored.
+struct Fetched {
+  Piece piece;
+  uint scale;
+};
+
+uint load_scale(uint scaling, Address scales, uint block, uint row, uint column) {
+  const uint bits = scaling == PER_GROUP_E8M0 ? 8 : 32;
+  if (scaling == PER_ROW) return load_bits(bits, advance(scales, row >> byte_of(block, 0), 4u), 0);
+  const uint last = (call.k - 1) >> byte_of(block, 1);
+  return load_bits(bits, advance(scales, row >> byte_of(block, 0), (last + 1) * (bits / 8)),
+                   min(column >> byte_of(block, 1), last));
+}
+
+// Rows past the end repeat the last one. Columns past the end give zeros in the input, and finite
+// values in the weight.
+Fetched fetch_input(uint row, uint column) {
+  row = min(row, call.m - 1);
+  return Fetched(load_piece(INPUT, INPUT_ACCESS, advance(call.input_data, row, call.input_pitch), column, call.k),
+                 INPUT_GROUPED ? load_scale(INPUT_SCALING, call.input_scales, call.input_block, row, column) : 0);
+}
+
+Fetched fetch_weight(uint row, uint column) {
+  row = min(row, call.n - 1);
+  Fetched fetched = Fetched(NO_PIECE, 0);
+  if (!TEXTURE || call.first_texel == NO_TEXELS) {
+    fetched.piece = load_piece(WEIGHT, WEIGHT_ACCESS, advance(call.weight_data, row, call.weight_pitch), column, call.k);
+  } else if (column < call.k) {
+    const uint texel = call.first_texel + row * (call.weight_pitch / (2 * BITS(WEIGHT))) + column / PIECE;
+    fetched.piece.quads[0] = texelFetch(weight_texels, int(texel));
+  }
+  if (WEIGHT_GROUPED) fetched.scale = load_scale(WEIGHT_SCALING, call.weight_scales, call.weight_block, row, column);
+  return fetched;
+}
+
+// Devices may flush 2^-127 to zero, so byte 0 of e8m0 counts as 2^-126 and halves the codes instead.
+bool halves_codes(uint scaling, Fetched fetched) { return scaling == PER_GROUP_E8M0 && fetched.scale == 0; }
+
+float group_scale(uint scaling, Fetched fetched) {
+  if (scaling < PER_GROUP) return 1;
+  if (scaling == PER_GROUP) return uintBitsToFloat(fetched.scale);
+  return uintBitsToFloat(fetched.scale == 255 ? NAN_BITS : max(fetched.scale, 1) << 23);
+}
+
+// What `decode`'s results must be multiplied by to go with `group_scale`.
+float code_unit(uint element, uint scaling, Fetched fetched) {
+  return unit_of(element) * (halves_codes(scaling, fetched) ? 0.5 : 1.0);
+}
+
+// Integer products. 4-bit weights unpack as the even elements of eight and then the odd ones, so the
+// input is put in that order too. MXFP4's codes become whole numbers by a factor of 4.
+const float INTEGER_UNIT = WEIGHT == E2M1 ? 0.25 : 1.0;
+
+uvec4 input_integers(Fetched fetched) {
+  const uvec4 words = fetched.piece.quads[0];
+  if (WEIGHT == INT8) return words;
+  const uvec4 paired = (words & 0xff0000ffu) | ((words >> 8) & 0xff00u) | ((words << 8) & 0xff0000u);
+  const uvec2 low = paired.xz, high = paired.yw;
+  return uvec4((low & 0xffffu) | (high << 16), (low >> 16) | (high & 0xffff0000u)).xzyw;
+}
+
+uvec4 weight_integers(Fetched fetched) {
+  const uvec4 words = fetched.piece.quads[0];
+  if (WEIGHT == INT8) return words;
+  const uvec4 nibbles = uvec4(words.x, words.x >> 4, words.y, words.y >> 4);
+  if (WEIGHT == INT4) return ((nibbles & 0x0f0f0f0fu) + 0x78787878u) ^ 0x80808080u;
+  // Twice the magnitudes are 0, 1, 2, 3, 4, 6, 8, 12: the code, plus 0, 1, 2, 5 from code 4 on.
+  const uvec4 above_four = nibbles & (((nibbles >> 2) & 0x01010101u) * 3);
+  const uvec4 twice = (nibbles & 0x07070707u) + above_four + (above_four & (above_four << 1) & 0x02020202u);
+  const uvec4 magnitudes = twice * (halves_codes(WEIGHT_SCALING, fetched) ? 1u : 2u);
+  const uvec4 negative = (nibbles >> 3) & 0x01010101u;
+  return ((magnitudes ^ (negative * 0x7fu)) + negative) ^ (negative << 7);
+}
+
+// erfc is formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7.
+float gelu(float x) {
+  const float z = abs(x) * 0.70710678, t = 1 / (1 + 0.3275911 * z);
+  const float series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
+  const float tail = 0.5 * series * exp(-z * z);
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
+float sigmoid(float x) {
+  const float decay = exp(-abs(x));
+  return (x < 0 ? decay : 1) / (1 + decay);
+}
+
+float activate(float x) {
+  const uint epilogue = byte_of(call.choices, 2);
+  if (epilogue == GELU) return gelu(x);
+  if (epilogue == GELU_TANH) return x * sigmoid(1.5957691216 * x * (1 + 0.044715 * x * x));
+  if (epilogue == SILU) return x * sigmoid(x);
+  return epilogue == RELU && x < 0 ? 0 : x;
+}
+
+void finish(uint row, uint column, float sum) {
+  if (WEIGHT_SCALING == PER_ROW && call.k != 0) {
+    sum *= uintBitsToFloat(load_scale(PER_ROW, call.weight_scales, call.weight_block, column, 0));
+  }
+  if (INPUT_SCALING == PER_ROW && call.k != 0) {
+    sum *= uintBitsToFloat(load_scale(PER_ROW, call.input_scales, call.input_block, row, 0));
+  }
+  if (!is_null(call.bias)) sum += load_float(byte_of(call.choices, 1), call.bias, column);
+  float result = activate(sum);
+  const uint element = byte_of(call.choices, 0);
+  if (!is_null(call.residual)) result += load_float(element, advance(call.residual, row, call.residual_pitch), column);
+  store_float(element, advance(call.out_data, row, call.out_pitch), column, result);
+}
+
+Address partial_row(uint split, uint row) { return advance(call.partials, split * call.m + row, 4 * call.n); }
+
+// Takes one split's sum for an element that may lie outside the output.
+void deliver(uint split, uint row, uint column, float sum) {
+  if (row >= call.m || column >= call.n) return;
+  if (is_null(call.partials)) {
+    finish(row, column, sum);
+  } else {
+    store_float(F32, partial_row(split, row), column, sum);
+  }
+}
