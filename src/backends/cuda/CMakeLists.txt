@@ -19,4 +19,6 @@ narrowbit_kernels("${any_card}"
 )
 
 narrowbit_kernels("${hopper}"
+  sm90/attention_8bit.cu
+  sm90/attention_exact.cu
 )

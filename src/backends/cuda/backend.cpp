@@ -13,6 +13,8 @@ namespace gpu {
 // Linear layers on any card.
 
 // Attention on Hopper.
+extern const Kernel<Attention> sm90_attention_exact;
+extern const Kernel<Attention> sm90_attention_8bit;
 
 // Attention on any card.
 
@@ -27,7 +29,10 @@ const Backend& cuda_backend() {
                                .lists = {
                                    KernelList<Quantize>{},
                                    KernelList<Linear>{},
-                                   KernelList<Attention>{},
+                                   KernelList<Attention>{
+                                       &sm90_attention_exact,
+                                       &sm90_attention_8bit,
+                                   },
                                    KernelList<Merge>{},
                                }};
   return backend;

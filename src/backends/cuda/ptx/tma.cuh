@@ -30,6 +30,12 @@ __device__ inline void bulk_load(void* to, const void* from, uint32_t bytes, Bar
   cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, to, from, bytes, &done.state);
 }
 
+__device__ inline void bulk_multicast(void* to, const void* from, uint32_t bytes, Barrier& done,
+                                      uint16_t blocks) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, to, from, bytes, &done.state,
+                           blocks);
+}
+
 template <int Rank>
 __device__ inline void tma_store(const CUtensorMap& map, const int32_t (&at)[Rank], const void* from) {
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, at, from);

@@ -1,0 +1,244 @@
+// The `exact` recipe's numerics for attention_loop.cuh: 16-bit Q, K, P and V, with f32 sums.
+//
+// K and V come straight from the caller's tensors. Blocks are counted back from the last visible key,
+// so whatever lies past kv_lengths is never read, and the first block starts with the TMA unit's zeros.
+// `Shaped` adds what changes scores one by one: a mask tensor, a soft cap, a scale that is not positive.
+#pragma once
+
+#include "backends/cuda/sm90/attention_loop.cuh"
+
+namespace nb::gpu::sm90 {
+
+struct ExactParams {
+  CUtensorMap key;
+  CUtensorMap value;
+  float scale;
+  float softcap;
+  const float* sinks;
+  const void* mask;
+  DType mask_dtype;
+  int64_t mask_strides[4];
+};
+
+template <AttentionShape Shape, class T, bool Shaped>
+class ExactMath {
+  static constexpr bool kBf16 = std::is_same_v<T, tile::bf16>;
+  static constexpr ptx::Mma kScoreMma = kBf16 ? ptx::Mma::bf16 : ptx::Mma::f16;
+  static constexpr ptx::Mma kValueMma = kBf16 ? ptx::Mma::bf16_transposed : ptx::Mma::f16_transposed;
+  static constexpr int kPanelBytes = Shape.keys * 128;
+  static constexpr int kScores = Shape.keys / 2;
+  static constexpr int kEarlyScores = kScores * Shape.early_quarters / 4;
+  // Shaped scores stay natural: a mask of the lowest float would overflow in base 2.
+  static constexpr float kLog2Unit = Shaped ? tile::kLog2e : 1.0F;
+  static constexpr float kHeadroom = 8.0F / kLog2Unit;
+
+ public:
+  static constexpr AttentionShape kShape = Shape;
+  static constexpr tile::BlockOrigin kOrigin = tile::BlockOrigin::end;
+  static constexpr bool kLookAhead = false;
+  static constexpr int kKeyBytes = Shape.keys * Shape.dim * 2;
+  static constexpr int kValueBytes = kKeyBytes;
+  using Params = ExactParams;
+  using Totals = tile::OnlineSoftmax;
+
+  struct Shared {
+    alignas(128) std::byte keys[Shape.stages][kKeyBytes];
+    std::byte values[Shape.stages][kValueBytes];
+  };
+
+  __device__ static void prepare(Shared& /*shared*/) {}
+
+  __device__ static void load_keys(const Params& params, Shared& shared, int stage, int3 block, int rank,
+                                   ptx::Barrier& done) {
+    load(shared.keys[stage], params.key, block, rank, done);
+  }
+  __device__ static void load_values(const Params& params, Shared& shared, int stage, int3 block, int rank,
+                                     ptx::Barrier& done) {
+    load(shared.values[stage], params.value, block, rank, done);
+  }
+
+  __device__ ExactMath(const LoopParams& loop, const Params& params, Shared& shared, const Seat& seat)
+      : loop_(loop),
+        params_(params),
+        shared_(shared),
+        seat_(seat),
+        query_address_(ptx::shared_address(&shared)) {}
+
+  __device__ void take_queries(const tile::QueryTile& /*tile*/, uint32_t address) {
+    query_address_ = address;
+    if constexpr (Shape.query_in_registers) {
+#pragma unroll
+      for (int chunk = 0; chunk < Shape.dim / 16; ++chunk) {
+        queries_[chunk] = ptx::load_matrices(fragment_address(address, chunk));
+      }
+    }
+  }
+
+  __device__ void issue_scores(int stage) {
+    const auto keys = ptx::Descriptor::of<128>(ptx::shared_address(shared_.keys)) + stage * kKeyBytes;
+    const auto queries = ptx::Descriptor::of<128>(query_address_);
+#pragma unroll
+    for (int chunk = 0; chunk < Shape.dim / 16; ++chunk) {
+      const ptx::Descriptor b = keys + (chunk / 4 * kPanelBytes + chunk % 4 * 32);
+      if constexpr (Shape.query_in_registers) {
+        ptx::wgmma<kScoreMma>(scores_, queries_[chunk], b, chunk > 0);
+      } else {
+        ptx::wgmma<kScoreMma>(scores_, queries + (chunk / 4 * kQueryPanelBytes + chunk % 4 * 32), b,
+                              chunk > 0);
+      }
+    }
+  }
+
+  __device__ void issue_values(int stage) {
+    const auto values =
+        ptx::Descriptor::of<128>(ptx::shared_address(shared_.values), kPanelBytes) + stage * kValueBytes;
+#pragma unroll
+    for (int chunk = 0; chunk < Shape.keys / 16; ++chunk) {
+      ptx::wgmma<kValueMma>(sums_, weights_[chunk], values + chunk * 16 * 128, chunk > 0 || summing_);
+    }
+  }
+
+  __device__ void read_scales(int /*stage*/) {}
+  __device__ void hold_scores() { ptx::pin(scores_); }
+  __device__ void hold_sums() { ptx::pin(sums_); }
+
+  template <bool First>
+  __device__ void weigh(const KeyBlock& block) {
+    if constexpr (Shaped) shape_scores(block.tile, block.first);
+    hide_scores(scores_, -INFINITY, loop_, seat_, block);
+    const float top[2] = {tile::row_max<0, kScores>(scores_, 0) * multiplier(),
+                          tile::row_max<0, kScores>(scores_, 1) * multiplier()};
+    if constexpr (First) {
+      softmax_.start(top);
+    } else {
+      rescale_ = softmax_.outgrown(top, kHeadroom);
+      if (rescale_) [[unlikely]]
+        softmax_.follow(top, kLog2Unit, factor_);
+    }
+    exponentiate<0, kEarlyScores>();
+    hold_scores();
+  }
+
+  template <int Begin, int End>
+  __device__ void exponentiate() {
+#pragma unroll
+    for (int i = Begin; i < End; ++i) {
+      const int row = tile::fragment_row(i);
+      scores_[i] = ptx::exp2(Shaped ? (scores_[i] - softmax_.reference[row]) * kLog2Unit
+                                    : fmaf(scores_[i], multiplier(), -softmax_.reference[row]));
+      softmax_.sum[row] += scores_[i];
+    }
+  }
+
+  __device__ void settle_weights() {
+    exponentiate<kEarlyScores, kScores>();
+    const auto pair = [&](int i) { return tile::pack2<T>(scores_[i], scores_[i + 1]); };
+#pragma unroll
+    for (int i = 0; i < kScores; i += 8) weights_[i / 8] = {pair(i), pair(i + 2), pair(i + 4), pair(i + 6)};
+  }
+
+  __device__ void start_sums() { summing_ = false; }
+  __device__ void continue_sums() {
+    summing_ = true;
+    if (!rescale_) [[likely]]
+      return;
+#pragma unroll
+    for (int i = 0; i < Shape.dim / 2; ++i) sums_[i] *= factor_[tile::fragment_row(i)];
+  }
+
+  __device__ Totals totals() const { return softmax_; }
+
+  __device__ void finish(const Totals& totals, const tile::QueryTile& tile, tile::RowTotal (&rows)[2],
+                         uint32_t address) {
+    const float* sink = params_.sinks == nullptr ? nullptr : params_.sinks + tile.head;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      rows[row] =
+          tile::RowTotal::of(totals.reference[row] * (Shaped ? 1.0F : tile::kLn2), totals.sum[row], sink);
+    }
+    store_rows<T>(sums_, rows, address);
+  }
+
+ private:
+  __device__ static void load(std::byte* to, const CUtensorMap& map, int3 block, int rank,
+                              ptx::Barrier& done) {
+    const int row = rank * (Shape.keys / Shape.cluster);
+#pragma unroll
+    for (int panel = 0; panel < Shape.dim / kPanelChannels; ++panel) {
+      const int32_t at[4] = {panel * kPanelChannels, block.x + row, block.y, block.z};
+      if constexpr (Shape.cluster > 1) {
+        ptx::tma_multicast(to + panel * kPanelBytes + row * 128, map, at, done, (1 << Shape.cluster) - 1);
+      } else {
+        ptx::tma_load(to + panel * kPanelBytes, map, at, done);
+      }
+    }
+  }
+
+  __device__ float multiplier() const { return Shaped ? 1.0F : params_.scale * tile::kLog2e; }
+
+  __device__ void shape_scores(const tile::QueryTile& tile, int key) {
+    if (params_.softcap != 0) {
+      // cap * tanh(s / cap) through exp2, since tanh.approx is only good to 2^-11 of the cap.
+      const float to_exponent = 2 * tile::kLog2e * params_.scale / params_.softcap;
+#pragma unroll
+      for (float& score : scores_) {
+        score =
+            fmaf(-2 * params_.softcap, ptx::reciprocal(1 + ptx::exp2(score * to_exponent)), params_.softcap);
+      }
+    } else {
+#pragma unroll
+      for (float& score : scores_) score *= params_.scale;
+    }
+    if (params_.mask == nullptr) return;
+    if (params_.mask_dtype == DType::boolean) {
+      apply_mask<uint8_t>(tile, key, [](float score, uint8_t seen) { return seen != 0 ? score : -INFINITY; });
+    } else if (params_.mask_dtype == DType::f32) {
+      apply_mask<float>(tile, key, [](float score, float bias) { return score + bias; });
+    } else {
+      apply_mask<uint16_t>(tile, key,
+                           [](float score, uint16_t bias) { return score + tile::unpack2<T>(bias).x; });
+    }
+  }
+
+  // Rows and keys outside the tensor read their nearest neighbour; the loop drops those scores.
+  template <class Element, class Apply>
+  __device__ void apply_mask(const tile::QueryTile& tile, int key, Apply apply) {
+    const int64_t* strides = params_.mask_strides;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int query = min(tile.first_query + seat_.row + 8 * row, loop_.schedule.queries - 1);
+      const Element* line = static_cast<const Element*>(params_.mask) + tile.batch * strides[0] +
+                            tile.head * strides[1] + query * strides[2];
+      if (key >= 0 && strides[3] == 1) {
+        line += key + seat_.column;
+#pragma unroll
+        for (int i = 0; i < kScores; ++i) {
+          if (tile::fragment_row(i) == row) scores_[i] = apply(scores_[i], line[tile::fragment_column(i)]);
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < kScores; ++i) {
+          if (tile::fragment_row(i) != row) continue;
+          scores_[i] =
+              apply(scores_[i], line[max(key + seat_.column + tile::fragment_column(i), 0) * strides[3]]);
+        }
+      }
+    }
+  }
+
+  const LoopParams& loop_;
+  const Params& params_;
+  Shared& shared_;
+  const Seat& seat_;
+  uint32_t query_address_;
+  uint4 queries_[Shape.dim / 16]{};
+  float scores_[kScores]{};
+  uint4 weights_[Shape.keys / 16]{};
+  float sums_[Shape.dim / 2]{};
+  tile::OnlineSoftmax softmax_{};
+  float factor_[2]{};
+  bool rescale_ = false;
+  bool summing_ = false;
+};
+
+}  // namespace nb::gpu::sm90

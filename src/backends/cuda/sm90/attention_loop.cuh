@@ -1,0 +1,366 @@
+// The main loop that every attention recipe runs on Hopper: O = softmax(Q K^T) V, by blocks of keys.
+//
+// A persistent block takes tiles of 64 queries per consumer warpgroup. In the producer warpgroup,
+// warp 0 streams K and V through two rings, and warp 1 + c serves consumer c: it loads Q into one of
+// two buffers, and stores the O that the consumer later leaves in the same buffer. The blocks of a
+// cluster take neighbouring queries, and each loads a share of K and V for all of them.
+//
+// A consumer's step issues S = Q K^T for one block of keys and O += P V for the block before, then
+// turns S into P while the second product runs. Consumers take turns to issue, by named barriers,
+// so that one's softmax overlaps another's products. Steps run on across tiles: a tile's first S is
+// issued with the previous tile's last P V. A block's first step has no P V and its last has no S;
+// they issue it anyway and drop the result, since ptxas serialises wgmma under a branch.
+//
+// `Math` holds a recipe's numerics: see attention_exact.cuh and attention_8bit.cuh.
+#pragma once
+
+#include <type_traits>
+
+#include "backends/cuda/ptx/matrix_copy.cuh"
+#include "backends/cuda/ptx/tma.cuh"
+#include "backends/cuda/ptx/wgmma.cuh"
+#include "backends/cuda/tile/element.cuh"
+#include "backends/cuda/tile/pipeline.cuh"
+#include "backends/cuda/tile/softmax.cuh"
+#include "backends/cuda/tile/swizzle.hpp"
+
+namespace nb::gpu::sm90 {
+
+struct AttentionShape {
+  int dim;        // 64, 128 or 256; smaller heads are padded with zeros
+  int consumers;  // warpgroups
+  int keys;       // per block
+  int stages;
+  int cluster = 1;
+  bool query_in_registers = false;
+  // How many quarters of a block's exponentials come before the wait for P V. The rest are
+  // interleaved with rounding P, which can only start once P V has read the previous P.
+  int early_quarters = 4;
+  bool take_turns = true;
+
+  constexpr int tile_queries() const { return 64 * consumers * cluster; }
+  constexpr int threads() const { return 128 * (consumers + 1); }
+};
+
+// 16-bit tiles are stored as panels of 64 channels, which is one 128-byte swizzled row.
+constexpr int kPanelChannels = 64;
+constexpr int kQueryPanelBytes = 64 * 128;
+
+struct LoopParams {
+  CUtensorMap query;
+  CUtensorMap out;
+  tile::AttentionSchedule schedule;
+  uint32_t group;  // query heads per KV head
+  float* lse;
+};
+
+// Where a consumer thread stands.
+struct Seat {
+  int consumer;
+  int row;     // the thread's first, in the tile
+  int column;  // the thread's first, in a block
+};
+
+// One step's keys.
+struct KeyBlock {
+  const tile::QueryTile& tile;
+  int first;
+  tile::KeySpan clear;  // the keys that all of the warp's queries see
+};
+
+template <class Score, int Count>
+__device__ inline void hide_scores(Score (&scores)[Count], Score hidden, const LoopParams& loop,
+                                   const Seat& seat, const KeyBlock& block) {
+  if (block.first >= block.clear.begin && block.first + 2 * Count <= block.clear.end) [[likely]]
+    return;
+  tile::hide_scores(scores, hidden, loop.schedule, block.tile, block.tile.first_query + seat.row, block.first,
+                    seat.column, block.clear);
+}
+
+// The address that a lane gives ldmatrix or stmatrix for its warp's rows of 16 channels of Q or O.
+__device__ inline uint32_t fragment_address(uint32_t buffer, int chunk) {
+  const uint32_t row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 16;
+  return buffer + chunk / 4 * kQueryPanelBytes +
+         (tile::swizzled<128>(row, threadIdx.x & 16) ^ chunk % 4 * 32);
+}
+
+// Leaves a warp's finished rows in a buffer of Q.
+template <class T, int Count>
+__device__ inline void store_rows(const float (&sums)[Count], const tile::RowTotal (&rows)[2],
+                                  uint32_t buffer) {
+  const auto pair = [&](int i) {
+    const float multiplier = rows[tile::fragment_row(i)].multiplier;
+    return tile::pack2<T>(sums[i] * multiplier, sums[i + 1] * multiplier);
+  };
+#pragma unroll
+  for (int i = 0; i < Count; i += 8) {
+    ptx::store_matrices(fragment_address(buffer, i / 8), {pair(i), pair(i + 2), pair(i + 4), pair(i + 6)});
+  }
+}
+
+template <class Math>
+class AttentionLoop {
+  static constexpr AttentionShape kShape = Math::kShape;
+  static constexpr int kPanels = kShape.dim / kPanelChannels;
+  static constexpr int kQueryBytes = kPanels * kQueryPanelBytes;
+  using Cursor = tile::Cursor<kShape.stages>;
+
+ public:
+  struct Params {
+    LoopParams loop;
+    typename Math::Params math;
+  };
+
+  struct Shared {
+    alignas(1024) std::byte queries[kShape.consumers][2][kQueryBytes];
+    typename Math::Shared math;
+    tile::Pipeline<kShape.stages> keys;
+    tile::Pipeline<kShape.stages> values;
+    tile::QueryTile tiles[kShape.consumers][2];  // those in `queries`
+    ptx::Barrier query_loaded[kShape.consumers][2];
+    ptx::Barrier out_written[kShape.consumers][2];
+  };
+
+  __device__ AttentionLoop(const Params& params, Shared& shared) : params_(params), shared_(shared) {}
+
+  __device__ __forceinline__ void run() {
+    const int warp = ptx::uniform(static_cast<int>(threadIdx.x / 32));
+    if (threadIdx.x == 0) init_barriers();
+    Math::prepare(shared_.math);
+    if constexpr (kShape.cluster > 1) {
+      ptx::cluster_sync();
+    } else {
+      __syncthreads();
+    }
+    ptx::wait_for_previous_grid();
+    ptx::release_next_grid();
+    if (warp < 4) {
+      ptx::lower_registers<kShape.consumers == 2 ? 40 : 32>();
+      if (warp <= kShape.consumers && ptx::elect_one()) {
+        if (warp == 0) {
+          stream_keys_and_values();
+        } else {
+          serve(warp - 1);
+        }
+      }
+    } else {
+      ptx::raise_registers<kShape.consumers == 2 ? 232 : 160>();
+      consume(warp / 4 - 1);
+    }
+  }
+
+ private:
+  __device__ void init_barriers() {
+    shared_.keys.init(4 * kShape.consumers * kShape.cluster);
+    shared_.values.init(4 * kShape.consumers * kShape.cluster);
+    for (int consumer = 0; consumer < kShape.consumers; ++consumer) {
+      for (int buffer = 0; buffer < 2; ++buffer) {
+        shared_.query_loaded[consumer][buffer].init(1);
+        shared_.out_written[consumer][buffer].init(4);
+      }
+    }
+    ptx::publish_barriers();
+  }
+
+  __device__ static int rank() { return static_cast<int>(blockIdx.x % kShape.cluster); }
+  __device__ static int first_row(int consumer) { return 64 * (rank() * kShape.consumers + consumer); }
+  __device__ const tile::AttentionSchedule& schedule() const { return params_.loop.schedule; }
+  __device__ static int index(int round) {
+    return tile::AttentionSchedule::index(round, blockIdx.x / kShape.cluster, gridDim.x / kShape.cluster);
+  }
+  __device__ bool has_tile(int round) const { return index(round) < schedule().tiles; }
+  __device__ tile::QueryTile tile_at(int round) const {
+    return schedule().template tile<kShape.tile_queries(), kShape.keys, Math::kOrigin>(index(round));
+  }
+
+  // In the order of use: a step needs one block's K and the V of the block before.
+  __device__ __forceinline__ void stream_keys_and_values() {
+    Cursor at;
+    Cursor value_at;
+    int3 behind{};  // key, KV head, batch
+    bool started = false;
+    const auto load_values = [&] {
+      Math::load_values(params_.math, shared_.math, value_at.stage, behind, rank(),
+                        shared_.values.acquire(value_at, Math::kValueBytes));
+      value_at.advance();
+    };
+    for (int round = 0; has_tile(round); ++round) {
+      const tile::QueryTile tile = tile_at(round);
+      int3 block{tile.first_key, static_cast<int>(tile.head / params_.loop.group), tile.batch};
+#pragma unroll 1
+      for (int left = tile.blocks; left > 0; --left) {
+        Math::load_keys(params_.math, shared_.math, at.stage, block, rank(),
+                        shared_.keys.acquire(at, Math::kKeyBytes));
+        at.advance();
+        if (started) load_values();
+        started = true;
+        behind = block;
+        block.x += kShape.keys;
+      }
+    }
+    if (started) load_values();
+    // Other blocks arrive on this one's barriers, so it must outlive their last release.
+    if constexpr (kShape.cluster > 1) {
+      for (int stage = 0; stage < kShape.stages; ++stage, value_at.advance())
+        shared_.values.wait_until_free(value_at);
+    }
+  }
+
+  __device__ __forceinline__ void serve(int consumer) {
+#pragma unroll 1
+    for (int round = -2; round < 0 || has_tile(round); ++round) {
+      std::byte* buffer = shared_.queries[consumer][round & 1];
+      tile::QueryTile& tile = shared_.tiles[consumer][round & 1];
+      if (round >= 0) {
+        shared_.out_written[consumer][round & 1].wait(round >> 1 & 1);
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel) {
+          ptx::tma_store(
+              params_.loop.out,
+              {panel * kPanelChannels, tile.first_query + first_row(consumer), tile.head, tile.batch},
+              buffer + panel * kQueryPanelBytes);
+        }
+        ptx::commit_stores();
+        ptx::wait_for_store_reads();
+      }
+      if (!has_tile(round + 2)) continue;
+      tile = tile_at(round + 2);
+      ptx::Barrier& loaded = shared_.query_loaded[consumer][round & 1];
+      loaded.arrive_expecting(kQueryBytes);
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        ptx::tma_load(buffer + panel * kQueryPanelBytes, params_.loop.query,
+                      {panel * kPanelChannels, tile.first_query + first_row(consumer), tile.head, tile.batch},
+                      loaded);
+      }
+    }
+  }
+
+  __device__ static void release(tile::Pipeline<kShape.stages>& ring, Cursor at) {
+    const uint32_t lane = threadIdx.x % 32;
+    if constexpr (kShape.cluster > 1) {
+      if (lane < kShape.cluster) ring.release_in_block(at, lane);
+    } else {
+      if (lane == 0) ring.release(at);
+    }
+  }
+
+  __device__ static void await_turn(int consumer) {
+    if constexpr (kShape.take_turns) ptx::barrier_sync(1 + consumer, 256);
+  }
+  __device__ static void pass_turn(int consumer) {
+    if constexpr (kShape.take_turns)
+      ptx::barrier_arrive(consumer + 1 == kShape.consumers ? 1 : 2 + consumer, 256);
+  }
+
+  __device__ __forceinline__ void consume(int consumer) {
+    const int lane = static_cast<int>(threadIdx.x % 32);
+    const Seat seat{consumer, first_row(consumer) + static_cast<int>(threadIdx.x / 32 % 4 * 16) + lane / 4,
+                    2 * (lane % 4)};
+    Math math(params_.loop, params_.math, shared_.math, seat);
+    Cursor at;
+    Cursor behind;
+
+    // Waits for later blocks go where the warp would be idle anyway, if the rings are deep enough.
+    constexpr bool kLookAhead = Math::kLookAhead;
+    const auto issue = [&](bool scores, bool followed) {
+      await_turn(consumer);
+      ptx::wgmma_fence();
+      math.issue_scores(at.stage);
+      ptx::wgmma_commit();
+      math.issue_values(behind.stage);
+      ptx::wgmma_commit();
+      pass_turn(consumer);
+      math.read_scales(at.stage);
+      if constexpr (kLookAhead) {
+        Cursor next = at;
+        next.advance();
+        if (scores && kShape.early_quarters != 0) shared_.values.wait(at);
+        if (followed) shared_.keys.wait(next);
+      }
+      ptx::wgmma_wait<1>();
+      math.hold_scores();
+      if (scores) release(shared_.keys, at);
+    };
+    const auto settle = [&](bool scores, bool values) {
+      // The next step needs this. Here its loop also stops ptxas from hoisting the wait below over
+      // the exponentials above.
+      if (!kLookAhead && scores) shared_.values.wait(at);
+      ptx::wgmma_wait<0>();
+      math.hold_sums();
+      if (values) release(shared_.values, behind);
+      if (kLookAhead && kShape.early_quarters == 0 && scores) shared_.values.wait(at);
+      behind = at;
+      at.advance();
+      math.settle_weights();
+    };
+
+    if (consumer + 1 == kShape.consumers) pass_turn(consumer);
+#pragma unroll 1
+    for (int round = 0;; ++round) {
+      const bool more = has_tile(round);
+      const typename Math::Totals totals = math.totals();
+      KeyBlock block{shared_.tiles[consumer][round & 1]};
+      int end_key = 0;
+      if (more) {
+        shared_.query_loaded[consumer][round & 1].wait(round >> 1 & 1);
+        const tile::QueryTile& tile = block.tile;
+        const int query = tile.first_query + seat.row;  // in lane 0, the warp's first
+        block.first = ptx::uniform(tile.first_key);
+        block.clear = {ptx::uniform(schedule().visible(tile, query + 15).begin),
+                       ptx::uniform(schedule().visible(tile, query).end)};
+        end_key = ptx::uniform(tile.first_key + tile.blocks * kShape.keys);
+        math.take_queries(tile, ptx::shared_address(shared_.queries[consumer][round & 1]));
+        shared_.keys.wait(at);
+      }
+      issue(more, block.first + kShape.keys < end_key);
+      if (more) math.template weigh<true>(block);
+      settle(more, round > 0);
+      if (round > 0) write_out(math, totals, seat, (round - 1) & 1);
+      if (!more) return;
+      math.start_sums();
+
+#pragma unroll 1
+      while ((block.first += kShape.keys) < end_key) {
+        if constexpr (!kLookAhead) shared_.keys.wait(at);
+        issue(true, block.first + kShape.keys < end_key);
+        math.template weigh<false>(block);
+        settle(true, true);
+        math.continue_sums();
+      }
+    }
+  }
+
+  __device__ __forceinline__ void write_out(Math& math, const typename Math::Totals& totals, const Seat& seat,
+                                            int buffer) {
+    const tile::QueryTile tile = shared_.tiles[seat.consumer][buffer];
+    const uint32_t address = ptx::shared_address(shared_.queries[seat.consumer][buffer]);
+    tile::RowTotal rows[2];
+    math.finish(totals, tile, rows, address);
+    ptx::fence_async_shared();
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) shared_.out_written[seat.consumer][buffer].arrive();
+    if (params_.loop.lse == nullptr || seat.column != 0) return;
+    float* lse = params_.loop.lse + (int64_t{tile.batch} * schedule().heads + tile.head) * schedule().queries;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int query = tile.first_query + seat.row + 8 * row;
+      if (query < schedule().queries) lse[query] = rows[row].lse;
+    }
+  }
+
+  const Params& params_;
+  Shared& shared_;
+};
+
+template <class Math>
+__global__ void __launch_bounds__(Math::kShape.threads(), 1)
+    attention_kernel(const __grid_constant__ typename AttentionLoop<Math>::Params params) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  // Hidden behind a shuffle, or ptxas reads the block's window from a slow register at every step.
+  void* shared = __cvta_shared_to_generic(ptx::uniform(static_cast<int>(ptx::shared_address(memory))));
+  __builtin_assume(__isShared(shared));
+  AttentionLoop<Math>(params, *static_cast<typename AttentionLoop<Math>::Shared*>(shared)).run();
+}
+
+}  // namespace nb::gpu::sm90

@@ -1,0 +1,380 @@
+// The 8-bit form of K and V that attention_8bit.cuh reads, and the two stages that write it.
+//
+// K becomes (K - mean) / spread per channel, which leaves the softmax as it is once Q is multiplied
+// by the spread, then codes with a scale per 16 keys: those that one thread holds of half a block.
+// V becomes e4m3 with a scale per channel. Any mean, spread and channel scale give the right answer,
+// so they come from a sample, and K and V are read once. A block of V that outgrows its channels'
+// scales is divided by a power of two, which the main loop puts back.
+//
+// Each block of 128 keys is stored as its image in shared memory: K as [key][channel], V as
+// [channel][key], swizzled. Runs of 16 along a row are in the order in which a thread holds its 16-bit
+// fragments (0 1 8 9, 2 3 10 11, ...), so that Q and P become 8-bit operands without a shuffle.
+#pragma once
+
+#include "backends/cuda/ptx/control.cuh"
+#include "backends/cuda/ptx/matrix_copy.cuh"
+#include "backends/cuda/tile/element.cuh"
+#include "backends/cuda/tile/softmax.cuh"
+#include "backends/cuda/tile/swizzle.hpp"
+
+namespace nb::gpu::sm90 {
+
+constexpr int kPackedKeys = 128;
+
+// Adding this to an integer below 2^22, as floats or as bits, leaves the integer in the mantissa.
+constexpr float kMagic = 12582912.0F;
+constexpr int32_t kMagicBits = 0x4b400000;
+
+// The product of two scales this small is still a normal number.
+constexpr float kLeastScale = 0x1p-60F;
+
+template <int Dim>
+struct HeadStatistics {
+  float mean[Dim];
+  float spread[Dim];
+  float value_scale[Dim];
+};
+
+// One per thread of a quad.
+struct alignas(16) BlockScales {
+  float keys[2];
+  float values;
+};
+
+template <int Dim>
+struct PackedKv {
+  static constexpr int kBlockBytes = kPackedKeys * Dim;
+
+  HeadStatistics<Dim>* statistics;  // [batch, KV head]
+  std::byte* keys;                  // [batch, KV head, block]
+  std::byte* values;
+  BlockScales* scales;  // [batch, KV head, block, 4]
+  int heads;
+  int blocks;         // per head
+  bool power_of_two;  // scales, as the MX formats have them
+
+  __device__ int64_t head_index(int batch, int head) const { return int64_t{batch} * heads + head; }
+
+  // A scale that takes `amax` to no more than `code`. NaN stays NaN, and infinity becomes NaN.
+  __device__ float scale(float amax, float code) const {
+    const float exact = ptx::max_or_nan(fmaf(amax, 0.0F, amax / code), kLeastScale);
+    return power_of_two && !isnan(exact) ? round_up_to_power(exact) : exact;
+  }
+  __device__ static float round_up_to_power(float value) {
+    return __uint_as_float((__float_as_uint(value) + 0x7fffffU) & 0x7f800000U);
+  }
+};
+
+template <bool Integer>
+constexpr float kLargestCode = Integer ? 127.0F : 448.0F;
+
+template <bool Integer>
+__device__ inline uint32_t encode4(float a, float b, float c, float d, float inverse) {
+  if constexpr (Integer) {
+    const auto code = [&](float value) { return __float_as_uint(fmaf(value, inverse, kMagic)); };
+    return __byte_perm(__byte_perm(code(a), code(b), 0x40), __byte_perm(code(c), code(d), 0x40), 0x5410);
+  } else {
+    return tile::pack4_e4m3(a * inverse, b * inverse, c * inverse, d * inverse);
+  }
+}
+
+struct KvSource {
+  const std::byte* data;
+  int64_t pitches[3];
+  int dim;
+
+  // Eight channels; zeros past the head's dim.
+  __device__ uint4 load(int batch, int head, int key, int channel) const {
+    if (channel >= dim) return {};
+    return *reinterpret_cast<const uint4*>(data + batch * pitches[0] + head * pitches[1] + key * pitches[2] +
+                                           2 * channel);
+  }
+};
+
+template <int Dim>
+struct PackParams {
+  KvSource key;
+  KvSource value;
+  PackedKv<Dim> packed;
+  tile::AttentionSchedule schedule;
+};
+
+template <class T>
+__device__ inline void unpack8(uint4 bits, float* values) {
+  const uint32_t words[4] = {bits.x, bits.y, bits.z, bits.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = tile::unpack2<T>(words[i]);
+    values[2 * i] = pair.x;
+    values[2 * i + 1] = pair.y;
+  }
+}
+
+// Magnitudes order as their bits do, with NaN on top.
+__device__ inline float warp_amax(float amax) {
+  return __uint_as_float(__reduce_max_sync(0xffffffffU, __float_as_uint(amax)));
+}
+
+__device__ inline uint32_t larger_magnitudes(uint32_t magnitudes, uint32_t pair) {
+  return __vmaxu2(magnitudes, pair & 0x7fff7fffU);
+}
+template <class T>
+__device__ inline float larger_half(uint32_t magnitudes) {
+  return tile::unpack2<T>(max(magnitudes & 0xffffU, magnitudes >> 16)).x;
+}
+
+constexpr int kSampleThreads = 512;
+
+// One block per KV head and tensor (blockIdx.y is 0 for K and 1 for V), over 8 keys per thread.
+template <int Dim, class T>
+__global__ void __launch_bounds__(kSampleThreads)
+    sample_kernel(const __grid_constant__ PackParams<Dim> params) {
+  constexpr int kLanes = kSampleThreads / (Dim / 8);
+  constexpr int kRows = 8;
+  __shared__ float partial[kLanes][Dim];
+  __shared__ float total[Dim];
+  ptx::wait_for_previous_grid();
+  ptx::release_next_grid();
+
+  const int batch = static_cast<int>(blockIdx.x) / params.packed.heads;
+  const int head = static_cast<int>(blockIdx.x) % params.packed.heads;
+  const int lane = static_cast<int>(threadIdx.x) / (Dim / 8);
+  const int channel = static_cast<int>(threadIdx.x) % (Dim / 8) * 8;
+  const int length = params.schedule.length(batch);
+  const KvSource& source = blockIdx.y == 0 ? params.key : params.value;
+  float sample[kRows][8];
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    // Steps of the golden ratio cover the keys evenly, and follow no period of an image or a video.
+    const int key = static_cast<int>(__umulhi((lane * kRows + row) * 0x9e3779b9U, length));
+    unpack8<T>(length > 0 ? source.load(batch, head, key, channel) : uint4{}, sample[row]);
+#pragma unroll
+    for (float& value : sample[row]) value = isfinite(value) ? value : 0;
+  }
+
+  // Leaves in `total` each channel's terms, joined.
+  const auto reduce = [&](auto term, auto join) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      float joined = 0;
+#pragma unroll
+      for (const auto& row : sample) joined = join(joined, term(row[i], channel + i));
+      partial[lane][channel + i] = joined;
+    }
+    __syncthreads();
+    if (threadIdx.x < Dim) {
+      float joined = 0;
+#pragma unroll
+      for (const auto& row : partial) joined = join(joined, row[threadIdx.x]);
+      total[threadIdx.x] = joined;
+    }
+    __syncthreads();
+  };
+  const auto add = [](float a, float b) { return a + b; };
+  constexpr float kShare = 1.0F / (kLanes * kRows);
+  HeadStatistics<Dim>& statistics = params.packed.statistics[blockIdx.x];
+
+  if (blockIdx.y == 1) {
+    reduce([](float value, int) { return fabsf(value); }, [](float a, float b) { return fmaxf(a, b); });
+    if (threadIdx.x >= Dim) return;
+    float widest = 0;
+    for (int i = static_cast<int>(threadIdx.x % 32); i < Dim; i += 32) widest = fmaxf(widest, total[i]);
+    // The sample's largest becomes 32, which leaves room for 14 times that. A channel that looked
+    // empty must not get so fine a scale that one value in it would coarsen its whole block.
+    const float amax = fmaxf(total[threadIdx.x], warp_amax(widest) * 0x1p-8F);
+    statistics.value_scale[threadIdx.x] = params.packed.scale(amax, 32);
+    return;
+  }
+
+  reduce([](float value, int) { return value * kShare; }, add);
+  if (threadIdx.x < Dim) statistics.mean[threadIdx.x] = total[threadIdx.x];
+  reduce([&](float value, int at) { return fabsf(value - total[at]) * kShare; }, add);
+  if (threadIdx.x >= Dim) return;
+  // Only channels well above the geometric mean of the deviations are narrowed, down to it.
+  float logs = 0;
+  float count = 0;
+  for (int i = static_cast<int>(threadIdx.x % 32); i < Dim; i += 32) {
+    if (total[i] > kLeastScale) logs += __log2f(total[i]), count += 1;
+  }
+  for (int step = 16; step > 0; step /= 2) {
+    logs += __shfl_xor_sync(0xffffffffU, logs, step);
+    count += __shfl_xor_sync(0xffffffffU, count, step);
+  }
+  const float ratio = total[threadIdx.x] / ptx::exp2(logs / fmaxf(count, 1));
+  statistics.spread[threadIdx.x] = ratio > 2 ? params.packed.scale(ratio, 1) : 1;
+}
+
+constexpr int kPackThreads = 256;
+
+struct PackBlock {
+  int batch;
+  int head;
+  int first_key;
+  int length;
+  int64_t index;
+};
+
+// Each warp takes the 16 keys of one scale, and each lane 16 channels of some of them.
+template <int Dim, class T, bool Integer>
+__device__ inline void pack_keys(const PackParams<Dim>& params, const PackBlock& block) {
+  constexpr int kLanesPerKey = Dim / 16;
+  constexpr int kPasses = 16 * kLanesPerKey / 32;
+  const int warp = static_cast<int>(threadIdx.x / 32);
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  const int channel = lane % kLanesPerKey * 16;
+  const auto key_of = [&](int pass) {
+    const int member = pass * (32 / kLanesPerKey) + lane / kLanesPerKey;
+    return warp / 4 * 64 + member / 2 * 8 + warp % 4 * 2 + member % 2;
+  };
+  const auto present = [&](int pass) { return block.first_key + key_of(pass) < block.length; };
+
+  uint4 bits[kPasses][2]{};
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    if (!present(pass)) continue;
+    bits[pass][0] = params.key.load(block.batch, block.head, block.first_key + key_of(pass), channel);
+    bits[pass][1] = params.key.load(block.batch, block.head, block.first_key + key_of(pass), channel + 8);
+  }
+  ptx::wait_for_previous_grid();
+
+  const HeadStatistics<Dim>& statistics =
+      params.packed.statistics[params.packed.head_index(block.batch, block.head)];
+  float mean[16];
+  float narrow[16];
+#pragma unroll
+  for (int i = 0; i < 16; i += 4) {
+    *reinterpret_cast<float4*>(mean + i) = *reinterpret_cast<const float4*>(statistics.mean + channel + i);
+    *reinterpret_cast<float4*>(narrow + i) =
+        *reinterpret_cast<const float4*>(statistics.spread + channel + i);
+  }
+#pragma unroll
+  for (float& value : narrow) value = ptx::reciprocal(value);
+
+  // The smoothed keys wait for their scale as bf16, in half the registers.
+  uint32_t smoothed[kPasses][8];
+  uint32_t largest = 0;
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    float v[16];
+    unpack8<T>(bits[pass][0], v);
+    unpack8<T>(bits[pass][1], v + 8);
+    const uint32_t kept = present(pass) ? 0xffffffffU : 0;
+#pragma unroll
+    for (int i = 0; i < 16; i += 2) {
+      smoothed[pass][i / 2] = kept & tile::pack2<tile::bf16>((v[i] - mean[i]) * narrow[i],
+                                                             (v[i + 1] - mean[i + 1]) * narrow[i + 1]);
+      largest = larger_magnitudes(largest, smoothed[pass][i / 2]);
+    }
+  }
+  const float scale = params.packed.scale(warp_amax(larger_half<tile::bf16>(largest)), kLargestCode<Integer>);
+  if (lane == 0) params.packed.scales[block.index * 4 + warp % 4].keys[warp / 4] = scale;
+
+  std::byte* image = params.packed.keys + block.index * PackedKv<Dim>::kBlockBytes;
+  const float inverse = ptx::reciprocal(scale);
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const auto word = [&](int i) {
+      const float2 low = tile::unpack2<tile::bf16>(smoothed[pass][i]);
+      const float2 high = tile::unpack2<tile::bf16>(smoothed[pass][i + 4]);
+      return encode4<Integer>(low.x, low.y, high.x, high.y, inverse);
+    };
+    *reinterpret_cast<uint4*>(image + tile::swizzled<Dim>(key_of(pass), channel)) = {word(0), word(1),
+                                                                                     word(2), word(3)};
+  }
+}
+
+// Transposes through shared memory. Rows are placed there so that ldmatrix hands each thread one
+// channel of a whole run of 16 keys, already in fragment order.
+template <int Dim, class T>
+__device__ inline void pack_values(const PackParams<Dim>& params, const PackBlock& block) {
+  constexpr int kChunks = Dim / 8;
+  constexpr int kLoads = kPackedKeys * kChunks / kPackThreads;
+  constexpr int kOctets = Dim / 64;  // of channels, per warp
+  __shared__ uint4 rows[kPackedKeys][kChunks + 1];
+  __shared__ float warp_amaxes[kPackThreads / 32];
+  const int warp = static_cast<int>(threadIdx.x / 32);
+  const int lane = static_cast<int>(threadIdx.x % 32);
+
+  uint4 bits[kLoads]{};
+  const int chunk = static_cast<int>(threadIdx.x % kChunks);
+  const auto key_of = [&](int load) { return static_cast<int>(load * kPackThreads + threadIdx.x) / kChunks; };
+#pragma unroll
+  for (int load = 0; load < kLoads; ++load) {
+    const int key = block.first_key + key_of(load);
+    if (key < block.length) bits[load] = params.value.load(block.batch, block.head, key, chunk * 8);
+  }
+#pragma unroll
+  for (int load = 0; load < kLoads; ++load) {
+    const int key = key_of(load);
+    const int matrix = key % 8 / 2 * 2 + key / 8 % 2;
+    rows[key / 64 * 64 + matrix * 8 + key / 16 % 4 * 2 + key % 2][chunk] = bits[load];
+  }
+  ptx::wait_for_previous_grid();
+  __syncthreads();
+
+  const HeadStatistics<Dim>& statistics =
+      params.packed.statistics[params.packed.head_index(block.batch, block.head)];
+  uint4 held[kOctets][4];
+  float inverse[kOctets];
+  float amax = 0;
+#pragma unroll
+  for (int octet = 0; octet < kOctets; ++octet) {
+    inverse[octet] = 1 / statistics.value_scale[(warp * kOctets + octet) * 8 + lane / 4];
+    uint32_t largest = 0;
+#pragma unroll
+    for (int part = 0; part < 4; ++part) {
+      const uint4 four =
+          ptx::load_matrices_transposed(ptx::shared_address(&rows[part * 32 + lane][warp * kOctets + octet]));
+      held[octet][part] = four;
+      for (const uint32_t pair : {four.x, four.y, four.z, four.w}) largest = larger_magnitudes(largest, pair);
+    }
+    amax = ptx::max_or_nan(amax, larger_half<T>(largest) * inverse[octet]);
+  }
+  amax = warp_amax(amax);
+  if (lane == 0) warp_amaxes[warp] = amax;
+  __syncthreads();
+  amax = warp_amax(warp_amaxes[lane % (kPackThreads / 32)]);
+  const float factor = isfinite(amax) ? PackedKv<Dim>::round_up_to_power(fmaxf(amax / 448, 1)) : NAN;
+  if (threadIdx.x < 4) params.packed.scales[block.index * 4 + threadIdx.x].values = factor;
+
+  std::byte* image = params.packed.values + block.index * PackedKv<Dim>::kBlockBytes;
+#pragma unroll
+  for (int octet = 0; octet < kOctets; ++octet) {
+    const float multiplier = inverse[octet] * ptx::reciprocal(factor);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float v[16];
+      unpack8<T>(held[octet][2 * half], v);
+      unpack8<T>(held[octet][2 * half + 1], v + 8);
+      const auto word = [&](int i) { return encode4<false>(v[i], v[i + 1], v[i + 2], v[i + 3], multiplier); };
+      const uint32_t offset =
+          tile::swizzled<kPackedKeys>((warp * kOctets + octet) * 8 + lane / 4, half * 64 + lane % 4 * 16);
+      *reinterpret_cast<uint4*>(image + offset) = {word(0), word(4), word(8), word(12)};
+    }
+  }
+}
+
+// One block per tensor, KV head and 128 keys. sample_kernel lets it start only when the caller's
+// tensors are final, so it reads them at once, and waits for the statistics alone.
+template <int Dim, class T, bool Integer>
+__global__ void __launch_bounds__(kPackThreads, 3)
+    pack_kernel(const __grid_constant__ PackParams<Dim> params) {
+  ptx::release_next_grid();
+  // Heads vary fastest, which follows memory when tokens are the outer axis, and costs nothing when not.
+  const uint32_t heads = params.packed.heads;
+  const uint32_t run = blockIdx.x / 2 / heads;
+  PackBlock block{.batch = static_cast<int>(run / params.packed.blocks),
+                  .head = static_cast<int>(blockIdx.x / 2 % heads)};
+  const int number = static_cast<int>(run % params.packed.blocks);
+  block.first_key = number * kPackedKeys;
+  block.length = params.schedule.length(block.batch);
+  block.index = params.packed.head_index(block.batch, block.head) * params.packed.blocks + number;
+  if (block.first_key >= max(block.length, 1)) return;
+  if (blockIdx.x % 2 == 0) {
+    pack_keys<Dim, T, Integer>(params, block);
+  } else {
+    pack_values<Dim, T>(params, block);
+  }
+}
+
+}  // namespace nb::gpu::sm90

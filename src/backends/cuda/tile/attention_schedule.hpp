@@ -1,0 +1,126 @@
+// Which tiles of queries a persistent block takes, and which keys each of them reads.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/attention.hpp"
+
+namespace nb::gpu::tile {
+
+// Positions are ints. With this limit on tokens, a position plus or minus a window cannot overflow.
+constexpr int kMaxTokens = 1 << 29;
+
+struct KeySpan {
+  int begin;
+  int end;
+};
+
+// One head's run of queries, and the blocks of keys that cover all that they see.
+struct QueryTile {
+  int batch;
+  int head;
+  int first_query;
+  int length;  // of the batch entry's keys
+  int shift;   // from a query's index to its position
+  int first_key;
+  int blocks;  // at least 1
+};
+
+enum class BlockOrigin : uint8_t {
+  zero,  // blocks start at multiples of their size
+  end,   // the last block ends on the last visible key, so that nothing past it is ever read
+};
+
+struct AttentionSchedule {
+  int heads;
+  int queries;
+  int keys;
+  int left;
+  int right;
+  int bottom_right;
+  int query_tiles;  // per head
+  int tiles;
+  int section_tiles;  // 0 where all tiles cost the same
+  const int32_t* lengths;
+
+  // `cached_bytes` is how much of K and V should be in use at once.
+  static AttentionSchedule of(const AttentionArgs& args, int tile_queries, int64_t cached_bytes) {
+    const auto reach = [](int64_t side) {
+      return static_cast<int>(side == Visibility::kOpen ? 2 * kMaxTokens
+                                                        : std::min<int64_t>(side, 2 * kMaxTokens));
+    };
+    const auto [batch, heads, queries, dim] = args.query.sizes;
+    const int64_t query_tiles = ceil_div(queries, tile_queries);
+    const int64_t kv_head_bytes = std::max<int64_t>(args.key.sizes[2] * dim * 4, 1);
+    const int64_t section_heads = std::min(
+        std::max<int64_t>(cached_bytes / kv_head_bytes, 1) * (heads / args.key.sizes[1]), batch * heads);
+    return {.heads = static_cast<int>(heads),
+            .queries = static_cast<int>(queries),
+            .keys = static_cast<int>(args.key.sizes[2]),
+            .left = reach(args.visibility.left),
+            .right = args.visibility.causal ? 0 : reach(args.visibility.right),
+            .bottom_right = args.visibility.align == CausalAlign::bottom_right,
+            .query_tiles = static_cast<int>(query_tiles),
+            .tiles = static_cast<int>(batch * heads * query_tiles),
+            .section_tiles = args.visibility.causal ? static_cast<int>(section_heads * query_tiles) : 0,
+            .lengths = args.kv_lengths ? args.kv_lengths->data<const int32_t>() : nullptr};
+  }
+
+  // Workers take tiles in rounds, and every other round in reverse, which evens out a steady slope
+  // in their cost. A worker has finished once this reaches `tiles`.
+  NB_HOST_DEVICE static int index(int round, int worker, int workers) {
+    return round * workers + (round % 2 == 0 ? worker : workers - 1 - worker);
+  }
+
+  NB_HOST_DEVICE int length(int batch) const {
+    return lengths == nullptr ? keys : std::clamp(lengths[batch], 0, keys);
+  }
+
+  // Empty if begin >= end.
+  NB_HOST_DEVICE KeySpan visible(const QueryTile& tile, int query) const {
+    const int position = query + tile.shift;
+    return {std::max(position - left, 0), std::min(position + right + 1, tile.length)};
+  }
+
+  template <int Queries, int Keys, BlockOrigin Origin>
+  NB_HOST_DEVICE QueryTile tile(int index) const {
+    const Place place = section_tiles == 0 ? Place{divide(index, query_tiles), remainder(index, query_tiles)}
+                                           : place_in_section(index);
+    QueryTile tile{.batch = divide(place.head, heads),
+                   .head = remainder(place.head, heads),
+                   .first_query = place.query_tile * Queries};
+    tile.length = length(tile.batch);
+    tile.shift = bottom_right ? tile.length - queries : 0;
+    const int end = std::max(visible(tile, std::min(tile.first_query + Queries, queries) - 1).end, 0);
+    int begin = std::min(visible(tile, tile.first_query).begin, std::max(end - 1, 0));
+    if (Origin == BlockOrigin::zero) begin -= remainder(begin, Keys);
+    tile.blocks = std::max(divide(end - begin + Keys - 1, Keys), 1);
+    tile.first_key = Origin == BlockOrigin::zero ? begin : end - tile.blocks * Keys;
+    return tile;
+  }
+
+ private:
+  struct Place {
+    int head;  // counted across the batch
+    int query_tile;
+  };
+
+  // Unsigned division is much the shorter on a GPU.
+  NB_HOST_DEVICE static int divide(uint32_t a, uint32_t b) { return static_cast<int>(a / b); }
+  NB_HOST_DEVICE static int remainder(uint32_t a, uint32_t b) { return static_cast<int>(a % b); }
+
+  // Causal tiles run in sections of heads whose K and V fit in L2, sorted by cost within each. The
+  // direction alternates, so that cost never jumps, and the last section ends on its cheapest tiles.
+  NB_HOST_DEVICE Place place_in_section(int index) const {
+    const int section = divide(index, section_tiles);
+    const int first = section * section_tiles;
+    const int section_heads = divide(std::min(section_tiles, tiles - first), query_tiles);
+    const int step = divide(index - first, section_heads);
+    const bool falling = (divide(tiles - 1, section_tiles) - section) % 2 == 0;
+    return {divide(first, query_tiles) + remainder(index - first, section_heads),
+            falling ? query_tiles - 1 - step : step};
+  }
+};
+
+}  // namespace nb::gpu::tile
