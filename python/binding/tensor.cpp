@@ -13,6 +13,10 @@ constexpr int64_t kVectorBytes = 16;
 
 int64_t element_bytes(const DLTensor& tensor) { return tensor.dtype.bits / 8; }
 
+bool is_aligned(const DLTensor& tensor, int64_t bytes) {
+  return bytes == 0 || reinterpret_cast<uintptr_t>(tensor.data) % bytes == 0;
+}
+
 bool is_contiguous(const DLTensor& tensor) {
   int64_t expected = 1;
   for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
@@ -27,7 +31,7 @@ bool gains_from_copy(const DLTensor& tensor) {
   if (tensor.device.device_type != kDLCUDA) return false;
   const int last = tensor.ndim - 1;
   if (tensor.shape[last] * element_bytes(tensor) % kVectorBytes != 0) return false;
-  if (reinterpret_cast<uintptr_t>(tensor.data) % kVectorBytes != 0) return true;
+  if (!is_aligned(tensor, kVectorBytes)) return true;
   for (int axis = 0; axis < last; ++axis) {
     const int64_t pitch = tensor.strides[axis] * element_bytes(tensor);
     if (tensor.shape[axis] > 1 && (pitch == 0 || pitch % kVectorBytes != 0)) return true;
@@ -86,6 +90,8 @@ bool Tensor::adopt(const DLTensor& tensor, Form form) {
   } else {
     replace(tensor);
   }
+  // Weights that are mapped from a safetensors file may start at any byte.
+  if (!is_aligned(view_, element_bytes(view_))) return false;
   if (form == Form::any || view_.ndim == 0) return true;
 
   const int last = view_.ndim - 1;

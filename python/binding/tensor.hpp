@@ -1,4 +1,4 @@
-// A PyTorch tensor as the C interface wants it, copied only if its strides require that.
+// A PyTorch tensor as the C interface wants it, copied only if its strides or address require that.
 #pragma once
 
 #include <dlpack/dlpack.h>
@@ -13,7 +13,7 @@ namespace nb::python {
 class Tensor {
  public:
   enum class Form : uint8_t {
-    any,         // as it is
+    any,         // with any strides
     contiguous,  // scales, biases and the like
     rows,        // all leading axes as one, and a last stride of 1
     heads,       // a last stride of 1

@@ -77,8 +77,8 @@ def linear(
     ):
         weight = weight.unpack()
 
-    plain = residual is None and out is None and out_dtype is None and type(input) is Tensor
-    if plain and ops.is_direct(input, bias) and not _any_autocast():
+    plain = residual is None and out is None and out_dtype is None
+    if plain and type(input) is Tensor and ops.is_direct(input, bias) and not _any_autocast():
         product = _C.plain_linear(
             input, weight.data, weight.scales, weight.layout, weight.format, weight.group_size, rows, columns,
             bias, input_format, epilogue, accumulate, backend,
@@ -89,8 +89,8 @@ def linear(
     scales, group_size = None, DEFAULT_GROUP_SIZE
     if isinstance(input, QuantizedTensor):
         _check_quantized_input(input, input_format, columns)
-        input = input.unpack()
-        input, scales, input_format, group_size = input.data, input.scales, input.format, input.group_size
+        codes = input.unpack()
+        input, scales, input_format, group_size = codes.data, codes.scales, codes.format, codes.group_size
     direct = ops.is_direct(input, bias, residual, out)
     if not direct or input is None:
         require_tensors(input=input)

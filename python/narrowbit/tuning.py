@@ -5,13 +5,14 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, TypeVar
 
 from narrowbit import _C
 from narrowbit.quantized import CUDA_BACKENDS
 from narrowbit.tracing import Call
 
 _MICROSECOND = 1e-6
+_Record = TypeVar("_Record", "Tuning", "Explanation")
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,8 @@ def _run(tool: str, place: tuple[str, int], problems: Iterable[str], **options: 
     return results
 
 
-def _known(kind: type, result: dict[str, Any]) -> dict[str, Any]:
-    return {field.name: result[field.name] for field in fields(kind)}
+def _record(kind: type[_Record], result: dict[str, Any], **converted: Any) -> _Record:
+    return kind(**{field.name: (result | converted)[field.name] for field in fields(kind)})
 
 
 def tune(
@@ -101,7 +102,7 @@ def tune(
         problems[_place(call)].append(call.problem)
     path = None if output is None else os.fspath(output)
     return [
-        Tuning(**_known(Tuning, result) | {side: Choice(**result[side]) for side in ("before", "after")})
+        _record(Tuning, result, before=Choice(**result["before"]), after=Choice(**result["after"]))
         for place, listed in problems.items()
         for result in _run("tune", place, dict.fromkeys(listed), output=path, budget=budget)
     ]
@@ -110,10 +111,6 @@ def tune(
 def explain(call: Call) -> Explanation:
     """The kernel for a traced call, where that choice comes from, and which kernels refused."""
     (result,) = _run("explain", _place(call), [call.problem])
-    result["candidates"] = [
-        Choice(seconds=option.pop("estimate"), **option) for option in result["candidates"]
-    ]
-    result["refusals"] = [
-        "{backend}/{kernel}: {reason}".format_map(refusal) for refusal in result["refusals"]
-    ]
-    return Explanation(**_known(Explanation, result))
+    candidates = [Choice(seconds=option.pop("estimate"), **option) for option in result["candidates"]]
+    refusals = ["{backend}/{kernel}: {reason}".format_map(refusal) for refusal in result["refusals"]]
+    return _record(Explanation, result, candidates=candidates, refusals=refusals)

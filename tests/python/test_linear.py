@@ -134,6 +134,16 @@ def test_any_view_of_the_input(target, view):
     assert error(target.linear(input, weight), exact_linear(input, weight)) < target.tolerance
 
 
+def test_floats_at_an_odd_address():
+    """As a mapped safetensors file gives them."""
+    odd = torch.frombuffer(bytearray(1 + 4 * 16 * 32), dtype=torch.float32, offset=1).view(16, 32)
+    odd.copy_(torch.randn(16, 32))
+    weight = nb.quantize(odd, "int8_row")
+    assert torch.equal(
+        nb.linear(odd, weight, odd[0, :16]), nb.linear(odd.clone(), weight, odd[0, :16].clone())
+    )
+
+
 @settings(max_examples=50, deadline=None, derandomize=True, database=None)
 @given(
     st.lists(st.integers(0, 4), max_size=3), st.integers(1, 70), st.integers(1, 200), st.sampled_from(PAIRS)

@@ -155,7 +155,8 @@ def fused_view(parent: nn.Module, fusion: Fusion) -> nn.Module:
     if not replaced:
         return parent
 
-    view: nn.Module = object.__new__(_view_type(type(parent), tuple(replaced)))
+    parent_type: type = type(parent)
+    view: nn.Module = object.__new__(_view_type(parent_type, tuple(replaced)))
     object.__setattr__(view, "__dict__", vars(parent))
     for name, child in replaced.items():
         object.__setattr__(view, name, child)

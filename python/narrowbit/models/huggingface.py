@@ -33,7 +33,7 @@ def _attention(
     sinks, softcap = options.get("s_aux"), options.get("softcap")
     if settings is None and sinks is None and softcap is None:
         # A skipped module, or another model that shares the configuration.
-        return sdpa_attention_forward(
+        return sdpa_attention_forward(  # type: ignore[no-any-return]
             module, query, key, value, attention_mask, dropout, scaling, is_causal, **options
         )
     if options.get("output_attentions"):

@@ -131,7 +131,7 @@ class QuantizedLinear(nn.Linear):
         )
 
     @property
-    def weight(self) -> Tensor:  # type: ignore[override]
+    def weight(self) -> Tensor:
         """The float matrix. Its shape, type and device cost nothing; reading its values dequantizes."""
         return self.dense_weight() if torch.compiler.is_compiling() else WeightView(self)
 
@@ -176,7 +176,7 @@ class QuantizedLinear(nn.Linear):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """Adds a `weight` entry that describes the bytes: LoRA loaders look for that key too."""
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         layout = self.layout
         if layout == RESIDENT:
             layout = PLAIN
@@ -199,7 +199,7 @@ class QuantizedLinear(nn.Linear):
             target = self.codes.device, self.weight_dtype
             whole = up is not None and down is not None
             self._set_correction((up.to(*target, copy=True), down.to(*target, copy=True)) if whole else None)  # type: ignore[union-attr]
-        super()._load_from_state_dict(state_dict, prefix, *rest)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _read_weight(self, entry: Tensor, state_dict: dict[str, Any], prefix: str) -> QuantizedTensor:
         """A state dict's weight, in this layer's layout."""

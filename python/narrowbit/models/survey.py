@@ -69,7 +69,7 @@ class Survey:
             if isinstance(module, nn.Embedding):
                 self._tied.add(id(module.weight))
             if _is_transformers_model(module):
-                self._heads.add(module.get_output_embeddings())  # type: ignore[operator]
+                self._heads.add(module.get_output_embeddings())
 
     def sites(self) -> Iterator[Site]:
         """Every site once, under its first name."""

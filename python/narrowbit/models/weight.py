@@ -54,13 +54,13 @@ class WeightView(Tensor):
         """Stands for a layer's weight, or for a read-only part of one."""
         self: Self
         if isinstance(source, Tensor):
-            self = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+            self = Tensor._make_wrapper_subclass(
                 cls, source.shape, source.stride(), dtype=source.dtype, device=source.device
             )
             self.layer, self._read = None, lambda: source
         else:
             shape = source.out_features, source.in_features
-            self = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+            self = Tensor._make_wrapper_subclass(
                 cls, shape, dtype=source.weight_dtype, device=source.codes.device
             )
             self.layer, self._read = source, source.dense_weight
