@@ -15,12 +15,13 @@ using nlohmann::json;
 int on_event(const char* text, void* user) {
   Printer& printer = *static_cast<Printer*>(user);
   const json event = json::parse(text);
+  if (event["event"] == "progress") note_step(event["step"]);
   clear_progress();
   if (event["event"] == "result") printer.result(event);
   if (event["event"] == "failure") printer.failure(event);
   if (event["event"] == "progress") printer.progress(event);
   std::fflush(stdout);
-  if (event["event"] == "progress") show_progress(event["share"], event["step"]);
+  if (event["event"] == "progress") draw_progress(event["share"], event["step"]);
   return interrupted() ? 1 : 0;
 }
 

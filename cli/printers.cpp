@@ -150,7 +150,7 @@ class BenchPrinter : public Printer {
       const char mark = timing["role"] == "chosen" ? '*' : (timing["role"] == "reference" ? '=' : ' ');
       const std::string other =
           timing["problem"] == result["problem"] ? "" : fmt::format("  ({})", str(timing, "problem"));
-      println(kRow, timing["failure"].get<std::string>().empty() ? microseconds(timing["seconds"]) : "FAILED",
+      println(kRow, timing["seconds"].is_null() ? "FAILED" : microseconds(timing["seconds"]),
               number(timing["spread"], "{:.1f}%", 100), number(timing["tflops"], "{:.4g}"),
               number(timing["gbps"], "{:.4g}"), number(timing["roofline"], "{:.0f}%", 100),
               number(timing["ratio"], "{:.3f}"), number(timing["error"], "{:.1e}"),

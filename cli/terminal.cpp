@@ -35,9 +35,12 @@ void handle_signals() {
 
 bool interrupted() { return asked_to_stop; }
 
-void show_progress(double share, const std::string& step) {
+void note_step(const std::string& step) {
   std::snprintf(last_words.data(), last_words.size(), "\nnarrowbit: ended by a signal during: %s\n",
                 step.c_str());
+}
+
+void draw_progress(double share, const std::string& step) {
   static const bool terminal = isatty(STDERR_FILENO) != 0;
   if (!terminal) return;
   namespace option = indicators::option;

@@ -111,9 +111,9 @@ class Session {
       const bool passed = check(request, all_backends(), {progress, failure, report});
       result_["passed"] = passed;
     } else if (tool == "bench") {
-      result_.update(bench(request, progress, report));
+      result_.update(bench(request, dispatcher(), backend_of(request), progress, report));
     } else if (tool == "tune") {
-      const bool passed = tune(request, dispatcher(), progress, report);
+      const bool passed = tune(request, dispatcher(), backend_of(request), progress, report);
       result_["passed"] = passed;
     } else if (tool == "explain") {
       const bool passed = explain(request, report);

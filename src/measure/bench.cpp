@@ -7,7 +7,6 @@
 #include <optional>
 
 #include "dispatch/backends.hpp"
-#include "dispatch/dispatcher.hpp"
 #include "measure/rig.hpp"
 #include "measure/targets.hpp"
 
@@ -50,17 +49,6 @@ References<Problem> references_for(const Problem& /*problem*/) {
 }
 
 template <class Op>
-std::vector<Candidate<Op>> vendors_choices(const typename Op::Problem& problem, const Device& device) {
-  std::vector<Candidate<Op>> choices;
-  for (const Backend* backend : all_backends()) {
-    if (!backend->vendor || backend->device_kind != device.kind || backend->kernels<Op>().empty()) continue;
-    if (const auto choice = dispatcher().choose<Op>(problem, device, backend))
-      choices.push_back(choice->candidate);
-  }
-  return choices;
-}
-
-template <class Op>
 struct Entrant {
   std::string_view role;
   typename Op::Problem problem;
@@ -74,8 +62,8 @@ struct Entrant {
 
 class Bench {
  public:
-  Bench(const Request& request, const Backend& backend, const Site& site)
-      : request_(request), backend_(backend), site_(site) {}
+  Bench(const Request& request, Dispatcher& dispatcher, const Backend& backend, const Site& site)
+      : request_(request), dispatcher_(dispatcher), backend_(backend), site_(site) {}
 
   template <class Problem>
   void run(const Problem& problem, const std::function<void()>& poll, BenchResult& result) {
@@ -102,7 +90,8 @@ class Bench {
           timing.error = verdict.error;
           timing.failure = verdict.failure;
         }
-        if (timing.failure.empty())
+        // A vendor's fastest mode is the reference even where it misses our error bound.
+        if (timing.failure.empty() || role == kReference)
           timers.emplace_back(result.timings.size() - 1, Timer(site_, work, round_seconds));
       } catch (const Error& error) {
         timing.failure = error.what();
@@ -133,6 +122,17 @@ class Bench {
 
  private:
   template <class Op>
+  std::vector<Candidate<Op>> vendors_choices(const typename Op::Problem& problem) const {
+    std::vector<Candidate<Op>> choices;
+    for (const Candidate<Op>& candidate : dispatcher_.survey<Op>(problem, site_.device).candidates) {
+      const Backend* vendor = candidate.backend;
+      if (!vendor->vendor || std::ranges::count(choices, vendor, &Candidate<Op>::backend) > 0) continue;
+      choices.push_back(dispatcher_.choose<Op>(problem, site_.device, vendor)->candidate);
+    }
+    return choices;
+  }
+
+  template <class Op>
   std::vector<Entrant<Op>> entrants_for(const typename Op::Problem& problem, BenchResult& result) const {
     std::vector<Entrant<Op>> entrants;
     const auto enter = [&](std::string_view role, const typename Op::Problem& entry,
@@ -140,8 +140,8 @@ class Bench {
       const auto same = [&](const Entrant<Op>& entrant) { return entrant.runs(entry, candidate); };
       if (std::ranges::none_of(entrants, same)) entrants.push_back({role, entry, candidate});
     };
-    const Survey<Op> survey = dispatcher().survey<Op>(problem, site_.device, &backend_);
-    const auto choice = dispatcher().choose<Op>(problem, site_.device, &backend_);
+    const Survey<Op> survey = dispatcher_.survey<Op>(problem, site_.device, &backend_);
+    const auto choice = dispatcher_.choose<Op>(problem, site_.device, &backend_);
     if (choice && wanted(request_, choice->candidate)) enter(kChosen, problem, choice->candidate);
     for (const Candidate<Op>& candidate : survey.candidates) {
       const bool listed = request_.all_configs || !request_.configs.empty();
@@ -162,14 +162,13 @@ class Bench {
     for (const auto& alike : references_for(problem)) {
       if (found) break;
       for (const auto& reference : alike) {
-        for (const Candidate<Op>& candidate : vendors_choices<Op>(reference, site_.device)) {
+        for (const Candidate<Op>& candidate : vendors_choices<Op>(reference)) {
           enter(kReference, reference, candidate);
           found = true;
         }
       }
     }
-    for (const Candidate<Op>& candidate : vendors_choices<Op>(problem, site_.device))
-      enter(kOther, problem, candidate);
+    for (const Candidate<Op>& candidate : vendors_choices<Op>(problem)) enter(kOther, problem, candidate);
     return entrants;
   }
 
@@ -214,8 +213,8 @@ class Bench {
       if (cpu && problem.weight.is(FormatId::fp8_tensor)) continue;  // no CPU multiplies in FP8
       if (problem.weight.format && backend_.packer != nullptr)
         problem.weight.layout = backend_.packer->layout;
-      std::vector<Candidate<Linear>> candidates = vendors_choices<Linear>(problem, site_.device);
-      if (const auto ours = dispatcher().choose<Linear>(problem, site_.device, &backend_))
+      std::vector<Candidate<Linear>> candidates = vendors_choices<Linear>(problem);
+      if (const auto ours = dispatcher_.choose<Linear>(problem, site_.device, &backend_))
         candidates.push_back(ours->candidate);
       if (candidates.empty()) continue;
       Rig<Linear> rig(site_, {problem});
@@ -226,6 +225,7 @@ class Bench {
   }
 
   const Request& request_;
+  Dispatcher& dispatcher_;
   const Backend& backend_;
   const Site& site_;
   Limits limits_;
@@ -264,13 +264,13 @@ std::vector<GroupSummary> summarize(const std::vector<BenchResult>& results) {
 
 }  // namespace
 
-BenchSummary bench(const Request& request, const Progress& progress, const Report<BenchResult>& report) {
-  const Backend& backend = backend_of(request);
+BenchSummary bench(const Request& request, Dispatcher& dispatcher, const Backend& backend,
+                   const Progress& progress, const Report<BenchResult>& report) {
   const Device& device = find_device(backend, static_cast<int>(request.device));
   const std::vector<Target> targets = targets_of(request, backend, device);
   for (const Target& target : targets) expect_runnable(target.problem, device);
   const Site site(*backend.runtime, device);
-  Bench bench(request, backend, site);
+  Bench bench(request, dispatcher, backend, site);
   BenchSummary summary;
   std::vector<BenchResult> results;
   for (const auto& [problem, label, group, calls] : targets) {

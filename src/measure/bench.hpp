@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "dispatch/dispatcher.hpp"
 #include "measure/request.hpp"
 
 namespace nb::measure {
@@ -17,7 +18,7 @@ struct Timing {
   std::string kernel;
   std::string config;
   std::string problem;  // a reference may run another one, such as the same sizes in 16 bits
-  std::string failure;  // then it was not timed
+  std::string failure;  // then it was not timed, unless it is a reference
   double error = kUnknown;
   double seconds = kUnknown;
   double spread = kUnknown;  // from the fastest round to the slowest, over the median
@@ -60,6 +61,7 @@ struct BenchSummary {
   std::vector<GroupSummary> groups;
 };
 
-BenchSummary bench(const Request& request, const Progress& progress, const Report<BenchResult>& report);
+BenchSummary bench(const Request& request, Dispatcher& dispatcher, const Backend& backend,
+                   const Progress& progress, const Report<BenchResult>& report);
 
 }  // namespace nb::measure

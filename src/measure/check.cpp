@@ -81,17 +81,18 @@ class Run {
     Tensors tensors(site_, backing, job.test.strides);
     const Fixture<Op> fixture = make_fixture(tensors, job.test);
     std::vector<Expectation> expectations;
+    bool uploaded = false;
     for (const Candidate<Op>& candidate : job.candidates) {
       if (given_up(candidate)) continue;
-      const bool fresh = expectations.empty();
-      if (fresh) expectations = fixture.expect(request_.quick ? kQuickEffort : kEffort);
+      if (expectations.empty()) expectations = fixture.expect(request_.quick ? kQuickEffort : kEffort);
       const std::string command = command_for(job.test, candidate);
       std::unique_lock lock(turn_, std::defer_lock);
       try {
-        if (fresh) {
+        if (!uploaded) {
           const std::lock_guard uploading(turn_);
           if (stop_) return;
           tensors.upload(1);
+          uploaded = true;
         }
         const auto plan = make_plan(candidate, job.test.problem, site_.device);
         const typename Op::Args args = fixture.args(0);
@@ -112,7 +113,6 @@ class Run {
         if (stop_) return;
         record(candidate, command, {.failure = error.what()});
         if (!site_.works()) stop_ = std::make_exception_ptr(DeviceLost());
-        if (stop_ || fresh) return;
       }
     }
   }
@@ -198,7 +198,8 @@ class Run {
 
 class Checker {
  public:
-  Checker(const Request& request, const CheckObserver& observer) : request_(request), observer_(observer) {}
+  Checker(const Request& request, std::span<const Backend* const> backends, const CheckObserver& observer)
+      : request_(request), observer_(observer), dispatcher_(backends, {}) {}
 
   void backend(const Backend& backend) {
     const Availability availability = backend.availability();
@@ -266,7 +267,7 @@ class Checker {
   void one_problem(const Backend& backend, const Site& site, const Problem& problem) {
     using Op = OpOf<Problem>;
     expect_runnable(problem, site.device);
-    const Survey<Op> survey = dispatcher().survey<Op>(problem, site.device, &backend);
+    const Survey<Op> survey = dispatcher_.survey<Op>(problem, site.device, &backend);
     std::map<std::string, Job<Op>> jobs;
     for (const Candidate<Op>& candidate : survey.candidates) {
       if (!wanted(request_, candidate)) continue;
@@ -304,6 +305,7 @@ class Checker {
 
   const Request& request_;
   const CheckObserver& observer_;
+  Dispatcher dispatcher_;
   int64_t cases_ = 0;
   int64_t failures_ = 0;
 };
@@ -311,7 +313,7 @@ class Checker {
 }  // namespace
 
 bool check(const Request& request, std::span<const Backend* const> backends, const CheckObserver& observer) {
-  Checker checker(request, observer);
+  Checker checker(request, backends, observer);
   try {
     for (const Backend* backend : backends) {
       if (request.backend.empty() || request.backend == backend->name) checker.backend(*backend);

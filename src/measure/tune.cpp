@@ -15,6 +15,7 @@ namespace nb::measure {
 namespace {
 
 constexpr size_t kFinalists = 3;
+constexpr int kLeastRounds = 3;
 constexpr double kScreeningShare = 0.25;  // of a round's length
 constexpr double kLeastGain = 1.02;       // runs of one kernel differ by about this much
 
@@ -29,6 +30,12 @@ Pick pick_of(const Candidate<Op>& candidate) {
 
 bool same(const Pick& a, const Pick& b) {
   return std::tie(a.backend, a.kernel, a.config) == std::tie(b.backend, b.kernel, b.config);
+}
+
+// True if the challenger is faster by more than the two timers' rounds scatter.
+bool beats(const Timer& challenger, const Timer& holder) {
+  return challenger.median() * kLeastGain < holder.median() &&
+         challenger.quantile(0.85) < holder.quantile(0.15);
 }
 
 struct Runner {
@@ -153,15 +160,13 @@ class Tuner {
 
 }  // namespace
 
-bool beats(const Timer& challenger, const Timer& holder) {
-  return challenger.median() * kLeastGain < holder.median() &&
-         challenger.quantile(0.85) < holder.quantile(0.15);
-}
-
-bool tune(const Request& request, Dispatcher& dispatcher, const Progress& progress,
+bool tune(const Request& request, Dispatcher& dispatcher, const Backend& backend, const Progress& progress,
           const Report<TuneResult>& report) {
+  if (request.rounds < kLeastRounds) {
+    fail(NB_INVALID_VALUE, "rounds is {}; tuning needs at least {} to tell a gain from noise", request.rounds,
+         kLeastRounds);
+  }
   const double start = now();
-  const Backend& backend = backend_of(request);
   const Device& device = find_device(backend, static_cast<int>(request.device));
   std::vector<Target> targets;
   std::set<std::string> keys;
@@ -174,7 +179,7 @@ bool tune(const Request& request, Dispatcher& dispatcher, const Progress& progre
   if (!request.output.empty()) add_to_file(request.output, {});
 
   const Site site(*backend.runtime, device);
-  Tuner tuner(request, dispatcher, site, named_backend(request));
+  Tuner tuner(request, dispatcher, site, request.backend.empty() ? nullptr : &backend);
   bool passed = true;
   for (size_t index = 0; index < targets.size(); ++index) {
     TuneResult result{targets[index].label, to_text(targets[index].problem)};

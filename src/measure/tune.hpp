@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "dispatch/dispatcher.hpp"
 #include "measure/bench.hpp"
 
 namespace nb::measure {
@@ -29,13 +28,8 @@ struct TuneResult {
   std::string table;                  // the file that `after` was written to, if any
 };
 
-class Timer;
-
-// True if the challenger is faster by more than the two timers' rounds scatter.
-bool beats(const Timer& challenger, const Timer& holder);
-
 // Each winner is on disk before the next problem starts. False if a problem had no correct candidate.
-bool tune(const Request& request, Dispatcher& dispatcher, const Progress& progress,
+bool tune(const Request& request, Dispatcher& dispatcher, const Backend& backend, const Progress& progress,
           const Report<TuneResult>& report);
 
 }  // namespace nb::measure
