@@ -18,6 +18,11 @@ set(any_card -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=s
 narrowbit_kernels("${any_card}"
 )
 
+# These use FP8 instructions where a card has them.
+narrowbit_kernels("${any_card};-gencode=arch=compute_89,code=sm_89"
+  sm80/quantize.cu
+)
+
 narrowbit_kernels("${hopper}"
   sm90/attention_8bit.cu
   sm90/attention_exact.cu

@@ -7,6 +7,7 @@ namespace nb {
 namespace gpu {
 
 // Quantizers.
+extern const Kernel<Quantize> kQuantize;
 
 // Linear layers on Hopper.
 
@@ -27,7 +28,7 @@ const Backend& cuda_backend() {
                                .availability = availability,
                                .runtime = &runtime(),
                                .lists = {
-                                   KernelList<Quantize>{},
+                                   KernelList<Quantize>{&kQuantize},
                                    KernelList<Linear>{},
                                    KernelList<Attention>{
                                        &sm90_attention_exact,

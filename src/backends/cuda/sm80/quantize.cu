@@ -1,0 +1,232 @@
+// Quantizers for every format, at any size and alignment.
+//
+// Each thread loads four chunks of 8 elements and keeps them while the threads that share a scale find
+// their largest magnitude: a few lanes for a group, a block for a row or a 128 x 128 square. So the input
+// is read once, except in rows of over 32768 elements and under a scale for the whole tensor.
+#include <algorithm>
+#include <bit>
+
+#include "backends/cuda/ptx/control.cuh"
+#include "backends/cuda/runtime/launch.hpp"
+#include "backends/cuda/sm80/quantize_chunks.cuh"
+#include "backends/cuda/sm80/rates.hpp"
+#include "core/quantize.hpp"
+
+namespace nb::gpu {
+namespace sm80 {
+namespace {
+
+constexpr int kFlatThreads = 256;
+constexpr int kMaxThreads = 1024;
+constexpr int kSquare = 128;
+constexpr int kSquareThreads = kSquare * kSquare / (kChunk * kChunksPerThread);
+
+__device__ inline void enter() {
+  ptx::wait_for_previous_grid();
+  ptx::release_next_grid();
+}
+
+// Once per kernel.
+__device__ inline uint32_t block_max(uint32_t value) {
+  __shared__ uint32_t of_warps[kMaxThreads / 32];
+  const unsigned lane = threadIdx.x % 32;
+  value = __reduce_max_sync(0xffffffffU, value);
+  if (lane == 0) of_warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  return __reduce_max_sync(0xffffffffU, lane < blockDim.x / 32 ? of_warps[lane] : 0);
+}
+
+// Threads in the matrix's own order, each with the same chunk of four rows.
+__device__ inline Walk flat_walk(const QuantizeParams& p, int64_t block) {
+  const uint64_t thread = block * blockDim.x + threadIdx.x;
+  const auto band = static_cast<int64_t>(thread / p.row_chunks);
+  return {band * kChunksPerThread, static_cast<int64_t>(thread - band * p.row_chunks) * kChunk, 1, 0};
+}
+
+template <DType Type>
+__global__ void __launch_bounds__(kFlatThreads) quantize_groups(const __grid_constant__ QuantizeParams p) {
+  const Walk walk = flat_walk(p, blockIdx.x);
+  enter();
+  Chunks<Type> chunks;
+  chunks.load(p, walk);
+
+  // A group has at least four lanes, so they settle one row's scale each and then share.
+  const unsigned member = threadIdx.x & ((1U << p.block_shift) - 1);
+  const unsigned own = member % kChunksPerThread;
+  const auto exchange = [](uint32_t even, uint32_t odd, unsigned bit) {
+    const bool upper = (threadIdx.x & bit) != 0;
+    return max(upper ? odd : even, __shfl_xor_sync(0xffffffffU, upper ? even : odd, static_cast<int>(bit)));
+  };
+  uint32_t amax =
+      exchange(exchange(chunks.amax(0), chunks.amax(1), 1), exchange(chunks.amax(2), chunks.amax(3), 1), 2);
+  if (p.block_shift > 2) amax = max(amax, __shfl_xor_sync(0xffffffffU, amax, 4));
+  if (p.block_shift > 3) amax = max(amax, __shfl_xor_sync(0xffffffffU, amax, 8));
+  const int64_t row = min(walk.row + own, p.rows - 1);
+  const Divisor settled = settle_scale(p, row * p.scale_columns + (walk.column / kChunk >> p.block_shift),
+                                       amax, member == own && walk.row + own < p.rows);
+  chunks.store(
+      p, walk,
+      {settled.of_quad_lane(0), settled.of_quad_lane(1), settled.of_quad_lane(2), settled.of_quad_lane(3)});
+}
+
+template <DType Type>
+__global__ void __launch_bounds__(kMaxThreads) quantize_rows(const __grid_constant__ QuantizeParams p) {
+  const int step = static_cast<int>(blockDim.x) * kChunk;
+  const int span = step * kChunksPerThread;
+  Walk walk{blockIdx.x, threadIdx.x * kChunk, 0, step};
+  enter();
+  Chunks<Type> chunks;
+  uint32_t amax = 0;
+  for (int64_t end = span;; end += span, walk.column += span) {
+    chunks.load(p, walk);
+    amax = max(amax, chunks.amax());
+    if (end >= p.columns) break;
+  }
+  const Divisor divisor = settle_scale(p, blockIdx.x, block_max(amax), threadIdx.x == 0);
+  while (true) {
+    chunks.store(p, walk, divisor);
+    walk.column -= span;
+    if (walk.column < 0) break;
+    chunks.load(p, walk);
+  }
+}
+
+template <DType Type>
+__global__ void __launch_bounds__(kSquareThreads) quantize_squares(const __grid_constant__ QuantizeParams p) {
+  constexpr int kAcross = kSquare / kChunk;
+  const auto squares = static_cast<unsigned>(p.scale_columns);
+  const Walk walk{int64_t{blockIdx.x / squares} * kSquare + threadIdx.x / kAcross,
+                  int64_t{blockIdx.x % squares} * kSquare + threadIdx.x % kAcross * kChunk,
+                  kSquareThreads / kAcross, 0};
+  enter();
+  Chunks<Type> chunks;
+  chunks.load(p, walk);
+  chunks.store(p, walk, settle_scale(p, blockIdx.x, block_max(chunks.amax()), threadIdx.x == 0));
+}
+
+template <DType Type>
+__global__ void __launch_bounds__(kMaxThreads) measure_tensor(const __grid_constant__ QuantizeParams p) {
+  enter();
+  uint32_t amax = 0;
+  for (int64_t block = blockIdx.x;; block += gridDim.x) {
+    const Walk walk = flat_walk(p, block);
+    if (walk.row >= p.rows) break;
+    Chunks<Type> chunks;
+    chunks.load(p, walk);
+    amax = max(amax, chunks.amax());
+  }
+  amax = block_max(amax);
+  if (threadIdx.x == 0) p.maxima[blockIdx.x] = amax;
+}
+
+// Runs backward, to begin with what the first pass left in L2.
+template <DType Type>
+__global__ void __launch_bounds__(kFlatThreads) quantize_tensor(const __grid_constant__ QuantizeParams p) {
+  const Walk walk = flat_walk(p, gridDim.x - 1 - blockIdx.x);
+  enter();
+  Chunks<Type> chunks;
+  chunks.load(p, walk);
+  uint32_t amax = 0;
+  for (int i = static_cast<int>(threadIdx.x); i < p.maxima_count; i += kFlatThreads)
+    amax = max(amax, p.maxima[i]);
+  chunks.store(p, walk, settle_scale(p, 0, block_max(amax), blockIdx.x == 0 && threadIdx.x == 0));
+}
+
+QuantizeParams params_of(const QuantizeArgs& args) {
+  const Format& format = *args.out.format;
+  const int block_chunks = std::max(format.block_columns / kChunk, 1);
+  return {.input = args.input.data(),
+          .input_pitch = args.input.pitch(0),
+          .codes = args.out.data.data(),
+          .codes_pitch = args.out.data.pitch(0),
+          .input_vectors = args.input.alignment() == 16 && args.out.columns % kChunk == 0,
+          .codes_aligned = args.out.data.alignment() >= format.row_bytes(kChunk),
+          .rows = args.out.rows,
+          .columns = args.out.columns,
+          .code = format.code,
+          .e8m0 = format.scale == ScaleType::e8m0,
+          .rule = args.scale_rule,
+          .amax_limit = args.amax_limit,
+          .scales = args.out.scales.data(),
+          .given_scales = args.given_scales ? args.given_scales->data() : nullptr,
+          .scale_columns = format.scale_columns(args.out.columns),
+          .block_shift = std::countr_zero(static_cast<unsigned>(block_chunks)),
+          .row_chunks = round_up(std::max<int64_t>(ceil_div(args.out.columns, kChunk), 1), block_chunks)};
+}
+
+class QuantizePlan final : public DevicePlan<Quantize> {
+ public:
+  using DevicePlan::DevicePlan;
+
+  int64_t workspace_bytes(const QuantizeArgs& args) const override {
+    return args.out.format->block_rows == Format::kWhole ? max_maxima() * int64_t{sizeof(uint32_t)} : 0;
+  }
+
+ private:
+  int max_maxima() const { return 2 * device().processors; }
+
+  // Few rows get a thread per chunk, since then only latency counts.
+  int64_t row_threads(const QuantizeParams& p) const {
+    const int each = p.rows < device().processors ? 1 : kChunksPerThread;
+    return std::min<int64_t>(round_up(ceil_div(p.row_chunks, each), 32), kMaxThreads);
+  }
+
+  template <DType Type>
+  void run_as(const QuantizeArgs& args, const Queue& queue, Memory workspace) const {
+    const Format& format = *args.out.format;
+    QuantizeParams p = params_of(args);
+    const auto launch = [&](void (*kernel)(QuantizeParams), int64_t blocks, int64_t threads) {
+      queue.launch(
+          kernel,
+          {.grid = static_cast<unsigned>(blocks), .block = static_cast<unsigned>(threads), .overlap = true},
+          p);
+    };
+    const int64_t flat_threads = std::max<int64_t>(ceil_div(p.rows, kChunksPerThread) * p.row_chunks, 1);
+    if (format.block_rows == Format::kWhole) {
+      p.maxima = workspace.as<uint32_t>();
+      p.maxima_count = static_cast<int>(std::min<int64_t>(ceil_div(flat_threads, kMaxThreads), max_maxima()));
+      launch(measure_tensor<Type>, p.maxima_count, kMaxThreads);
+      launch(quantize_tensor<Type>, ceil_div(flat_threads, kFlatThreads), kFlatThreads);
+    } else if (format.block_rows == kSquare) {
+      launch(quantize_squares<Type>, format.scale_rows(p.rows) * p.scale_columns, kSquareThreads);
+    } else if (format.block_columns == Format::kWhole) {
+      launch(quantize_rows<Type>, p.rows, row_threads(p));
+    } else {
+      launch(quantize_groups<Type>, ceil_div(flat_threads, kFlatThreads), kFlatThreads);
+    }
+  }
+
+  void run(const QuantizeArgs& args, const Queue& queue, Memory workspace) const override {
+    if (args.input.dtype == DType::bf16) return run_as<DType::bf16>(args, queue, workspace);
+    if (args.input.dtype == DType::f16) return run_as<DType::f16>(args, queue, workspace);
+    run_as<DType::f32>(args, queue, workspace);
+  }
+};
+
+Refusal refuses(const QuantizeProblem& /*problem*/, const Device& device) {
+  return runs_on(device) ? Refusal() : kTooOld;
+}
+
+std::vector<Config> configs(const QuantizeProblem& problem, const Device& device) {
+  const Format& format = problem.format;
+  const Rates rates = rates_of(device);
+  const int reads = format.block_rows == Format::kWhole ? 2 : 1;
+  const double row_bytes = static_cast<double>(reads * problem.columns * size_of(problem.dtype) +
+                                               format.row_bytes(problem.columns));
+  return {
+      {.name = "default",
+       .seconds = reads * rates.launch + static_cast<double>(problem.rows) * row_bytes / (0.9 * rates.memory),
+       .tile = {std::max(format.block_rows, kChunksPerThread), 32 * kChunk * kChunksPerThread, 1}}};
+}
+
+std::unique_ptr<Plan<Quantize>> plan(const QuantizeProblem& /*problem*/, const Device& device,
+                                     std::string_view /*config*/) {
+  return std::make_unique<QuantizePlan>(device);
+}
+
+}  // namespace
+}  // namespace sm80
+
+extern const Kernel<Quantize> kQuantize{"quantize", sm80::refuses, sm80::configs, sm80::plan};
+
+}  // namespace nb::gpu

@@ -1,0 +1,239 @@
+// A thread's share of a quantizer: four chunks of 8 elements, held in registers between finding their
+// largest magnitude and writing their codes.
+#pragma once
+
+#include <cstddef>
+
+#include "backends/cuda/tile/decode.cuh"
+#include "backends/cuda/tile/encode.cuh"
+#include "core/format.hpp"
+
+namespace nb::gpu::sm80 {
+
+constexpr int kChunk = 8;
+constexpr int kChunksPerThread = 4;
+
+struct QuantizeParams {
+  const std::byte* input;
+  int64_t input_pitch;
+  std::byte* codes;
+  int64_t codes_pitch;
+  bool input_vectors;  // every chunk is whole, and aligned to 16 bytes
+  bool codes_aligned;  // to a chunk's codes
+  int64_t rows;
+  int64_t columns;
+  CodeType code;
+  bool e8m0;
+  ScaleRule rule;
+  float amax_limit;
+  void* scales;
+  const void* given_scales;  // or null
+  int64_t scale_columns;
+  int block_shift;     // log2 of a block's chunks, where it has a fixed width
+  int64_t row_chunks;  // rounded up to whole blocks
+  uint32_t* maxima;    // of the parts of a tensor that has one scale
+  int maxima_count;
+};
+
+// Chunk i starts at (row + i * row_step, column + i * column_step).
+struct Walk {
+  int64_t row;
+  int64_t column;
+  int row_step;
+  int column_step;
+};
+
+// Divides by a block's scale, correctly rounded.
+struct Divisor {
+  float scale;
+  float reciprocal;  // 0 unless tame
+
+  __device__ static Divisor of(float scale, float amax) {
+    const bool tame = scale >= (amax == 0 ? 0x1p-127F : 0x1p-60F) && scale <= 0x1p60F && amax <= 0x1p60F;
+    return {scale, tame ? __frcp_rn(scale) : 0.0F};
+  }
+
+  __device__ Divisor of_quad_lane(int lane) const {
+    return {__shfl_sync(0xffffffffU, scale, lane, 4), __shfl_sync(0xffffffffU, reciprocal, lane, 4)};
+  }
+
+  // No step of `divide` can overflow, or underflow enough to change a code.
+  __device__ bool tame() const { return reciprocal != 0; }
+
+  // One correction is enough (Brisebarre, Muller and Raina, 2004). Its signs are arranged to keep -0.
+  __device__ float divide(float value) const {
+    const float estimate = value * reciprocal;
+    return fmaf(-fmaf(estimate, scale, -value), reciprocal, estimate);
+  }
+};
+
+// Settles the scale at `index` from the bits of its block's largest magnitude. One thread `writes` it.
+__device__ inline Divisor settle_scale(const QuantizeParams& p, int64_t index, uint32_t amax_bits,
+                                       bool writes) {
+  const float amax = __uint_as_float(amax_bits);
+  const bool given = p.given_scales && is_finite(amax);
+  if (p.e8m0) {
+    const uint8_t byte = given ? static_cast<const uint8_t*>(p.given_scales)[index]
+                               : e8m0_scale(p.code, p.rule, amax, p.amax_limit);
+    if (writes) static_cast<uint8_t*>(p.scales)[index] = byte;
+    return Divisor::of(decode_e8m0(byte), amax);
+  }
+  const float scale =
+      given ? static_cast<const float*>(p.given_scales)[index] : f32_scale(p.code, amax, p.amax_limit);
+  if (writes) static_cast<float*>(p.scales)[index] = scale;
+  return Divisor::of(scale, amax);
+}
+
+template <DType Type>
+class Chunks {
+ public:
+  // What lies outside the matrix reads as zeros.
+  __device__ void load(const QuantizeParams& p, const Walk& walk) {
+    const Extent extent(p, walk);
+    const std::byte* from = source(p, walk, 0);
+    const int64_t step = source(p, walk, 1) - from;
+    if (p.input_vectors) {
+#pragma unroll
+      for (int i = 0; i < kChunksPerThread; ++i) {
+#pragma unroll
+        for (int half = 0; half < kWords / 4; ++half) {
+          const uint4 vector =
+              extent.count(i) > 0 ? reinterpret_cast<const uint4*>(from + i * step)[half] : uint4{};
+          uint32_t* words = words_[i] + 4 * half;
+          words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
+        }
+      }
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kChunksPerThread; ++i) {
+      const auto bits = [&](int j) -> uint32_t {
+        return j < extent.count(i) ? reinterpret_cast<const Bits*>(from + i * step)[j] : 0;
+      };
+#pragma unroll
+      for (int j = 0; j < kWords; ++j)
+        words_[i][j] = kSize == 4 ? bits(j) : bits(2 * j) | bits(2 * j + 1) << 16;
+    }
+  }
+
+  // As the bits of an f32, whose order as integers puts infinities and NaN above all else.
+  __device__ uint32_t amax(int i) const {
+    uint32_t most = 0;
+#pragma unroll
+    for (const uint32_t word : words_[i]) {
+      most = kSize == 4 ? max(most, word & kMagnitudeMask) : __vmaxu2(most, word & 0x7fff7fffU);
+    }
+    return kSize == 4 ? most : __float_as_uint(tile::unpack2(Type, max(most & 0xffffU, most >> 16)).x);
+  }
+
+  __device__ uint32_t amax() const { return max(max(amax(0), amax(1)), max(amax(2), amax(3))); }
+
+  __device__ void store(const QuantizeParams& p, const Walk& walk,
+                        const Divisor (&divisors)[kChunksPerThread]) const {
+    const Extent extent(p, walk);
+    unsigned left = 0;
+    if (p.code == CodeType::e4m3) {
+      left = store_vectors<CodeType::e4m3>(p, walk, extent, divisors);
+    } else if (p.code == CodeType::int8) {
+      left = store_vectors<CodeType::int8>(p, walk, extent, divisors);
+    } else if (p.code == CodeType::e2m1) {
+      left = store_vectors<CodeType::e2m1>(p, walk, extent, divisors);
+    } else {
+      left = store_vectors<CodeType::int4>(p, walk, extent, divisors);
+    }
+    for (; left != 0; left &= left - 1) {
+      const int i = __ffs(static_cast<int>(left)) - 1;
+      const float scale = i < 2 ? (i == 0 ? divisors[0].scale : divisors[1].scale)
+                                : (i == 2 ? divisors[2].scale : divisors[3].scale);
+      store_by_definition(p, walk, i, min(extent.count(i), kChunk), scale);
+    }
+  }
+
+  __device__ void store(const QuantizeParams& p, const Walk& walk, const Divisor& divisor) const {
+    store(p, walk, {divisor, divisor, divisor, divisor});
+  }
+
+ private:
+  static constexpr int kSize = size_of(Type);
+  static constexpr int kWords = kChunk * kSize / 4;
+  using Bits = std::conditional_t<kSize == 4, uint32_t, uint16_t>;
+
+  // How far the matrix goes on from a walk's start.
+  struct Extent {
+    const Walk& walk;
+    int rows;
+    int columns;
+
+    __device__ Extent(const QuantizeParams& p, const Walk& walk)
+        : walk(walk),
+          rows(static_cast<int>(min(p.rows - walk.row, int64_t{1} << 30))),
+          columns(static_cast<int>(min(p.columns - walk.column, int64_t{1} << 30))) {}
+
+    // The elements from chunk i's start to the end of its row; none or fewer if it lies outside.
+    __device__ int count(int i) const {
+      return i * walk.row_step < rows ? columns - i * walk.column_step : 0;
+    }
+  };
+
+  __device__ static const std::byte* source(const QuantizeParams& p, const Walk& walk, int i) {
+    return p.input + (walk.row + i * walk.row_step) * p.input_pitch +
+           (walk.column + i * walk.column_step) * kSize;
+  }
+
+  __device__ static std::byte* destination(const QuantizeParams& p, const Walk& walk, int i, int bits) {
+    return p.codes + (walk.row + i * walk.row_step) * p.codes_pitch +
+           (walk.column + i * walk.column_step >> (bits == 4 ? 1 : 0));
+  }
+
+  __device__ float element(int i, int j) const {
+    if constexpr (kSize == 4) return __uint_as_float(words_[i][j]);
+    const float2 pair = tile::unpack2(Type, words_[i][j / 2]);
+    return j % 2 == 0 ? pair.x : pair.y;
+  }
+
+  // Returns a bit for each chunk that it leaves: a row's partial one, unaligned codes, a scale that is not
+  // tame.
+  template <CodeType Code>
+  __device__ unsigned store_vectors(const QuantizeParams& p, const Walk& walk, const Extent& extent,
+                                    const Divisor (&divisors)[kChunksPerThread]) const {
+    constexpr int kBits = tile::code_bits(Code);
+    std::byte* to = destination(p, walk, 0, kBits);
+    const int64_t step = walk.row_step * p.codes_pitch + walk.column_step / kChunk * kBits;
+    unsigned left = 0;
+#pragma unroll
+    for (int i = 0; i < kChunksPerThread; ++i, to += step) {
+      if (extent.count(i) < kChunk || !p.codes_aligned || !divisors[i].tame()) {
+        if (extent.count(i) > 0) left |= 1U << i;
+        continue;
+      }
+      float values[kChunk];
+#pragma unroll
+      for (int j = 0; j < kChunk; ++j) values[j] = divisors[i].divide(element(i, j));
+      if constexpr (kBits == 8) {
+        *reinterpret_cast<uint2*>(to) = {tile::encode_word<Code>(values),
+                                         tile::encode_word<Code>(values + 4)};
+      } else {
+        *reinterpret_cast<uint32_t*>(to) = tile::encode_word<Code>(values);
+      }
+    }
+    return left;
+  }
+
+  __device__ static void store_by_definition(const QuantizeParams& p, const Walk& walk, int i, int count,
+                                             float scale) {
+    const int bits = tile::code_bits(p.code);
+    std::byte* to = destination(p, walk, i, bits);
+    uint32_t byte = 0;
+#pragma unroll 1
+    for (int j = 0; j < (bits == 4 ? count + count % 2 : count); ++j) {
+      const float quotient =
+          j < count ? __fdiv_rn(tile::load_float(source(p, walk, i), Type, j), scale) : 0.0F;
+      byte = (byte | uint32_t{encode_code(p.code, quotient)} << 8) >> bits;
+      if (bits == 8 || j % 2 == 1) *to++ = static_cast<std::byte>(byte);
+    }
+  }
+
+  uint32_t words_[kChunksPerThread][kWords];
+};
+
+}  // namespace nb::gpu::sm80

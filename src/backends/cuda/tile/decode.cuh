@@ -1,0 +1,109 @@
+// Widens codes to pairs of 16-bit floats, exactly and in order: the first of each pair is the low half.
+#pragma once
+
+#include "backends/cuda/tile/element.cuh"
+#include "core/codec.hpp"
+
+namespace nb::gpu::tile {
+namespace detail {
+
+// Each nibble of `picks` names a byte of (low, high); adding 8 fills the byte with that one's top bit.
+__device__ inline uint32_t permute(uint32_t low, uint32_t high, uint32_t picks) {
+  uint32_t bytes = 0;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(picks));
+  return bytes;
+}
+
+// (value & mask) | extra. The compiler spends two instructions on it when both are constants.
+__device__ inline uint32_t mask_or(uint32_t value, uint32_t mask, uint32_t extra) {
+  uint32_t bits = 0;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(bits) : "r"(value), "r"(mask), "r"(extra));
+  return bits;
+}
+
+constexpr uint32_t twice(uint32_t half) { return half << 16 | half; }
+
+template <class T>
+constexpr bool kIsBf16 = std::is_same_v<T, bf16>;
+
+template <class T>
+__device__ inline uint32_t fma2(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t pair = 0;
+  if constexpr (kIsBf16<T>) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  }
+  return pair;
+}
+
+template <class T>
+__device__ inline uint32_t add2(uint32_t a, uint32_t b) {
+  return fma2<T>(a, twice(kIsBf16<T> ? 0x3f80 : 0x3c00), b);
+}
+
+}  // namespace detail
+
+template <class T>
+__device__ inline uint32_t multiply2(uint32_t a, uint32_t b) {
+  return detail::fma2<T>(a, b, detail::twice(0x8000));
+}
+
+// Pair `index` (0 or 1) of a word of 8-bit codes, or (0 to 3) of a word of 4-bit codes.
+//
+// A float code's exponent and mantissa are moved to the foot of T's exponent, where subnormals line up,
+// and a product restores the bias. An integer is put in the mantissa of a float whose last place is 1.
+template <class T, CodeType Code>
+__device__ inline uint32_t decode_pair(uint32_t word, uint32_t index) {
+  using namespace detail;
+  if constexpr (Code == CodeType::e2m1) {
+    const uint32_t nibbles = permute(word & 0x0f0f0f0fU, word >> 4 & 0x0f0f0f0fU, 0x8480 + 0x0101 * index);
+    if constexpr (kIsBf16<T>) {
+      // One product makes two copies: one for the sign, one for the rest.
+      return multiply2<T>(nibbles * 0x1040U & twice(0x81c0), twice(0x7e80));
+    } else {
+      return multiply2<T>(mask_or(nibbles << 12, twice(0x8000), nibbles << 9 & twice(0x0e00)), twice(0x7400));
+    }
+  } else if constexpr (Code == CodeType::int4) {
+    const uint32_t bytes = permute(word, word >> 4, 0x0400 + 0x0101 * index);
+    return add2<T>(mask_or(bytes, twice(0x000f), twice(kIsBf16<T> ? 0x4300 : 0x6400)),
+                   twice(kIsBf16<T> ? 0xc308 : 0xe408));
+  } else if constexpr (Code == CodeType::int8) {
+    if constexpr (kIsBf16<T>) {
+      // Only seven bits fit, so the eighth chooses between taking away 128 and 256.
+      const uint32_t bytes = permute(word, 0, 0x4140 + 0x0202 * index);
+      return add2<T>(mask_or(bytes, twice(0x007f), twice(0x4300)),
+                     mask_or(bytes, twice(0x0080), twice(0xc300)));
+    } else {
+      return add2<T>(permute(word ^ 0x80808080U, 0x64, 0x4140 + 0x0202 * index), twice(0xe480));
+    }
+  } else {
+#if __CUDA_ARCH__ >= 890
+    if constexpr (!kIsBf16<T>) {
+      uint32_t pair = 0;
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(word >> 16 * index)));
+      return pair;
+    }
+#endif
+    const uint32_t extended = permute(word, 0, 0x9180 + 0x2222 * index);
+    const uint32_t nan = permute((word & 0x7f7f7f7fU) + 0x01010101U, 0, 0x9988 + 0x2222 * index);
+    if constexpr (kIsBf16<T>) {
+      return multiply2<T>(mask_or(extended << 4, twice(0x87f0), nan), twice(0x7b80));
+    } else {
+      return multiply2<T>(mask_or(extended << 7, twice(0xbf80), nan), twice(0x5c00));
+    }
+  }
+}
+
+constexpr int code_bits(CodeType code) { return code == CodeType::e2m1 || code == CodeType::int4 ? 4 : 8; }
+
+// Eight codes: all of `words` if they have 8 bits, else its first word.
+template <class T, CodeType Code>
+__device__ inline uint4 decode8(uint2 words) {
+  constexpr bool kNibbles = code_bits(Code) == 4;
+  const uint32_t second = kNibbles ? words.x : words.y;
+  return {decode_pair<T, Code>(words.x, 0), decode_pair<T, Code>(words.x, 1),
+          decode_pair<T, Code>(second, kNibbles ? 2 : 0), decode_pair<T, Code>(second, kNibbles ? 3 : 1)};
+}
+
+}  // namespace nb::gpu::tile
