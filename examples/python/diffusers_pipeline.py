@@ -17,7 +17,7 @@ parser.add_argument("--output", default="image.png")
 arguments = parser.parse_args()
 
 device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
-pipeline = DiffusionPipeline.from_pretrained(arguments.model, torch_dtype=dtype)
+pipeline = DiffusionPipeline.from_pretrained(arguments.model, dtype=dtype)
 print(nb.optimize(pipeline, device=device))
 pipeline.to(device)
 

@@ -10,11 +10,6 @@
 #include "functions.hpp"
 #include "tensor.hpp"
 
-#pragma weak nb_vulkan_buffer_create
-#pragma weak nb_vulkan_buffer_destroy
-#pragma weak nb_vulkan_upload
-#pragma weak nb_vulkan_download
-
 namespace nb::python {
 namespace {
 
@@ -82,7 +77,6 @@ DLTensor resident_tensor(const DLTensor& ticket) {
 }
 
 Object upload(Arguments& arguments) {
-  if (nb_vulkan_buffer_create == nullptr) raise(framework().unsupported_error, "no Vulkan entry points");
   const Tensor tensor("weight", arguments.object(), Tensor::Form::contiguous);
   const DLTensor& source = host_matrix(tensor);
   const size_t bytes = byte_count(source);
