@@ -1,5 +1,7 @@
 narrowbit_component(cuda backend.cpp
   runtime/launch.cpp runtime/runtime.cpp runtime/status.cpp runtime/tensor_map.cpp)
+target_sources(narrowbit_cuda PRIVATE sm90/linear/codes.cpp sm90/linear/kernels.cpp sm90/linear/product.cpp
+  sm90/linear/swapped_product.cpp sm90/linear/tiling.cpp)
 target_link_libraries(narrowbit_cuda PUBLIC CUDA::cudart_static)
 
 # ptxas only warns about spills and about serialised wgmma, and either halves a kernel's speed.
@@ -26,4 +28,6 @@ narrowbit_kernels("${any_card};-gencode=arch=compute_89,code=sm_89"
 narrowbit_kernels("${hopper}"
   sm90/attention_8bit.cu
   sm90/attention_exact.cu
+  sm90/linear/deferred.cu sm90/linear/finish.cu sm90/linear/fold.cu sm90/linear/gemm_8bit.cu
+  sm90/linear/gemm_16bit.cu sm90/linear/swapped.cu sm90/linear/widen.cu
 )

@@ -10,6 +10,7 @@ namespace gpu {
 extern const Kernel<Quantize> kQuantize;
 
 // Linear layers on Hopper.
+extern const Kernel<Linear> kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaWidened, kLinearWgmmaSwapped;
 
 // Linear layers on any card.
 
@@ -29,7 +30,12 @@ const Backend& cuda_backend() {
                                .runtime = &runtime(),
                                .lists = {
                                    KernelList<Quantize>{&kQuantize},
-                                   KernelList<Linear>{},
+                                   KernelList<Linear>{
+                                       &kLinearWgmma,
+                                       &kLinearWgmmaFolded,
+                                       &kLinearWgmmaWidened,
+                                       &kLinearWgmmaSwapped,
+                                   },
                                    KernelList<Attention>{
                                        &sm90_attention_exact,
                                        &sm90_attention_8bit,

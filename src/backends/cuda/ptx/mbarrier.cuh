@@ -46,4 +46,10 @@ __device__ inline void cluster_sync() {
   cuda::ptx::barrier_cluster_wait();
 }
 
+// Orders no writes but those that publish_barriers() covers, and so needs no fence.
+__device__ inline void cluster_sync_relaxed() {
+  cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
+  cuda::ptx::barrier_cluster_wait();
+}
+
 }  // namespace nb::gpu::ptx

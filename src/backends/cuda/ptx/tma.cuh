@@ -36,6 +36,15 @@ __device__ inline void bulk_multicast(void* to, const void* from, uint32_t bytes
                            blocks);
 }
 
+// Both only draw bytes into L2: a box of a matrix, or a run under bulk_load's rules.
+__device__ inline void tma_prefetch(const CUtensorMap& map, int32_t column, int32_t row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column),
+               "r"(row));
+}
+__device__ inline void bulk_prefetch(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 template <int Rank>
 __device__ inline void tma_store(const CUtensorMap& map, const int32_t (&at)[Rank], const void* from) {
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, at, from);

@@ -55,7 +55,8 @@ __device__ inline void wgmma_wait() {
 template <class T, int Count>
 __device__ inline void pin(T (&registers)[Count]) {
 #pragma unroll
-  for (T& value : registers) {
+  for (int index = 0; index < Count; ++index) {
+    T& value = registers[index];
     if constexpr (std::is_same_v<T, float>) {
       asm volatile("" : "+f"(value)::"memory");
     } else {

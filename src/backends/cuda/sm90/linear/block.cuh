@@ -1,0 +1,71 @@
+// What the warps of one block share: its place in the grid, and its shared memory.
+#pragma once
+
+#include "backends/cuda/ptx/tma.cuh"
+#include "backends/cuda/sm90/linear/gemm.hpp"
+#include "backends/cuda/tile/pipeline.cuh"
+
+namespace nb::gpu::linear {
+
+constexpr int kWarpgroup = 128;
+constexpr int kGroupRows = 64;  // of one wgmma
+
+using Cursor = tile::Cursor<kMaxStages>;
+
+// A tile's factors and bias, staged while its main loop runs.
+struct Terms {
+  float2 columns[kMaxWidth];  // factor, bias
+  float rows[kMaxRows];
+};
+
+struct Header {
+  Terms terms;
+  tile::Pipeline<kMaxStages> ring;
+  // Even and odd turns have barriers of their own, so that each team sees every phase of its pair.
+  ptx::Barrier terms_staged[2];
+  ptx::Barrier terms_used;
+};
+static_assert(sizeof(Header) <= kHeaderBytes);
+
+class Block {
+ public:
+  __device__ explicit Block(const GemmParams& params) : params(params), memory_(find_memory()) {}
+
+  // The grid is [cluster rows, cluster columns, clusters].
+  __device__ static int down() { return blockIdx.x; }
+  __device__ static int across() { return blockIdx.y; }
+  __device__ static int item(int turn) { return blockIdx.z + turn * gridDim.z; }
+  __device__ bool has_turn(int turn) const { return item(turn) < params.schedule.items; }
+  __device__ Tile tile(int turn) const { return params.schedule.tile(item(turn), down(), across()); }
+
+  __device__ Header& header() const { return *reinterpret_cast<Header*>(memory_); }
+  __device__ uint8_t* store_buffers(int warp) const {
+    return memory_ + kHeaderBytes + 2 * warp * kStoreBytes;
+  }
+
+  // A stage is the input's rows, then the weight's.
+  __device__ uint8_t* input(Cursor at) const { return memory_ + kFirstStage + at.stage * params.stage_bytes; }
+  __device__ uint8_t* weight(Cursor at) const { return input(at) + params.schedule.rows * kStepBytes; }
+
+  // The ring's length is chosen at launch, so the cursor's own methods do not apply.
+  __device__ void advance(Cursor& at) const {
+    if (++at.stage == params.stages) at = {0, at.lap ^ 1};
+  }
+  __device__ void skip(Cursor& at, uint32_t count) const {
+    const uint32_t laps = (at.stage + count) / params.stages;
+    at = {at.stage + count - laps * params.stages, (at.lap ^ laps) & 1};
+  }
+
+  const GemmParams& params;
+
+ private:
+  // Through a register, or the compiler would derive the address afresh in every step.
+  __device__ static uint8_t* find_memory() {
+    extern __shared__ __align__(1024) uint8_t gemm_memory[];
+    return static_cast<uint8_t*>(__cvta_shared_to_generic(ptx::uniform(ptx::shared_address(gemm_memory))));
+  }
+
+  uint8_t* memory_;
+};
+
+}  // namespace nb::gpu::linear

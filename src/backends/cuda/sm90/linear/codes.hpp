@@ -1,0 +1,48 @@
+// An operand as kernels see it, and the passes that rewrite one into scratch memory.
+#pragma once
+
+#include <cuda.h>
+
+#include "backends/cuda/runtime/launch.hpp"
+#include "backends/cuda/sm90/linear/output.hpp"
+
+namespace nb::gpu::linear {
+
+struct Codes {
+  const uint8_t* data = nullptr;
+  int64_t pitch = 0;
+  int rows = 0;
+  int columns = 0;
+  const void* scales = nullptr;
+  int row_scales = 0;  // in one row of `scales`
+  int row_shift = 0;   // from an element's place to its block's
+  int column_shift = 0;
+  Format format;
+};
+
+// Scales that belong to a whole row or tensor become factors of the output; the rest stay with the codes.
+Codes codes_of(const MatrixView& matrix);
+Output output_of(const LinearArgs& args);
+
+// Boxes are swizzled by their width.
+CUtensorMap map_rows(const Codes& codes, int64_t row_bytes, int box_bytes, int box_rows);
+
+// The passes take whole blocks of this many columns.
+constexpr int kPassColumns = 32;
+
+// Dense rows of `type`, scaled but for whole rows' scales. f16 takes no other scales.
+constexpr int64_t widened_bytes(const MatrixView& matrix) { return matrix.rows * matrix.columns * 2; }
+Codes widen(const Queue& queue, const Codes& codes, DType type, Memory scratch);
+
+// An MX matrix as dense e4m3 rows, each with a power of two for a factor.
+struct Fold {
+  Codes from;  // no rows where there is nothing to fold
+  uint8_t* data = nullptr;
+  float* factors = nullptr;  // NaN for a row that does not fit
+};
+void fold(const Queue& queue, const Fold& input, const Fold& weight, Accumulate accumulate);
+
+// Computes, from the operands as they are stored, each element of `output` that has a NaN factor.
+void compute_deferred(const Queue& queue, const Codes& input, const Codes& weight, const Output& output);
+
+}  // namespace nb::gpu::linear

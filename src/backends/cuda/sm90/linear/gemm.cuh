@@ -1,0 +1,77 @@
+// The Hopper product: out = activation(input @ weight^T * factors + bias) + residual.
+//
+// Tile: 64 or 128 rows by 64 to 256 columns, stepping 128 bytes along K. The tile, the cluster and the
+// ring's length are parameters, so one kernel per kind of sum serves every configuration.
+//
+// Warps: a `Loader` fills the ring, and stages each tile's factors and bias. Two consumer warpgroups
+// run a `Loop` and store its sums. As one team they take 64 rows each of every tile. As two teams they
+// take whole tiles in turn, and one's epilogue hides behind the other's main loop.
+//
+// Barriers: a stage is full when its bytes have landed, and free when every warp that reads it, in the
+// whole cluster, has arrived. Terms have a full and a free barrier per team. Named barriers 1 and 2
+// pass the turn between teams. Blocks are persistent, and wait for none outside their cluster.
+//
+// Limits: operand rows aligned to 16 bytes; K > 0. Output rows that do not start and end on 16 bytes go
+// through partial sums.
+#pragma once
+
+#include "backends/cuda/sm90/linear/loader.cuh"
+
+namespace nb::gpu::linear {
+
+template <class Loop>
+__device__ inline void multiply(float (&sums)[kSums], Reader& reader, const Tile& tile, int turn, bool tall) {
+  if constexpr (Loop::kTakesTallTiles) {
+    if (tall && tile.width == 128) return Loop::template run<128, 2>(sums, reader, tile, turn);
+    if (tall) return Loop::template run<64, 2>(sums, reader, tile, turn);
+  }
+  if (tile.width == 256) return Loop::template run<256>(sums, reader, tile, turn);
+  if (tile.width == 192) return Loop::template run<192>(sums, reader, tile, turn);
+  if (tile.width == 128) return Loop::template run<128>(sums, reader, tile, turn);
+  Loop::template run<64>(sums, reader, tile, turn);
+}
+
+template <class Loop>
+__device__ inline void consume(const Block& block, int warp) {
+  const int teams = block.params.teams;
+  const bool tall = Loop::kTakesTallTiles && teams == 2 && block.params.schedule.rows == kMaxRows;
+  Reader reader(block, warp);
+  Storer storer(reader);
+  ptx::wait_for_previous_grid();
+  ptx::release_next_grid();
+  for (int turn = warp / 4 & (teams - 1); block.has_turn(turn); turn += teams) {
+    const Tile tile = block.tile(turn);
+    reader.take_turn(turn);
+    float sums[kSums];
+    multiply<Loop>(sums, reader, tile, turn, tall);
+    storer.store(sums, tile, tall);
+  }
+  Storer::drain();
+}
+
+template <class Loop>
+__global__ void __launch_bounds__(kGemmThreads, 1) gemm(const __grid_constant__ GemmParams params) {
+  const Block block(params);
+  const int warp = ptx::uniform(threadIdx.x / 32);
+  const int cluster_size = params.schedule.cluster_size();
+  if (threadIdx.x == 0) {
+    const int team_warps = params.teams == 1 ? kConsumerWarps : kConsumerWarps / 2;
+    Header& header = block.header();
+    header.ring.init(team_warps * cluster_size);
+    for (ptx::Barrier& staged : header.terms_staged) staged.init(Loader::kTermThreads);
+    header.terms_used.init(team_warps);
+    ptx::publish_barriers();
+  }
+  __syncthreads();
+  if (cluster_size > 1) ptx::cluster_sync_relaxed();
+
+  if (warp < 4) {
+    ptx::lower_registers<40>();
+    Loader::run(block, warp);
+  } else {
+    ptx::raise_registers<232>();
+    consume<Loop>(block, warp - 4);
+  }
+}
+
+}  // namespace nb::gpu::linear

@@ -1,0 +1,245 @@
+// The consumers' main loops: one that leaves the sums to the tensor cores, and one that moves each
+// step's sum into f32 registers under a scale policy.
+#pragma once
+
+#include "backends/cuda/ptx/wgmma.cuh"
+#include "backends/cuda/sm90/linear/block.cuh"
+
+namespace nb::gpu::linear {
+
+constexpr int kSums = kMaxWidth / 2;  // per thread
+constexpr int kWgmmaBytes = 32;
+
+// `Count` of a thread's sums, from `first` on.
+template <int Count, class T, int Size>
+__device__ inline T (&part(T (&sums)[Size], int first))
+    [Count] { return reinterpret_cast<T(&)[Count]>(sums[first]); }
+
+// A consumer warp's side of the ring.
+class Reader {
+ public:
+  __device__ Reader(const Block& block, int warp)
+      : block(block),
+        warp(warp),
+        first_row(block.params.teams == 1 ? warp / 4 * kGroupRows : 0),
+        input_(describe(block.input({}) + first_row * kStepBytes)),
+        weight_(describe(block.weight({}))) {}
+
+  // The first of this thread's rows, from the top of the tile.
+  __device__ int thread_row() const { return first_row + warp % 4 * kWarpRows + threadIdx.x % 32 / 4; }
+
+  __device__ void wait() const { block.header().ring.wait(at); }
+  __device__ ptx::Descriptor input() const { return input_ + at.stage * block.params.stage_bytes; }
+  __device__ ptx::Descriptor weight() const { return weight_ + at.stage * block.params.stage_bytes; }
+  __device__ void release(Cursor stage) const {
+    const int lane = threadIdx.x % 32;
+    if (lane < block.params.schedule.cluster_size()) block.header().ring.release_in_block(stage, lane);
+  }
+
+  // Teams enter their main loops strictly in turn. That keeps one on the tensor cores while the other
+  // stores, and keeps a team from waiting on a stage that is more than a lap away.
+  __device__ void take_turn(int turn) {
+    if (block.params.teams == 1) {
+      if (block.params.lead > 0 && first_row > 0) ptx::barrier_sync(1 + turn % 2, 2 * kWarpgroup);
+    } else if (turn > 0) {
+      block.skip(at, block.tile(turn - 1).steps);
+      ptx::barrier_sync(1 + turn % 2, 2 * kWarpgroup);
+    }
+  }
+  // The step after whose issue this warpgroup lets the second one start, if it leads.
+  __device__ int leading_step(const Tile& tile) const {
+    return first_row > 0 ? -1 : min(block.params.lead, tile.steps) - 1;
+  }
+  __device__ static void let_follow(int turn) { ptx::barrier_arrive(1 + turn % 2, 2 * kWarpgroup); }
+  __device__ void pass_turn(int turn) const {
+    if (block.params.teams == 2 && block.has_turn(turn + 1)) {
+      ptx::barrier_arrive(1 + (turn + 1) % 2, 2 * kWarpgroup);
+    }
+  }
+
+  // Waits for the tile's terms, and gives the factors of this thread's two rows in a group of 64.
+  __device__ float2 row_factors(int turn, int group) const {
+    block.header().terms_staged[turn % 2].wait(turn / 2 % 2);
+    const float* rows = block.header().terms.rows + group * kGroupRows + thread_row();
+    return {rows[0], rows[8]};
+  }
+
+  const Block& block;
+  const int warp;
+  const int first_row;  // the warpgroup's
+  Cursor at;
+
+ private:
+  __device__ static ptx::Descriptor describe(const uint8_t* rows) {
+    return ptx::Descriptor::of<kStepBytes>(ptx::shared_address(rows));
+  }
+
+  const ptx::Descriptor input_;  // of the first stage
+  const ptx::Descriptor weight_;
+};
+
+// A loop ends by multiplying its own registers by the rows' factors into the common `sums`. If shapes
+// shared the registers that wgmma writes, ptxas would serialise it.
+template <class T, int Count>
+__device__ inline void scale_rows(float (&sums)[Count], const T (&own)[Count], float2 factors) {
+#pragma unroll
+  for (int index = 0; index < Count; ++index) {
+    sums[index] = static_cast<float>(own[index]) * (index & 2 ? factors.y : factors.x);
+  }
+}
+
+// Keeps one step in flight while the next is issued. A tall tile gives its warpgroup two groups of
+// 64 rows, with their sums in the two halves of the registers.
+template <ptx::Mma Kind>
+struct DirectLoop {
+  static constexpr bool kTakesTallTiles = true;
+
+  template <int Width, int Groups = 1>
+  __device__ static void run(float (&sums)[kSums], Reader& reader, const Tile& tile, int turn) {
+    ptx::Accumulator<Kind> own[Groups][Width / 2];
+    Cursor previous;
+    const int leading_step = reader.leading_step(tile);
+    const auto issue = [&](int step, bool add) {
+      const ptx::Descriptor input = reader.input();
+      const ptx::Descriptor weight = reader.weight();
+      reader.wait();
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int byte = 0; byte < kStepBytes; byte += kWgmmaBytes) {
+#pragma unroll
+        for (int group = 0; group < Groups; ++group) {
+          ptx::wgmma<Kind>(own[group], input + (group * kGroupRows * kStepBytes + byte), weight + byte,
+                           add || byte > 0);
+        }
+      }
+      ptx::wgmma_commit();
+      if (step == leading_step) Reader::let_follow(turn);
+      if (add) {
+        ptx::wgmma_wait<1>();
+        reader.release(previous);
+      }
+      previous = reader.at;
+      reader.block.advance(reader.at);
+    };
+    issue(0, false);
+#pragma unroll 1
+    for (int step = 1; step < tile.steps; ++step) issue(step, true);
+    reader.pass_turn(turn);
+    const float2 factors[2] = {reader.row_factors(turn, 0), reader.row_factors(turn, Groups - 1)};
+    ptx::wgmma_wait<0>();
+    reader.release(previous);
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+#pragma unroll
+    for (int group = 0; group < Groups; ++group) {
+      ptx::pin(own[group]);
+      scale_rows(part<Width / 2>(sums, group * kSums / 2), own[group], factors[group]);
+    }
+  }
+};
+
+// A scale policy gives the factor of a step's sum, for each of a thread's two rows and each chunk.
+template <int Chunks>
+struct Unscaled {
+  __device__ Unscaled(const Reader& /*reader*/, const Tile& /*tile*/) {}
+  __device__ void prepare(int /*step*/) {}
+  __device__ void select(int /*step*/) {}
+  __device__ static float factor(int /*row*/, int /*chunk*/) { return 1.0F; }
+};
+
+// f32 scales per step, for each row of the input and each 128 rows of the weight. Their rows are too
+// short for the TMA unit, so the lanes of a quad load four steps' between them, four steps ahead.
+// Quad q takes the weight's for chunk q.
+template <int Chunks>
+class BlockScaled {
+ public:
+  __device__ BlockScaled(const Reader& reader, const Tile& tile) : reader_(reader), tile_(tile) { fetch(0); }
+
+  __device__ void prepare(int step) {
+    if (step % 4 != 0) return;
+#pragma unroll
+    for (int index = 0; index < 3; ++index) held_[index] = ahead_[index];
+    fetch(step + 4);
+  }
+  __device__ void select(int step) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) rows_[row] = __shfl_sync(~0U, held_[row], step, 4);
+#pragma unroll
+    for (int chunk = 0; chunk < Chunks; ++chunk)
+      chunks_[chunk] = __shfl_sync(~0U, held_[2], 4 * chunk + step % 4);
+  }
+  // The widest tiles start at multiples of 128.
+  __device__ float factor(int row, int chunk) const {
+    return rows_[row] * chunks_[Chunks == 4 ? chunk & 2 : chunk];
+  }
+
+ private:
+  __device__ void fetch(int step) {
+    const GemmParams& params = reader_.block.params;
+    const int steps = params.schedule.steps;
+    const int lane = threadIdx.x % 32;
+    const int own = min(tile_.first_step + step + lane % 4, steps - 1);
+    const auto load = [&](const float* scales, int row) { return __ldcg(scales + (row * steps + own)); };
+    ahead_[0] = load(params.input_scales, min(tile_.row + reader_.thread_row(), params.output.rows - 1));
+    ahead_[1] = load(params.input_scales, min(tile_.row + reader_.thread_row() + 8, params.output.rows - 1));
+    ahead_[2] = load(params.weight_scales,
+                     min(tile_.column + lane / 4 % 4 * kChunk, params.output.columns - 1) / 128);
+  }
+
+  const Reader& reader_;
+  const Tile& tile_;
+  float ahead_[3];
+  float held_[3] = {};
+  float rows_[2];
+  float chunks_[Chunks];
+};
+
+// FP8 tensor cores add in about 14 bits, so each step starts from zero. One warpgroup's additions
+// hide behind the other's products. The widest tile goes in halves, for want of registers.
+template <template <int> class Scales>
+struct PromotingLoop {
+  static constexpr bool kTakesTallTiles = false;
+
+  template <int Width>
+  __device__ static void run(float (&sums)[kSums], Reader& reader, const Tile& tile, int turn) {
+    constexpr int kSpan = Width == kMaxWidth ? Width / 2 : Width;
+    Scales<Width / kChunk> scales(reader, tile);
+    float partial[kSpan / 2];
+    float own[Width / 2] = {};
+    const int leading_step = reader.leading_step(tile);
+#pragma unroll 1
+    for (int step = 0; step < tile.steps; ++step) {
+      const ptx::Descriptor input = reader.input();
+      const ptx::Descriptor weight = reader.weight();
+      scales.prepare(step);
+      reader.wait();
+#pragma unroll
+      for (int column = 0; column < Width; column += kSpan) {
+        ptx::pin(partial);
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int byte = 0; byte < kStepBytes; byte += kWgmmaBytes) {
+          ptx::wgmma<ptx::Mma::e4m3>(partial, input + byte, weight + (column * kStepBytes + byte), byte > 0);
+        }
+        ptx::wgmma_commit();
+        if (column == 0) scales.select(step);
+        if (column + kSpan == Width && step == leading_step) Reader::let_follow(turn);
+        ptx::wgmma_wait<0>();
+        ptx::pin(partial);
+        if (column + kSpan == Width) reader.release(reader.at);
+#pragma unroll
+        for (int index = 0; index < kSpan / 2; ++index) {
+          own[column / 2 + index] +=
+              partial[index] * scales.factor(index / 2 % 2, (column + 2 * index) / kChunk);
+        }
+      }
+      reader.block.advance(reader.at);
+    }
+    reader.pass_turn(turn);
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+    scale_rows(part<Width / 2>(sums, 0), own, reader.row_factors(turn, 0));
+  }
+};
+
+}  // namespace nb::gpu::linear

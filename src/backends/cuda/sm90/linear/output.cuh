@@ -1,0 +1,96 @@
+// The epilogue for kernels that hold their sums in rows, and store them with ordinary instructions.
+#pragma once
+
+#include "backends/cuda/sm90/linear/output.hpp"
+#include "backends/cuda/tile/activation.cuh"
+#include "backends/cuda/tile/element.cuh"
+
+namespace nb::gpu::linear {
+
+// Four adjacent columns of the output, from a multiple of four. Some may lie past its edge.
+class QuadWriter {
+ public:
+  struct Row {
+    int index;
+    float factor;
+    float residual[4];
+  };
+
+  __device__ QuadWriter(const Output& output, int column)
+      : output_(output), column_(column), whole_(output.aligned && column + 4 <= output.columns) {
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      factors_[index] = output.column_factors[within(index)];
+      bias_[index] = output.bias ? tile::load_float(output.bias, output.bias_dtype, within(index)) : 0.0F;
+    }
+  }
+
+  // Apart from `write`, so that a caller can have several rows' loads in flight.
+  __device__ Row read(int index) const {
+    Row row{index, output_.row_factors[index], {}};
+    if (!output_.residual) return row;
+#pragma unroll
+    for (int part = 0; part < 4; ++part) {
+      row.residual[part] =
+          tile::load_float(output_.residual, output_.dtype, index * output_.residual_stride + within(part));
+    }
+    return row;
+  }
+
+  __device__ void write(const Row& row, float4 sums) const {
+    float values[4] = {sums.x, sums.y, sums.z, sums.w};
+#pragma unroll
+    for (int index = 0; index < 4; ++index)
+      values[index] = values[index] * row.factor * factors_[index] + bias_[index];
+    if (output_.activation != Epilogue::none) {
+#pragma unroll
+      for (float& value : values) value = tile::activate(output_.activation, value);
+    }
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      const bool deferred = output_.defers && (isnan(row.factor) || isnan(factors_[index]));
+      values[index] = (deferred ? 0.0F : values[index]) + row.residual[index];
+    }
+    const int64_t first = row.index * output_.stride + column_;
+    if (!whole_) {
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        if (column_ + index < output_.columns)
+          tile::store_float(output_.data, output_.dtype, first + index, values[index]);
+      }
+    } else if (output_.dtype == DType::f32) {
+      static_cast<float4*>(output_.data)[first / 4] = {values[0], values[1], values[2], values[3]};
+    } else {
+      static_cast<uint2*>(output_.data)[first / 4] = {tile::pack2(output_.dtype, values[0], values[1]),
+                                                      tile::pack2(output_.dtype, values[2], values[3])};
+    }
+  }
+
+ private:
+  __device__ int within(int index) const { return min(column_ + index, output_.columns - 1); }
+
+  const Output& output_;
+  int column_;
+  bool whole_;
+  float factors_[4];
+  float bias_[4];
+};
+
+// Adds `count` partial sums in order, with several loads in flight.
+template <class Load>
+__device__ inline float4 add_in_order(int count, Load load) {
+  constexpr int kBatch = 8;
+  float4 sum{};
+  for (int first = 0; first < count; first += kBatch) {
+    float4 parts[kBatch] = {};
+#pragma unroll
+    for (int index = 0; index < kBatch; ++index) {
+      if (first + index < count) parts[index] = load(first + index);
+    }
+#pragma unroll
+    for (const float4& part : parts) sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+  }
+  return sum;
+}
+
+}  // namespace nb::gpu::linear

@@ -1,0 +1,133 @@
+#include "backends/cuda/sm90/linear/product.hpp"
+
+#include <algorithm>
+
+#include "backends/cuda/runtime/tensor_map.hpp"
+#include "core/error.hpp"
+
+namespace nb::gpu::linear {
+namespace {
+
+// Keeps coordinates, counts of tiles and offsets of block scales within 32 bits.
+constexpr int64_t kLongestSide = int64_t{1} << 29;
+constexpr int64_t kLargestMatrix = int64_t{1} << 36;
+
+// A TMA store writes whole groups of 16 bytes, even across the end of a row.
+bool needs_staging(const LinearProblem& problem) {
+  return problem.out_alignment < 16 || problem.n * size_of(problem.out) % 16 != 0;
+}
+
+Extent extent_of(const Engine& engine, int64_t m, int64_t n, int64_t k) {
+  return {static_cast<int>(m), static_cast<int>(n),
+          static_cast<int>(ceil_div(k * engine.input_bytes, kStepBytes))};
+}
+
+std::vector<Estimate> rank(const Engine& engine, const LinearProblem& problem, const Device& device) {
+  return rank_tilings(engine.traits,
+                      {.extent = extent_of(engine, std::max<int64_t>(problem.m, 1),
+                                           std::max<int64_t>(problem.n, 1), problem.k),
+                       .output_bytes = size_of(problem.out),
+                       .activation = problem.epilogue != Epilogue::none && problem.epilogue != Epilogue::relu,
+                       .staged = needs_staging(problem)},
+                      device);
+}
+
+Tiling find_tiling(const Engine& engine, const LinearProblem& problem, const Device& device,
+                   std::string_view config) {
+  for (const Estimate& estimate : rank(engine, problem, device)) {
+    if (estimate.name == config) return estimate.tiling;
+  }
+  fail(NB_INVALID_VALUE, "linear: this kernel has no configuration {} for this problem", config);
+}
+
+CUtensorMap output_map(const Output& output) {
+  const int size = size_of(output.dtype);
+  return make_tensor_map(output.data, size, 128,
+                         {{output.columns, 0, 128 / size}, {output.rows, output.stride * size, kWarpRows}});
+}
+
+Partials partials_of(int splits, int64_t rows, int64_t columns, Memory workspace) {
+  return {workspace.as<float4>(), splits, static_cast<int>(ceil_div(rows, kWarpRows)),
+          static_cast<int>(ceil_div(columns, kChunk))};
+}
+
+}  // namespace
+
+Refusal refuses_product(const LinearProblem& problem, const Device& device) {
+  if (device.architecture != 90) return "needs compute capability 9.0";
+  if (problem.input_format) return "does not quantize its input";
+  if (problem.weight.layout != Layout::plain) return "reads only plain weights";
+  if (problem.k == 0) return "needs K above 0";
+  if (problem.input.alignment < 16 || problem.weight.alignment < 16) {
+    return "needs the rows of input and weight aligned to 16 bytes";
+  }
+  if (std::max({problem.m, problem.n, problem.k}) > kLongestSide ||
+      std::max({problem.m * problem.n, problem.m * problem.k, problem.n * problem.k}) > kLargestMatrix) {
+    return "takes sides up to 2^29 and matrices up to 2^36 elements";
+  }
+  return {};
+}
+
+std::vector<Config> product_configs(const Engine& engine, const LinearProblem& problem, const Device& device,
+                                    double extra_seconds) {
+  std::vector<Config> configs;
+  for (const auto& [name, tiling, seconds] : rank(engine, problem, device)) {
+    configs.push_back({name,
+                       seconds + extra_seconds,
+                       {tiling.rows * tiling.cluster_rows, tiling.width * tiling.cluster_columns,
+                        kStepBytes / engine.input_bytes}});
+  }
+  return configs;
+}
+
+Product::Product(const Engine& engine, const LinearProblem& problem, const Device& device,
+                 std::string_view config)
+    : engine_(engine),
+      tiling_(find_tiling(engine, problem, device, config)),
+      staged_(tiling_.splits > 1 || needs_staging(problem)) {}
+
+int64_t Product::workspace_bytes(const LinearArgs& args) const {
+  if (!staged_) return 0;
+  return tiling_.splits * partials_of(tiling_.splits, args.input.rows, args.weight.rows, {}).split_quads() *
+         sizeof(float4);
+}
+
+void Product::run(const Queue& queue, const Codes& input, const Codes& weight, const Output& output,
+                  Memory workspace) const {
+  GemmParams params{.teams = tiling_.teams,
+                    .lead = 0,
+                    .stage_bytes = (tiling_.rows + tiling_.width) * kStepBytes,
+                    .input_scales = static_cast<const float*>(input.scales),
+                    .weight_scales = static_cast<const float*>(weight.scales)};
+  params.stages =
+      std::min<int>(kMaxStages, (queue.device().shared_memory - kFirstStage) / params.stage_bytes);
+  const dim3 cluster(tiling_.cluster_rows, tiling_.cluster_columns);
+  Launch launch{.grid = cluster,
+                .block = kGemmThreads,
+                .shared_bytes = static_cast<size_t>(kFirstStage + params.stages * params.stage_bytes),
+                .cluster = cluster,
+                .overlap = true};
+  const int clusters = queue.resident_clusters(engine_.kernel, launch);
+  params.schedule = make_schedule(engine_.traits, tiling_,
+                                  extent_of(engine_, input.rows, weight.rows, input.columns), clusters);
+  launch.grid.z = std::min(clusters, params.schedule.items);
+
+  const int64_t row_bytes = int64_t{input.columns} * engine_.input_bytes;
+  params.input_map = map_rows(input, row_bytes, kStepBytes, tiling_.rows / tiling_.cluster_columns);
+  const int regions = params.schedule.first_region_items < params.schedule.split_items.value() ? 2 : 1;
+  for (int region = 0; region < regions; ++region) {
+    params.weight_maps[region] =
+        map_rows(weight, row_bytes, kStepBytes, params.schedule.regions[region].width / tiling_.cluster_rows);
+  }
+  if (staged_) {
+    params.output = {.rows = output.rows, .columns = output.columns};
+    params.partials = partials_of(tiling_.splits, output.rows, output.columns, workspace);
+  } else {
+    params.output = output;
+    params.output_map = output_map(output);
+  }
+  queue.launch(engine_.kernel, launch, params);
+  if (staged_) finish(queue, params.partials, output);
+}
+
+}  // namespace nb::gpu::linear

@@ -1,0 +1,40 @@
+// The product as one stage of a plan, and what every kernel built on it asks of a problem.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "backends/cuda/sm90/linear/gemm.hpp"
+#include "backends/cuda/sm90/linear/tiling.hpp"
+
+namespace nb::gpu::linear {
+
+// One of the product's kernels.
+struct Engine {
+  GemmKernel kernel;
+  int input_bytes;  // per element, as the tensor cores read it
+  Traits traits;
+};
+
+// The reasons that hold whatever the formats.
+Refusal refuses_product(const LinearProblem& problem, const Device& device);
+
+// `extra_seconds` is the cost of the kernel's other stages.
+std::vector<Config> product_configs(const Engine& engine, const LinearProblem& problem, const Device& device,
+                                    double extra_seconds);
+
+class Product {
+ public:
+  Product(const Engine& engine, const LinearProblem& problem, const Device& device, std::string_view config);
+
+  int64_t workspace_bytes(const LinearArgs& args) const;
+  void run(const Queue& queue, const Codes& input, const Codes& weight, const Output& output,
+           Memory workspace) const;
+
+ private:
+  Engine engine_;
+  Tiling tiling_;
+  bool staged_;  // through f32 partial sums in the workspace
+};
+
+}  // namespace nb::gpu::linear

@@ -1,0 +1,64 @@
+// Rewrites a quantized matrix as 16-bit floats. A warp takes a stretch of one row, and a lane eight
+// elements at a time, so that loads and stores are both contiguous.
+#include "backends/cuda/ptx/control.cuh"
+#include "backends/cuda/sm90/linear/widen.cuh"
+
+namespace nb::gpu::linear {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kBatch = 4;  // loads in flight
+constexpr int kSweep = 32 * 8;
+constexpr int kStretch = kBatch * kSweep;
+
+template <class Decoder>
+__device__ void widen_stretch(const Codes& codes, int row, int first, uint4* to) {
+  const uint8_t* from = codes.data + row * codes.pitch;
+  uint2 words[kBatch];
+  uint32_t scales[kBatch];
+#pragma unroll
+  for (int index = 0; index < kBatch; ++index) {
+    const int column = min(first + index * kSweep, codes.columns - 8);
+    if constexpr (Decoder::kBits == 4) {
+      words[index].x = reinterpret_cast<const uint32_t*>(from)[column / 8];
+    } else {
+      words[index] = reinterpret_cast<const uint2*>(from)[column / 8];
+    }
+    scales[index] = Decoder::load_scale(codes, row, column);
+  }
+#pragma unroll
+  for (int index = 0; index < kBatch; ++index) {
+    const uint32_t scale = Decoder::pack_scale(scales[index]);
+    const auto pair = [&](int which) {
+      if constexpr (Decoder::kBits == 4) return Decoder::pair(words[index].x, which, scale);
+      return Decoder::pair(which < 2 ? words[index].x : words[index].y, which % 2, scale);
+    };
+    const int column = first + index * kSweep;
+    if (column < codes.columns) to[column / 8] = {pair(0), pair(1), pair(2), pair(3)};
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kWarps * 32) widen_rows(const __grid_constant__ Codes codes, uint4* to) {
+  const uint32_t stretches = ceil_div(codes.columns, kStretch);
+  const uint32_t warp = blockIdx.x * kWarps + threadIdx.x / 32;
+  const int row = warp / stretches;
+  ptx::release_next_grid();
+  ptx::wait_for_previous_grid();
+  if (row >= codes.rows) return;
+  with_decoder<T>(codes.format, [&](auto decoder) {
+    widen_stretch<decltype(decoder)>(codes, row, warp % stretches * kStretch + threadIdx.x % 32 * 8,
+                                     to + int64_t{row} * (codes.columns / 8));
+  });
+}
+
+}  // namespace
+
+Codes widen(const Queue& queue, const Codes& codes, DType type, Memory scratch) {
+  const unsigned blocks = ceil_div(int64_t{codes.rows} * ceil_div(codes.columns, kStretch), kWarps);
+  queue.launch(type == DType::bf16 ? widen_rows<tile::bf16> : widen_rows<tile::f16>,
+               {.grid = blocks, .block = kWarps * 32, .overlap = true}, codes, scratch.as<uint4>());
+  return {scratch.as<uint8_t>(), int64_t{codes.columns} * 2, codes.rows, codes.columns};
+}
+
+}  // namespace nb::gpu::linear
