@@ -29,7 +29,11 @@ def clang_flags(entry: dict[str, str]) -> list[str]:
     command = shlex.split(entry["command"])
     if entry["file"].endswith(".cu"):
         return nvcc_as_clang(command)
-    return [*command[1 : command.index("-o")], "-w"]
+    flags = [*command[1 : command.index("-o")], "-w"]
+    if "-fopenmp" in command:  # borrow GCC's omp.h, less one attribute that clang rejects
+        headers = subprocess.check_output([command[0], "-print-file-name=include"], text=True).strip()
+        flags += ["-idirafter", headers, "-D__malloc__(...)="]
+    return flags
 
 
 def main() -> int:

@@ -72,7 +72,7 @@ class Tensor {
 
   std::vector<int64_t> shape_;
   std::vector<int64_t> strides_;
-  DLTensor raw_{};
+  DLTensor raw_{nullptr, kCpu, 0, {}, nullptr, nullptr, 0};
 };
 
 // A quantized matrix's format and size.

@@ -31,7 +31,7 @@ struct Slot {
   std::vector<float> values;
   std::array<int64_t, 8> shape{};
   std::array<int64_t, 8> strides{};
-  DLTensor raw{};
+  DLTensor raw{.device = narrowbit::kCpu};
 };
 
 struct Call {
