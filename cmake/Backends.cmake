@@ -28,7 +28,7 @@ endif()
 # Builds src/backends/<name>, or a stand-in that says why not. `kind` is a DeviceKind.
 function(narrowbit_backend name kind)
   set(reason "${narrowbit_${name}_obstacle}")
-  if(NOT name IN_LIST NARROWBIT_BACKENDS OR NOT EXISTS ${PROJECT_SOURCE_DIR}/src/backends/${name}/CMakeLists.txt)
+  if(NOT name IN_LIST NARROWBIT_BACKENDS)
     set(reason "not in NARROWBIT_BACKENDS")
   elseif(name MATCHES "^(cudnn|cublaslt)$")
     narrowbit_find_vendor(${name} reason)
