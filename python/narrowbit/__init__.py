@@ -1,6 +1,7 @@
 """Attention and linear layers in 16, 8 and 4 bits."""
 
 from narrowbit import _C
+from narrowbit.checkpoint import from_pretrained, load, save
 from narrowbit.errors import UnsupportedError
 from narrowbit.functional import attention, linear, merge_attention
 from narrowbit.models.attention import recipe
@@ -21,12 +22,15 @@ __all__ = [
     "UnsupportedError",
     "attention",
     "explain",
+    "from_pretrained",
     "linear",
+    "load",
     "merge_attention",
     "optimize",
     "pack",
     "quantize",
     "recipe",
+    "save",
     "trace",
     "tune",
 ]
