@@ -1,0 +1,182 @@
+"""Reads and writes FX nodes alike in Dynamo's graphs and in `torch.export`'s.
+
+Neither kind of graph is functional, so a rewrite must look for writes between the nodes that it joins.
+"""
+
+import inspect
+import operator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
+
+CASTS = frozenset({"to", "_to_copy", "type", "type_as", "float", "half", "bfloat16", "bool"})
+RESHAPES = frozenset({"view", "reshape", "_unsafe_view", "flatten", "unsqueeze", "squeeze"})
+EXPANDS = frozenset({"expand", "expand_as", "broadcast_to"})
+
+_MODULES = (
+    "torch",
+    "torch._C._nn",
+    "torch.nn.functional",
+    "torch.functional",
+    "_operator",
+    "builtins",
+    "math",
+)
+_OPERATORS_IN_PLACE = {
+    f"i{name}": f"{name}_"
+    for name in (
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and",
+        "or",
+        "xor",
+        "lshift",
+        "rshift",
+    )
+}
+_ERASABLE = CASTS | RESHAPES | EXPANDS | {
+    "zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full",
+    "empty", "tril", "triu", "invert", "logical_not", "bitwise_not", "repeat_interleave", "getitem", "slice",
+    "contiguous", "clone", "transpose", "getattr", "mT",
+}  # fmt: skip
+_HARMLESS_PRIVATE = ("_to_copy", "_unsafe_view", "_softmax", "_assert", "_sym_")
+
+
+class LeftAloneError(Exception):
+    """Why a rewrite does not apply."""
+
+
+def _spelling(node: Node) -> str:
+    target = node.target
+    if node.op == "call_method":
+        return str(target)
+    if node.op != "call_function":
+        return ""
+    qualified = getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", None)
+    if qualified is not None:
+        namespace, name = str(qualified).split("::")
+        return name if namespace == "aten" else str(qualified) if namespace == "narrowbit" else ""
+    name = getattr(target, "__name__", "") if getattr(target, "__module__", None) in _MODULES else ""
+    return _OPERATORS_IN_PLACE.get(name, name)
+
+
+def kind(node: object) -> str:
+    """A known operation's name, such as "add" for `+`, `+=`, `Tensor.add_` and `aten.add`; else ""."""
+    return _spelling(node).removesuffix("_") if isinstance(node, Node) and "out" not in node.kwargs else ""
+
+
+def may_write(node: Node) -> bool:
+    """Whether a node may change a tensor, or a mode such as autocast."""
+    if not node.op.startswith("call"):
+        return False
+    name = _spelling(node)
+    if inspect.isfunction(node.target) and node.target.__module__ == "torch.nn.functional":
+        names = inspect.signature(node.target).parameters
+        if {**dict(zip(names, node.args, strict=False)), **node.kwargs}.get("inplace"):
+            return kind(node) != "dropout" or not is_identity(node)
+    private = name.startswith("_") and not name.startswith(_HARMLESS_PRIVATE)
+    in_place = name.endswith("_") and node.target not in (operator.and_, operator.or_)
+    return private or in_place or name == "setitem" or not kind(node)
+
+
+def argument(node: Node, index: int, name: str, default: Any = None) -> Any:
+    """An argument given by position or by name."""
+    return node.args[index] if index < len(node.args) else node.kwargs.get(name, default)
+
+
+def source(node: Node) -> Any:
+    """The tensor that an operation applies to."""
+    return argument(node, 0, "input")
+
+
+def operands(node: Node) -> dict[str, Any]:
+    """The arguments of a narrowbit operator, by name and in order."""
+    overload: Any = getattr(node.target, "default", node.target)
+    return {each.name: argument(node, i, each.name) for i, each in enumerate(overload._schema.arguments)}
+
+
+def value(item: Any) -> Any:
+    """A node's fake value. A constant is its own."""
+    return item.meta.get("example_value", item.meta.get("val")) if isinstance(item, Node) else item
+
+
+def is_tensor(item: object) -> bool:
+    """Whether `item` is a node that gives a tensor."""
+    return isinstance(value(item), torch.Tensor)
+
+
+def same_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether sizes are equal for every value of their symbols. Adds no guard."""
+    return len(first) == len(second) and all(
+        statically_known_true(a == b) for a, b in zip(first, second, strict=True)
+    )
+
+
+def readers(node: Node) -> list[Node]:
+    """A node's users, but for export's checks of its type."""
+    return [user for user in node.users if kind(user) != "_assert_tensor_metadata"]
+
+
+def is_identity(node: Node) -> bool:
+    """Whether a node gives its source's values, in the same type and place."""
+    name = kind(node)
+    if name == "dropout":
+        return argument(node, 1, "p") == 0 or argument(node, 2, "training", node.kwargs.get("train")) is False
+    if name in CASTS and is_tensor(node):
+        before, after = value(source(node)), value(node)
+        return bool(before.dtype == after.dtype and before.device == after.device)
+    return name in ("clone", "contiguous", "alias")
+
+
+def _between(first: Node, last: Node) -> Iterator[Node]:
+    while first is not last:
+        yield first
+        first = first.next
+
+
+def require_no_write(joined: Collection[Node], last: Node) -> None:
+    """Raises unless the work of `joined` can move to `last`."""
+    for node in _between(min(joined), last):
+        if node not in joined and may_write(node):
+            raise LeftAloneError(f"{node.name} may write to a tensor on the way")
+
+
+def emit(before: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    """Inserts a call, with its fake value."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, kwargs)
+    fake_args, fake_kwargs = map_arg((args, kwargs), value)
+    mode = tree_leaves(value(before))[0].fake_mode  # not the tracing context's, which Dynamo has replaced
+    with mode, enable_python_dispatcher(), torch.no_grad():  # type: ignore[no-untyped-call]
+        result = target(*fake_args, **fake_kwargs)
+    node.meta = {key: before.meta[key] for key in ("stack_trace", "nn_module_stack") if key in before.meta}
+    node.meta["example_value" if "example_value" in before.meta else "val"] = result
+    return node
+
+
+def erase(joined: Collection[Node]) -> None:
+    """Erases nodes that only each other use, and then the pure nodes that only they used."""
+    pending = set(joined)
+    while pending:
+        node = max(pending)
+        pending.remove(node)
+        needless = (
+            node.op.startswith("call") and is_tensor(node) and not readers(node) and not may_write(node)
+        )
+        # Erasing a random operation would change those after it.
+        if node in joined or (needless and kind(node) in _ERASABLE):
+            pending.update(node.all_input_nodes)
+            for check in list(node.users):
+                node.graph.erase_node(check)
+            node.graph.erase_node(node)

@@ -1,0 +1,103 @@
+"""Strips an attention call's operands of work that the kernel does not need."""
+
+import torch
+from torch.fx import Node
+
+from narrowbit.compile import masks, nodes
+from narrowbit.compile.nodes import argument, emit, kind, same_sizes, source, value
+
+aten = torch.ops.aten
+
+
+def _update(call: Node, read: list[Node], **changes: object) -> None:
+    """Changes operands. The call now reads, at its own place, what the nodes in `read` did."""
+    if read:
+        nodes.require_no_write(read, call)
+    old = call.all_input_nodes
+    call.args, call.kwargs = tuple({**nodes.operands(call), **changes}.values()), {}
+    for node in old:
+        if not nodes.readers(node) and node.op.startswith("call") and not nodes.may_write(node):
+            nodes.erase([node])
+
+
+def drop_mask(call: Node) -> str | None:
+    """Removes a mask that hides nothing, or that `is_causal` can stand for."""
+    given = nodes.operands(call) if kind(call) == "narrowbit::attention" else {}
+    if (mask := given.get("attn_mask")) is None:
+        return None
+    if masks.changes_nothing(mask):
+        _update(call, [], attn_mask=None)
+        return "lost a mask that changes nothing"
+    scores = value(given["query"]).shape[2], value(given["key"]).shape[2]
+    if (
+        value(mask).dtype == torch.bool
+        and given["causal_align"] == "top_left"
+        and masks.is_causal(mask, scores)
+    ):
+        _update(call, [], attn_mask=None, is_causal=True)
+        return "has is_causal in place of its mask"
+    return None
+
+
+def _skip_identities(node: Node, read: list[Node]) -> Node:
+    while nodes.is_identity(node):
+        read.append(node)
+        node = source(node)
+    return node
+
+
+def narrow_mask(call: Node) -> str | None:
+    """Lets the kernel broadcast a mask that the graph expands, and perhaps copies."""
+    mask = nodes.operands(call)["attn_mask"] if kind(call) == "narrowbit::attention" else None
+    read: list[Node] = []
+    if mask is None or kind(expand := _skip_identities(mask, read)) not in nodes.EXPANDS:
+        return None
+    narrow = source(expand)
+    if value(narrow).ndim != 4:
+        return None
+    _update(call, [*read, expand], attn_mask=narrow)
+    return "lost a mask's broadcast"
+
+
+def _before_repeating(node: Node, read: list[Node]) -> Node | None:
+    """A tensor each of whose heads `node` holds several times in a row: [b, h, t, d] or [b, h, 1, t, d]."""
+    batch, _, tokens, dim = value(node).shape
+    node = _skip_identities(node, read)
+    if kind(node) == "repeat_interleave":
+        repeats = argument(node, 1, "repeats")
+        if nodes.is_tensor(repeats) or argument(node, 2, "dim") not in (1, -3):
+            return None
+        inner_axes = [tokens, dim]
+    elif kind(node) in nodes.EXPANDS:
+        inner_axes = [tokens, dim]
+    elif kind(node) in nodes.RESHAPES:
+        read.append(node)
+        node = _skip_identities(source(node), read)
+        if kind(node) not in nodes.EXPANDS or not same_sizes(
+            value(node).shape[:2], value(source(node)).shape[:2]
+        ):
+            return None
+        inner_axes = [1, tokens, dim]
+    else:
+        return None
+    read.append(node)
+    original: Node = source(node)
+    shape = value(original).shape
+    return original if same_sizes([*shape[:1], *shape[2:]], [batch, *inner_axes]) else None
+
+
+def group_heads(call: Node) -> str | None:
+    """Lets the kernel share key and value heads that the graph repeats. Tiled heads stay as they are."""
+    if kind(call) != "narrowbit::attention":
+        return None
+    given = nodes.operands(call)
+    read: list[Node] = []
+    key, values = _before_repeating(given["key"], read), _before_repeating(given["value"], read)
+    if key is None or values is None or not same_sizes(value(key).shape[:2], value(values).shape[:2]):
+        return None
+    nodes.require_no_write(read, call)
+    key, values = (
+        each if value(each).ndim == 4 else emit(call, aten.squeeze.dim, each, 2) for each in (key, values)
+    )
+    _update(call, [], key=key, value=values, enable_gqa=True)
+    return "lost its repeated key and value heads"

@@ -1,0 +1,314 @@
+"""The graph rewrites. Most tests run the rewritten graph as it is, since Inductor takes long."""
+
+import math
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from measures import error
+from torch import nn
+
+import narrowbit as nb
+from narrowbit.compile import backend, lower, report
+from narrowbit.compile.nodes import is_tensor, kind, operands, value
+
+TOKENS = 24
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+class Lowered:
+    """A function's result through the rewrites, with the graph and the notes."""
+
+    def __init__(self, front, function, *args, dynamic=False, **kwargs):
+        def rewrite(module, _inputs):
+            self.module = lower(module)
+            return self.module
+
+        torch.compiler.reset()
+        with report() as notes:
+            if front == "export":
+                run = rewrite(torch.export.export(Function(function), args), None)
+            else:
+                run = torch.compile(function, backend=rewrite, fullgraph=True, dynamic=dynamic)
+            with nb.trace() as self.calls:
+                self.result = run(*args, **kwargs)
+        self.run, self.reasons = run, " ".join(note.text for note in notes if not note.rewritten)
+
+    def nodes(self, name):
+        return [node for node in self.module.graph.nodes if kind(node) == name]
+
+    def only(self, op):
+        (node,) = self.nodes(f"narrowbit::{op}")
+        return operands(node)
+
+    def holds(self, *sizes):
+        return any(is_tensor(node) and value(node).shape[-2:] == sizes for node in self.module.graph.nodes)
+
+
+@pytest.fixture(params=["dynamo", "export"])
+def check(request):
+    def lowered_and_equal(function, *inputs):
+        def fresh():
+            torch.manual_seed(1)
+            return [tensor.clone() for tensor in inputs]
+
+        with torch.no_grad():
+            lowered = Lowered(request.param, function, *fresh())
+            result = lowered.run(*fresh())
+            assert error(result, function(*fresh())) < 1e-5
+        return lowered
+
+    return lowered_and_equal
+
+
+def qkv(kv_heads=4):
+    return [torch.randn(2, heads, TOKENS, 64) for heads in (4, kv_heads, kv_heads)]
+
+
+def by_einsum(q, k, v):
+    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+    return torch.einsum("bhij,bjhd->bihd", (torch.einsum("bihd,bjhd->bhij", q, k) * 0.3).softmax(-1), v)
+
+
+def by_baddbmm(q, k, v):
+    q, k, v = (each.flatten(0, 1) for each in (q, k, v))
+    return torch.bmm(torch.baddbmm(torch.empty(8, TOKENS, TOKENS), q, k.mT, beta=0, alpha=0.3).softmax(-1), v)
+
+
+def with_zero_bias(q, k, v):
+    scores = q @ k.transpose(-2, -1) * 0.3
+    scores += torch.zeros(TOKENS, TOKENS).expand(2, 4, -1, -1)
+    return F.dropout(F.softmax(scores, -1, dtype=torch.float32).to(q.dtype), 0.1, training=False) @ v
+
+
+UNMASKED = {
+    "matmul": lambda q, k, v: torch.softmax(torch.matmul(q, k.transpose(2, 3)) * 0.3, dim=-1) @ v,
+    "scaled query": lambda q, k, v: ((q * 0.6) @ k.mT / 2).softmax(3) @ v,
+    "einsum": by_einsum,
+    "baddbmm": by_baddbmm,
+    "zero bias": with_zero_bias,
+    "all true": lambda q, k, v: F.scaled_dot_product_attention(
+        q, k, v, q.new_ones(TOKENS, TOKENS).bool(), scale=0.3
+    ),
+    "viewed": lambda q, k, v: (
+        (q.transpose(1, 2).contiguous().transpose(1, 2) @ k.mT * 0.3).softmax(-1) @ v
+    ).view(8, -1),
+}
+
+
+@pytest.mark.parametrize("name", UNMASKED)
+def test_attention_becomes_one_call_with_its_scale_and_no_mask(check, name):
+    lowered = check(UNMASKED[name], *qkv())
+    call = lowered.only("attention")
+    assert call["scale"] == pytest.approx(0.3)
+    assert call["attn_mask"] is None
+    assert not lowered.holds(TOKENS, TOKENS)
+
+
+def test_masks_and_softcap_are_kept(check):
+    def attend(q, k, v, bias, hidden):
+        return (bias + torch.tanh(q @ k.mT / 8 / 2) * 2).masked_fill(hidden, -math.inf).softmax(-1) @ v
+
+    call = check(attend, *qkv(), torch.randn(4, 1, TOKENS), torch.arange(TOKENS) > 9).only("attention")
+    assert (call["scale"], call["softcap"]) == (1 / 8, 2)
+    assert value(call["attn_mask"]).shape == (1, 4, 1, TOKENS)
+
+
+@pytest.mark.parametrize("diagonal", [1, 2])
+def test_only_a_causal_triangle_becomes_is_causal(check, diagonal):
+    def attend(q, k, v):
+        hidden = torch.ones(TOKENS, TOKENS, dtype=torch.bool).triu(diagonal)
+        return (q @ k.mT / 8).masked_fill(hidden, -math.inf).softmax(-1) @ v
+
+    call = check(attend, *qkv()).only("attention")
+    assert call["is_causal"] == (call["attn_mask"] is None) == (diagonal == 1)
+
+
+def test_a_zero_mask_that_is_written_through_a_view_stays(check):
+    def attend(q, k, v):
+        bias = torch.zeros(TOKENS, TOKENS)
+        bias.diagonal().fill_(3)
+        return F.scaled_dot_product_attention(q, k, v, bias)
+
+    assert check(attend, *qkv()).only("attention")["attn_mask"] is not None
+
+
+def test_an_expanded_mask_is_left_to_the_kernel(check):
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask.expand(2, 4, TOKENS, TOKENS).contiguous())
+
+    assert not check(attend, *qkv(), torch.randn(2, 1, 1, TOKENS)).holds(TOKENS, TOKENS)
+
+
+@pytest.mark.parametrize(
+    ("repeat", "heads"),
+    [
+        (lambda x: x[:, :, None].expand(2, 2, 2, TOKENS, 64).reshape(2, 4, TOKENS, 64), 2),
+        (lambda x: x.repeat_interleave(2, dim=1), 2),
+        (lambda x: x[:, :1].expand(-1, 4, -1, -1), 1),
+        (lambda x: x.repeat(1, 2, 1, 1), 4),
+        (lambda x: x[:, None].expand(2, 2, 2, TOKENS, 64).reshape(2, 4, TOKENS, 64), 4),
+    ],
+)
+def test_interleaved_heads_are_shared_and_tiled_ones_stay(check, repeat, heads):
+    lowered = check(lambda q, k, v: F.scaled_dot_product_attention(q, repeat(k), repeat(v)), *qkv(2))
+    assert value(lowered.only("attention")["key"]).shape[1] == heads
+
+
+def used_twice(q, k, v):
+    weights = (q @ k.mT).softmax(-1)
+    return weights @ v + weights.amax()
+
+
+def query_overwritten(q, k, v):
+    scores = q @ k.mT
+    q.mul_(2)
+    return scores.softmax(-1) @ v
+
+
+LEFT_ALONE = {
+    "another user": used_twice,
+    "may write": query_overwritten,
+    "dropout is live": lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.5) @ v,
+    "last axis": lambda q, k, v: (q @ k.mT).softmax(-2) @ v,
+    "mask is scaled": lambda q, k, v: ((q @ k.mT + v[..., :TOKENS]) * 0.1).softmax(-1) @ v,
+    "other than -inf": lambda q, k, v: (q @ k.mT).masked_fill(v[..., :1] > 0, -1e4).softmax(-1) @ v,
+    "do not weigh": lambda q, k, v: v.mT @ (q @ k.mT).softmax(-1),
+    "pair axes": lambda q, k, v: torch.einsum("bhij,bhid->bhjd", (q @ k.mT).softmax(-1), v),
+    "broadcast": lambda q, k, v: (q @ k[:1].mT).softmax(-1) @ v[:1],
+    "float64": lambda q, k, v: F.scaled_dot_product_attention(q.double(), k.double(), v.double()),
+}
+
+
+@pytest.mark.parametrize("reason", LEFT_ALONE)
+def test_attention_that_cannot_be_proved_equal_is_left_with_a_reason(check, reason):
+    lowered = check(LEFT_ALONE[reason], *qkv())
+    assert not lowered.nodes("narrowbit::attention")
+    assert reason in lowered.reasons
+
+
+def test_attention_that_needs_gradients_keeps_them():
+    q, k, v = qkv()
+    lowered = Lowered("dynamo", UNMASKED["matmul"], q.requires_grad_(), k, v)
+    lowered.result.sum().backward()
+    assert q.grad.any()
+    assert "gradients" in lowered.reasons
+
+
+def test_one_graph_serves_every_length():
+    def attend(q, k, v):
+        return (q @ k.mT / math.sqrt(q.shape[-1])).softmax(-1) @ v
+
+    lowered = Lowered("dynamo", attend, *qkv(), dynamic=True)
+    longer = [torch.randn(3, 5, 77, 64) for _ in range(3)]
+    with torch.compiler.set_stance("fail_on_recompile"), nb.trace() as calls:
+        assert error(lowered.run(*longer), attend(*longer)) < 1e-5
+    assert [call.op for call in calls] == ["attention"]
+
+
+@pytest.fixture
+def linear():
+    weight = nb.quantize(torch.randn(64, 64) / 8, "int8_row")
+    return lambda x, **options: nb.linear(x, weight, **options)
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "activate"),
+    [("gelu", F.gelu), ("gelu_tanh", nn.GELU("tanh")), ("silu", nn.SiLU(inplace=True)), ("relu", torch.relu)],
+)
+def test_activation_and_residual_join_the_epilogue(check, linear, epilogue, activate):
+    call = check(lambda x: x + F.dropout(activate(linear(x)), 0.0), torch.randn(2, 5, 64)).only("linear")
+    assert call["epilogue"] == epilogue
+    assert call["residual"] is call["input"]
+
+
+def reused(linear, x):
+    y = linear(x)
+    return y.relu() + y
+
+
+def input_overwritten(linear, x):
+    y = linear(x)
+    x.neg_()
+    return y + x
+
+
+NO_EPILOGUE = {
+    "reused": reused,
+    "input overwritten": input_overwritten,
+    "residual overwritten": lambda linear, x: x.add_(linear(x)) * x,
+    "alpha": lambda linear, x: torch.add(linear(x), x, alpha=2),
+    "broadcast": lambda linear, x: linear(x[:1]) + x,
+    "wider": lambda linear, x: linear(x) + x.double(),
+    "gate": lambda linear, x: F.silu(linear(x)) * x,
+}
+
+
+@pytest.mark.parametrize("name", NO_EPILOGUE)
+def test_what_an_epilogue_would_change_stays_outside(check, linear, name):
+    call = check(lambda x: NO_EPILOGUE[name](linear, x), torch.randn(5, 64)).only("linear")
+    assert (call["epilogue"], call["residual"]) == (None, None)
+
+
+def test_an_activation_after_the_residual_stays_outside(check, linear):
+    assert check(lambda x: (linear(x) + x).relu(), torch.randn(5, 64)).only("linear")["epilogue"] is None
+
+
+@pytest.mark.parametrize("overwritten", [False, True])
+def test_calls_share_one_quantization_of_an_unchanged_input(check, linear, overwritten):
+    def project(x):
+        first = linear(x, input_format="int8_group")
+        if overwritten:
+            x.mul_(3)
+        return first * linear(x, input_format="int8_group") * linear(x, input_format="int8_row")
+
+    assert len(check(project, torch.randn(5, 64)).nodes("narrowbit::quantize")) == (not overwritten)
+
+
+def eager_llama():
+    return tiny.llama(attn_implementation="eager")
+
+
+@pytest.mark.parametrize(
+    ("make", "attentions"),
+    [(tiny.flux, 2), (tiny.sd3, 2), (tiny.wan, 2), (tiny.vit, 2), (tiny.llama, 2), (eager_llama, 2)],
+)
+def test_models_make_one_call_per_attention(make, attentions):
+    model, inputs = make()
+    nb.optimize(model, input_format=None, attention=None)
+    with torch.no_grad():
+        lowered = Lowered("dynamo", lambda **inputs: tiny.run(model, inputs), **inputs)
+    assert error(lowered.result, tiny.run(model, inputs)) < 1e-4
+    assert sum(call.op == "attention" for call in lowered.calls) == attentions
+    assert not lowered.nodes("softmax")
+    for call in map(operands, lowered.nodes("narrowbit::attention")):
+        assert call["attn_mask"] is None or "llama" in make.__name__
+        assert value(call["key"]).shape[1] == (
+            1 if "llama" in make.__name__ else value(call["query"]).shape[1]
+        )
+
+
+def test_inductor_takes_the_rest_with_the_mode(native):
+    weight = native.weight(torch.randn(64, 64) / 8, "int8_row")
+
+    def block(q, k, v):
+        return (nb.linear(UNMASKED["matmul"](q, k, v).relu(), weight) + v).sin()
+
+    torch.compiler.reset()
+    inputs = [native.put(each / 2) for each in qkv()]
+    compiled = torch.compile(block, backend=backend, fullgraph=True, mode="reduce-overhead")
+    with nb.trace() as calls:
+        compiled(*inputs)
+    assert [call.op for call in calls] == ["attention", "linear"]
+    for _ in range(2):  # on a GPU, the graph's capture and its replay
+        inputs[2].normal_()
+        assert error(compiled(*inputs), block(*inputs)) < 5 * native.tolerance
