@@ -203,7 +203,9 @@ class Checker {
 
   void backend(const Backend& backend) {
     const Availability availability = backend.availability();
-    if (!availability.usable && request_.backend.empty()) {
+    if (!availability.usable) {
+      if (!request_.backend.empty())
+        fail(NB_UNSUPPORTED, "the {} back end is unavailable: {}", backend.name, availability.detail);
       observer_.kernel({.backend = std::string(backend.name), .skipped = availability.detail});
       return;
     }

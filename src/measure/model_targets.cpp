@@ -12,6 +12,7 @@ namespace nb::measure {
 namespace {
 
 constexpr int64_t kDecodeContext = 4096;
+constexpr int64_t kWeightOnlyRows = 16;
 
 struct Named {
   std::string name;
@@ -71,33 +72,50 @@ ModelConfig config_of(const std::string& model) {
        list.substr(1));
 }
 
-// The request's types, with "auto" as `optimize` would settle it on this device.
-LinearProblem linear_types(const Request& request, const Device& device) {
-  const bool cpu = device.kind == DeviceKind::cpu;
-  const bool has_fp8 = device.kind == DeviceKind::cuda && device.architecture >= 89;
-  const auto given = [](const std::string& value, std::string_view automatic) {
-    return value == "auto" ? std::string(automatic) : value;
-  };
-  LinearProblem p;
-  p.out = parse_name<DType>("dtype", given(request.dtype, cpu ? "f32" : "bf16"));
-  p.input = p.weight = {p.out};
-  const std::string weight = given(request.weight_format, has_fp8 ? "fp8_row" : "int8_row");
-  if (weight == "none") return p;
-  const Format format = parse_format_label("weight_format", weight);
-  p.weight = {format.data_dtype(), format};
-  std::string_view partner = "none";
+bool has_fp8(const Device& device) { return device.kind == DeviceKind::cuda && device.architecture >= 89; }
+
+// What `optimize` quantizes the input to when it is left to choose.
+std::optional<Format> automatic_input(const LinearProblem& p, const Device& device) {
+  const Format& weight = *p.weight.format;
   if (device.kind != DeviceKind::cuda) {
-    if (format.code != CodeType::e4m3) partner = "int8_group";
-  } else if (format.id == FormatId::int8_row) {
-    partner = "int8_row";
-  } else if (has_fp8 && format.code == CodeType::e4m3) {
-    partner =
-        format.id == FormatId::fp8_block ? "fp8_group" : (format.id == FormatId::mxfp8 ? "mxfp8" : "fp8_row");
+    const bool halves = device.kind == DeviceKind::vulkan && p.out != DType::f32;
+    if (halves || weight.code == CodeType::e4m3) return std::nullopt;
+    return format_of(FormatId::int8_group);
   }
-  if (const std::string input = given(request.input_format, partner); input != "none")
-    p.input_format = parse_format_label("input_format", input);
-  p.accumulate =
-      parse_name<Accumulate>("accumulate", given(request.accumulate, has_fp8 ? "fast" : "precise"));
+  if (!has_fp8(device) || p.m <= kWeightOnlyRows) return std::nullopt;
+  switch (weight.id) {
+    case FormatId::fp8_row:
+    case FormatId::fp8_tensor:
+    case FormatId::mxfp4:
+      return format_of(FormatId::fp8_row);
+    case FormatId::fp8_block:
+      return format_of(FormatId::fp8_group);
+    case FormatId::mxfp8:
+      return weight;
+    default:
+      return std::nullopt;
+  }
+}
+
+std::string_view settled(const std::string& value, std::string_view automatic) {
+  return value == "auto" ? automatic : std::string_view(value);
+}
+
+LinearProblem linear_problem(const Request& request, const Device& device, DType dtype,
+                             const LinearLayer& layer, int64_t rows) {
+  LinearProblem p{.m = rows, .n = layer.n, .k = layer.k, .input = {dtype}, .weight = {dtype}, .out = dtype};
+  if (layer.bias) p.bias = dtype;
+  const std::string_view weight = settled(request.weight_format, has_fp8(device) ? "fp8_row" : "int8_row");
+  if (weight != "none") {
+    const Format format = parse_format_label("weight_format", weight);
+    p.weight = {format.data_dtype(), format};
+    if (request.input_format == "auto") p.input_format = automatic_input(p, device);
+  }
+  if (settled(request.input_format, "none") != "none")
+    p.input_format = parse_format_label("input_format", request.input_format);
+  const bool fast = device.kind == DeviceKind::cuda && p.weight.format;
+  p.accumulate = parse_name<Accumulate>("accumulate", settled(request.accumulate, fast ? "fast" : "precise"));
+  validate(p);
   return p;
 }
 
@@ -121,7 +139,8 @@ std::vector<std::string> model_names() {
 
 std::vector<Target> model_targets(const Request& request, const Device& device) {
   const Model model = describe_model(config_of(request.model), request.tp, request.fused);
-  const LinearProblem types = linear_types(request, device);
+  const auto dtype =
+      parse_name<DType>("dtype", settled(request.dtype, device.kind == DeviceKind::cpu ? "f32" : "bf16"));
   std::vector<Target> targets;
   for (const int64_t tokens : request.tokens.empty() ? model.usual_tokens : request.tokens) {
     const std::string group = text("{} token{}", tokens, tokens == 1 ? "" : "s");
@@ -130,15 +149,13 @@ std::vector<Target> model_targets(const Request& request, const Device& device) 
       return (whose == Tokens::text ? 0 : tokens) + (whose == Tokens::main ? 0 : model.text_tokens);
     };
     for (const LinearLayer& layer : model.linears) {
-      LinearProblem p = types;
-      std::tie(p.m, p.n, p.k) = std::tuple(request.batch * count(layer.tokens), layer.n, layer.k);
-      if (layer.bias) p.bias = p.out;
-      validate(p);
+      const LinearProblem p =
+          linear_problem(request, device, dtype, layer, request.batch * count(layer.tokens));
       add(targets, {p, layer.name, group, layer.count});
     }
     for (const AttentionLayer& layer : model.attentions) {
       AttentionProblem p{request.batch,     model.heads,    model.kv_heads, count(layer.queries),
-                         count(layer.keys), model.head_dim, model.head_dim, types.out};
+                         count(layer.keys), model.head_dim, model.head_dim, dtype};
       if (model.causal)
         p.keys = std::max(tokens, request.context == 0 && tokens == 1 ? kDecodeContext : request.context);
       p.visibility.causal = model.causal && tokens > 1;
