@@ -16,6 +16,7 @@ from narrowbit.functional import attend
 from narrowbit.models.settings import RECIPES, AttentionSettings
 
 SDPA = torch._C._nn.scaled_dot_product_attention
+_SDPA_WITH_LSE = torch.ops.aten._scaled_dot_product_cudnn_attention
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -82,6 +83,29 @@ def attend_with(
     )[0]  # fmt: skip
 
 
+def _attend_with_lse(
+    settings: AttentionSettings,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Tensor | None,
+    compute_log_sumexp: bool,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Any, ...] | None:
+    """Stands for PyTorch's cuDNN operator, which gives diffusers' ring attention its LSE."""
+    if return_debug_mask or goes_to_pytorch(settings, query, dropout_p):
+        return None
+    out, lse = attend(
+        query, key, value, attn_bias, None, None, is_causal, scale, True,
+        _override.recipe or settings.recipe, "top_left", None, None, settings.backend, True, False,
+    )  # fmt: skip
+    return out, lse[..., None], None, None, query.shape[2], key.shape[2], None, None, None
+
+
 class AttentionScope(TorchFunctionMode):
     """Catches `F.scaled_dot_product_attention` while it is entered, on this thread."""
 
@@ -93,6 +117,8 @@ class AttentionScope(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is SDPA and (out := attend_with(self.settings, *args, **kwargs)) is not None:
             return out
+        if func is _SDPA_WITH_LSE and (results := _attend_with_lse(self.settings, *args, **kwargs)):
+            return results
         if func is Tensor.unflatten:
             return torch.unflatten(*args, **kwargs)  # Dynamo cannot follow the method's super()
         return func(*args, **kwargs)
