@@ -1,5 +1,6 @@
 """The graph rewrites. Most tests run the rewritten graph as it is, since Inductor takes long."""
 
+import importlib.metadata
 import math
 
 import pytest
@@ -264,12 +265,13 @@ def test_an_activation_after_the_residual_stays_outside(check, linear):
 
 
 @pytest.mark.parametrize("overwritten", [False, True])
-def test_calls_share_one_quantization_of_an_unchanged_input(check, linear, overwritten):
+@pytest.mark.parametrize("format", ["int8_group", "int8_group:32"])
+def test_calls_share_one_quantization_of_an_unchanged_input(check, linear, format, overwritten):
     def project(x):
-        first = linear(x, input_format="int8_group")
+        first = linear(x, input_format=format)
         if overwritten:
             x.mul_(3)
-        return first * linear(x, input_format="int8_group") * linear(x, input_format="int8_row")
+        return first * linear(x, input_format=format) * linear(x, input_format="int8_row")
 
     assert len(check(project, torch.randn(5, 64)).nodes("narrowbit::quantize")) == (not overwritten)
 
@@ -297,6 +299,15 @@ def test_models_make_one_call_per_attention(make, attentions):
         )
 
 
+def test_a_recipe_that_optimize_chose_is_kept():
+    model, inputs = tiny.vit()
+    nb.optimize(model, attention="fp8", input_format=None)
+    with torch.no_grad():
+        lowered = Lowered("dynamo", model, **inputs)
+    assert [operands(node)["recipe"] for node in lowered.nodes("narrowbit::attention")] == ["fp8"] * 2
+    assert [operands(node)["epilogue"] for node in lowered.nodes("narrowbit::linear")].count("gelu") == 2
+
+
 def test_inductor_takes_the_rest_with_the_mode(native):
     weight = native.weight(torch.randn(64, 64) / 8, "int8_row")
 
@@ -312,3 +323,9 @@ def test_inductor_takes_the_rest_with_the_mode(native):
     for _ in range(2):  # on a GPU, the graph's capture and its replay
         inputs[2].normal_()
         assert error(compiled(*inputs), block(*inputs)) < 5 * native.tolerance
+
+
+def test_an_installed_package_registers_the_back_end():
+    if not list(importlib.metadata.distributions(name="narrowbit")):
+        pytest.skip("narrowbit is on the path, but not installed")
+    assert torch._dynamo.lookup_backend("narrowbit") is backend

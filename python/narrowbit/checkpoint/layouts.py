@@ -20,7 +20,7 @@ _MARKERS = ("comfy_quant", "scaled_fp8")
 _REFUSED = {"g_idx": "reordered groups", "weight_g_idx": "reordered groups", "qzeros": "zero points"}
 _METHODS = (None, "compressed-tensors", "fbgemm_fp8", "fp8", "quark")
 # Values that the tensors' shapes alone might not tell from those that narrowbit has.
-_ALLOWED = {
+_ALLOWED: dict[str, tuple[object, ...]] = {
     "group_size": (None, -1, 32, 64, 128),
     "num_bits": (None, 4, 8),
     "block_structure": (None, [128, 128], "128x128"),

@@ -17,7 +17,9 @@ _LARGEST_DIM = 256
 
 
 def _sdpa(node: Node) -> Found:
-    query, key, values = (argument(node, i, name) for i, name in enumerate(("query", "key", "value")))
+    query, key, values = (
+        Viewed.plain(argument(node, i, name)) for i, name in enumerate(("query", "key", "value"))
+    )
     if argument(node, 4, "dropout_p", 0) != 0:
         raise LeftAloneError("its dropout is live")
     mask, is_causal, scale = (
@@ -28,7 +30,10 @@ def _sdpa(node: Node) -> Found:
     if isinstance(is_causal, Node):
         raise LeftAloneError("is_causal is not a constant")
     return Found(
-        *(Viewed.plain(each) for each in (query, key, values, node)),
+        query,
+        key,
+        values,
+        Viewed.plain(node),
         joined=[node],
         scale=None if scale is None else [Factor(scale)],
         masks=[] if mask is None else [mask],

@@ -81,7 +81,8 @@ def _quantization(call: Node) -> tuple[object, ...] | None:
         or given["backend"] == "vulkan"
     ):
         return None
-    return given["input"], given["input_format"], given["input_group_size"], given["backend"]
+    format, _, group_size = given["input_format"].partition(":")  # as in "int8_group:32"
+    return given["input"], format, int(group_size or given["input_group_size"]), given["backend"]
 
 
 def share_quantization(call: Node) -> str | None:
@@ -98,9 +99,7 @@ def share_quantization(call: Node) -> str | None:
     backend = given["backend"] if given["backend"] in ("cpu", "cuda") else None
     quantized = emit(call, torch.ops.narrowbit.quantize.default, *wanted[:3], None, None, None, backend)
     data, scales = (emit(call, operator.getitem, quantized, index) for index in (0, 1))
+    shared = {"input": data, "input_scales": scales, "input_format": wanted[1], "input_group_size": wanted[2]}
     for user in sharing:
-        user.args, user.kwargs = (
-            tuple({**nodes.operands(user), "input": data, "input_scales": scales}.values()),
-            {},
-        )
+        user.args, user.kwargs = tuple((nodes.operands(user) | shared).values()), {}
     return f"shares its input's quantization among {len(sharing)} calls"

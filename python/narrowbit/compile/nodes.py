@@ -158,7 +158,7 @@ def emit(before: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) ->
         node = before.graph.call_function(target, args, kwargs)
     fake_args, fake_kwargs = map_arg((args, kwargs), value)
     mode = tree_leaves(value(before))[0].fake_mode  # not the tracing context's, which Dynamo has replaced
-    with mode, enable_python_dispatcher(), torch.no_grad():  # type: ignore[no-untyped-call]
+    with mode, enable_python_dispatcher(), torch.no_grad():
         result = target(*fake_args, **fake_kwargs)
     node.meta = {key: before.meta[key] for key in ("stack_trace", "nn_module_stack") if key in before.meta}
     node.meta["example_value" if "example_value" in before.meta else "val"] = result

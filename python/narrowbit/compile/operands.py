@@ -1,5 +1,7 @@
 """Strips an attention call's operands of work that the kernel does not need."""
 
+from typing import Any
+
 import torch
 from torch.fx import Node
 
@@ -9,7 +11,7 @@ from narrowbit.compile.nodes import argument, emit, kind, same_sizes, source, va
 aten = torch.ops.aten
 
 
-def _update(call: Node, read: list[Node], **changes: object) -> None:
+def _update(call: Node, read: list[Node], **changes: Any) -> None:
     """Changes operands. The call now reads, at its own place, what the nodes in `read` did."""
     if read:
         nodes.require_no_write(read, call)
