@@ -116,8 +116,8 @@ typedef struct nb_linear_args {
   const char* accumulate;   /* precise (the default) or fast */
 } nb_linear_args;
 
-/* Tensors are [batch, heads, tokens, dim]. The `auto` recipe is int8 for CUDA calls of at least 4096
- * queries and keys, with no causality, window or mask, that an int8 kernel takes; else exact. */
+/* Tensors are [batch, heads, tokens, dim]. The `auto` recipe is int8 for CUDA calls of at least 8192
+ * queries and keys and a dim over 64, unmasked in every way, that a kernel takes; else exact. */
 typedef struct nb_attention_args {
   size_t size;
   const DLTensor* query;

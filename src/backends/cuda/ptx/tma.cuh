@@ -30,12 +30,6 @@ __device__ inline void bulk_load(void* to, const void* from, uint32_t bytes, Bar
   cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, to, from, bytes, &done.state);
 }
 
-__device__ inline void bulk_multicast(void* to, const void* from, uint32_t bytes, Barrier& done,
-                                      uint16_t blocks) {
-  cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, to, from, bytes, &done.state,
-                           blocks);
-}
-
 // Both only draw bytes into L2: a box of a matrix, or a run under bulk_load's rules.
 __device__ inline void tma_prefetch(const CUtensorMap& map, int32_t column, int32_t row) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column),

@@ -79,17 +79,13 @@ constexpr Variant variant(double teraflops) {
           }};
 }
 
-constexpr AttentionShape kNarrow{.dim = 64, .consumers = 3, .keys = 128, .stages = 4};
-constexpr AttentionShape kWide{.dim = 128, .consumers = 2, .keys = 128, .stages = 3};
+constexpr AttentionShape kNarrow{.dim = 64, .consumers = 3, .keys = 128, .stages = 4, .take_turns = false};
+constexpr AttentionShape kWide{.dim = 128, .consumers = 2, .keys = 128, .stages = 3, .take_turns = false};
 constexpr Variant kVariants[] = {
-#ifdef NB_LAB
-#include NB_LAB
-#else
-    variant<kNarrow, true>(4.5),
-    variant<kNarrow, false>(4.5),
-    variant<kWide, true>(8.0),
-    variant<kWide, false>(8.0),
-#endif
+    variant<kNarrow, true>(4.4),
+    variant<kNarrow, false>(4.4),
+    variant<kWide, true>(6.6),
+    variant<kWide, false>(6.6),
 };
 
 Refusal refuses(const AttentionProblem& problem, const Device& device) {
@@ -104,23 +100,12 @@ bool fits(const Variant& variant, const AttentionProblem& problem) {
 }
 
 std::vector<Config> configs(const AttentionProblem& problem, const Device& device) {
-  std::vector<Config> found;
-  for (const Variant& variant : kVariants) {
-    if (fits(variant, problem))
-      found.push_back(sm90::loop_config(variant.shape, variant.flops, problem, device));
-  }
-  return found;
+  return sm90::loop_configs(kVariants, fits, problem, device);
 }
 
 std::unique_ptr<Plan<Attention>> plan(const AttentionProblem& problem, const Device& device,
                                       std::string_view config) {
-  for (const Variant& variant : kVariants) {
-    if (fits(variant, problem) &&
-        sm90::loop_config(variant.shape, variant.flops, problem, device).name == config) {
-      return variant.plan(device);
-    }
-  }
-  fail(NB_INVALID_VALUE, "attention: there is no configuration '{}'", config);
+  return sm90::named_variant(kVariants, fits, problem, config).plan(device);
 }
 
 }  // namespace

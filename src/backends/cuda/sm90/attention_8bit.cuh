@@ -23,7 +23,6 @@ class EightBitMath {
   static constexpr int kBlocksPerFlush = 8;
   // Integer scores become floats by adding kMagicBits, which turns this one into -infinity.
   static constexpr int32_t kHiddenInteger = static_cast<int32_t>(0xff800000U - kMagicBits);
-  static constexpr bool kMmaSum = Shape.query_in_registers;
   using Score = ptx::Accumulator<kScoreMma>;
 
  public:
@@ -43,7 +42,6 @@ class EightBitMath {
     std::byte keys[Shape.stages][kBlockBytes];
     std::byte values[Shape.stages][kBlockBytes];
     float4 flushed[Shape.consumers][kDim / 8][128];
-    uint32_t quarters[64];  // 8 x 32 e4m3 codes of 1/4
     BlockScales scales[Shape.stages][4];
   };
 
@@ -52,21 +50,16 @@ class EightBitMath {
     float mean_score[2];
   };
 
-  // By every thread, before the block first synchronises.
-  __device__ static void prepare(Shared& shared) {
-    if (threadIdx.x < 64) shared.quarters[threadIdx.x] = 0x28282828U;
-    ptx::fence_async_shared();
-  }
-
-  __device__ static void load_keys(const Params& params, Shared& shared, int stage, int3 block, int rank,
+  __device__ static void load_keys(const Params& params, Shared& shared, int stage, int3 block,
                                    ptx::Barrier& done) {
     const int64_t index = block_index(params, block);
-    load(shared.keys[stage], params.packed.keys + index * kBlockBytes, rank, done);
+    ptx::bulk_load(shared.keys[stage], params.packed.keys + index * kBlockBytes, kBlockBytes, done);
     ptx::bulk_load(shared.scales[stage], params.packed.scales + 4 * index, sizeof(shared.scales[0]), done);
   }
-  __device__ static void load_values(const Params& params, Shared& shared, int stage, int3 block, int rank,
+  __device__ static void load_values(const Params& params, Shared& shared, int stage, int3 block,
                                      ptx::Barrier& done) {
-    load(shared.values[stage], params.packed.values + block_index(params, block) * kBlockBytes, rank, done);
+    ptx::bulk_load(shared.values[stage], params.packed.values + block_index(params, block) * kBlockBytes,
+                   kBlockBytes, done);
   }
 
   __device__ EightBitMath(const LoopParams& loop, const Params& params, Shared& shared, const Seat& seat)
@@ -98,22 +91,12 @@ class EightBitMath {
       ptx::wgmma<ptx::Mma::e4m3>(sums_, weights_[chunk], values + chunk * 32,
                                  chunk > 0 || summed_blocks_ > 0);
     }
-    if constexpr (kMmaSum) {
-      const auto quarters = ptx::Descriptor::of<32>(ptx::shared_address(shared_.quarters));
-#pragma unroll
-      for (int chunk = 0; chunk < Shape.keys / 32; ++chunk) {
-        ptx::wgmma<ptx::Mma::e4m3>(weight_sums_, weights_[chunk], quarters, chunk > 0);
-      }
-    }
   }
 
   __device__ void hold_scores() { ptx::pin(scores_); }
-  __device__ void hold_sums() {
-    ptx::pin(sums_);
-    if constexpr (kMmaSum) ptx::pin(weight_sums_);
-  }
+  __device__ void hold_sums() { ptx::pin(sums_); }
 
-  // Runs under P V. Making integers floats here fills the gaps in the chains of maxima.
+  // Runs under P V.
   template <bool First>
   __device__ void weigh(const KeyBlock& block) {
     hide_scores(scores_, hidden(), loop_, seat_, block);
@@ -122,11 +105,6 @@ class EightBitMath {
     for (int row = 0; row < 2; ++row) {
       top[row] = fmaxf(fmaf(half_max<0>(row), multiplier(row, 0), -kLog2Top),
                        fmaf(half_max<kHalf>(row), multiplier(row, 1), -kLog2Top));
-    }
-    if constexpr (Integer) {
-#pragma unroll
-      for (Score& score : scores_) score += kMagicBits;
-      hold_scores();
     }
     if constexpr (First) {
       softmax_.start(top);
@@ -139,21 +117,24 @@ class EightBitMath {
     }
   }
 
+  // Left alone, ptxas runs all the arithmetic first and all the exponentials after it, and each unit
+  // idles while the other works. So every eight weights are made to depend on their rows' sums of
+  // two such runs before, in a way that changes no value.
   __device__ void settle_weights() {
-    const auto word = [&](int first) {
-      const int row = tile::fragment_row(first);
-      const float scale = multiplier(row, first / kHalf);
-      const float bias = Integer ? fmaf(-kMagic, scale, -softmax_.reference[row]) : -softmax_.reference[row];
-      const auto weight = [&](int i) {
-        return ptx::exp2(fmaf(offset_float(scores_[first + i]), scale, bias));
-      };
-      const float4 four{weight(0), weight(1), weight(4), weight(5)};
-      if constexpr (!kMmaSum) softmax_.sum[row] += four.x + four.y + four.z + four.w;
-      return tile::pack4_e4m3(four.x, four.y, four.z, four.w);
-    };
+    float earlier[2]{};
+    uint32_t words[kScores / 4];
 #pragma unroll
-    for (int i = 0; i < kScores; i += 16)
-      weights_[i / 16] = {word(i), word(i + 2), word(i + 8), word(i + 10)};
+    for (int word = 0; word < kScores / 4; ++word) {
+      const int row = word % 2;
+      const auto weight = [&](int i) { return weight_of(word / 2 * 8 + 2 * row + i, earlier[row]); };
+      const float4 four{weight(0), weight(1), weight(4), weight(5)};
+      if (word >= 2) earlier[row] = softmax_.sum[row];
+      softmax_.sum[row] += four.x + four.y + four.z + four.w;
+      words[word] = tile::pack4_e4m3(four.x, four.y, four.z, four.w);
+    }
+#pragma unroll
+    for (int i = 0; i < kScores / 4; i += 4)
+      weights_[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
   }
 
   __device__ void start_sums() {
@@ -163,13 +144,6 @@ class EightBitMath {
   }
 
   __device__ void continue_sums() {
-    if constexpr (kMmaSum) {
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        softmax_.sum[row] = fmaf(weight_sums_[2 * row], last_factor_[row], softmax_.sum[row]);
-        last_factor_[row] = 1;
-      }
-    }
     if (++summed_blocks_ < kBlocksPerFlush) [[likely]]
       return;
     add_flushed();
@@ -187,8 +161,8 @@ class EightBitMath {
     add_flushed();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      rows[row] = tile::RowTotal::of(totals.softmax.reference[row] * tile::kLn2,
-                                     totals.softmax.sum[row] + weight_sums_[2 * row], nullptr);
+      rows[row] =
+          tile::RowTotal::of(totals.softmax.reference[row] * tile::kLn2, totals.softmax.sum[row], nullptr);
       rows[row].multiplier *= value_factor_;
       rows[row].lse += totals.mean_score[row];
     }
@@ -207,15 +181,6 @@ class EightBitMath {
     return params.packed.head_index(block.z, block.y) * params.packed.blocks + block.x / kPackedKeys;
   }
 
-  __device__ static void load(std::byte* to, const std::byte* from, int rank, ptx::Barrier& done) {
-    if constexpr (Shape.cluster > 1) {
-      constexpr int kShare = kBlockBytes / Shape.cluster;
-      ptx::bulk_multicast(to + rank * kShare, from + rank * kShare, kShare, done, (1 << Shape.cluster) - 1);
-    } else {
-      ptx::bulk_load(to, from, kBlockBytes, done);
-    }
-  }
-
   __device__ const HeadStatistics<kDim>& statistics(const tile::QueryTile& tile) const {
     return params_.packed.statistics[params_.packed.head_index(tile.batch, tile.head / loop_.group)];
   }
@@ -228,12 +193,16 @@ class EightBitMath {
     }
   }
 
-  // An integer score, with kMagicBits added, is the float score + kMagic.
-  __device__ static float offset_float(Score score) {
+  // `earlier` is any sum of weights, whose sign bit is clear.
+  __device__ float weight_of(int i, float earlier) const {
+    const float scale = multiplier(tile::fragment_row(i), i / kHalf);
+    const float reference = softmax_.reference[tile::fragment_row(i)];
+    const int32_t zero = __float_as_int(earlier) >> 31;
     if constexpr (Integer) {
-      return __int_as_float(score);
+      return ptx::exp2(
+          fmaf(__int_as_float(scores_[i] + (kMagicBits + zero)), scale, fmaf(-kMagic, scale, -reference)));
     } else {
-      return score;
+      return ptx::exp2(fmaf(scores_[i], scale, -__int_as_float(__float_as_int(reference) + zero)));
     }
   }
 
@@ -244,7 +213,7 @@ class EightBitMath {
 #pragma unroll
       for (int i = Begin + 4 + 2 * row; i < Begin + kHalf; i += 4)
         top = __vimax3_s32(top, scores_[i], scores_[i + 1]);
-      return offset_float(top + kMagicBits) - kMagic;
+      return __int_as_float(top + kMagicBits) - kMagic;
     } else {
       return tile::row_max<Begin, Begin + kHalf>(scores_, row);
     }
@@ -257,7 +226,6 @@ class EightBitMath {
     value_factor_ = scales_.values;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      if constexpr (kMmaSum) last_factor_[row] = factor[row];
       factor[row] *= change;
       flushed_factor_[row] *= factor[row];
     }
@@ -332,9 +300,7 @@ class EightBitMath {
   BlockScales scales_{};
   Score scores_[kScores]{};
   uint4 weights_[Shape.keys / 32]{};
-  float weight_sums_[4]{};
   float sums_[kDim / 2]{};  // in units of value_factor_
-  float last_factor_[2]{1, 1};
   float value_factor_ = 1;
   float flushed_factor_[2]{};  // the rescaling that the flushed totals have yet to get
   tile::OnlineSoftmax softmax_{};

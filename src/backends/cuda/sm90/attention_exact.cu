@@ -1,31 +1,30 @@
 // Exact attention on Hopper: the tile shapes of attention_exact.cuh, and the choice among them.
 #include "backends/cuda/sm90/attention_exact.cuh"
 #include "backends/cuda/sm90/attention_launch.cuh"
+#include "backends/cuda/sm90/attention_padding.cuh"
 
 namespace nb::gpu {
 namespace {
 
 using sm90::AttentionShape;
-using Launcher = void (*)(const AttentionArgs&, const Queue&);
+using sm90::Gate;
 
 template <AttentionShape Shape, bool Shaped>
-void launch(const AttentionArgs& args, const Queue& queue) {
-  sm90::ExactParams params{.key = sm90::panel_map(args.key, Shape.keys / Shape.cluster),
-                           .value = sm90::panel_map(args.value, Shape.keys / Shape.cluster),
+void launch(const AttentionArgs& args, const Queue& queue, const tile::Padding* paddings, Gate gate) {
+  sm90::ExactParams params{.key = sm90::panel_map(args.key, Shape.keys),
+                           .value = sm90::panel_map(args.value, Shape.keys),
                            .scale = args.scale,
                            .softcap = args.softcap,
                            .sinks = args.sinks ? args.sinks->data<const float>() : nullptr};
-  if (args.mask) {
+  if (args.mask && gate != Gate::unless_holes) {
     params.mask = args.mask->data();
     params.mask_dtype = args.mask->dtype;
     std::ranges::copy(args.mask->strides, params.mask_strides);
   }
   if (args.query.dtype == DType::bf16) {
-    sm90::launch_loop<sm90::ExactMath<Shape, tile::bf16, Shaped>>(args, queue, params);
+    sm90::launch_loop<sm90::ExactMath<Shape, tile::bf16, Shaped>>(args, queue, params, paddings, gate);
   } else {
-#ifndef NB_LAB
-    sm90::launch_loop<sm90::ExactMath<Shape, tile::f16, Shaped>>(args, queue, params);
-#endif
+    sm90::launch_loop<sm90::ExactMath<Shape, tile::f16, Shaped>>(args, queue, params, paddings, gate);
   }
 }
 
@@ -33,7 +32,7 @@ struct Variant {
   AttentionShape shape;
   bool shaped;
   double flops;  // per SM
-  Launcher launcher;
+  void (*launch)(const AttentionArgs&, const Queue&, const tile::Padding*, Gate);
 };
 
 template <AttentionShape Shape, bool Shaped = false>
@@ -41,68 +40,74 @@ constexpr Variant variant(double teraflops) {
   return {Shape, Shaped, teraflops * 1e12, launch<Shape, Shaped>};
 }
 
+// Each dim has one shaped variant.
 constexpr Variant kVariants[] = {
-#ifdef NB_LAB
-#include NB_LAB
-#else
-    variant<AttentionShape{.dim = 64, .consumers = 3, .keys = 128, .stages = 4, .early_quarters = 0}>(4.6),
-    variant<AttentionShape{
-        .dim = 64, .consumers = 2, .keys = 112, .stages = 5, .early_quarters = 2, .take_turns = false}>(3.1),
-    variant<AttentionShape{.dim = 64, .consumers = 2, .keys = 96, .stages = 4}, true>(2.5),
-    variant<AttentionShape{.dim = 128, .consumers = 2, .keys = 128, .stages = 2}>(5.6),
-    variant<AttentionShape{.dim = 128, .consumers = 2, .keys = 96, .stages = 3}, true>(3.5),
-#endif
+    variant<AttentionShape{.dim = 64, .consumers = 3, .keys = 128, .stages = 4}>(4.7),
+    variant<AttentionShape{.dim = 64, .consumers = 2, .keys = 112, .stages = 5, .take_turns = false}>(3.6),
+    variant<AttentionShape{.dim = 64, .consumers = 2, .keys = 96, .stages = 4}, true>(2.8),
+    variant<AttentionShape{.dim = 128, .consumers = 2, .keys = 128, .stages = 2}>(5.7),
+    variant<AttentionShape{.dim = 128, .consumers = 2, .keys = 96, .stages = 3}, true>(4.6),
+    variant<AttentionShape{.dim = 256, .consumers = 2, .keys = 48, .stages = 2}, true>(5.7),
 };
 
 Refusal refuses(const AttentionProblem& problem, const Device& device) {
   if (problem.recipe != Recipe::exact) return "computes the exact recipe only";
-  return sm90::loop_refuses(problem, device, 128);
+  return sm90::loop_refuses(problem, device, 256);
 }
 
-bool fits(const Variant& variant, const AttentionProblem& problem, bool shaped) {
-  return variant.shape.dim == sm90::padded_dim(problem) && variant.shaped == shaped;
-}
-
+// A mask of keys may turn out to be padding, which the plain variants take.
 bool fits(const Variant& variant, const AttentionProblem& problem) {
-  return fits(variant, problem, problem.mask || problem.softcap);
+  return variant.shape.dim == sm90::padded_dim(problem) &&
+         (variant.shaped || !(problem.softcap || (problem.mask && problem.mask_per_query)));
 }
 
 std::vector<Config> configs(const AttentionProblem& problem, const Device& device) {
-  std::vector<Config> found;
-  for (const Variant& variant : kVariants) {
-    if (fits(variant, problem))
-      found.push_back(sm90::loop_config(variant.shape, variant.flops, problem, device));
-  }
-  return found;
+  return sm90::loop_configs(kVariants, fits, problem, device);
 }
 
 class ExactPlan final : public DevicePlan<Attention> {
  public:
-  ExactPlan(const AttentionProblem& problem, const Device& device, std::string_view config)
-      : DevicePlan(device) {
-    for (const Variant& variant : kVariants) {
-      if (fits(variant, problem, true)) shaped_ = variant.launcher;
-      if (fits(variant, problem) &&
-          sm90::loop_config(variant.shape, variant.flops, problem, device).name == config) {
-        chosen_ = variant.launcher;
-      }
-    }
-    if (chosen_ == nullptr) fail(NB_INVALID_VALUE, "attention: there is no configuration '{}'", config);
+  ExactPlan(const Variant& chosen, const Device& device)
+      : DevicePlan(device),
+        chosen_(chosen),
+        shaped_(*std::ranges::find_if(kVariants, [&](const Variant& variant) {
+          return variant.shaped && variant.shape.dim == chosen.shape.dim;
+        })) {}
+
+  int64_t workspace_bytes(const AttentionArgs& args) const override {
+    return masks_keys(args) ? args.query.sizes[0] * sizeof(tile::Padding) : 0;
   }
 
  private:
-  void run(const AttentionArgs& args, const Queue& queue, Memory /*workspace*/) const override {
-    // The plain loop finds the largest score before scaling it.
-    (args.scale >= FLT_MIN ? chosen_ : shaped_)(args, queue);
+  static bool masks_keys(const AttentionArgs& args) {
+    const auto broadcasts = [&](int axis) {
+      return args.mask->sizes[axis] == 1 || args.mask->strides[axis] == 0;
+    };
+    return args.mask && broadcasts(1) && broadcasts(2);
   }
 
-  Launcher chosen_ = nullptr;
-  Launcher shaped_ = nullptr;
+  void run(const AttentionArgs& args, const Queue& queue, Memory workspace) const override {
+    // The plain loop finds the largest score before it scales it.
+    const Variant& unmasked = args.scale >= FLT_MIN ? chosen_ : shaped_;
+    if (!masks_keys(args)) return (args.mask ? shaped_ : unmasked).launch(args, queue, nullptr, Gate::open);
+    auto* paddings = workspace.as<tile::Padding>();
+    const TensorView& mask = *args.mask;
+    queue.launch(
+        sm90::padding_kernel<sm90::kPaddingThreads>,
+        {.grid = static_cast<unsigned>(args.query.sizes[0]), .block = sm90::kPaddingThreads, .overlap = true},
+        {mask.data(), mask.dtype, static_cast<int>(args.key.sizes[2]), mask.strides[0], mask.strides[3]},
+        paddings);
+    unmasked.launch(args, queue, paddings, Gate::unless_holes);
+    shaped_.launch(args, queue, paddings, Gate::if_holes);
+  }
+
+  const Variant& chosen_;
+  const Variant& shaped_;
 };
 
 std::unique_ptr<Plan<Attention>> plan(const AttentionProblem& problem, const Device& device,
                                       std::string_view config) {
-  return std::make_unique<ExactPlan>(problem, device, config);
+  return std::make_unique<ExactPlan>(sm90::named_variant(kVariants, fits, problem, config), device);
 }
 
 }  // namespace

@@ -27,7 +27,9 @@ class ExactMath {
   static constexpr ptx::Mma kValueMma = kBf16 ? ptx::Mma::bf16_transposed : ptx::Mma::f16_transposed;
   static constexpr int kPanelBytes = Shape.keys * 128;
   static constexpr int kScores = Shape.keys / 2;
-  static constexpr int kEarlyScores = kScores * Shape.early_quarters / 4;
+  // With a third consumer to fill the wait for P V, the exponentials do better after it, mixed with
+  // the rounding of P.
+  static constexpr bool kWeighEarly = Shape.consumers == 2;
   // Shaped scores stay natural: a mask of the lowest float would overflow in base 2.
   static constexpr float kLog2Unit = Shaped ? tile::kLog2e : 1.0F;
   static constexpr float kHeadroom = 8.0F / kLog2Unit;
@@ -46,15 +48,13 @@ class ExactMath {
     std::byte values[Shape.stages][kValueBytes];
   };
 
-  __device__ static void prepare(Shared& /*shared*/) {}
-
-  __device__ static void load_keys(const Params& params, Shared& shared, int stage, int3 block, int rank,
+  __device__ static void load_keys(const Params& params, Shared& shared, int stage, int3 block,
                                    ptx::Barrier& done) {
-    load(shared.keys[stage], params.key, block, rank, done);
+    load(shared.keys[stage], params.key, block, done);
   }
-  __device__ static void load_values(const Params& params, Shared& shared, int stage, int3 block, int rank,
+  __device__ static void load_values(const Params& params, Shared& shared, int stage, int3 block,
                                      ptx::Barrier& done) {
-    load(shared.values[stage], params.value, block, rank, done);
+    load(shared.values[stage], params.value, block, done);
   }
 
   __device__ ExactMath(const LoopParams& loop, const Params& params, Shared& shared, const Seat& seat)
@@ -66,12 +66,6 @@ class ExactMath {
 
   __device__ void take_queries(const tile::QueryTile& /*tile*/, uint32_t address) {
     query_address_ = address;
-    if constexpr (Shape.query_in_registers) {
-#pragma unroll
-      for (int chunk = 0; chunk < Shape.dim / 16; ++chunk) {
-        queries_[chunk] = ptx::load_matrices(fragment_address(address, chunk));
-      }
-    }
   }
 
   __device__ void issue_scores(int stage) {
@@ -79,13 +73,8 @@ class ExactMath {
     const auto queries = ptx::Descriptor::of<128>(query_address_);
 #pragma unroll
     for (int chunk = 0; chunk < Shape.dim / 16; ++chunk) {
-      const ptx::Descriptor b = keys + (chunk / 4 * kPanelBytes + chunk % 4 * 32);
-      if constexpr (Shape.query_in_registers) {
-        ptx::wgmma<kScoreMma>(scores_, queries_[chunk], b, chunk > 0);
-      } else {
-        ptx::wgmma<kScoreMma>(scores_, queries + (chunk / 4 * kQueryPanelBytes + chunk % 4 * 32), b,
-                              chunk > 0);
-      }
+      ptx::wgmma<kScoreMma>(scores_, queries + (chunk / 4 * kQueryPanelBytes + chunk % 4 * 32),
+                            keys + (chunk / 4 * kPanelBytes + chunk % 4 * 32), chunk > 0);
     }
   }
 
@@ -115,14 +104,13 @@ class ExactMath {
       if (rescale_) [[unlikely]]
         softmax_.follow(top, kLog2Unit, factor_);
     }
-    exponentiate<0, kEarlyScores>();
+    if constexpr (kWeighEarly) exponentiate();
     hold_scores();
   }
 
-  template <int Begin, int End>
   __device__ void exponentiate() {
 #pragma unroll
-    for (int i = Begin; i < End; ++i) {
+    for (int i = 0; i < kScores; ++i) {
       const int row = tile::fragment_row(i);
       scores_[i] = ptx::exp2(Shaped ? (scores_[i] - softmax_.reference[row]) * kLog2Unit
                                     : fmaf(scores_[i], multiplier(), -softmax_.reference[row]));
@@ -131,7 +119,7 @@ class ExactMath {
   }
 
   __device__ void settle_weights() {
-    exponentiate<kEarlyScores, kScores>();
+    if constexpr (!kWeighEarly) exponentiate();
     const auto pair = [&](int i) { return tile::pack2<T>(scores_[i], scores_[i + 1]); };
 #pragma unroll
     for (int i = 0; i < kScores; i += 8) weights_[i / 8] = {pair(i), pair(i + 2), pair(i + 4), pair(i + 6)};
@@ -160,17 +148,10 @@ class ExactMath {
   }
 
  private:
-  __device__ static void load(std::byte* to, const CUtensorMap& map, int3 block, int rank,
-                              ptx::Barrier& done) {
-    const int row = rank * (Shape.keys / Shape.cluster);
+  __device__ static void load(std::byte* to, const CUtensorMap& map, int3 block, ptx::Barrier& done) {
 #pragma unroll
     for (int panel = 0; panel < Shape.dim / kPanelChannels; ++panel) {
-      const int32_t at[4] = {panel * kPanelChannels, block.x + row, block.y, block.z};
-      if constexpr (Shape.cluster > 1) {
-        ptx::tma_multicast(to + panel * kPanelBytes + row * 128, map, at, done, (1 << Shape.cluster) - 1);
-      } else {
-        ptx::tma_load(to + panel * kPanelBytes, map, at, done);
-      }
+      ptx::tma_load(to + panel * kPanelBytes, map, {panel * kPanelChannels, block.x, block.y, block.z}, done);
     }
   }
 
@@ -231,7 +212,6 @@ class ExactMath {
   Shared& shared_;
   const Seat& seat_;
   uint32_t query_address_;
-  uint4 queries_[Shape.dim / 16]{};
   float scores_[kScores]{};
   uint4 weights_[Shape.keys / 16]{};
   float sums_[Shape.dim / 2]{};

@@ -1,7 +1,8 @@
 // The host side that the recipes of attention_loop.cuh share: limits, estimates and the launch.
 #pragma once
 
-#include <span>
+#include <algorithm>
+#include <bit>
 
 #include "backends/cuda/runtime/launch.hpp"
 #include "backends/cuda/runtime/tensor_map.hpp"
@@ -30,6 +31,10 @@ inline int padded_dim(const AttentionProblem& problem) {
   return static_cast<int>(std::bit_ceil<uint64_t>(std::max<int64_t>({problem.dim, problem.value_dim, 64})));
 }
 
+inline std::string shape_name(const AttentionShape& shape) {
+  return text("{}x{}", shape.tile_queries(), shape.keys);
+}
+
 // `flops` is the shape's rate per SM on long sequences.
 inline Config loop_config(const AttentionShape& shape, double flops, const AttentionProblem& problem,
                           const Device& device) {
@@ -45,17 +50,34 @@ inline Config loop_config(const AttentionShape& shape, double flops, const Atten
     keys = std::min(keys, std::min(seen.left, keys) + (seen.causal ? 0 : std::min(seen.right, keys)) + rows);
   }
   const int64_t tiles = problem.batch * problem.heads * ceil_div(problem.queries, rows);
-  const int workers = device.processors / shape.cluster;
+  const int workers = device.processors;
   const double rounds =
       seen.causal ? std::max(static_cast<double>(tiles) / workers, 1.0) : ceil_div(tiles, workers);
   constexpr double kBoundaryKeys = 48;  // what changing tiles costs, as keys
-  const double tile_flops =
-      4.0 * 64 * shape.consumers * shape.dim * (round_up(keys, shape.keys) + kBoundaryKeys);
-  return {.name = text("{}x{}_c{}{}{}{}", 64 * shape.consumers, shape.keys, shape.cluster,
-                       shape.query_in_registers ? "_qreg" : "", shape.take_turns ? "" : "_free",
-                       shape.early_quarters == 4 ? "" : text("_e{}", shape.early_quarters)),
+  const double tile_flops = 4.0 * rows * shape.dim * (round_up(keys, shape.keys) + kBoundaryKeys);
+  return {.name = shape_name(shape),
           .seconds = 4e-6 + rounds * tile_flops / flops,
           .tile = {rows, shape.keys, 1}};
+}
+
+// A variant has a `shape` and its `flops`; `fits(variant, problem)` says whether it applies.
+template <class Variants, class Fits>
+std::vector<Config> loop_configs(const Variants& variants, Fits fits, const AttentionProblem& problem,
+                                 const Device& device) {
+  std::vector<Config> found;
+  for (const auto& variant : variants) {
+    if (fits(variant, problem)) found.push_back(loop_config(variant.shape, variant.flops, problem, device));
+  }
+  return found;
+}
+
+template <class Variants, class Fits>
+const auto& named_variant(const Variants& variants, Fits fits, const AttentionProblem& problem,
+                          std::string_view config) {
+  for (const auto& variant : variants) {
+    if (fits(variant, problem) && shape_name(variant.shape) == config) return variant;
+  }
+  fail(NB_INVALID_VALUE, "attention: there is no configuration '{}'", config);
 }
 
 // Boxes of `rows` tokens by one panel, from a [batch, heads, tokens, dim] tensor.
@@ -68,24 +90,25 @@ inline CUtensorMap panel_map(const TensorView& tensor, int rows) {
 }
 
 template <class Math>
-void launch_loop(const AttentionArgs& args, const Queue& queue, const typename Math::Params& math) {
+void launch_loop(const AttentionArgs& args, const Queue& queue, const typename Math::Params& math,
+                 const tile::Padding* paddings = nullptr, Gate gate = Gate::open) {
   constexpr AttentionShape kShape = Math::kShape;
   using Loop = AttentionLoop<Math>;
   static_assert(sizeof(typename Loop::Shared) <= 227 * 1024);
-  const LoopParams loop{
+  LoopParams loop{
       .query = panel_map(args.query, 64),
       .out = panel_map(args.out, 64),
       .schedule = tile::AttentionSchedule::of(args, kShape.tile_queries(), queue.device().cache_bytes / 3),
       .group = static_cast<uint32_t>(args.query.sizes[1] / args.key.sizes[1]),
-      .lse = args.lse ? args.lse->data<float>() : nullptr};
-  Launch launch{.block = kShape.threads(),
+      .lse = args.lse ? args.lse->data<float>() : nullptr,
+      .gate = gate};
+  loop.schedule.paddings = paddings;
+  queue.launch(attention_kernel<Math>,
+               {.grid = static_cast<unsigned>(std::min(loop.schedule.tiles, queue.device().processors)),
+                .block = kShape.threads(),
                 .shared_bytes = sizeof(typename Loop::Shared),
-                .cluster = kShape.cluster,
-                .overlap = true};
-  const int workers = kShape.cluster > 1 ? queue.resident_clusters(attention_kernel<Math>, launch)
-                                         : queue.device().processors;
-  launch.grid = std::min(loop.schedule.tiles, workers) * kShape.cluster;
-  queue.launch(attention_kernel<Math>, launch, {loop, math});
+                .overlap = true},
+               {loop, math});
 }
 
 }  // namespace nb::gpu::sm90

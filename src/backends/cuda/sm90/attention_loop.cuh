@@ -2,14 +2,13 @@
 //
 // A persistent block takes tiles of 64 queries per consumer warpgroup. In the producer warpgroup,
 // warp 0 streams K and V through two rings, and warp 1 + c serves consumer c: it loads Q into one of
-// two buffers, and stores the O that the consumer later leaves in the same buffer. The blocks of a
-// cluster take neighbouring queries, and each loads a share of K and V for all of them.
+// two buffers, and stores the O that the consumer later leaves in the same buffer.
 //
 // A consumer's step issues S = Q K^T for one block of keys and O += P V for the block before, then
-// turns S into P while the second product runs. Consumers take turns to issue, by named barriers,
-// so that one's softmax overlaps another's products. Steps run on across tiles: a tile's first S is
-// issued with the previous tile's last P V. A block's first step has no P V and its last has no S;
-// they issue it anyway and drop the result, since ptxas serialises wgmma under a branch.
+// turns S into P while the second product runs. Where the products are the limit, consumers take
+// turns to issue, by named barriers, so that one's softmax overlaps another's products. Steps run on across
+// tiles: a tile's first S is issued with the previous tile's last P V. A block's first step has no P V and
+// its last has no S; they issue it anyway and drop the result, since ptxas serialises wgmma under a branch.
 //
 // `Math` holds a recipe's numerics: see attention_exact.cuh and attention_8bit.cuh.
 #pragma once
@@ -31,14 +30,9 @@ struct AttentionShape {
   int consumers;  // warpgroups
   int keys;       // per block
   int stages;
-  int cluster = 1;
-  bool query_in_registers = false;
-  // How many quarters of a block's exponentials come before the wait for P V. The rest are
-  // interleaved with rounding P, which can only start once P V has read the previous P.
-  int early_quarters = 4;
   bool take_turns = true;
 
-  constexpr int tile_queries() const { return 64 * consumers * cluster; }
+  constexpr int tile_queries() const { return 64 * consumers; }
   constexpr int threads() const { return 128 * (consumers + 1); }
 };
 
@@ -46,12 +40,17 @@ struct AttentionShape {
 constexpr int kPanelChannels = 64;
 constexpr int kQueryPanelBytes = 64 * 128;
 
+// Whether a mask of keys only pads is known on the device alone. So such a call launches two kernels,
+// and the one that does not fit returns at once.
+enum class Gate : uint8_t { open, if_holes, unless_holes };
+
 struct LoopParams {
   CUtensorMap query;
   CUtensorMap out;
   tile::AttentionSchedule schedule;
   uint32_t group;  // query heads per KV head
   float* lse;
+  Gate gate;
 };
 
 // Where a consumer thread stands.
@@ -126,14 +125,10 @@ class AttentionLoop {
   __device__ __forceinline__ void run() {
     const int warp = ptx::uniform(static_cast<int>(threadIdx.x / 32));
     if (threadIdx.x == 0) init_barriers();
-    Math::prepare(shared_.math);
-    if constexpr (kShape.cluster > 1) {
-      ptx::cluster_sync();
-    } else {
-      __syncthreads();
-    }
+    __syncthreads();
     ptx::wait_for_previous_grid();
     ptx::release_next_grid();
+    if (!gate_is_open()) return;
     if (warp < 4) {
       ptx::lower_registers<kShape.consumers == 2 ? 40 : 32>();
       if (warp <= kShape.consumers && ptx::elect_one()) {
@@ -151,8 +146,8 @@ class AttentionLoop {
 
  private:
   __device__ void init_barriers() {
-    shared_.keys.init(4 * kShape.consumers * kShape.cluster);
-    shared_.values.init(4 * kShape.consumers * kShape.cluster);
+    shared_.keys.init(4 * kShape.consumers);
+    shared_.values.init(4 * kShape.consumers);
     for (int consumer = 0; consumer < kShape.consumers; ++consumer) {
       for (int buffer = 0; buffer < 2; ++buffer) {
         shared_.query_loaded[consumer][buffer].init(1);
@@ -162,11 +157,19 @@ class AttentionLoop {
     ptx::publish_barriers();
   }
 
-  __device__ static int rank() { return static_cast<int>(blockIdx.x % kShape.cluster); }
-  __device__ static int first_row(int consumer) { return 64 * (rank() * kShape.consumers + consumer); }
+  __device__ bool gate_is_open() const {
+    if (params_.loop.gate == Gate::open) return true;
+    bool holes = false;
+    for (int batch = static_cast<int>(threadIdx.x); batch < schedule().batch; batch += kShape.threads()) {
+      holes |= schedule().paddings[batch].holes;
+    }
+    return (__syncthreads_or(holes) != 0) == (params_.loop.gate == Gate::if_holes);
+  }
+
+  __device__ static int first_row(int consumer) { return 64 * consumer; }
   __device__ const tile::AttentionSchedule& schedule() const { return params_.loop.schedule; }
   __device__ static int index(int round) {
-    return tile::AttentionSchedule::index(round, blockIdx.x / kShape.cluster, gridDim.x / kShape.cluster);
+    return tile::AttentionSchedule::index(round, blockIdx.x, gridDim.x);
   }
   __device__ bool has_tile(int round) const { return index(round) < schedule().tiles; }
   __device__ tile::QueryTile tile_at(int round) const {
@@ -180,7 +183,7 @@ class AttentionLoop {
     int3 behind{};  // key, KV head, batch
     bool started = false;
     const auto load_values = [&] {
-      Math::load_values(params_.math, shared_.math, value_at.stage, behind, rank(),
+      Math::load_values(params_.math, shared_.math, value_at.stage, behind,
                         shared_.values.acquire(value_at, Math::kValueBytes));
       value_at.advance();
     };
@@ -189,7 +192,7 @@ class AttentionLoop {
       int3 block{tile.first_key, static_cast<int>(tile.head / params_.loop.group), tile.batch};
 #pragma unroll 1
       for (int left = tile.blocks; left > 0; --left) {
-        Math::load_keys(params_.math, shared_.math, at.stage, block, rank(),
+        Math::load_keys(params_.math, shared_.math, at.stage, block,
                         shared_.keys.acquire(at, Math::kKeyBytes));
         at.advance();
         if (started) load_values();
@@ -199,11 +202,6 @@ class AttentionLoop {
       }
     }
     if (started) load_values();
-    // Other blocks arrive on this one's barriers, so it must outlive their last release.
-    if constexpr (kShape.cluster > 1) {
-      for (int stage = 0; stage < kShape.stages; ++stage, value_at.advance())
-        shared_.values.wait_until_free(value_at);
-    }
   }
 
   __device__ __forceinline__ void serve(int consumer) {
@@ -237,12 +235,7 @@ class AttentionLoop {
   }
 
   __device__ static void release(tile::Pipeline<kShape.stages>& ring, Cursor at) {
-    const uint32_t lane = threadIdx.x % 32;
-    if constexpr (kShape.cluster > 1) {
-      if (lane < kShape.cluster) ring.release_in_block(at, lane);
-    } else {
-      if (lane == 0) ring.release(at);
-    }
+    if (threadIdx.x % 32 == 0) ring.release(at);
   }
 
   __device__ static void await_turn(int consumer) {
@@ -275,7 +268,7 @@ class AttentionLoop {
       if constexpr (kLookAhead) {
         Cursor next = at;
         next.advance();
-        if (scores && kShape.early_quarters != 0) shared_.values.wait(at);
+        if (scores) shared_.values.wait(at);
         if (followed) shared_.keys.wait(next);
       }
       ptx::wgmma_wait<1>();
@@ -289,7 +282,6 @@ class AttentionLoop {
       ptx::wgmma_wait<0>();
       math.hold_sums();
       if (values) release(shared_.values, behind);
-      if (kLookAhead && kShape.early_quarters == 0 && scores) shared_.values.wait(at);
       behind = at;
       at.advance();
       math.settle_weights();

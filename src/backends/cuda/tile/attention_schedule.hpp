@@ -16,13 +16,19 @@ struct KeySpan {
   int end;
 };
 
+// What a mask that is the same for all heads and queries says of one batch entry's keys.
+struct Padding {
+  KeySpan kept;  // everything outside is hidden
+  bool holes;    // whether it does anything inside
+};
+
 // One head's run of queries, and the blocks of keys that cover all that they see.
 struct QueryTile {
   int batch;
   int head;
   int first_query;
-  int length;  // of the batch entry's keys
-  int shift;   // from a query's index to its position
+  KeySpan kept;  // the batch entry's keys, less padding
+  int shift;     // from a query's index to its position
   int first_key;
   int blocks;  // at least 1
 };
@@ -33,6 +39,7 @@ enum class BlockOrigin : uint8_t {
 };
 
 struct AttentionSchedule {
+  int batch;
   int heads;
   int queries;
   int keys;
@@ -43,6 +50,7 @@ struct AttentionSchedule {
   int tiles;
   int section_tiles;  // 0 where all tiles cost the same
   const int32_t* lengths;
+  const Padding* paddings = nullptr;
 
   // `cached_bytes` is how much of K and V should be in use at once.
   static AttentionSchedule of(const AttentionArgs& args, int tile_queries, int64_t cached_bytes) {
@@ -55,7 +63,8 @@ struct AttentionSchedule {
     const int64_t kv_head_bytes = std::max<int64_t>(args.key.sizes[2] * dim * 4, 1);
     const int64_t section_heads = std::min(
         std::max<int64_t>(cached_bytes / kv_head_bytes, 1) * (heads / args.key.sizes[1]), batch * heads);
-    return {.heads = static_cast<int>(heads),
+    return {.batch = static_cast<int>(batch),
+            .heads = static_cast<int>(heads),
             .queries = static_cast<int>(queries),
             .keys = static_cast<int>(args.key.sizes[2]),
             .left = reach(args.visibility.left),
@@ -73,14 +82,14 @@ struct AttentionSchedule {
     return round * workers + (round % 2 == 0 ? worker : workers - 1 - worker);
   }
 
-  NB_HOST_DEVICE int length(int batch) const {
-    return lengths == nullptr ? keys : std::clamp(lengths[batch], 0, keys);
+  NB_HOST_DEVICE int length(int entry) const {
+    return lengths == nullptr ? keys : std::clamp(lengths[entry], 0, keys);
   }
 
   // Empty if begin >= end.
   NB_HOST_DEVICE KeySpan visible(const QueryTile& tile, int query) const {
     const int position = query + tile.shift;
-    return {std::max(position - left, 0), std::min(position + right + 1, tile.length)};
+    return {std::max(position - left, tile.kept.begin), std::min(position + right + 1, tile.kept.end)};
   }
 
   template <int Queries, int Keys, BlockOrigin Origin>
@@ -90,8 +99,12 @@ struct AttentionSchedule {
     QueryTile tile{.batch = divide(place.head, heads),
                    .head = remainder(place.head, heads),
                    .first_query = place.query_tile * Queries};
-    tile.length = length(tile.batch);
-    tile.shift = bottom_right ? tile.length - queries : 0;
+    tile.kept = {0, length(tile.batch)};
+    tile.shift = bottom_right ? tile.kept.end - queries : 0;
+    if (paddings != nullptr) {
+      const KeySpan kept = paddings[tile.batch].kept;
+      tile.kept = {kept.begin, std::min(kept.end, tile.kept.end)};
+    }
     const int end = std::max(visible(tile, std::min(tile.first_query + Queries, queries) - 1).end, 0);
     int begin = std::min(visible(tile, tile.first_query).begin, std::max(end - 1, 0));
     if (Origin == BlockOrigin::zero) begin -= remainder(begin, Keys);
