@@ -1,0 +1,1 @@
+narrowbit_test(attention_schedule schedule_test.cpp)

@@ -1,0 +1,127 @@
+// The Hopper attention kernels' schedule and swizzle, run on the host.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <set>
+#include <tuple>
+#include <vector>
+
+#include "backends/cuda/tile/attention_schedule.hpp"
+#include "backends/cuda/tile/swizzle.hpp"
+
+namespace nb::gpu::tile {
+namespace {
+
+constexpr int kQueries = 128;
+constexpr int kKeys = 96;
+constexpr int64_t kCache = 16 << 20;
+
+AttentionArgs call(int64_t batch, int64_t heads, int64_t kv_heads, int64_t queries, int64_t keys,
+                   Visibility visibility = {}) {
+  return {.query = TensorView::dense({}, DType::bf16, {batch, heads, queries, 128}),
+          .key = TensorView::dense({}, DType::bf16, {batch, kv_heads, keys, 128}),
+          .visibility = visibility};
+}
+
+std::vector<QueryTile> tiles_of(const AttentionSchedule& schedule, int worker, int workers) {
+  std::vector<QueryTile> tiles;
+  for (int round = 0; AttentionSchedule::index(round, worker, workers) < schedule.tiles; ++round) {
+    tiles.push_back(
+        schedule.tile<kQueries, kKeys, BlockOrigin::end>(AttentionSchedule::index(round, worker, workers)));
+  }
+  return tiles;
+}
+
+TEST(AttentionSchedule, RunsEachTileOnce) {
+  for (const bool causal : {false, true}) {
+    for (const int workers : {1, 7, 132}) {
+      const auto schedule =
+          AttentionSchedule::of(call(3, 10, 5, 1000, 9000, {.causal = causal}), kQueries, kCache);
+      std::set<std::tuple<int, int, int>> seen;
+      for (int worker = 0; worker < workers; ++worker) {
+        for (const QueryTile& tile : tiles_of(schedule, worker, workers)) {
+          EXPECT_TRUE(tile.batch < 3 && tile.head < 10 && tile.first_query < 1000);
+          EXPECT_TRUE(seen.emplace(tile.batch, tile.head, tile.first_query).second);
+        }
+      }
+      EXPECT_EQ(seen.size(), 3 * 10 * 8);
+    }
+  }
+}
+
+TEST(AttentionSchedule, SharesCausalWorkEvenly) {
+  constexpr int kWorkers = 132;
+  const auto schedule = AttentionSchedule::of(call(2, 32, 8, 8192, 8192, {.causal = true}), kQueries, kCache);
+  std::vector<int> blocks(kWorkers);
+  for (int worker = 0; worker < kWorkers; ++worker) {
+    for (const QueryTile& tile : tiles_of(schedule, worker, kWorkers)) blocks[worker] += tile.blocks;
+  }
+  EXPECT_LT(std::ranges::max(blocks), 1.02 * std::ranges::min(blocks));
+}
+
+// The definition in core/attention.hpp.
+bool sees(const Visibility& visibility, int queries, int length, int query, int key) {
+  const int position = query + (visibility.align == CausalAlign::bottom_right ? length - queries : 0);
+  return key >= 0 && key < length && (!visibility.causal || key <= position) &&
+         (visibility.left == Visibility::kOpen || key >= position - visibility.left) &&
+         (visibility.right == Visibility::kOpen || key <= position + visibility.right);
+}
+
+template <BlockOrigin Origin>
+void expect_exact_cover(const Visibility& visibility, int32_t length, const Padding* padding) {
+  constexpr int kAllQueries = 300;
+  constexpr int kAllKeys = 500;
+  AttentionArgs args = call(1, 1, 1, kAllQueries, kAllKeys, visibility);
+  args.kv_lengths = TensorView::dense({&length}, DType::i32, {1});
+  auto schedule = AttentionSchedule::of(args, kQueries, kCache);
+  schedule.paddings = padding;
+  const int clamped = std::clamp(length, 0, kAllKeys);
+  for (int index = 0; index < schedule.tiles; ++index) {
+    const QueryTile tile = schedule.tile<kQueries, kKeys, Origin>(index);
+    const int end = tile.first_key + tile.blocks * kKeys;
+    ASSERT_GE(tile.blocks, 1);
+    if (Origin == BlockOrigin::end) {
+      ASSERT_LE(end, clamped) << "keys past the length may be NaN";
+    } else {
+      ASSERT_TRUE(tile.first_key >= 0 && tile.first_key % kKeys == 0 && end - kKeys < std::max(clamped, 1));
+    }
+    for (int query = tile.first_query; query < std::min(tile.first_query + kQueries, kAllQueries); ++query) {
+      const KeySpan span = schedule.visible(tile, query);
+      for (int key = -kKeys; key < kAllKeys + kKeys; ++key) {
+        const bool kept = padding == nullptr || (key >= padding->kept.begin && key < padding->kept.end);
+        ASSERT_EQ(key >= std::max(span.begin, tile.first_key) && key < std::min(span.end, end),
+                  kept && sees(visibility, kAllQueries, clamped, query, key))
+            << "query " << query << ", key " << key << ", length " << length;
+      }
+    }
+  }
+}
+
+TEST(AttentionSchedule, CoversExactlyTheVisibleKeys) {
+  constexpr int64_t kHuge = int64_t{1} << 40;
+  const Padding left_padded{{130, 480}, false};
+  const Padding all_padding{{500, 0}, false};
+  for (const CausalAlign align : {CausalAlign::top_left, CausalAlign::bottom_right}) {
+    for (const Visibility& visibility :
+         {Visibility{false, align}, Visibility{true, align}, Visibility{true, align, 40, 9},
+          Visibility{false, align, 0, 0}, Visibility{false, align, kHuge, kHuge}}) {
+      for (const int32_t length : {-5, 0, 1, 96, 333, 900}) {
+        expect_exact_cover<BlockOrigin::zero>(visibility, length, nullptr);
+        for (const Padding* padding : {static_cast<const Padding*>(nullptr), &left_padded, &all_padding}) {
+          expect_exact_cover<BlockOrigin::end>(visibility, length, padding);
+        }
+      }
+    }
+  }
+}
+
+TEST(Swizzle, MovesChunksByTheirRow) {
+  EXPECT_EQ(swizzled<128>(0, 21), 21);
+  EXPECT_EQ(swizzled<128>(3, 16), 3 * 128 + 32);
+  EXPECT_EQ(swizzled<128>(15, 0), 15 * 128 + 112);
+  EXPECT_EQ(swizzled<64>(1, 16), 64 + 16);
+  EXPECT_EQ(swizzled<64>(6, 0), 6 * 64 + 48);
+}
+
+}  // namespace
+}  // namespace nb::gpu::tile
