@@ -84,6 +84,8 @@ struct DotArithmetic {
   static HWY_INLINE Words add(Words sum, Words weights, Words inputs) {
 #ifdef NB_ISA_VNNI
     asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "v"(inputs.raw));
+#elif defined(__ARM_FEATURE_DOTPROD)  // the directive below would lower such a build's architecture
+    sum.raw = vdotq_s32(sum.raw, vreinterpretq_s8_s32(weights.raw), vreinterpretq_s8_s32(inputs.raw));
 #else
     asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
         : "+w"(sum.raw)
