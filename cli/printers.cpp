@@ -16,8 +16,8 @@ using nlohmann::json;
 
 std::string str(const json& object, const char* key) { return object.at(key); }
 int64_t count(const json& object, const char* key) { return object.at(key); }
-std::string list(const json& words) {
-  return fmt::to_string(fmt::join(words.get<std::vector<std::string>>(), ", "));
+std::string list(const json& words, const char* separator = ", ") {
+  return fmt::to_string(fmt::join(words.get<std::vector<std::string>>(), separator));
 }
 
 // A dash where the number is unknown.
@@ -64,7 +64,8 @@ class InfoPrinter : public Printer {
                                     : str(kernel, "refusal");
       println("  {:<10}{:<32} {}", str(kernel, "op"), str(kernel, "name"), state);
       if (verbose_ && configs > 0)
-        println("    configurations: {}\n    takes: {}", list(kernel["configs"]), list(kernel["takes"]));
+        println("    configurations: {}\n    takes: {}", list(kernel["configs"]),
+                list(kernel["takes"], "; "));
     }
   }
   void finish(const json& whole) override {
@@ -82,7 +83,7 @@ class MarkdownPrinter : public Printer {
       for (const json& kernel : backend["kernels"]) {
         const std::string absent = backend["usable"] ? str(kernel, "refusal") : str(backend, "detail");
         println("| `{}` | {} | `{}` | {} |", str(backend, "name"), str(kernel, "op"), str(kernel, "name"),
-                kernel["takes"].empty() ? absent : list(kernel["takes"]));
+                kernel["takes"].empty() ? absent : list(kernel["takes"], "; "));
       }
     }
   }

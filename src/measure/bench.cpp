@@ -110,7 +110,9 @@ class Bench {
 
     for (int64_t round = 0; round < request_.rounds; ++round) {
       poll();
-      for (auto& [index, timer] : timers) timer.run_round();
+      for (size_t turn = 0; turn < timers.size(); ++turn) {
+        timers[contender_at(round, turn, timers.size())].second.run_round();
+      }
     }
     for (const auto& [index, timer] : timers) {
       rate(result.timings[index], timer,

@@ -150,6 +150,7 @@ std::vector<ConfigCases<Op>> cases_for(const Space<Op>& space, const Kernel<Op>&
     std::iota(order.begin(), order.end(), 0);
     std::ranges::shuffle(order, Random(order.size()));
     std::vector<Deck> decks;
+    decks.reserve(space.options.size());
     for (const auto& option : space.options) decks.emplace_back(option.size());
 
     std::vector<Case<Op>> cases;
@@ -167,12 +168,12 @@ std::vector<ConfigCases<Op>> cases_for(const Space<Op>& space, const Kernel<Op>&
   return all;
 }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a type
 #define NB_INSTANTIATE(Op)                                                                        \
   template class Draft<Op>;                                                                       \
   template std::vector<Seeds<Op>> find_seeds(const Space<Op>&, const Kernel<Op>&, const Device&); \
   template std::string hardware_refusal(const Space<Op>&, const Kernel<Op>&, const Device&);      \
   template std::vector<ConfigCases<Op>> cases_for(const Space<Op>&, const Kernel<Op>&, const Device&, bool);
-// NOLINTBEGIN(bugprone-macro-parentheses)
 NB_INSTANTIATE(Quantize)
 NB_INSTANTIATE(Linear)
 NB_INSTANTIATE(Attention)

@@ -70,7 +70,7 @@ int64_t tiles_to_wrap(const Device& device, const std::array<int, 3>& tile);
 
 // An option's values: `field` set to each of `values`.
 template <class Op, class T>
-std::vector<Edit<Op>> each(T Op::Problem::* field, std::type_identity_t<std::vector<T>> values) {
+std::vector<Edit<Op>> each(T Op::Problem::* field, const std::type_identity_t<std::vector<T>>& values) {
   std::vector<Edit<Op>> edits;
   edits.reserve(values.size());
   for (const T value : values) edits.push_back([=](Draft<Op>& draft) { draft.set(field, value); });

@@ -9,6 +9,7 @@
 #include <chrono>
 #include <map>
 #include <mutex>
+#include <set>
 #include <thread>
 
 #include "core/error.hpp"
@@ -238,15 +239,17 @@ class Checker {
         continue;
       }
       std::vector<Job<Op>> jobs;
+      std::set<std::string> names;
       for (const auto& [config, cases] : configs) {
         if (!matches(request_.configs, config)) continue;
-        ++result.configs;
+        names.insert(config);
         for (const Case<Op>& test : cases) {
           auto job = std::ranges::find(jobs, test, &Job<Op>::test);
           if (job == jobs.end()) job = jobs.insert(job, {test});
           job->candidates.push_back({&backend, kernel, {config}});
         }
       }
+      result.configs = std::ssize(names);
       if (!jobs.empty()) run(site, jobs, result);
     }
   }

@@ -1,6 +1,8 @@
 #include "measure/explain.hpp"
 
 #include <algorithm>
+#include <map>
+#include <set>
 
 #include "core/text.hpp"
 #include "dispatch/backends.hpp"
@@ -30,21 +32,54 @@ void fill(const Problem& problem, const Device& device, const Backend* only, Exp
   }
 }
 
-std::string operand_text(const Operand& operand) {
-  return std::string(operand.format ? name(*operand.format) : name(operand.dtype));
-}
+using Names = std::vector<std::string>;
 
-std::string variant_text(const QuantizeProblem& p) { return std::string(name(p.format)); }
-std::string variant_text(const MergeProblem& p) { return std::string(name(p.dtype)); }
-std::string variant_text(const AttentionProblem& p) { return text("{} {}", name(p.recipe), name(p.dtype)); }
-std::string variant_text(const LinearProblem& p) {
-  const std::string input =
-      p.input_format ? text("float as {}", name(*p.input_format)) : operand_text(p.input);
-  return text("{} x {}", input, operand_text(p.weight));
-}
-
-void add_once(std::vector<std::string>& list, const std::string& item) {
+void add_once(Names& list, const std::string& item) {
   if (std::ranges::count(list, item) == 0) list.push_back(item);
+}
+
+// A variant in words, such as "fp8_row", "by" and "mxfp4".
+struct Phrase {
+  std::string_view left;
+  std::string_view link;
+  std::string_view right;
+};
+
+std::string_view name_of(const Operand& operand) {
+  return operand.format ? name(*operand.format) : name(operand.dtype);
+}
+
+Phrase phrase_of(const QuantizeProblem& p) { return {name(p.dtype), "to", name(p.format)}; }
+Phrase phrase_of(const MergeProblem& p) { return {"parts", "in", name(p.dtype)}; }
+Phrase phrase_of(const AttentionProblem& p) { return {name(p.recipe), "in", name(p.dtype)}; }
+Phrase phrase_of(const LinearProblem& p) {
+  if (p.input_format) return {name(*p.input_format), "(quantized inside) by", name_of(p.weight)};
+  return {name_of(p.input), "by", name_of(p.weight)};
+}
+
+std::string listed(std::set<std::string_view> names) {
+  const auto has = [&](const Format& format) { return names.contains(name(format)); };
+  const bool every_format = std::ranges::all_of(all_formats(), has);
+  for (const Format& format : all_formats()) {
+    if (every_format) names.erase(name(format));
+  }
+  std::string list;
+  for (const std::string_view item : names) list += text("{}, ", item);
+  return every_format ? list + "any format" : list.substr(0, list.size() - 2);
+}
+
+// Left sides that go with the same right sides are listed together.
+Names summary_of(const std::vector<Phrase>& phrases) {
+  using Set = std::set<std::string_view>;
+  std::map<std::pair<std::string_view, std::string_view>, Set> rights;
+  for (const auto& [left, link, right] : phrases) rights[{link, left}].insert(right);
+  std::map<std::pair<std::string_view, Set>, Set> lefts;
+  for (const auto& [key, set] : rights) lefts[{key.first, set}].insert(key.second);
+  Names summary;
+  for (const auto& [key, set] : lefts)
+    summary.push_back(text("{} {} {}", listed(set), key.first, listed(key.second)));
+  std::ranges::sort(summary);
+  return summary;
 }
 
 template <class Op>
@@ -55,10 +90,12 @@ void describe_kernels(const Backend& backend, const KernelList<Op>& kernels, con
     KernelInfo& about =
         result.kernels.emplace_back(KernelInfo{std::string(Op::kName), std::string(kernel->name)});
     if (device == nullptr) continue;
+    std::vector<Phrase> phrases;
     for (const Seeds<Op>& seeds : find_seeds(space, *kernel, *device)) {
       add_once(about.configs, seeds.config.name);
-      for (const auto& problem : seeds.problems) add_once(about.takes, variant_text(problem));
+      for (const auto& problem : seeds.problems) phrases.push_back(phrase_of(problem));
     }
+    about.takes = summary_of(phrases);
     if (about.configs.empty()) about.refusal = hardware_refusal(space, *kernel, *device);
   }
 }

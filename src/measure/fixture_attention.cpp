@@ -173,6 +173,8 @@ std::vector<Expectation> expect(const Case<Attention>& test, const Parts& parts,
   });
   if (head_elements * kDecodeEffort * grid.rows.size() > effort && grid.rows.size() > 2)
     grid.rows = {grid.rows.front(), grid.rows.back()};
+  // The first causal query only copies a value, and its size would outweigh the rest of a sample.
+  if (p.visibility.causal && std::ssize(grid.columns) < p.queries) grid.columns.erase(grid.columns.begin());
   const std::vector<int64_t> rows = crossings(grid, p.queries);
   if (tiled) {
     for (const int64_t row : rows) parts.query->fetch_rows(row, 1);

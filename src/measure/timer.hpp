@@ -39,4 +39,10 @@ class Timer {
   std::vector<double> samples_;
 };
 
+// Whose turn it is among `count` contenders. Every other round runs backwards, because a card that is
+// reaching its power limit slows from one turn to the next.
+inline size_t contender_at(int64_t round, size_t turn, size_t count) {
+  return round % 2 == 0 ? turn : count - 1 - turn;
+}
+
 }  // namespace nb::measure

@@ -141,7 +141,9 @@ class Tuner {
     for (const Runner& runner : runners) timers.emplace_back(site_, runner.work, request_.round_ms / 1000);
     for (int64_t round = 0; round < request_.rounds; ++round) {
       poll();
-      for (Timer& timer : timers) timer.run_round();
+      for (size_t turn = 0; turn < timers.size(); ++turn) {
+        timers[contender_at(round, turn, timers.size())].run_round();
+      }
     }
     const auto fastest = std::ranges::min_element(timers, {}, &Timer::median);
     if (holder) result.before.seconds = result.after.seconds = timers.back().median();

@@ -61,7 +61,7 @@ TEST_F(Program, InfoGivesEveryBackendADeviceOrAReason) {
     EXPECT_NE(backend["detail"], "");
   }
   EXPECT_THAT(run("info --backend cpu --markdown").out,
-              HasSubstr("| `cpu` | merge | `merge_portable` | bf16, f16, f32 |"));
+              HasSubstr("| `cpu` | merge | `merge_portable` | parts in bf16, f16, f32 |"));
 }
 
 TEST_F(Program, BadUsageExitsWithTwoAndNamesTheCause) {
