@@ -64,7 +64,7 @@ DLTensor Tensor::borrow(PyObject* object) const {
   if (PyType_IsSubtype(Py_TYPE(object), reinterpret_cast<PyTypeObject*>(framework().tensor_type)) == 0) {
     raise_type(name_, "a tensor", object);
   }
-  DLTensor tensor{};
+  DLTensor tensor{.device = {kDLCPU, 0}};
   // A subclass without storage of its own gives a null pointer, and no error.
   if (framework().exchange->dltensor_from_py_object_no_sync(object, &tensor) != 0 ||
       (tensor.data == nullptr && element_count(tensor) != 0)) {

@@ -55,7 +55,7 @@ class Tensor {
   bool fits_ = true;
   std::span<const int64_t> given_shape_;
   Object copy_;
-  DLTensor view_{};
+  DLTensor view_{.device = {kDLCPU, 0}};
   std::array<int64_t, kMaxRank> shape_{};
   std::array<int64_t, kMaxRank> strides_{};
 };

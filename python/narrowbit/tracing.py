@@ -18,7 +18,7 @@ class Call:
     kernel: str
     config: str
     source: str
-    """"cost model", or the tuning table that chose the kernel."""
+    """What chose the kernel: "cost model", or a tuning table."""
     problem: str
     """The call's description, as the `narrowbit` program reads it."""
     device: int

@@ -35,6 +35,8 @@ ACTIVATIONS = {
 def test_every_pair_matches_float64(target, input_format, format, m, n, k):
     if input_format == "int8_group" and target.backend == "cuda":
         pytest.skip("int8_group inputs are for the CPU and Vulkan")
+    if target.backend == "vulkan" and k != 576:
+        pytest.skip("a software device compiles each shader slowly; tests/vulkan has the odd sizes")
     input, bias, weight = target.normal(m, k), target.normal(n), target.weight(torch.randn(n, k), format)
     operand = input if input_format is None else nb.quantize(input, input_format)
     expected = exact_linear(operand, weight, bias)

@@ -15,7 +15,7 @@ class Entry:
 
     name: str
     kind: str
-    """"linear", "attention" or "other"."""
+    """One of linear, attention and other."""
     converted: bool
     detail: str
     """The formats or recipe, or why the module was left."""
