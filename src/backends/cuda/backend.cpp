@@ -10,7 +10,8 @@ namespace gpu {
 extern const Kernel<Quantize> kQuantize;
 
 // Linear layers on Hopper.
-extern const Kernel<Linear> kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaWidened, kLinearWgmmaSwapped;
+extern const Kernel<Linear> kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaWidened, kLinearWgmmaSwapped,
+    kLinearWgmmaSwappedFolded;
 
 // Linear layers on any card.
 
@@ -35,6 +36,7 @@ const Backend& cuda_backend() {
                                        &kLinearWgmmaFolded,
                                        &kLinearWgmmaWidened,
                                        &kLinearWgmmaSwapped,
+                                       &kLinearWgmmaSwappedFolded,
                                    },
                                    KernelList<Attention>{
                                        &sm90_attention_exact,

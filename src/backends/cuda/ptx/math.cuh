@@ -22,11 +22,4 @@ __device__ inline float max_or_nan(float a, float b) {
   return y;
 }
 
-// An FMA that stays in its branch. Plain ones are merged across branches, behind selects or moves.
-__device__ inline float multiply_add_here(float a, float b, float c) {
-  float y = 0;
-  asm volatile("fma.rn.f32 %0, %1, %2, %3;" : "=f"(y) : "f"(a), "f"(b), "f"(c));
-  return y;
-}
-
 }  // namespace nb::gpu::ptx

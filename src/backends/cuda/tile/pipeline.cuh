@@ -11,16 +11,17 @@ struct Cursor {
   uint32_t stage = 0;
   uint32_t lap = 0;  // its parity
 
-  __device__ void advance() {
-    if (++stage == Stages) {
+  // A ring may use fewer stages than it has barriers for.
+  __device__ void advance(uint32_t stages = Stages) {
+    if (++stage == stages) {
       stage = 0;
       lap ^= 1;
     }
   }
-  __device__ void skip(uint32_t count) {
+  __device__ void skip(uint32_t count, uint32_t stages = Stages) {
     stage += count;
-    lap ^= stage / Stages & 1;
-    stage %= Stages;
+    lap ^= stage / stages & 1;
+    stage %= stages;
   }
 };
 

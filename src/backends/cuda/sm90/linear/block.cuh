@@ -47,14 +47,7 @@ class Block {
   __device__ uint8_t* input(Cursor at) const { return memory_ + kFirstStage + at.stage * params.stage_bytes; }
   __device__ uint8_t* weight(Cursor at) const { return input(at) + params.schedule.rows * kStepBytes; }
 
-  // The ring's length is chosen at launch, so the cursor's own methods do not apply.
-  __device__ void advance(Cursor& at) const {
-    if (++at.stage == params.stages) at = {0, at.lap ^ 1};
-  }
-  __device__ void skip(Cursor& at, uint32_t count) const {
-    const uint32_t laps = (at.stage + count) / params.stages;
-    at = {at.stage + count - laps * params.stages, (at.lap ^ laps) & 1};
-  }
+  __device__ void advance(Cursor& at) const { at.advance(params.stages); }
 
   const GemmParams& params;
 

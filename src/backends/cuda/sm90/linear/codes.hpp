@@ -31,13 +31,15 @@ CUtensorMap map_rows(const Codes& codes, int64_t row_bytes, int box_bytes, int b
 constexpr int kPassColumns = 32;
 
 // Dense rows of `type`, scaled but for whole rows' scales. f16 takes no other scales.
-constexpr int64_t widened_bytes(const MatrixView& matrix) { return matrix.rows * matrix.columns * 2; }
+constexpr int64_t widened_bytes(const MatrixView& matrix) {
+  return round_up(matrix.rows * matrix.columns * 2, Workspace::kAlignment);
+}
 Codes widen(const Queue& queue, const Codes& codes, DType type, Memory scratch);
 
 // An MX matrix as dense e4m3 rows, each with a power of two for a factor.
 struct Fold {
-  Codes from;  // no rows where there is nothing to fold
-  uint8_t* data = nullptr;
+  Codes from;                // no rows where there is nothing to fold
+  uint8_t* data = nullptr;   // null where only the factors are wanted
   float* factors = nullptr;  // NaN for a row that does not fit
 };
 void fold(const Queue& queue, const Fold& input, const Fold& weight, Accumulate accumulate);

@@ -62,17 +62,19 @@ class Storer {
   __device__ void store(float (&sums)[kSums], const Tile& tile, bool tall) {
     find_lane();
     const Work work{tile, reader_.block.header().terms, tall};
-    if (reader_.block.params.partials.data) {
+    const bool partial = reader_.block.params.partials.data != nullptr;
+    if (!partial &&
+        (output_.activation != Epilogue::none || output_.residual || output_.dtype == DType::f32)) {
+      return store_any(sums, work);
+    }
+    if (partial) {
       store_partials(sums, work);
-    } else if (output_.activation != Epilogue::none || output_.residual || output_.dtype == DType::f32) {
-      store_any(sums, work);
     } else if (output_.dtype == DType::bf16) {
       store_plain<tile::bf16>(sums, work);
     } else {
       store_plain<tile::f16>(sums, work);
     }
-    __syncwarp();
-    if (lane_ == 0) reader_.block.header().terms_used.arrive();
+    release_terms();
   }
 
   // Shared memory must outlive the stores that read it.
@@ -99,6 +101,11 @@ class Storer {
   __device__ void find_lane() {
     asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane_));
     lane_ &= 31;
+  }
+
+  __device__ void release_terms() const {
+    __syncwarp();
+    if (lane_ == 0) reader_.block.header().terms_used.arrive();
   }
 
   __device__ Place place_of(const Work& work, int chunk) const {
@@ -160,7 +167,16 @@ class Storer {
     }
   }
 
-  __device__ void store_any(const float (&sums)[kSums], const Work& work) {
+  __device__ void store_any(float (&sums)[kSums], const Work& work) {
+#pragma unroll
+    for (int index = 0; index < kSums; index += 2) {
+      const float4 terms = column_terms(work, place_of(work, index / kValues), index % kValues / 4);
+      sums[index] = sums[index] * terms.x + terms.y;
+      sums[index + 1] = sums[index + 1] * terms.z + terms.w;
+    }
+    // The other team's terms can now be staged, unless this one's still mark elements to leave.
+    const bool defers = output_.residual && output_.defers;
+    if (!defers) release_terms();
     const bool halves = output_.dtype != DType::f32;
 #pragma unroll 1
     for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -168,9 +184,9 @@ class Storer {
       if (!place.present) continue;
       find_lane();
       float values[kValues];
-      take<0>(values, sums, chunk, work, place);
+      take<0>(values, sums, chunk);
       if (output_.activation != Epilogue::none) activate(values);
-      if (output_.residual && output_.defers) clear_deferred(values, work, place);
+      if (defers) clear_deferred(values, work, place);
       if (!halves) {
         store_f32(part<kValues / 2>(values, 0), place.row, place.column);
         store_f32(part<kValues / 2>(values, kValues / 2), place.row, place.column + kChunk / 2);
@@ -189,21 +205,18 @@ class Storer {
       write_matrices(buffer(current_), packed);
       send_current(place.row, place.column);
     }
+    if (defers) release_terms();
   }
 
-  // Applies the columns' terms. Registers cannot be indexed, so each chunk has a branch.
+  // Registers cannot be indexed, so each chunk has a branch. The barrier to the compiler keeps it one.
   template <int Chunk>
-  __device__ void take(float (&values)[kValues], const float (&sums)[kSums], int chunk, const Work& work,
-                       const Place& place) const {
+  __device__ static void take(float (&values)[kValues], const float (&sums)[kSums], int chunk) {
     if constexpr (Chunk + 1 < kChunks) {
-      if (chunk != Chunk) return take<Chunk + 1>(values, sums, chunk, work, place);
+      if (chunk != Chunk) return take<Chunk + 1>(values, sums, chunk);
     }
 #pragma unroll
-    for (int index = 0; index < kValues; index += 2) {
-      const float4 terms = column_terms(work, place, index / 4);
-      values[index] = ptx::multiply_add_here(sums[Chunk * kValues + index], terms.x, terms.y);
-      values[index + 1] = ptx::multiply_add_here(sums[Chunk * kValues + index + 1], terms.z, terms.w);
-    }
+    for (int index = 0; index < kValues; ++index) values[index] = sums[Chunk * kValues + index];
+    ptx::pin(values);
   }
 
   template <Epilogue Kind>

@@ -1,7 +1,6 @@
 // The second stage of a split product: adds the splits' f32 sums in order, then applies the epilogue.
 // A block takes one patch. The output may have any alignment.
 #include "backends/cuda/ptx/control.cuh"
-#include "backends/cuda/sm90/linear/gemm.hpp"
 #include "backends/cuda/sm90/linear/output.cuh"
 
 namespace nb::gpu::linear {
@@ -12,8 +11,9 @@ __global__ void __launch_bounds__(Partials::kPatchQuads)
   // A stored quad is two pairs, eight rows apart. Neighbouring lanes trade one for four in a row.
   const int lane = threadIdx.x % 32;
   const bool odd = lane % 2 != 0;
-  const int row = blockIdx.x / partials.columns * kWarpRows + odd * 8 + lane / 4;
-  const int column = blockIdx.x % partials.columns * kChunk + threadIdx.x / 32 * 8 + (lane & 2) * 2;
+  const int row = blockIdx.x / partials.columns * Partials::kRows + odd * 8 + lane / 4;
+  const int column =
+      blockIdx.x % partials.columns * Partials::kColumns + threadIdx.x / 32 * 8 + (lane & 2) * 2;
   const float4* first = partials.data + int64_t{blockIdx.x} * Partials::kPatchQuads + threadIdx.x;
 
   // The product let this grid start only after everything before it had ended.

@@ -10,8 +10,7 @@
 #include <cuda_fp8.h>
 
 #include "backends/cuda/ptx/tma.cuh"
-#include "backends/cuda/sm90/linear/codes.hpp"
-#include "backends/cuda/tile/decode.cuh"
+#include "backends/cuda/sm90/linear/decoders.cuh"
 
 namespace nb::gpu::linear {
 namespace {
@@ -38,14 +37,8 @@ struct Fp4Folder {
   static constexpr int kSpan = 14;
 
   __device__ static Folded fold(uint2 unit, int drop, uint32_t /*least_code*/) {
-    const float one = power_of_two(kHeadroom - drop);
-    const uint32_t low = tile::pack4_e4m3(0, 0.5F * one, one, 1.5F * one);
-    const uint32_t high = tile::pack4_e4m3(2 * one, 3 * one, 4 * one, 6 * one);
-    // A nibble's top bit makes prmt copy the chosen byte's sign: here, of 0x80 for a set bit.
-    const auto four = [&](uint32_t nibbles) {
-      const uint32_t signs = tile::detail::permute(0x80808080U, 0x80808080U, nibbles) << 1;
-      return tile::detail::mask_or(signs, 0x80808080U, tile::detail::permute(low, high, nibbles & 0x7777));
-    };
+    const uint2 table = Fp4AsFp8::table(power_of_two(kHeadroom - drop));
+    const auto four = [&](uint32_t nibbles) { return Fp4AsFp8::four(nibbles, table); };
     const bool nonzero = ((unit.x | unit.y) & 0x77777777U) != 0;
     return {{four(unit.x), four(unit.x >> 16), four(unit.y), four(unit.y >> 16)},
             nonzero,
@@ -56,6 +49,7 @@ struct Fp4Folder {
 struct Fp8Folder {
   using Unit = uint4;
   static constexpr int kHeadroom = 0;
+  static constexpr int kSpan = 0;
 
   __device__ static uint32_t scaled(uint32_t codes, __half2 factor) {
     const auto pair = [&](uint16_t two) -> uint32_t {
@@ -96,16 +90,22 @@ __device__ void fold_row(const Fold& job, int row, uint32_t least_code) {
   const auto* scales = static_cast<const uint8_t*>(job.from.scales) + int64_t{row} * job.from.row_scales;
   auto* to = reinterpret_cast<uint4*>(job.data) + int64_t{row} * units;
   // The row's first codes travel while its scales are searched.
-  if (lane == 0) ptx::bulk_prefetch(from, min(units, 32 * kBatch) * sizeof(Unit));
+  if (lane == 0 && job.data) ptx::bulk_prefetch(from, min(units, 32 * kBatch) * sizeof(Unit));
   ptx::wait_for_previous_grid();
 
   int base = 0;
+  int least = kE8m0Nan;
 #pragma unroll 8
-  for (int block = lane; block < job.from.row_scales; block += 32) base = max(base, scales[block]);
+  for (int block = lane; block < job.from.row_scales; block += 32) {
+    base = max(base, scales[block]);
+    least = min(least, scales[block]);
+  }
   base = __reduce_max_sync(~0U, base);
+  least = __reduce_min_sync(~0U, least);
+  const auto in_range = [&] { return abs(base - kScaleBias - Folder::kHeadroom) <= kWidestExponent; };
 
-  bool fits = false;
-  while (base != kE8m0Nan) {
+  bool fits = !job.data && base - least <= Folder::kSpan && in_range();
+  while (!fits && base != kE8m0Nan) {
     int needed = -1;  // the largest scale of a nonzero unit
     bool lossy = false;
     for (int first = lane; first < units; first += 32 * kBatch) {
@@ -121,14 +121,14 @@ __device__ void fold_row(const Fold& job, int row, uint32_t least_code) {
       for (int index = 0; index < kBatch; ++index) {
         if (first + 32 * index >= units) break;
         const Folded folded = Folder::fold(batch[index], max(base - batch_scales[index], 0), least_code);
-        to[first + 32 * index] = folded.codes;
+        if (job.data) to[first + 32 * index] = folded.codes;
         lossy |= folded.lossy;
         if (folded.nonzero) needed = max(needed, batch_scales[index]);
       }
     }
     needed = __reduce_max_sync(~0U, needed);
     if (needed < 0) base = kScaleBias;
-    fits = !__any_sync(~0U, lossy) && abs(base - kScaleBias - Folder::kHeadroom) <= kWidestExponent;
+    fits = !__any_sync(~0U, lossy) && in_range();
     if (fits || needed == base) break;
     base = needed;
   }

@@ -8,8 +8,8 @@
 // take whole tiles in turn, and one's epilogue hides behind the other's main loop.
 //
 // Barriers: a stage is full when its bytes have landed, and free when every warp that reads it, in the
-// whole cluster, has arrived. Terms have a full and a free barrier per team. Named barriers 1 and 2
-// pass the turn between teams. Blocks are persistent, and wait for none outside their cluster.
+// whole cluster, has arrived. The terms have one slot, with barriers of the same kinds. Named barriers 1 and
+// 2 pass the turn between teams. Blocks are persistent, and wait for none outside their cluster.
 //
 // Limits: operand rows aligned to 16 bytes; K > 0. Output rows that do not start and end on 16 bytes go
 // through partial sums.

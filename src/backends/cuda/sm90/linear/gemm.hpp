@@ -19,29 +19,12 @@ constexpr int kStoreBytes = kWarpRows * 128;
 constexpr int kFirstStage = kHeaderBytes + 2 * kConsumerWarps * kStoreBytes;
 constexpr int kMaxStages = 8;
 
-// The f32 sums of a split product, in patches of 16 rows by 64 columns, each in the order of the
-// registers that held it.
-struct Partials {
-  static constexpr int kPatchQuads = kWarpRows * kChunk / 4;
-
-  float4* data = nullptr;  // null where the product writes its output itself
-  int splits = 0;
-  int rows = 0;  // of patches
-  int columns = 0;
-
-  NB_HOST_DEVICE int64_t split_quads() const { return int64_t{rows} * columns * kPatchQuads; }
-  NB_HOST_DEVICE float4* patch(int split, int row, int column) const {
-    return data + split * split_quads() + int64_t{row * columns + column} * kPatchQuads;
-  }
-};
-
 struct GemmParams {
   CUtensorMap input_map;
   CUtensorMap weight_maps[2];  // one per region
   CUtensorMap output_map;
   Schedule schedule;
   int teams = 1;  // 1: both consumer warpgroups share each tile; 2: they take tiles in turn
-  int lead = 0;   // steps by which, in one team, the first warpgroup starts each tile ahead
   int stages = 0;
   int stage_bytes = 0;
   Output output;
@@ -58,8 +41,5 @@ extern const GemmKernel kBlockScaledGemm;
 extern const GemmKernel kInt8Gemm;
 extern const GemmKernel kBf16Gemm;
 extern const GemmKernel kF16Gemm;
-
-// Adds the splits in order, and makes `output` of them.
-void finish(const Queue& queue, const Partials& partials, const Output& output);
 
 }  // namespace nb::gpu::linear

@@ -1,5 +1,6 @@
 // The linear kernels for Hopper: which formats each takes, and the stages that it runs.
 #include "backends/cuda/sm90/linear/product.hpp"
+#include "backends/cuda/sm90/linear/rates.hpp"
 #include "backends/cuda/sm90/linear/swapped_product.hpp"
 
 namespace nb::gpu::linear {
@@ -29,14 +30,15 @@ Refusal refuses_pass(const LinearProblem& problem) {
 
 // A pass that reads `rows` of an operand and writes `bytes` for each element.
 double pass_seconds(const Operand& operand, int64_t rows, int64_t columns, int bytes) {
-  return 1.0 * rows * (operand.format->row_bytes(columns) + columns * bytes) / 2.9e12;
+  return 1.0 * rows * (operand.format->row_bytes(columns) + columns * bytes) / kMemoryBytesPerSecond;
 }
-constexpr double kPassLaunchSeconds = 2e-6;
+
+// The narrow accumulator's error grows with its run, so longer sums are split.
+constexpr int kLongestFastRun = 224;
 
 Engine fp8_engine(Accumulate accumulate) {
   if (accumulate == Accumulate::precise) return {kPreciseFp8Gemm, 1, {.promotes = true}};
-  // The narrow accumulator's error grows with its run, so longer sums are split.
-  return {kFastFp8Gemm, 1, {.longest_run = 224}};
+  return {kFastFp8Gemm, 1, {.longest_run = kLongestFastRun}};
 }
 
 // 8-bit operands go to the tensor cores as they are stored.
@@ -73,55 +75,75 @@ class Direct final : public DevicePlan<Linear> {
   Product product_;
 };
 
+Refusal refuses_swapping(const LinearProblem& problem) {
+  return problem.m > 4096 || problem.n > 1 << 21 ? "takes M up to 4096 and N up to 2^21" : Refusal();
+}
+
 // MX operands are folded to row-scaled FP8 in the workspace; rows that do not fit are computed apart.
+// With swapped operands, the weights get only their factors there, and are folded in registers.
+template <bool Swaps>
 class Folded final : public DevicePlan<Linear> {
  public:
   static Refusal refuses(const LinearProblem& problem) {
-    return has_mx_pair(problem) ? refuses_pass(problem) : "takes an MX weight with an MX or FP8 input";
+    if (!has_mx_pair(problem)) return "takes an MX weight with an MX or FP8 input";
+    if (Swaps && (!problem.weight.is(FormatId::mxfp4) || problem.accumulate != Accumulate::fast ||
+                  problem.k > kLongestFastRun * kStepBytes)) {
+      return "takes an mxfp4 weight, with fast accumulation and K up to 28672";
+    }
+    const Refusal refusal = refuses_pass(problem);
+    return refusal || !Swaps ? refusal : refuses_swapping(problem);
   }
   static std::vector<Config> configs(const LinearProblem& problem, const Device& device) {
-    const double input = is_mx(problem.input) ? pass_seconds(problem.input, problem.m, problem.k, 1) : 0;
-    return product_configs(
-        fp8_engine(problem.accumulate), problem, device,
-        2 * kPassLaunchSeconds + input + pass_seconds(problem.weight, problem.n, problem.k, 1));
+    const double passes = 2 * kLaunchSeconds +
+                          (is_mx(problem.input) ? pass_seconds(problem.input, problem.m, problem.k, 1) : 0);
+    if constexpr (Swaps)
+      return swapped_configs(core(problem), problem, device, passes + problem.n * 1e-10);
+    else
+      return product_configs(core(problem), problem, device,
+                             passes + pass_seconds(problem.weight, problem.n, problem.k, 1));
   }
 
   Folded(const LinearProblem& problem, const Device& device, std::string_view config)
-      : DevicePlan(device), product_(fp8_engine(problem.accumulate), problem, device, config) {}
+      : DevicePlan(device), product_(core(problem), problem, device, config) {}
 
   int64_t workspace_bytes(const LinearArgs& args) const override {
     Workspace pieces;
-    place(args.input, pieces);
-    place(args.weight, pieces);
+    place(args.input, true, pieces);
+    place(args.weight, !Swaps, pieces);
     return pieces.used() + product_.workspace_bytes(args);
   }
 
  private:
-  static Fold place(const MatrixView& matrix, Workspace& pieces) {
+  static auto core(const LinearProblem& problem) {
+    if constexpr (Swaps)
+      return DType::e4m3;
+    else
+      return fp8_engine(problem.accumulate);
+  }
+  static Fold place(const MatrixView& matrix, bool with_codes, Workspace& pieces) {
     if (matrix.format->scale != ScaleType::e8m0) return {};
-    return {codes_of(matrix), pieces.take(matrix.rows * matrix.columns).as<uint8_t>(),
+    return {codes_of(matrix), with_codes ? pieces.take(matrix.rows * matrix.columns).as<uint8_t>() : nullptr,
             pieces.take(matrix.rows * size_of(DType::f32)).as<float>()};
   }
-  static Codes result(const Fold& job) {
-    return {job.data, job.from.columns, job.from.rows, job.from.columns};
+  static Codes result(const Fold& job, const MatrixView& matrix) {
+    return job.data ? Codes{job.data, job.from.columns, job.from.rows, job.from.columns} : codes_of(matrix);
   }
 
   void run(const LinearArgs& args, const Queue& queue, Memory workspace) const override {
     Workspace pieces(workspace);
-    const Fold input = place(args.input, pieces);
-    const Fold weight = place(args.weight, pieces);
+    const Fold input = place(args.input, true, pieces);
+    const Fold weight = place(args.weight, !Swaps, pieces);
     Output output = output_of(args);
     output.defers = true;
     output.column_factors = {weight.factors, 1};
-    if (input.data) output.row_factors = {input.factors, 1};
+    if (input.factors) output.row_factors = {input.factors, 1};
 
     fold(queue, input, weight, args.accumulate);
-    product_.run(queue, input.data ? result(input) : codes_of(args.input), result(weight), output,
-                 pieces.take(0));
+    product_.run(queue, result(input, args.input), result(weight, args.weight), output, pieces.take(0));
     compute_deferred(queue, codes_of(args.input), weight.from, output);
   }
 
-  Product product_;
+  std::conditional_t<Swaps, SwappedProduct, Product> product_;
 };
 
 // With many tokens, weights are best widened once, into the workspace.
@@ -133,14 +155,14 @@ class Widened final : public DevicePlan<Linear> {
   }
   static std::vector<Config> configs(const LinearProblem& problem, const Device& device) {
     return product_configs(engine(problem), problem, device,
-                           kPassLaunchSeconds + pass_seconds(problem.weight, problem.n, problem.k, 2));
+                           kLaunchSeconds + pass_seconds(problem.weight, problem.n, problem.k, 2));
   }
 
   Widened(const LinearProblem& problem, const Device& device, std::string_view config)
       : DevicePlan(device), product_(engine(problem), problem, device, config) {}
 
   int64_t workspace_bytes(const LinearArgs& args) const override {
-    return round_up(widened_bytes(args.weight), Workspace::kAlignment) + product_.workspace_bytes(args);
+    return widened_bytes(args.weight) + product_.workspace_bytes(args);
   }
 
  private:
@@ -162,39 +184,34 @@ class Widened final : public DevicePlan<Linear> {
 class Swapped final : public DevicePlan<Linear> {
  public:
   static Refusal refuses(const LinearProblem& problem) {
-    if (problem.m > kMostTokens) return "takes up to 4096 rows of input";
+    if (Refusal refusal = refuses_swapping(problem)) return refusal;
     if (has_mx_pair(problem)) return refuses_pass(problem);
-    if (is_weight_only(problem) || both_fp8(problem) || both_int8(problem)) return {};
-    return "takes FP8, INT8 and MX pairs, a bf16 input, or an f16 input with one scale per row or tensor";
+    if (is_weight_only(problem)) return {};
+    return "takes MX pairs, a bf16 input with any weight, or an f16 input with one scale per row or tensor";
   }
   static std::vector<Config> configs(const LinearProblem& problem, const Device& device) {
     const double pass =
-        has_mx_pair(problem) ? kPassLaunchSeconds + pass_seconds(problem.input, problem.m, problem.k, 2) : 0;
-    return swapped_configs(type(problem), problem, device, pass);
+        has_mx_pair(problem) ? kLaunchSeconds + pass_seconds(problem.input, problem.m, problem.k, 2) : 0;
+    return swapped_configs(DType::bf16, problem, device, pass);
   }
 
   Swapped(const LinearProblem& problem, const Device& device, std::string_view config)
-      : DevicePlan(device), product_(type(problem), problem, device, config), widens_(has_mx_pair(problem)) {}
+      : DevicePlan(device),
+        product_(has_mx_pair(problem) ? DType::bf16 : problem.input.dtype, problem, device, config) {}
 
   int64_t workspace_bytes(const LinearArgs& args) const override {
-    return widens_ ? widened_bytes(args.input) : 0;
+    return (args.input.format ? widened_bytes(args.input) : 0) + product_.workspace_bytes(args);
   }
 
  private:
-  static constexpr int kMostTokens = 4096;
-
-  static DType type(const LinearProblem& problem) {
-    return has_mx_pair(problem) ? DType::bf16 : problem.input.dtype;
-  }
-
   void run(const LinearArgs& args, const Queue& queue, Memory workspace) const override {
-    const Codes input = codes_of(args.input);
-    product_.run(queue, widens_ ? widen(queue, input, DType::bf16, workspace) : input, codes_of(args.weight),
-                 output_of(args));
+    Workspace pieces(workspace);
+    Codes input = codes_of(args.input);
+    if (args.input.format) input = widen(queue, input, DType::bf16, pieces.take(widened_bytes(args.input)));
+    product_.run(queue, input, codes_of(args.weight), output_of(args), pieces.take(0));
   }
 
   SwappedProduct product_;
-  bool widens_;
 };
 
 template <class Stages>
@@ -215,7 +232,9 @@ constexpr Kernel<Linear> kernel(std::string_view name) {
 namespace nb::gpu {
 
 extern const Kernel<Linear> kLinearWgmma = linear::kernel<linear::Direct>("linear_wgmma");
-extern const Kernel<Linear> kLinearWgmmaFolded = linear::kernel<linear::Folded>("linear_wgmma_folded");
+extern const Kernel<Linear> kLinearWgmmaFolded = linear::kernel<linear::Folded<false>>("linear_wgmma_folded");
+extern const Kernel<Linear> kLinearWgmmaSwappedFolded =
+    linear::kernel<linear::Folded<true>>("linear_wgmma_swapped_folded");
 extern const Kernel<Linear> kLinearWgmmaWidened = linear::kernel<linear::Widened>("linear_wgmma_widened");
 extern const Kernel<Linear> kLinearWgmmaSwapped = linear::kernel<linear::Swapped>("linear_wgmma_swapped");
 

@@ -39,18 +39,10 @@ class Reader {
   // Teams enter their main loops strictly in turn. That keeps one on the tensor cores while the other
   // stores, and keeps a team from waiting on a stage that is more than a lap away.
   __device__ void take_turn(int turn) {
-    if (block.params.teams == 1) {
-      if (block.params.lead > 0 && first_row > 0) ptx::barrier_sync(1 + turn % 2, 2 * kWarpgroup);
-    } else if (turn > 0) {
-      block.skip(at, block.tile(turn - 1).steps);
-      ptx::barrier_sync(1 + turn % 2, 2 * kWarpgroup);
-    }
+    if (block.params.teams == 1 || turn == 0) return;
+    at.skip(block.tile(turn - 1).steps, block.params.stages);
+    ptx::barrier_sync(1 + turn % 2, 2 * kWarpgroup);
   }
-  // The step after whose issue this warpgroup lets the second one start, if it leads.
-  __device__ int leading_step(const Tile& tile) const {
-    return first_row > 0 ? -1 : min(block.params.lead, tile.steps) - 1;
-  }
-  __device__ static void let_follow(int turn) { ptx::barrier_arrive(1 + turn % 2, 2 * kWarpgroup); }
   __device__ void pass_turn(int turn) const {
     if (block.params.teams == 2 && block.has_turn(turn + 1)) {
       ptx::barrier_arrive(1 + (turn + 1) % 2, 2 * kWarpgroup);
@@ -98,8 +90,7 @@ struct DirectLoop {
   __device__ static void run(float (&sums)[kSums], Reader& reader, const Tile& tile, int turn) {
     ptx::Accumulator<Kind> own[Groups][Width / 2];
     Cursor previous;
-    const int leading_step = reader.leading_step(tile);
-    const auto issue = [&](int step, bool add) {
+    const auto issue = [&](bool add) {
       const ptx::Descriptor input = reader.input();
       const ptx::Descriptor weight = reader.weight();
       reader.wait();
@@ -113,7 +104,6 @@ struct DirectLoop {
         }
       }
       ptx::wgmma_commit();
-      if (step == leading_step) Reader::let_follow(turn);
       if (add) {
         ptx::wgmma_wait<1>();
         reader.release(previous);
@@ -121,9 +111,9 @@ struct DirectLoop {
       previous = reader.at;
       reader.block.advance(reader.at);
     };
-    issue(0, false);
+    issue(false);
 #pragma unroll 1
-    for (int step = 1; step < tile.steps; ++step) issue(step, true);
+    for (int step = 1; step < tile.steps; ++step) issue(true);
     reader.pass_turn(turn);
     const float2 factors[2] = {reader.row_factors(turn, 0), reader.row_factors(turn, Groups - 1)};
     ptx::wgmma_wait<0>();
@@ -139,8 +129,11 @@ struct DirectLoop {
 };
 
 // A scale policy gives the factor of a step's sum, for each of a thread's two rows and each chunk.
+// `prepare` comes before each run of steps, and `select` before each step's factors are used.
 template <int Chunks>
 struct Unscaled {
+  static constexpr int kRun = 1 << 30;
+
   __device__ Unscaled(const Reader& /*reader*/, const Tile& /*tile*/) {}
   __device__ void prepare(int /*step*/) {}
   __device__ void select(int /*step*/) {}
@@ -153,10 +146,11 @@ struct Unscaled {
 template <int Chunks>
 class BlockScaled {
  public:
+  static constexpr int kRun = 4;
+
   __device__ BlockScaled(const Reader& reader, const Tile& tile) : reader_(reader), tile_(tile) { fetch(0); }
 
   __device__ void prepare(int step) {
-    if (step % 4 != 0) return;
 #pragma unroll
     for (int index = 0; index < 3; ++index) held_[index] = ahead_[index];
     fetch(step + 4);
@@ -206,34 +200,37 @@ struct PromotingLoop {
     Scales<Width / kChunk> scales(reader, tile);
     float partial[kSpan / 2];
     float own[Width / 2] = {};
-    const int leading_step = reader.leading_step(tile);
 #pragma unroll 1
-    for (int step = 0; step < tile.steps; ++step) {
-      const ptx::Descriptor input = reader.input();
-      const ptx::Descriptor weight = reader.weight();
+    for (int step = 0; step < tile.steps;) {
       scales.prepare(step);
-      reader.wait();
+      const int end = min(step + scales.kRun, tile.steps);
+#pragma unroll 1
+      do {
+        const ptx::Descriptor input = reader.input();
+        const ptx::Descriptor weight = reader.weight();
+        reader.wait();
 #pragma unroll
-      for (int column = 0; column < Width; column += kSpan) {
-        ptx::pin(partial);
-        ptx::wgmma_fence();
+        for (int column = 0; column < Width; column += kSpan) {
+          ptx::pin(partial);
+          ptx::wgmma_fence();
 #pragma unroll
-        for (int byte = 0; byte < kStepBytes; byte += kWgmmaBytes) {
-          ptx::wgmma<ptx::Mma::e4m3>(partial, input + byte, weight + (column * kStepBytes + byte), byte > 0);
+          for (int byte = 0; byte < kStepBytes; byte += kWgmmaBytes) {
+            ptx::wgmma<ptx::Mma::e4m3>(partial, input + byte, weight + (column * kStepBytes + byte),
+                                       byte > 0);
+          }
+          ptx::wgmma_commit();
+          if (column == 0) scales.select(step);
+          ptx::wgmma_wait<0>();
+          ptx::pin(partial);
+          if (column + kSpan == Width) reader.release(reader.at);
+#pragma unroll
+          for (int index = 0; index < kSpan / 2; ++index) {
+            own[column / 2 + index] +=
+                partial[index] * scales.factor(index / 2 % 2, (column + 2 * index) / kChunk);
+          }
         }
-        ptx::wgmma_commit();
-        if (column == 0) scales.select(step);
-        if (column + kSpan == Width && step == leading_step) Reader::let_follow(turn);
-        ptx::wgmma_wait<0>();
-        ptx::pin(partial);
-        if (column + kSpan == Width) reader.release(reader.at);
-#pragma unroll
-        for (int index = 0; index < kSpan / 2; ++index) {
-          own[column / 2 + index] +=
-              partial[index] * scales.factor(index / 2 % 2, (column + 2 * index) / kChunk);
-        }
-      }
-      reader.block.advance(reader.at);
+        reader.block.advance(reader.at);
+      } while (++step < end);
     }
     reader.pass_turn(turn);
 #pragma unroll

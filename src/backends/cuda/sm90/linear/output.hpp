@@ -1,6 +1,7 @@
 // What turns a product's sums into its output.
 #pragma once
 
+#include "backends/cuda/runtime/launch.hpp"
 #include "core/linear.hpp"
 
 namespace nb::gpu::linear {
@@ -32,5 +33,30 @@ struct Output {
   const void* residual = nullptr;
   int64_t residual_stride = 0;
 };
+
+// The f32 sums of a split product, in patches that are each in the order of a warp's wgmma registers.
+struct Partials {
+  static constexpr int kRows = 16;
+  static constexpr int kColumns = 64;
+  static constexpr int kPatchQuads = kRows * kColumns / 4;
+
+  float4* data = nullptr;  // null where the product writes its output itself
+  int splits = 0;
+  int rows = 0;  // of patches
+  int columns = 0;
+
+  static Partials of(int splits, int64_t rows, int64_t columns, Memory workspace = {}) {
+    return {workspace.as<float4>(), splits, static_cast<int>(ceil_div(rows, kRows)),
+            static_cast<int>(ceil_div(columns, kColumns))};
+  }
+  int64_t bytes() const { return splits * split_quads() * static_cast<int64_t>(sizeof(float4)); }
+  NB_HOST_DEVICE int64_t split_quads() const { return int64_t{rows} * columns * kPatchQuads; }
+  NB_HOST_DEVICE float4* patch(int split, int row, int column) const {
+    return data + split * split_quads() + int64_t{row * columns + column} * kPatchQuads;
+  }
+};
+
+// Adds the splits in order, and makes `output` of them.
+void finish(const Queue& queue, const Partials& partials, const Output& output);
 
 }  // namespace nb::gpu::linear

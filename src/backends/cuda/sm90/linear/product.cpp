@@ -27,7 +27,7 @@ std::vector<Estimate> rank(const Engine& engine, const LinearProblem& problem, c
                       {.extent = extent_of(engine, std::max<int64_t>(problem.m, 1),
                                            std::max<int64_t>(problem.n, 1), problem.k),
                        .output_bytes = size_of(problem.out),
-                       .activation = problem.epilogue != Epilogue::none && problem.epilogue != Epilogue::relu,
+                       .slow_epilogue = problem.epilogue != Epilogue::none || problem.residual,
                        .staged = needs_staging(problem)},
                       device);
 }
@@ -44,11 +44,6 @@ CUtensorMap output_map(const Output& output) {
   const int size = size_of(output.dtype);
   return make_tensor_map(output.data, size, 128,
                          {{output.columns, 0, 128 / size}, {output.rows, output.stride * size, kWarpRows}});
-}
-
-Partials partials_of(int splits, int64_t rows, int64_t columns, Memory workspace) {
-  return {workspace.as<float4>(), splits, static_cast<int>(ceil_div(rows, kWarpRows)),
-          static_cast<int>(ceil_div(columns, kChunk))};
 }
 
 }  // namespace
@@ -87,15 +82,13 @@ Product::Product(const Engine& engine, const LinearProblem& problem, const Devic
       staged_(tiling_.splits > 1 || needs_staging(problem)) {}
 
 int64_t Product::workspace_bytes(const LinearArgs& args) const {
-  if (!staged_) return 0;
-  return tiling_.splits * partials_of(tiling_.splits, args.input.rows, args.weight.rows, {}).split_quads() *
-         sizeof(float4);
+  return staged_ ? Partials::of(tiling_.splits, args.input.rows, args.weight.rows).bytes() : 0;
 }
 
 void Product::run(const Queue& queue, const Codes& input, const Codes& weight, const Output& output,
                   Memory workspace) const {
   GemmParams params{.teams = tiling_.teams,
-                    .lead = 0,
+
                     .stage_bytes = (tiling_.rows + tiling_.width) * kStepBytes,
                     .input_scales = static_cast<const float*>(input.scales),
                     .weight_scales = static_cast<const float*>(weight.scales)};
@@ -108,8 +101,8 @@ void Product::run(const Queue& queue, const Codes& input, const Codes& weight, c
                 .cluster = cluster,
                 .overlap = true};
   const int clusters = queue.resident_clusters(engine_.kernel, launch);
-  params.schedule = make_schedule(engine_.traits, tiling_,
-                                  extent_of(engine_, input.rows, weight.rows, input.columns), clusters);
+  params.schedule =
+      make_schedule(tiling_, extent_of(engine_, input.rows, weight.rows, input.columns), clusters);
   launch.grid.z = std::min(clusters, params.schedule.items);
 
   const int64_t row_bytes = int64_t{input.columns} * engine_.input_bytes;
@@ -121,7 +114,7 @@ void Product::run(const Queue& queue, const Codes& input, const Codes& weight, c
   }
   if (staged_) {
     params.output = {.rows = output.rows, .columns = output.columns};
-    params.partials = partials_of(tiling_.splits, output.rows, output.columns, workspace);
+    params.partials = Partials::of(tiling_.splits, output.rows, output.columns, workspace);
   } else {
     params.output = output;
     params.output_map = output_map(output);

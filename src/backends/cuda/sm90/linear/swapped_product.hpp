@@ -11,7 +11,7 @@ namespace nb::gpu::linear {
 
 struct SwappedTiling {
   int tokens = 0;
-  int groups = 0;  // warpgroups
+  int rows = 0;
   int splits = 1;
 };
 
@@ -23,7 +23,9 @@ class SwappedProduct {
  public:
   SwappedProduct(DType type, const LinearProblem& problem, const Device& device, std::string_view config);
 
-  void run(const Queue& queue, const Codes& input, const Codes& weight, const Output& output) const;
+  int64_t workspace_bytes(const LinearArgs& args) const;
+  void run(const Queue& queue, const Codes& input, const Codes& weight, const Output& output,
+           Memory workspace) const;
 
  private:
   DType type_;

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "backends/cuda/sm90/linear/rates.hpp"
 #include "core/text.hpp"
 
 namespace nb::gpu::linear {
@@ -14,7 +15,6 @@ constexpr std::array<Tiling, 13> kTilings{{
     {128, 256, 1, 2, 1, 1},
     {128, 256, 1, 1, 2, 1},
     {128, 192, 1, 2, 1, 1},
-    {128, 192, 1, 1, 1, 1},
     {128, 128, 2, 2, 1, 1},
     {128, 128, 1, 1, 1, 1},
     {128, 64, 1, 1, 1, 1},
@@ -23,27 +23,16 @@ constexpr std::array<Tiling, 13> kTilings{{
     {128, 256, 1, 2, 1, 2},
     {128, 128, 1, 2, 1, 2},
     {128, 128, 1, 1, 1, 2},
+    {128, 64, 1, 1, 1, 2},
     {64, 128, 2, 1, 1, 2},
 }};
 constexpr int kMostSplits = 32;
 constexpr int64_t kBandBytes = 12 << 20;  // of input, kept in L2 while the weights pass by
 
-// The model's constants, fitted on an H100 SXM.
-constexpr double kCyclesPerSecond = 1.33e9;  // at the power limit
-constexpr double kBlockBytesPerCycle = 64;
-constexpr double kCacheBytesPerSecond = 7e12;
-constexpr double kMemoryBytesPerSecond = 3e12;
-constexpr double kLaunchSeconds = 3.6e-6;
-constexpr double kFinishSeconds = 2e-6;
-
-double step_cycles(const Traits& /*traits*/, const Tiling& tiling, int width) {
-  const double product = tiling.rows * width / 32.0 * (width * tiling.rows <= 128 * 128 ? 1.12 : 1.0);
-  return std::max(product, (tiling.rows + width) * kStepBytes / kBlockBytesPerCycle);
-}
-
-double tile_cycles(const Traits& traits, const Tiling& tiling, int width, int steps) {
-  const double epilogue = tiling.teams == 1 ? 800 + 5.0 * width : 100;
-  return steps * step_cycles(traits, tiling, width) + epilogue;
+// A step waits for the tensor cores, or for 64 bytes a cycle to enter the SM.
+double tile_cycles(const Tiling& tiling, int width, int steps) {
+  const double step = std::max(tiling.rows * width / 32, (tiling.rows + width) * kStepBytes / 64);
+  return steps * step + (tiling.teams == 1 ? 600 + 7 * width : 100);
 }
 
 // When the last cluster ends, if they take `wide` items and then `narrow` ones in turn.
@@ -61,12 +50,12 @@ struct Partition {
   double cycles = 0;
 };
 
-Partition partition(const Traits& traits, const Tiling& tiling, const Extent& extent, int clusters) {
+Partition partition(const Tiling& tiling, const Extent& extent, int clusters) {
   const int height = ceil_div(extent.rows, tiling.rows * tiling.cluster_rows) * tiling.splits;
   const int steps = ceil_div(extent.steps, tiling.splits);
   const int span = tiling.width * tiling.cluster_columns;
   const int all = ceil_div(extent.columns, span);
-  const double wide_cost = tile_cycles(traits, tiling, tiling.width, steps);
+  const double wide_cost = tile_cycles(tiling, tiling.width, steps);
   Partition best{.wide = all, .cycles = makespan(all * height, wide_cost, 0, 0, clusters)};
   if (tiling.splits > 1) return best;
 
@@ -75,18 +64,41 @@ Partition partition(const Traits& traits, const Tiling& tiling, const Extent& ex
     if (wide <= 0) continue;
     for (int width = tiling.width - kChunk; width > 0; width -= kChunk) {
       const int narrow = ceil_div(extent.columns - wide * span, width * tiling.cluster_columns);
-      const double cycles = makespan(wide * height, wide_cost, narrow * height,
-                                     tile_cycles(traits, tiling, width, steps), clusters);
+      const double cycles =
+          makespan(wide * height, wide_cost, narrow * height, tile_cycles(tiling, width, steps), clusters);
       if (cycles < best.cycles) best = {wide, narrow, width, cycles};
     }
   }
   return best;
 }
 
-// A cluster cannot span GPCs, whose SMs come in pairs.
-int expected_clusters(const Tiling& tiling, const Device& device) {
-  const int size = tiling.cluster_rows * tiling.cluster_columns;
-  return std::max(1, size <= 2 ? device.processors / size : device.processors * 10 / 11 / size);
+double estimate_seconds(const Tiling& tiling, const Workload& work, const Device& device) {
+  const Extent& extent = work.extent;
+  const int clusters = std::max(1, device.processors / (tiling.cluster_rows * tiling.cluster_columns));
+  const double across = ceil_div(extent.columns, tiling.width * tiling.cluster_columns);
+  const double down = ceil_div(extent.rows, tiling.rows * tiling.cluster_rows);
+  const double waves = std::ceil(down * across * tiling.splits / clusters);
+  const double depth = 1.0 * extent.steps * kStepBytes;
+  const double elements = 1.0 * extent.rows * extent.columns;
+  const bool staged = tiling.splits > 1 || work.staged;
+
+  const double cache_bytes = (extent.rows * across + extent.columns * down) * depth;
+  const double memory_bytes = (extent.rows + extent.columns) * depth + elements * work.output_bytes;
+  // Long products run at the power limit, where work costs its energy.
+  const double power = std::max(0.0, 2 * elements * depth / 1.55e15 + cache_bytes / 30e12 - 3e-6);
+  const double main =
+      overlapped({partition(tiling, extent, clusters).cycles / kCyclesPerSecond,
+                  cache_bytes / kCacheBytesPerSecond, memory_bytes / kMemoryBytesPerSecond, power});
+
+  // Two teams hide all epilogues but the last.
+  const double area = tiling.rows * tiling.width;
+  const double slow_epilogue =
+      work.slow_epilogue && !staged ? area * 6e-11 * (tiling.teams == 1 ? waves : 2) : 0;
+  const double last_epilogue = tiling.teams == 2 ? area * 3e-11 : 0;
+  const double absent_rows = std::max(0.0, tiling.rows - 1.0 * extent.rows / tiling.cluster_rows);
+  const double zero_fill = waves * ceil_div(extent.steps, tiling.splits) * absent_rows * 2.5e-10;
+  return kLaunchSeconds + main + slow_epilogue + last_epilogue + zero_fill +
+         (staged ? finish_seconds(elements * tiling.splits) : 0);
 }
 
 // A name says whether K is split, not how often, so that it stays good as sizes change.
@@ -97,8 +109,8 @@ std::string name_of(const Tiling& tiling) {
 
 }  // namespace
 
-Schedule make_schedule(const Traits& traits, const Tiling& tiling, const Extent& extent, int clusters) {
-  const Partition columns = partition(traits, tiling, extent, clusters);
+Schedule make_schedule(const Tiling& tiling, const Extent& extent, int clusters) {
+  const Partition columns = partition(tiling, extent, clusters);
   const int cluster_height = tiling.rows * tiling.cluster_rows;
   const int height = ceil_div(extent.rows, cluster_height);
   const int split_steps = ceil_div(extent.steps, tiling.splits);
@@ -122,24 +134,6 @@ Schedule make_schedule(const Traits& traits, const Tiling& tiling, const Extent&
           .split_steps = split_steps};
 }
 
-double estimate_seconds(const Traits& traits, const Tiling& tiling, const Workload& work,
-                        const Device& device) {
-  const Extent& extent = work.extent;
-  const double compute =
-      partition(traits, tiling, extent, expected_clusters(tiling, device)).cycles / kCyclesPerSecond;
-  const double depth = 1.0 * extent.steps * kStepBytes;
-  const double input = extent.rows * depth;
-  const double weight = extent.columns * depth;
-  const double elements = 1.0 * extent.rows * extent.columns;
-  const double cache = (input * ceil_div(extent.columns, tiling.width * tiling.cluster_columns) +
-                        weight * ceil_div(extent.rows, tiling.rows * tiling.cluster_rows)) /
-                       kCacheBytesPerSecond;
-  const double memory = (input + weight + elements * work.output_bytes) / kMemoryBytesPerSecond;
-  const double finish =
-      tiling.splits > 1 || work.staged ? kFinishSeconds + elements * tiling.splits * 8 / 4e12 : 0;
-  return kLaunchSeconds + std::max({compute, cache, memory}) + 0.05 * (compute + cache) + finish;
-}
-
 std::vector<Estimate> rank_tilings(const Traits& traits, const Workload& work, const Device& device) {
   const int steps = work.extent.steps;
   const int fewest = ceil_div(steps, traits.longest_run);
@@ -150,8 +144,8 @@ std::vector<Estimate> rank_tilings(const Traits& traits, const Workload& work, c
     const int last = tiling.splits == 1 ? first : std::max(first, kMostSplits);
     Estimate best{.name = name_of(tiling), .seconds = INFINITY};
     for (tiling.splits = first; tiling.splits <= last; ++tiling.splits) {
-      if (ceil_div(steps, ceil_div(steps, tiling.splits)) < tiling.splits) continue;  // one would be empty
-      const double seconds = estimate_seconds(traits, tiling, work, device);
+      if (!uses_every_split(steps, tiling.splits)) continue;
+      const double seconds = estimate_seconds(tiling, work, device);
       if (seconds < best.seconds) best = {best.name, tiling, seconds};
     }
     if (std::isfinite(best.seconds)) ranked.push_back(std::move(best));

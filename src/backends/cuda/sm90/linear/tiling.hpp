@@ -30,14 +30,19 @@ struct Tiling {
   int splits = 1;
 };
 
+// Every split but the last takes the same number of steps, which may leave none for that one.
+constexpr bool uses_every_split(int64_t steps, int splits) {
+  return ceil_div(steps, ceil_div(steps, splits)) == splits;
+}
+
 // `clusters` is how many run at once.
-Schedule make_schedule(const Traits& traits, const Tiling& tiling, const Extent& extent, int clusters);
+Schedule make_schedule(const Tiling& tiling, const Extent& extent, int clusters);
 
 struct Workload {
   Extent extent;
-  int output_bytes = 2;  // per element
-  bool activation = false;
-  bool staged = false;  // the output needs the second stage even without splits
+  int output_bytes = 2;        // per element
+  bool slow_epilogue = false;  // an activation or a residual
+  bool staged = false;         // the output needs the second stage even without splits
 };
 
 struct Estimate {
@@ -45,9 +50,6 @@ struct Estimate {
   Tiling tiling;
   double seconds = 0;
 };
-
-double estimate_seconds(const Traits& traits, const Tiling& tiling, const Workload& work,
-                        const Device& device);
 
 // Fastest first.
 std::vector<Estimate> rank_tilings(const Traits& traits, const Workload& work, const Device& device);

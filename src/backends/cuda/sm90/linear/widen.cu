@@ -1,7 +1,7 @@
 // Rewrites a quantized matrix as 16-bit floats. A warp takes a stretch of one row, and a lane eight
 // elements at a time, so that loads and stores are both contiguous.
 #include "backends/cuda/ptx/control.cuh"
-#include "backends/cuda/sm90/linear/widen.cuh"
+#include "backends/cuda/sm90/linear/decoders.cuh"
 
 namespace nb::gpu::linear {
 namespace {
@@ -14,7 +14,7 @@ constexpr int kStretch = kBatch * kSweep;
 template <class Decoder>
 __device__ void widen_stretch(const Codes& codes, int row, int first, uint4* to) {
   const uint8_t* from = codes.data + row * codes.pitch;
-  uint2 words[kBatch];
+  uint2 words[kBatch] = {};
   uint32_t scales[kBatch];
 #pragma unroll
   for (int index = 0; index < kBatch; ++index) {
@@ -28,13 +28,10 @@ __device__ void widen_stretch(const Codes& codes, int row, int first, uint4* to)
   }
 #pragma unroll
   for (int index = 0; index < kBatch; ++index) {
-    const uint32_t scale = Decoder::pack_scale(scales[index]);
-    const auto pair = [&](int which) {
-      if constexpr (Decoder::kBits == 4) return Decoder::pair(words[index].x, which, scale);
-      return Decoder::pair(which < 2 ? words[index].x : words[index].y, which % 2, scale);
-    };
+    uint32_t pairs[4];
+    Decoder::eight(pairs, words[index], Decoder::pack_scale(scales[index]));
     const int column = first + index * kSweep;
-    if (column < codes.columns) to[column / 8] = {pair(0), pair(1), pair(2), pair(3)};
+    if (column < codes.columns) to[column / 8] = {pairs[0], pairs[1], pairs[2], pairs[3]};
   }
 }
 
