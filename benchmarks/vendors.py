@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import narrowbit as nb
+from narrowbit import ops
 
 # Batch, heads, key heads, queries, keys, dim, causal.
 ATTENTION = {
@@ -52,6 +53,13 @@ def attention_pair(
     return (ours, theirs), sum(tensor.nbytes for tensor in tensors)
 
 
+def bf16_pair(m: int, n: int, k: int) -> Contest:
+    """Both ways to one bf16 product. `nb.linear` takes no float weight, but the library under it does."""
+    x, w = normal(m, k), normal(n, k)
+    operands = x, None, None, 128, w, None, "plain", None, 128, n, k, None, None, None, "precise", "cublaslt"
+    return (lambda: ops.linear(*operands, x.dtype), lambda: F.linear(x, w)), x.nbytes + w.nbytes
+
+
 def linear_pair(m: int, n: int, k: int, input_format: str, weight_format: str, accumulate: str) -> Contest:
     """Both ways to one FP8 product. PyTorch is given its scales already in cuBLASLt's order."""
     x, w = nb.quantize(normal(m, k), input_format), nb.quantize(normal(n, k), weight_format)
@@ -70,6 +78,8 @@ def cases() -> Iterator[tuple[str, Callable[[], Contest]]]:
     """Each comparison's name, and what makes one set of its inputs."""
     for name, shape in ATTENTION.items():
         yield name, functools.partial(attention_pair, *shape)
+    for sizes in PRODUCTS:
+        yield f"bf16 {sizes}", functools.partial(bf16_pair, *sizes)
     for mode in MODES:
         for sizes in PRODUCTS:
             yield f"{mode[0]} {mode[2]} {sizes}", functools.partial(linear_pair, *sizes, *mode)

@@ -57,6 +57,7 @@ class Matrix {
 
   // Accepts codes and scales that are kept as integers.
   void take_bits() {
+    if (matrix_.format == nullptr) return;
     constexpr DLDataType kBytes{kDLUInt, 8, 1};
     const bool plain = matrix_.layout == nullptr || matrix_.layout == std::string_view("plain");
     const nb_storage types =

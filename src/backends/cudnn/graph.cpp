@@ -26,25 +26,40 @@ void check(cudnnStatus_t status) {
        library().function<decltype(cudnnGetErrorString)>("cudnnGetErrorString")(status));
 }
 
-// A handle serves one thread at a time. None is destroyed, since the driver may be gone at exit.
-struct Handle {
-  std::mutex mutex;
-  cudnnHandle_t cudnn = nullptr;
+// A handle serves one thread at a time, so each use borrows one of its device's idle ones: building a
+// graph takes long, and must not hold up other threads. None is destroyed, since the driver may be gone
+// at exit.
+class Handle {
+ public:
+  Handle(int device, void* stream) : device_(device), handle_(take_idle(device)) {
+    static auto* const set_stream = library().function<decltype(cudnnSetStream)>("cudnnSetStream");
+    if (handle_ == nullptr) {
+      const vendor::RelaxedCapture relaxed;
+      check(library().function<decltype(cudnnCreate)>("cudnnCreate")(&handle_));
+    }
+    check(set_stream(handle_, static_cast<cudaStream_t>(stream)));
+  }
+  ~Handle() {
+    const std::scoped_lock lock(mutex_);
+    idle_.emplace(device_, handle_);
+  }
+  Handle(const Handle&) = delete;
+  Handle& operator=(const Handle&) = delete;
+
+  cudnnHandle_t get() const { return handle_; }
+
+ private:
+  static cudnnHandle_t take_idle(int device) {
+    const std::scoped_lock lock(mutex_);
+    const auto idle = idle_.extract(device);
+    return idle ? idle.mapped() : nullptr;
+  }
+
+  static inline std::mutex mutex_;
+  static inline std::multimap<int, cudnnHandle_t> idle_;
+  int device_;
+  cudnnHandle_t handle_;
 };
-
-Handle& handle_of(int device) {
-  static std::mutex mutex;
-  static std::map<int, Handle> handles;
-  const std::scoped_lock lock(mutex);
-  Handle& handle = handles[device];
-  if (handle.cudnn == nullptr) check(library().function<decltype(cudnnCreate)>("cudnnCreate")(&handle.cudnn));
-  return handle;
-}
-
-void set_stream(const Handle& handle, void* stream) {
-  static auto* const set = library().function<decltype(cudnnSetStream)>("cudnnSetStream");
-  check(set(handle.cudnn, static_cast<cudaStream_t>(stream)));
-}
 
 fe::DataType_t data_type(DType dtype) {
   if (dtype == DType::e4m3) return fe::DataType_t::FP8_E4M3;
@@ -187,21 +202,21 @@ Refusal validate(const GraphSpec& spec) {
 }
 
 struct Graph::Built {
-  explicit Built(const GraphSpec& spec) : description(spec), handle(handle_of(spec.device)) {}
+  explicit Built(const GraphSpec& spec) : description(spec), device(spec.device) {}
 
   Description description;
-  Handle& handle;
+  int device;
   int64_t workspace_bytes = 0;
 };
 
-Graph::Graph(const GraphSpec& spec) {
+Graph::Graph(const GraphSpec& spec) : built_(std::make_shared<Built>(spec)) {
   const vendor::RelaxedCapture relaxed;
-  built_ = std::make_shared<Built>(spec);
-  const std::scoped_lock lock(built_->handle.mutex);
-  set_stream(built_->handle, nullptr);  // the last caller's stream may be gone
-  fe::error_t status = built_->description.graph.build(built_->handle.cudnn, {fe::HeurMode_t::A});
-  if (status.is_bad())
-    fail(NB_UNSUPPORTED, "attention: cuDNN has no plan for this call: {}", status.get_message());
+  const Handle handle(spec.device, nullptr);
+  fe::error_t status = built_->description.graph.build(handle.get(), {fe::HeurMode_t::A});
+  if (status.is_bad()) {
+    // The message goes on with every engine's reasons, which run to pages.
+    fail(NB_UNSUPPORTED, "attention: cuDNN has no plan for this call: {:.400}", status.get_message());
+  }
   built_->workspace_bytes = built_->description.graph.get_workspace_size();
 }
 
@@ -211,9 +226,8 @@ void Graph::run(const Operands& operands, void* workspace, void* stream) const {
   std::unordered_map<int64_t, void*> pointers;
   for (const Slot slot : built_->description.slots)
     pointers[uid(slot)] = operands.pointers[static_cast<size_t>(slot)];
-  const std::scoped_lock lock(built_->handle.mutex);
-  set_stream(built_->handle, stream);
-  fe::error_t status = built_->description.graph.execute(built_->handle.cudnn, pointers, workspace);
+  const Handle handle(built_->device, stream);
+  fe::error_t status = built_->description.graph.execute(handle.get(), pointers, workspace);
   if (status.is_bad()) fail(NB_DEVICE_ERROR, "attention: cuDNN failed: {}", status.get_message());
 }
 

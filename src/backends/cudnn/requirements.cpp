@@ -18,6 +18,9 @@ Refusal refusal(const AttentionProblem& problem, const Device& device, vendor::V
     return "takes no mask, window, sinks or softcap";
   }
   if (problem.keys < 2) return "needs at least two keys";
+  if (problem.queries < 2 && device.architecture < 100 && problem.recipe == Recipe::fp8) {
+    return "has no fp8 kernel for one query on Hopper";
+  }
   if (problem.alignment < 16) return "needs rows aligned to 16 bytes, and no broadcast axis";
   const bool bottom_right =
       problem.visibility.causal && problem.visibility.align == CausalAlign::bottom_right;
