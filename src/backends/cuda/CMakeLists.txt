@@ -18,10 +18,19 @@ set(any_card -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=s
   -gencode=arch=compute_90,code=compute_90)
 
 narrowbit_kernels("${any_card}"
+  sm80/attention_int8.cu
+  sm80/attention_loop.cu
+  sm80/attention_mask.cu
+  sm80/linear.cu
+  sm80/linear_stream.cu
+  sm80/linear_widening.cu
+  sm80/merge.cu
 )
+target_sources(narrowbit_cuda PRIVATE sm80/attention.cpp sm80/linear_tiling.cpp)
 
 # These use FP8 instructions where a card has them.
 narrowbit_kernels("${any_card};-gencode=arch=compute_89,code=sm_89"
+  sm80/linear_bytes.cu
   sm80/quantize.cu
 )
 

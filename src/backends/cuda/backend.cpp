@@ -7,19 +7,23 @@ namespace nb {
 namespace gpu {
 
 // Quantizers.
-extern const Kernel<Quantize> kQuantize;
+extern const Kernel<Quantize> sm80_quantize;
 
 // Linear layers on Hopper.
 extern const Kernel<Linear> kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaWidened, kLinearWgmmaSwapped,
     kLinearWgmmaSwappedFolded;
 
 // Linear layers on any card.
+extern const Kernel<Linear> sm80_linear;
 
 // Attention on Hopper.
 extern const Kernel<Attention> sm90_attention_exact;
 extern const Kernel<Attention> sm90_attention_8bit;
 
 // Attention on any card.
+extern const Kernel<Attention> sm80_attention_exact;
+extern const Kernel<Attention> sm80_attention_int8;
+extern const Kernel<Merge> sm80_merge;
 
 }  // namespace gpu
 
@@ -30,19 +34,22 @@ const Backend& cuda_backend() {
                                .availability = availability,
                                .runtime = &runtime(),
                                .lists = {
-                                   KernelList<Quantize>{&kQuantize},
+                                   KernelList<Quantize>{&sm80_quantize},
                                    KernelList<Linear>{
                                        &kLinearWgmma,
                                        &kLinearWgmmaFolded,
                                        &kLinearWgmmaWidened,
                                        &kLinearWgmmaSwapped,
                                        &kLinearWgmmaSwappedFolded,
+                                       &sm80_linear,
                                    },
                                    KernelList<Attention>{
                                        &sm90_attention_exact,
                                        &sm90_attention_8bit,
+                                       &sm80_attention_exact,
+                                       &sm80_attention_int8,
                                    },
-                                   KernelList<Merge>{},
+                                   KernelList<Merge>{&sm80_merge},
                                }};
   return backend;
 }

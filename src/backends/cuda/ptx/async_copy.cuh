@@ -1,4 +1,4 @@
-// Copies from global to shared memory that each thread starts for itself and waits for in groups.
+// Reads of global memory that a thread starts for itself, well before it needs them.
 #pragma once
 
 #include <cstdint>
@@ -30,6 +30,15 @@ __device__ inline void wait_for_copies(int pending) {
     if (pending < Most) return wait_for_copies<Most - 1>(pending);
   }
   wait_for_copies<Most>();
+}
+
+// Loads 16 bytes that will not be needed again, leaving L1 to other data. Does nothing unless `wanted`.
+__device__ inline void load_streaming(uint32_t (&to)[4], const void* from, bool wanted) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::no_allocate.L2::128B.v4.b32 {%0,%1,%2,%3}, "
+      "[%4];}"
+      : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])
+      : "l"(from), "r"(static_cast<int>(wanted)));
 }
 
 // L2 is coherent, so this is safe even while an earlier grid is still writing the address.

@@ -26,11 +26,12 @@ __device__ inline void enter() {
   ptx::release_next_grid();
 }
 
-// Once per kernel.
+// Over the threads of one threadIdx.y, which are a warp or else the whole block. Once per kernel.
 __device__ inline uint32_t block_max(uint32_t value) {
   __shared__ uint32_t of_warps[kMaxThreads / 32];
   const unsigned lane = threadIdx.x % 32;
   value = __reduce_max_sync(0xffffffffU, value);
+  if (blockDim.x == 32) return value;
   if (lane == 0) of_warps[threadIdx.x / 32] = value;
   __syncthreads();
   return __reduce_max_sync(0xffffffffU, lane < blockDim.x / 32 ? of_warps[lane] : 0);
@@ -73,8 +74,9 @@ template <DType Type>
 __global__ void __launch_bounds__(kMaxThreads) quantize_rows(const __grid_constant__ QuantizeParams p) {
   const int step = static_cast<int>(blockDim.x) * kChunk;
   const int span = step * kChunksPerThread;
-  Walk walk{blockIdx.x, threadIdx.x * kChunk, 0, step};
+  Walk walk{int64_t{blockIdx.x} * blockDim.y + threadIdx.y, threadIdx.x * kChunk, 0, step};
   enter();
+  if (walk.row >= p.rows) return;
   Chunks<Type> chunks;
   uint32_t amax = 0;
   for (int64_t end = span;; end += span, walk.column += span) {
@@ -82,7 +84,7 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_rows(const __grid_consta
     amax = max(amax, chunks.amax());
     if (end >= p.columns) break;
   }
-  const Divisor divisor = settle_scale(p, blockIdx.x, block_max(amax), threadIdx.x == 0);
+  const Divisor divisor = settle_scale(p, walk.row, block_max(amax), threadIdx.x == 0);
   while (true) {
     chunks.store(p, walk, divisor);
     walk.column -= span;
@@ -165,21 +167,21 @@ class QuantizePlan final : public DevicePlan<Quantize> {
  private:
   int max_maxima() const { return 2 * device().processors; }
 
-  // Few rows get a thread per chunk, since then only latency counts.
-  int64_t row_threads(const QuantizeParams& p) const {
+  // Few rows get a thread per chunk, since then only latency counts. Short rows share a block, since
+  // blocks of one warp cannot be started as fast as they end.
+  dim3 row_threads(const QuantizeParams& p) const {
     const int each = p.rows < device().processors ? 1 : kChunksPerThread;
-    return std::min<int64_t>(round_up(ceil_div(p.row_chunks, each), 32), kMaxThreads);
+    const auto threads =
+        static_cast<unsigned>(std::min<int64_t>(round_up(ceil_div(p.row_chunks, each), 32), kMaxThreads));
+    return {threads, threads == 32 ? 4U : 1U};
   }
 
   template <DType Type>
   void run_as(const QuantizeArgs& args, const Queue& queue, Memory workspace) const {
     const Format& format = *args.out.format;
     QuantizeParams p = params_of(args);
-    const auto launch = [&](void (*kernel)(QuantizeParams), int64_t blocks, int64_t threads) {
-      queue.launch(
-          kernel,
-          {.grid = static_cast<unsigned>(blocks), .block = static_cast<unsigned>(threads), .overlap = true},
-          p);
+    const auto launch = [&](void (*kernel)(QuantizeParams), int64_t blocks, dim3 threads) {
+      queue.launch(kernel, {.grid = static_cast<unsigned>(blocks), .block = threads, .overlap = true}, p);
     };
     const int64_t flat_threads = std::max<int64_t>(ceil_div(p.rows, kChunksPerThread) * p.row_chunks, 1);
     if (format.block_rows == Format::kWhole) {
@@ -190,7 +192,8 @@ class QuantizePlan final : public DevicePlan<Quantize> {
     } else if (format.block_rows == kSquare) {
       launch(quantize_squares<Type>, format.scale_rows(p.rows) * p.scale_columns, kSquareThreads);
     } else if (format.block_columns == Format::kWhole) {
-      launch(quantize_rows<Type>, p.rows, row_threads(p));
+      const dim3 threads = row_threads(p);
+      launch(quantize_rows<Type>, ceil_div(p.rows, threads.y), threads);
     } else {
       launch(quantize_groups<Type>, ceil_div(flat_threads, kFlatThreads), kFlatThreads);
     }
@@ -227,6 +230,6 @@ std::unique_ptr<Plan<Quantize>> plan(const QuantizeProblem& /*problem*/, const D
 }  // namespace
 }  // namespace sm80
 
-extern const Kernel<Quantize> kQuantize{"quantize", sm80::refuses, sm80::configs, sm80::plan};
+extern const Kernel<Quantize> sm80_quantize{"sm80_quantize", sm80::refuses, sm80::configs, sm80::plan};
 
 }  // namespace nb::gpu

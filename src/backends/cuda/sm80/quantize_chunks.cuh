@@ -208,7 +208,11 @@ class Chunks {
       }
       float values[kChunk];
 #pragma unroll
-      for (int j = 0; j < kChunk; ++j) values[j] = divisors[i].divide(element(i, j));
+      for (int j = 0; j < kChunk; ++j) {
+        // FP4 scales are powers of two, whose reciprocals are exact.
+        values[j] = Code == CodeType::e2m1 ? element(i, j) * divisors[i].reciprocal
+                                           : divisors[i].divide(element(i, j));
+      }
       if constexpr (kBits == 8) {
         *reinterpret_cast<uint2*>(to) = {tile::encode_word<Code>(values),
                                          tile::encode_word<Code>(values + 4)};

@@ -21,6 +21,12 @@ __device__ inline uint32_t mask_or(uint32_t value, uint32_t mask, uint32_t extra
   return bits;
 }
 
+__device__ inline uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
+  uint32_t bits = 0;
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(bits) : "r"(mask), "r"(where_set), "r"(elsewhere));
+  return bits;
+}
+
 constexpr uint32_t twice(uint32_t half) { return half << 16 | half; }
 
 template <class T>
@@ -40,6 +46,12 @@ __device__ inline uint32_t fma2(uint32_t a, uint32_t b, uint32_t c) {
 template <class T>
 __device__ inline uint32_t add2(uint32_t a, uint32_t b) {
   return fma2<T>(a, twice(kIsBf16<T> ? 0x3f80 : 0x3c00), b);
+}
+
+template <class T>
+__device__ inline uint32_t low_nibbles_to_int4(uint32_t halves) {
+  return add2<T>(mask_or(halves, twice(0x000f), twice(kIsBf16<T> ? 0x4300 : 0x6400)),
+                 twice(kIsBf16<T> ? 0xc308 : 0xe408));
 }
 
 }  // namespace detail
@@ -65,9 +77,7 @@ __device__ inline uint32_t decode_pair(uint32_t word, uint32_t index) {
       return multiply2<T>(mask_or(nibbles << 12, twice(0x8000), nibbles << 9 & twice(0x0e00)), twice(0x7400));
     }
   } else if constexpr (Code == CodeType::int4) {
-    const uint32_t bytes = permute(word, word >> 4, 0x0400 + 0x0101 * index);
-    return add2<T>(mask_or(bytes, twice(0x000f), twice(kIsBf16<T> ? 0x4300 : 0x6400)),
-                   twice(kIsBf16<T> ? 0xc308 : 0xe408));
+    return low_nibbles_to_int4<T>(permute(word, word >> 4, 0x0400 + 0x0101 * index));
   } else if constexpr (Code == CodeType::int8) {
     if constexpr (kIsBf16<T>) {
       // Only seven bits fit, so the eighth chooses between taking away 128 and 256.
@@ -104,6 +114,37 @@ __device__ inline uint4 decode8(uint2 words) {
   const uint32_t second = kNibbles ? words.x : words.y;
   return {decode_pair<T, Code>(words.x, 0), decode_pair<T, Code>(words.x, 1),
           decode_pair<T, Code>(second, kNibbles ? 2 : 0), decode_pair<T, Code>(second, kNibbles ? 3 : 1)};
+}
+
+template <class T>
+__device__ inline uint4 multiply8(uint4 pairs, uint32_t factors) {
+  return {multiply2<T>(pairs.x, factors), multiply2<T>(pairs.y, factors), multiply2<T>(pairs.z, factors),
+          multiply2<T>(pairs.w, factors)};
+}
+
+// Eight 16-bit elements in the order 0, 4, 1, 5, 2, 6, 3, 7, in which nibbles are cheapest to decode.
+__device__ inline uint4 interleave_halves(uint4 pairs) {
+  using detail::permute;
+  return {permute(pairs.x, pairs.z, 0x5410), permute(pairs.x, pairs.z, 0x7632),
+          permute(pairs.y, pairs.w, 0x5410), permute(pairs.y, pairs.w, 0x7632)};
+}
+
+template <class T>
+__device__ inline uint4 decode_int4_interleaved(uint32_t word) {
+  using detail::low_nibbles_to_int4;
+  return {low_nibbles_to_int4<T>(word), low_nibbles_to_int4<T>(word >> 4), low_nibbles_to_int4<T>(word >> 8),
+          low_nibbles_to_int4<T>(word >> 12)};
+}
+
+// To bf16, times an MX scale whose byte is at most 128.
+__device__ inline uint4 decode_e2m1_interleaved(uint32_t word, uint32_t scale_byte) {
+  using namespace detail;
+  // Each of these has two codes per half with the sign 9 bits above the rest, as in bf16, and 4 bits apart.
+  const uint32_t low = select_bits(twice(0x8800), word << 8, word << 2);
+  const uint32_t high = select_bits(twice(0x8800), word, word >> 6);
+  constexpr uint32_t kUsed = twice(0x81c0);
+  return multiply8<bf16>({low << 4 & kUsed, low & kUsed, high << 4 & kUsed, high & kUsed},
+                         (scale_byte + 126) * twice(0x80));
 }
 
 }  // namespace nb::gpu::tile

@@ -43,8 +43,11 @@ __device__ inline uint32_t encode_word(const float* values) {
     // The codes lie on three lines, of slopes 2, 1 and 1/2, and each line is above the others' codes.
     return (signs & 0x88888888U) | pack_rounded<4>(values, [](float value) {
              const float size = fabsf(value);
-             return fminf(fminf(fmaf(size, 2.0F, kUnitSteps), size + (kUnitSteps + 2)),
-                          fminf(fmaf(size, 0.5F, kUnitSteps + 4), kUnitSteps + 7));
+             const auto line = [&](float slope, float start) {
+               return __float_as_uint(fmaf(size, slope, kUnitSteps + start));
+             };
+             return __uint_as_float(
+                 min(__vimin3_u32(line(2, 0), line(1, 2), line(0.5F, 4)), kUnitStepsBits + 7));
            });
   } else {
     constexpr int kBits = Code == CodeType::int8 ? 8 : 4;

@@ -1,0 +1,214 @@
+// The attention kernels for any card: which tiles suit a problem, and the passes that make up a call.
+#include <cmath>
+
+#include "backends/cuda/sm80/attention_params.hpp"
+#include "backends/cuda/sm80/rates.hpp"
+#include "core/error.hpp"
+
+namespace nb::gpu {
+namespace sm80 {
+namespace {
+
+constexpr int kMaxDecodeRows = 64;
+constexpr int kStaticSharedBytes = 5 * 1024;
+constexpr double kBlockSeconds = 3e-6;  // before a block's first tile and after its last
+
+struct Tiling {
+  AttentionShape shape;
+  int rows;
+  int stages;
+  int fill;  // keys are split until each SM has about this many blocks
+
+  std::string name() const { return text("{}x{}_stages{}_fill{}", rows, shape.tile_keys(), stages, fill); }
+  int shared_bytes() const { return shape.shared_bytes(rows, stages); }
+
+  // A short run of keys is done sooner than a second launch, and splits' results must stay small beside it.
+  int splits(int64_t heads, int64_t head_rows, int64_t keys, const Device& device) const {
+    if (keys <= 512) return 1;
+    const int64_t blocks = heads * ceil_div(head_rows, rows);
+    const int64_t most = keys / std::max<int64_t>(128, 4 * head_rows);
+    return static_cast<int>(
+        std::max<int64_t>(std::min(fill * device.processors / std::max<int64_t>(blocks, 1), most), 1));
+  }
+};
+
+struct Candidate {
+  Tiling tiling;
+  double seconds;
+};
+
+int64_t rows_per_head(const AttentionProblem& problem) {
+  return problem.queries * (problem.heads / std::max<int64_t>(problem.kv_heads, 1));
+}
+
+// The keys that a query sees on average.
+double seen_keys(const AttentionProblem& problem) {
+  const Visibility& visibility = problem.visibility;
+  const auto keys = static_cast<double>(problem.keys);
+  const auto queries = static_cast<double>(std::min(problem.queries, problem.keys));
+  double seen = keys;
+  if (visibility.causal) seen = visibility.align == CausalAlign::top_left ? queries / 2 : keys - queries / 2;
+  if (visibility.left != Visibility::kOpen && (visibility.causal || visibility.right != Visibility::kOpen)) {
+    seen = std::min(seen, static_cast<double>(visibility.left) +
+                              (visibility.causal ? 0 : static_cast<double>(visibility.right)));
+  }
+  return seen;
+}
+
+double estimate(const Tiling& tiling, const AttentionProblem& problem, const Device& device) {
+  const Rates rates = rates_of(device);
+  const AttentionShape shape = tiling.shape;
+  const int64_t heads = problem.batch * problem.kv_heads;
+  const int splits = tiling.splits(heads, rows_per_head(problem), problem.keys, device);
+  const auto blocks = static_cast<double>(heads * ceil_div(rows_per_head(problem), tiling.rows) * splits);
+  const double load = std::ceil(blocks / device.processors);
+  const double keys = seen_keys(problem) / splits + shape.tile_keys();
+  const double key_bytes = static_cast<double>(2 * (problem.dim + problem.value_dim));
+  const double efficiency = (shape.warp_rows() == 16 ? 0.3 : 0.46) * (shape.int8 ? 1.15 : 1) *
+                            (load < 2 && !shape.decode ? 0.7 : 1);
+  const double per_key =
+      std::max(4.0 * tiling.rows * shape.dim / (efficiency * rates.half_products), key_bytes / rates.cache);
+  const double read = static_cast<double>(heads) * seen_keys(problem) * key_bytes / rates.memory;
+  const int launches = 1 + (splits > 1 ? 1 : 0) + (problem.mask ? 1 : 0) + (shape.int8 ? 2 : 0);
+  const double quantizing =
+      shape.int8 ? 3.0 * static_cast<double>(heads * (rows_per_head(problem) + problem.keys) * problem.dim) /
+                       (0.6 * rates.memory)
+                 : 0;
+  return launches * rates.launch + quantizing + kBlockSeconds * (1 + load) / 2 +
+         std::max(load * keys * per_key, read);
+}
+
+std::vector<Candidate> candidates(const AttentionProblem& problem, const Device& device) {
+  const int64_t width = std::max(problem.dim, problem.value_dim);
+  const int dim = width <= 64 ? 64 : (width <= 128 ? 128 : 256);
+  const bool int8 = problem.recipe == Recipe::int8;
+  std::vector<Candidate> found;
+  const auto add = [&](const Tiling& tiling) {
+    if (tiling.shared_bytes() + kStaticSharedBytes <= device.shared_memory)
+      found.push_back({tiling, estimate(tiling, problem, device)});
+  };
+  if (!int8 && rows_per_head(problem) <= kMaxDecodeRows) {
+    const int rows = rows_per_head(problem) <= 16 ? 16 : 32;
+    // Among equal estimates the first wins. One block per SM, two tiles ahead, keeps the memory busy.
+    for (const int fill : {1, 2}) {
+      for (const int stages : {3, 4, 2}) add({{dim, false, true}, rows, stages, fill});
+    }
+  }
+  const AttentionShape shape{dim, int8, false};
+  for (const int stages : {2, 3}) add({shape, 4 * shape.warp_rows(), stages, 2});
+  std::ranges::stable_sort(found, {}, &Candidate::seconds);
+  return found;
+}
+
+class AttentionPlan final : public DevicePlan<Attention> {
+ public:
+  AttentionPlan(const AttentionProblem& problem, const Device& device, const Tiling& tiling)
+      : DevicePlan(device), tiling_(tiling), kernel_(attention_function(problem.dtype, tiling.shape)) {}
+
+  int64_t workspace_bytes(const AttentionArgs& args) const override {
+    Workspace workspace;
+    prepare(args, workspace, nullptr);
+    return workspace.used();
+  }
+
+ private:
+  // Divides the workspace and, given a queue, starts the passes that come before the main kernel.
+  AttentionParams prepare(const AttentionArgs& args, Workspace& workspace, const Queue* queue) const {
+    const auto size = [](const TensorView& view, int axis) { return static_cast<int>(view.sizes[axis]); };
+    const auto reach = [](int64_t side) {
+      constexpr int64_t kEverywhere = int64_t{4} * kMaxTokens;
+      return side == Visibility::kOpen ? kEverywhere : std::min(side, kEverywhere);
+    };
+    const Visibility& visibility = args.visibility;
+    AttentionParams p{.query = HeadTensor::of(args.query),
+                      .key = HeadTensor::of(args.key),
+                      .value = HeadTensor::of(args.value),
+                      .out = HeadTensor::of(args.out),
+                      .lse = args.lse ? args.lse->data<float>() : nullptr,
+                      .kv_lengths = args.kv_lengths ? args.kv_lengths->data<int32_t>() : nullptr,
+                      .sinks = args.sinks ? args.sinks->data<float>() : nullptr,
+                      .dtype = args.query.dtype,
+                      .batch = size(args.query, 0),
+                      .kv_heads = size(args.key, 1),
+                      .group = size(args.query, 1) / size(args.key, 1),
+                      .queries = size(args.query, 2),
+                      .keys = size(args.key, 2),
+                      .key_bytes = 2 * size(args.key, 3),
+                      .value_dim = size(args.value, 3),
+                      .scale = args.scale,
+                      .softcap = args.softcap,
+                      .left = reach(visibility.left),
+                      .right = visibility.causal ? 0 : reach(visibility.right),
+                      .bottom_right = visibility.align == CausalAlign::bottom_right,
+                      .tile_rows = tiling_.rows,
+                      .stages = tiling_.stages};
+    p.row_tiles = ceil_div(p.queries * p.group, p.tile_rows);
+    p.split.splits = tiling_.splits(int64_t{p.batch} * p.kv_heads, p.queries * p.group, p.keys, device());
+    if (p.split.splits > 1) {
+      const int64_t rows = p.split.splits * p.all_rows();
+      p.split.pitch = round_up(p.value_dim, 4);
+      p.split.masses = workspace.take(rows * int64_t{sizeof(Mass)}).as<Mass>();
+      p.split.rows = workspace.take(rows * p.split.pitch * 4).as<float>();
+    }
+    if (args.mask) p.mask = summarize_mask(*args.mask, workspace, queue);
+    if (tiling_.shape.int8) quantize_queries_and_keys(p, tiling_.shape.dim, workspace, queue);
+    return p;
+  }
+
+  void run(const AttentionArgs& args, const Queue& queue, Memory base) const override {
+    Workspace workspace(base);
+    const AttentionParams p = prepare(args, workspace, &queue);
+    queue.launch(kernel_,
+                 {.grid = static_cast<unsigned>(p.batch * p.kv_heads * p.row_tiles * p.split.splits),
+                  .block = static_cast<unsigned>(tiling_.shape.threads(tiling_.rows)),
+                  .shared_bytes = static_cast<size_t>(tiling_.shared_bytes()),
+                  .overlap = true},
+                 p);
+    if (p.split.splits > 1) merge_splits(p, queue);
+  }
+
+  Tiling tiling_;
+  AttentionFunction kernel_;
+};
+
+template <Recipe Taken>
+Refusal refuses(const AttentionProblem& problem, const Device& device) {
+  constexpr int kMaxDim = Taken == Recipe::exact ? 256 : 128;
+  if (!runs_on(device)) return kTooOld;
+  if (problem.recipe != Taken) return text("computes the {} recipe", name(Taken));
+  if (problem.dtype == DType::f32) return "takes bf16 and f16";
+  if (std::max(problem.dim, problem.value_dim) > kMaxDim) return text("takes head sizes up to {}", kMaxDim);
+  if (Taken == Recipe::int8 && problem.softcap) return "takes no softcap";
+  const double rows = static_cast<double>(problem.batch) * static_cast<double>(problem.heads) *
+                      static_cast<double>(problem.queries);
+  if (rows > kMaxTokens || problem.keys > kMaxTokens)
+    return text("takes up to {} keys, and as many queries in all", kMaxTokens);
+  return {};
+}
+
+std::vector<Config> configs(const AttentionProblem& problem, const Device& device) {
+  std::vector<Config> configs;
+  for (const auto& [tiling, seconds] : candidates(problem, device)) {
+    configs.push_back({tiling.name(), seconds, {tiling.rows, tiling.shape.tile_keys(), 1}});
+  }
+  return configs;
+}
+
+std::unique_ptr<Plan<Attention>> plan(const AttentionProblem& problem, const Device& device,
+                                      std::string_view config) {
+  for (const Candidate& candidate : candidates(problem, device)) {
+    if (candidate.tiling.name() == config)
+      return std::make_unique<AttentionPlan>(problem, device, candidate.tiling);
+  }
+  fail(NB_INVALID_VALUE, "attention: the mma.sync kernel has no configuration {} for this problem", config);
+}
+
+}  // namespace
+}  // namespace sm80
+
+extern const Kernel<Attention> sm80_attention_exact{"sm80_attention_exact", sm80::refuses<Recipe::exact>,
+                                                    sm80::configs, sm80::plan};
+extern const Kernel<Attention> sm80_attention_int8{"sm80_attention_int8", sm80::refuses<Recipe::int8>,
+                                                   sm80::configs, sm80::plan};
+
+}  // namespace nb::gpu

@@ -1,0 +1,234 @@
+// The `int8` recipe's passes over queries and keys, for the mma.sync attention kernel.
+//
+// q . k = (q * b) . ((k - m) / b) + q . m, for any vectors m and b. Here m is the keys' mean, and b gives
+// both factors the same spread in each channel, so that a few wide channels do not take all the range.
+// Since any choice is exact, both come from a sample of the tokens. Each token then gets its own scale.
+#include "backends/cuda/ptx/control.cuh"
+#include "backends/cuda/sm80/attention_rows.cuh"
+#include "backends/cuda/tile/encode.cuh"
+#include "backends/cuda/tile/row_copy.cuh"
+
+namespace nb::gpu::sm80 {
+namespace {
+
+constexpr int kChannels = 128;
+constexpr int kOwn = 8;  // channels per thread
+constexpr int kRowLanes = kChannels / kOwn;
+constexpr int kThreads = 512;
+constexpr int kRowsAtOnce = kThreads / kRowLanes;
+constexpr int kSamples = 256;
+constexpr int kBlockRows = 4 * kRowsAtOnce;
+
+struct Channels {
+  float mean[kChannels];
+  float balance[kChannels];
+};
+
+struct Int8Params {
+  AttentionParams source;
+  HeadTensor query;
+  HeadTensor key;
+  HeadTensor query_scales;
+  HeadTensor key_scales;
+  Channels* channels;  // per batch entry and KV head
+  int dim;
+  int query_blocks;  // per KV head
+  int key_blocks;
+};
+
+__device__ inline int own_channel() { return static_cast<int>(threadIdx.x % kRowLanes * kOwn); }
+
+// The thread's channels of one token.
+struct Piece {
+  float values[kOwn];
+
+  __device__ Piece(const AttentionParams& p, const HeadTensor& tensor, int batch, int head, int token) {
+    const uint4 bits = tile::load_16(tensor.at(batch, head, token) + 2 * own_channel(),
+                                     p.key_bytes - 2 * own_channel(), tensor.aligned);
+    const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
+#pragma unroll
+    for (int i = 0; i < kOwn / 2; ++i) {
+      const float2 pair = tile::unpack2(p.dtype, words[i]);
+      values[2 * i] = pair.x;
+      values[2 * i + 1] = pair.y;
+    }
+  }
+};
+
+struct Scratch {
+  float sums[kRowsAtOnce][kChannels];
+  float totals[kChannels];
+};
+
+// Each channel's average of term(sample, i) over up to kSamples of `count` tokens, in every thread that has
+// it.
+template <class Load, class Term>
+__device__ inline void average(Scratch& scratch, float (&result)[kOwn], int count, Load load, Term term) {
+  auto& [sums, totals] = scratch;
+  const int samples = min(count, kSamples);
+  float own[kOwn] = {};
+#pragma unroll 4
+  for (int sample = static_cast<int>(threadIdx.x / kRowLanes); sample < samples; sample += kRowsAtOnce) {
+    const Piece piece = load(static_cast<int>(int64_t{sample} * count / samples), sample);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) own[i] += term(piece.values[i], i);
+  }
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) sums[threadIdx.x / kRowLanes][own_channel() + i] = own[i];
+  __syncthreads();
+  if (threadIdx.x < kChannels) {
+    float total = 0;
+    for (const auto& row : sums) total += row[threadIdx.x];
+    totals[threadIdx.x] = is_finite(total) ? total / static_cast<float>(max(samples, 1)) : 0.0F;
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) result[i] = totals[own_channel() + i];
+}
+
+template <class Combine>
+__device__ inline float over_row(float value, Combine combine) {
+#pragma unroll
+  for (int lanes = kRowLanes / 2; lanes > 0; lanes /= 2)
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, lanes));
+  return value;
+}
+
+__device__ inline float row_sum(float value) {
+  return over_row(value, [](float a, float b) { return a + b; });
+}
+
+// Divides variances by their average. A channel that is nearly flat in the sample may not be so elsewhere,
+// hence the floor.
+__device__ inline void make_relative(float (&variances)[kOwn]) {
+  float sum = 0;
+#pragma unroll
+  for (const float variance : variances) sum += variance / kChannels;
+  sum = row_sum(sum);
+#pragma unroll
+  for (float& variance : variances) variance = sum > 0 ? fmaxf(variance / sum, 0x1p-10F) : 1.0F;
+}
+
+__global__ void __launch_bounds__(kThreads, 1) measure_channels(const __grid_constant__ Int8Params params) {
+  const AttentionParams& p = params.source;
+  const auto batch = static_cast<int>(blockIdx.x / p.kv_heads);
+  const auto kv_head = static_cast<int>(blockIdx.x % p.kv_heads);
+  ptx::wait_for_previous_grid();
+  ptx::release_next_grid();
+  const auto key = [&](int token, int /*sample*/) { return Piece(p, p.key, batch, kv_head, token); };
+  const auto query = [&](int row, int sample) {
+    return Piece(p, p.query, batch, kv_head * p.group + sample % p.group, row / p.group);
+  };
+  float mean[kOwn];
+  float of_keys[kOwn];
+  float of_queries[kOwn];
+  __shared__ Scratch scratch;
+  average(scratch, mean, p.length(batch), key, [](float value, int) { return value; });
+  average(scratch, of_keys, p.length(batch), key,
+          [&](float value, int i) { return (value - mean[i]) * (value - mean[i]); });
+  average(scratch, of_queries, p.queries * p.group, query, [](float value, int) { return value * value; });
+  make_relative(of_keys);
+  make_relative(of_queries);
+  if (threadIdx.x >= kRowLanes) return;
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    params.channels[blockIdx.x].mean[own_channel() + i] = mean[i];
+    params.channels[blockIdx.x].balance[own_channel() + i] = sqrtf(sqrtf(of_keys[i] / of_queries[i]));
+  }
+}
+
+// Writes a token's codes and returns its scale, which is NaN if the token is not finite.
+__device__ inline float store_codes(float (&values)[kOwn], std::byte* row, bool writes) {
+  float amax = 0;
+#pragma unroll
+  for (const float value : values) amax = ptx::max_or_nan(amax, fabsf(value));
+  const float scale = f32_scale(CodeType::int8, over_row(amax, ptx::max_or_nan), INFINITY);
+  const float inverse = ptx::reciprocal(scale);
+#pragma unroll
+  for (float& value : values) value *= inverse;
+  const uint2 codes{tile::encode_word<CodeType::int8>(values), tile::encode_word<CodeType::int8>(values + 4)};
+  if (writes) *reinterpret_cast<uint2*>(row + own_channel()) = codes;
+  return scale;
+}
+
+// Each KV head has blocks for its queries, then blocks for its keys.
+__global__ void __launch_bounds__(kThreads) quantize_tokens(const __grid_constant__ Int8Params params) {
+  const AttentionParams& p = params.source;
+  const unsigned head_index = blockIdx.x / (params.query_blocks + params.key_blocks);
+  const auto block = static_cast<int>(blockIdx.x % (params.query_blocks + params.key_blocks));
+  const auto batch = static_cast<int>(head_index / p.kv_heads);
+  const auto kv_head = static_cast<int>(head_index % p.kv_heads);
+  const bool of_keys = block >= params.query_blocks;
+  ptx::wait_for_previous_grid();
+  ptx::release_next_grid();
+  float mean[kOwn];
+  float factor[kOwn];
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    mean[i] = params.channels[head_index].mean[own_channel() + i];
+    const float balance = params.channels[head_index].balance[own_channel() + i];
+    factor[i] = of_keys ? ptx::reciprocal(balance) : copysignf(balance, p.scale);
+  }
+  const int count = of_keys ? p.length(batch) : p.queries * p.group;
+  const int first = (of_keys ? block - params.query_blocks : block) * kBlockRows;
+  for (int start = first; start < min(first + kBlockRows, count); start += kRowsAtOnce) {
+    const int own = start + static_cast<int>(threadIdx.x / kRowLanes);
+    const int row = min(own, count - 1);
+    const bool writes = own < count && own_channel() < params.dim;
+    const int head = of_keys ? kv_head : kv_head * p.group + row / p.queries;
+    const int token = of_keys ? row : row % p.queries;
+    Piece piece(p, of_keys ? p.key : p.query, batch, head, token);
+    float offset = 0;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      offset = fmaf(piece.values[i], mean[i], offset);
+      piece.values[i] = (of_keys ? piece.values[i] - mean[i] : piece.values[i]) * factor[i];
+    }
+    const float scale =
+        store_codes(piece.values, (of_keys ? params.key : params.query).at(batch, head, token), writes);
+    if (of_keys) {
+      if (writes && own_channel() == 0) *params.key_scales.at<float>(batch, head, token) = scale;
+    } else {
+      const QueryScale settled{ptx::max_or_nan(scale * fabsf(p.scale), kLeastUnit),
+                               row_sum(offset) * p.scale};
+      if (writes && own_channel() == 0) *params.query_scales.at<QueryScale>(batch, head, token) = settled;
+    }
+  }
+}
+
+HeadTensor take_dense(Workspace& workspace, int64_t batch, int64_t heads, int64_t tokens, int64_t bytes) {
+  return {workspace.take(batch * heads * tokens * bytes).as(), heads * tokens * bytes, tokens * bytes, bytes,
+          true};
+}
+
+}  // namespace
+
+void quantize_queries_and_keys(AttentionParams& p, int dim, Workspace& workspace, const Queue* queue) {
+  // A tile loads the scales of all its keys, and then hides those past the end.
+  const int scaled_keys = round_up(p.keys, 8) + AttentionShape{dim, true, false}.tile_keys();
+  const int64_t kv_heads = int64_t{p.batch} * p.kv_heads;
+  const Int8Params params{
+      .source = p,
+      .query = take_dense(workspace, p.batch, p.heads(), p.queries, dim),
+      .key = take_dense(workspace, p.batch, p.kv_heads, p.keys, dim),
+      .query_scales = take_dense(workspace, p.batch, p.heads(), p.queries, sizeof(QueryScale)),
+      .key_scales = take_dense(workspace, p.batch, p.kv_heads, scaled_keys, sizeof(float)),
+      .channels = workspace.take(kv_heads * int64_t{sizeof(Channels)}).as<Channels>(),
+      .dim = dim,
+      .query_blocks = ceil_div(p.queries * p.group, kBlockRows),
+      .key_blocks = ceil_div(p.keys, kBlockRows)};
+  p.query = params.query;
+  p.key = params.key;
+  p.query_scales = params.query_scales;
+  p.key_scales = params.key_scales;
+  p.key_bytes = dim;
+  if (!queue) return;
+  const auto launch = [&](void (*kernel)(Int8Params), int64_t blocks) {
+    queue->launch(kernel, {.grid = static_cast<unsigned>(blocks), .block = kThreads, .overlap = true},
+                  params);
+  };
+  launch(measure_channels, kv_heads);
+  launch(quantize_tokens, kv_heads * (params.query_blocks + params.key_blocks));
+}
+
+}  // namespace nb::gpu::sm80

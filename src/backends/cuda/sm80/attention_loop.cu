@@ -1,0 +1,239 @@
+// softmax(Q K^T) V on mma.sync, with every option, at any alignment and any head size up to 256.
+//
+// Tile: up to 128 rows of one KV head (see attention_params.hpp) by 16 to 64 keys. With many rows, four
+// warps take 32 each (16 at dim 256). With few, as in decoding, the warps divide each tile's keys and join
+// their results at the end. Queries stay in shared memory; keys and values pass through a ring of stages,
+// filled by cp.async, with one barrier per tile.
+//
+// Lengths, causality, windows and the outline of a mask all become one range of keys per row. A block
+// visits only the union of its rows' ranges, which the splits share evenly, and reads the mask itself only
+// if some row's has holes or biases. Keys and values past that union are replaced by zeros, never read.
+#include "backends/cuda/ptx/control.cuh"
+#include "backends/cuda/sm80/attention_warp.cuh"
+#include "backends/cuda/tile/row_copy.cuh"
+
+namespace nb::gpu::sm80 {
+namespace {
+
+struct BlockPlace {
+  int split;
+  int batch;
+  int kv_head;
+  int first_row;
+  int rows;  // that exist
+
+  // The last rows come first: under a causal mask they have the most to do.
+  __device__ static BlockPlace of(const AttentionParams& p) {
+    const unsigned tile = blockIdx.x / p.split.splits;
+    const unsigned head = tile / p.row_tiles;
+    const int first_row = (p.row_tiles - 1 - static_cast<int>(tile % p.row_tiles)) * p.tile_rows;
+    return {static_cast<int>(blockIdx.x % p.split.splits), static_cast<int>(head / p.kv_heads),
+            static_cast<int>(head % p.kv_heads), first_row,
+            min(p.tile_rows, p.queries * p.group - first_row)};
+  }
+
+  // The head and query of a row of the tile. Rows that do not exist repeat the last that does.
+  __device__ int2 locate(const AttentionParams& p, int row) const {
+    const unsigned packed = first_row + min(row, rows - 1);
+    return {kv_head * p.group + static_cast<int>(packed % p.group), static_cast<int>(packed / p.group)};
+  }
+};
+
+// Fills in a row's entry, and says whether its mask has to be read.
+__device__ inline bool describe_row(const AttentionParams& p, const BlockPlace& block, int2 place,
+                                    RowInfo& info) {
+  const int length = p.length(block.batch);
+  MaskSpan span{0, length, 1};
+  if (p.mask.spans.data) span = *p.mask.spans.at<MaskSpan>(block.batch, place.x, place.y);
+  info.keys = visible_keys(p, length, place.y, span);
+  info.mask = p.mask.values.at(block.batch, place.x, place.y);
+  info.scale = {p.scale, 0};
+  if (p.query_scales.data) info.scale = *p.query_scales.at<QueryScale>(block.batch, place.x, place.y);
+  return span.plain == 0;
+}
+
+// The keys that any of some rows sees, and those that all of them see.
+struct Coverage {
+  KeyRange any;
+  KeyRange all;
+
+  __device__ Coverage(const RowInfo* rows, int count) : any{kNoKeys.begin, kNoKeys.end}, all{0, INT_MAX} {
+    for (int row = static_cast<int>(threadIdx.x % 32); row < count; row += 32) {
+      const KeyRange keys = rows[row].keys;
+      any = {min(any.begin, keys.begin), max(any.end, keys.end)};
+      all = {max(all.begin, keys.begin), min(all.end, keys.end)};
+    }
+    any = {__reduce_min_sync(kAllLanes, any.begin), __reduce_max_sync(kAllLanes, any.end)};
+    all = {__reduce_max_sync(kAllLanes, all.begin), __reduce_min_sync(kAllLanes, all.end)};
+  }
+};
+
+// A split's whole tiles of `keys`.
+template <int TileKeys>
+__device__ inline KeyRange share_of(KeyRange keys, int split, int splits) {
+  if (keys.begin >= keys.end) return {0, 0};
+  const int begin = keys.begin & ~7;
+  const int each = ceil_div(ceil_div(keys.end - begin, TileKeys), splits) * TileKeys;
+  return {begin + split * each, min(begin + (split + 1) * each, keys.end)};
+}
+
+// Joins the key warps' results, which lie in shared memory, and stores them. `targets` is scratch.
+template <int Dim, int KeyWarps>
+__device__ inline void store_rows(const AttentionParams& p, const BlockPlace& block, Mass* masses,
+                                  const float* sums, int pitch, std::byte** targets) {
+  const bool partial = p.split.splits > 1;
+  if (const auto row = static_cast<int>(threadIdx.x); row < block.rows) {
+    const int2 place = block.locate(p, row);
+    Mass whole = mass_of_lse(p.sinks && block.split == 0 ? p.sinks[place.x] : -INFINITY);
+#pragma unroll
+    for (int warp = 0; warp < KeyWarps; ++warp) whole = join(whole, masses[warp * p.tile_rows + row]);
+#pragma unroll
+    for (int warp = 0; warp < KeyWarps; ++warp) {
+      Mass& part = masses[warp * p.tile_rows + row];
+      part.sum = share(part, whole);
+    }
+    const int64_t index =
+        (int64_t{block.batch} * p.heads() + place.x) * p.queries + place.y + block.split * p.all_rows();
+    if (partial) p.split.masses[index] = whole;
+    if (!partial && p.lse) p.lse[index] = lse_of(whole);
+    targets[row] = partial ? reinterpret_cast<std::byte*>(p.split.rows + index * p.split.pitch)
+                           : p.out.at(block.batch, place.x, place.y);
+  }
+  __syncthreads();
+  const auto channel = static_cast<int>(threadIdx.x * 4 % Dim);
+  if (channel >= p.value_dim) return;
+#pragma unroll 2
+  for (unsigned row = threadIdx.x * 4 / Dim; row < block.rows; row += blockDim.x * 4 / Dim) {
+    float4 values{};
+#pragma unroll
+    for (int warp = 0; warp < KeyWarps; ++warp) {
+      const unsigned part = warp * p.tile_rows + row;
+      const float factor = masses[part].sum;
+      if (factor != 0)
+        add_scaled(values, *reinterpret_cast<const float4*>(sums + part * pitch + channel), factor);
+    }
+    if (partial) {
+      reinterpret_cast<float4*>(targets[row])[channel / 4] = values;
+    } else {
+      store_channels(targets[row], p.dtype, p.out.aligned, channel, p.value_dim, values);
+    }
+  }
+}
+
+template <int Dim, bool Decode>
+constexpr int kMaxThreads = AttentionShape{Dim, false, Decode}.max_threads();
+
+template <class T, int Dim, bool Int8, bool Decode>
+__global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
+    attention_kernel(const __grid_constant__ AttentionParams p) {
+  constexpr AttentionShape kShape{Dim, Int8, Decode};
+  constexpr int kTileKeys = kShape.tile_keys();
+  constexpr int kCopiers = kShape.min_threads();
+  constexpr int kValuesOffset = kTileKeys * kShape.key_pitch();
+  constexpr int kStageBytes = kShape.stage_bytes();
+  using KeyCopy = tile::RowCopy<kShape.key_bytes(), kShape.key_pitch()>;
+  using ValueCopy = tile::RowCopy<2 * Dim, kShape.value_pitch()>;
+  extern __shared__ __align__(16) std::byte shared[];
+  __shared__ RowInfo rows[kMaxAttentionRows];
+  __shared__ std::byte* row_data[kMaxAttentionRows];  // the query, and in the end the output
+  __shared__ Mass masses[kMaxAttentionRows];
+
+  const BlockPlace block = BlockPlace::of(p);
+  const int2 place = block.locate(p, static_cast<int>(threadIdx.x));
+  ptx::wait_for_previous_grid();
+  ptx::release_next_grid();
+  bool own_row_masked = false;
+  if (threadIdx.x < p.tile_rows) {
+    row_data[threadIdx.x] = p.query.at(block.batch, place.x, place.y);
+    own_row_masked = describe_row(p, block, place, rows[threadIdx.x]);
+  }
+  const bool masked = __syncthreads_or(own_row_masked) != 0;
+  const bool logits = masked || p.softcap != 0 || (!Int8 && p.scale < kLeastUnit);
+  const KeyRange keys = share_of<kTileKeys>(Coverage(rows, p.tile_rows).any, block.split, p.split.splits);
+
+  const uint32_t queries = ptx::shared_address(shared);
+#pragma unroll 1
+  for (unsigned row = threadIdx.x / KeyCopy::kChunks; row < p.tile_rows && keys.begin < keys.end;
+       row += blockDim.x / KeyCopy::kChunks) {
+    tile::copy_16(queries + row * kShape.key_pitch() + KeyCopy::column(), row_data[row] + KeyCopy::column(),
+                  KeyCopy::bytes_within(p.key_bytes), p.query.aligned);
+  }
+  const uint32_t ring = queries + p.tile_rows * kShape.key_pitch();
+  const std::byte* head_keys = p.key.at(block.batch, block.kv_head, 0);
+  const std::byte* head_values = p.value.at(block.batch, block.kv_head, 0);
+  const auto fetch = [&](int key, int offset) {
+    if (key < keys.end && (!Decode || threadIdx.x < kCopiers)) {
+      KeyCopy::template fill<kCopiers, kTileKeys>(
+          ring + offset, {head_keys + key * p.key.token_pitch, p.key.token_pitch, keys.end - key, p.key_bytes,
+                          p.key.aligned});
+      ValueCopy::template fill<kCopiers, kTileKeys>(
+          ring + offset + kValuesOffset, {head_values + key * p.value.token_pitch, p.value.token_pitch,
+                                          keys.end - key, 2 * p.value_dim, p.value.aligned});
+    }
+    ptx::commit_copies();
+  };
+#pragma unroll 1
+  for (int slot = 0; slot < p.stages - 1; ++slot) fetch(keys.begin + slot * kTileKeys, slot * kStageBytes);
+
+  const int warp = ptx::uniform(static_cast<int>(threadIdx.x / 32));
+  const int warp_row = warp / kShape.key_warps() * kShape.warp_rows();
+  const int warp_key = warp % kShape.key_warps() * kShape.warp_keys();
+  const Coverage coverage(rows + warp_row, min(kShape.warp_rows(), block.rows - warp_row));
+  const float* key_scales = Int8 ? p.key_scales.at<float>(block.batch, block.kv_head, 0) : nullptr;
+  WarpAttention<T, Dim, Int8, Decode> attention(rows + warp_row, queries + warp_row * kShape.key_pitch(),
+                                                logits);
+  const int last_offset = (p.stages - 1) * kStageBytes;
+  int offset = last_offset;
+  for (int key = keys.begin; key < keys.end; key += kTileKeys) {
+    ptx::wait_for_copies<kMaxAttentionStages - 2>(p.stages - 2);
+    __syncthreads();
+    fetch(key + (p.stages - 1) * kTileKeys, offset);
+    offset = offset == last_offset ? 0 : offset + kStageBytes;
+
+    const KeyRange own{key + warp_key, key + warp_key + kShape.warp_keys()};
+    if (own.begin >= coverage.any.end || own.end <= coverage.any.begin) continue;
+    attention.score(ring + offset + warp_key * kShape.key_pitch(), p.key_bytes,
+                    Int8 ? key_scales + own.begin : nullptr);
+    if (logits) attention.make_logits(p.softcap);
+    if (masked) {
+      if (p.mask.dtype == DType::boolean) {
+        attention.template add_mask<bool>(own.begin, keys.end, p.mask.key_stride);
+      } else if (p.mask.dtype == DType::f32) {
+        attention.template add_mask<float>(own.begin, keys.end, p.mask.key_stride);
+      } else {
+        attention.template add_mask<T>(own.begin, keys.end, p.mask.key_stride);
+      }
+    }
+    if (own.begin < coverage.all.begin || own.end > coverage.all.end) attention.hide_unseen(own.begin);
+    attention.accumulate(ring + offset + kValuesOffset + warp_key * kShape.value_pitch(), p.value_dim);
+  }
+
+  __syncthreads();
+  auto* sums = reinterpret_cast<float*>(shared);
+  const int part = warp % kShape.key_warps() * p.tile_rows + warp_row;
+  attention.finish(masses + part, sums + part * kShape.sum_pitch(), logits);
+  __syncthreads();
+  store_rows<Dim, kShape.key_warps()>(p, block, masses, sums, kShape.sum_pitch(), row_data);
+}
+
+template <class T, int Dim>
+AttentionFunction select(AttentionShape shape) {
+  if constexpr (Dim <= 128) {
+    if (shape.int8) return attention_kernel<T, Dim, true, false>;
+  }
+  return shape.decode ? attention_kernel<T, Dim, false, true> : attention_kernel<T, Dim, false, false>;
+}
+
+template <class T>
+AttentionFunction select(AttentionShape shape) {
+  if (shape.dim == 64) return select<T, 64>(shape);
+  return shape.dim == 128 ? select<T, 128>(shape) : select<T, 256>(shape);
+}
+
+}  // namespace
+
+AttentionFunction attention_function(DType dtype, AttentionShape shape) {
+  return dtype == DType::bf16 ? select<tile::bf16>(shape) : select<tile::f16>(shape);
+}
+
+}  // namespace nb::gpu::sm80

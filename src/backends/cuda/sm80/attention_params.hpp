@@ -1,0 +1,143 @@
+// What the mma.sync attention kernels are given, and how they lay out shared memory.
+//
+// A row is one query of one head. The heads that share a KV head are interleaved, so that row r is query
+// r / group of the group's head r % group, and a tile of rows reads its keys and values once.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cuda/runtime/launch.hpp"
+#include "core/attention.hpp"
+
+namespace nb::gpu::sm80 {
+
+constexpr int kMaxAttentionRows = 128;
+constexpr int kMaxAttentionStages = 4;
+constexpr int kMaxTokens = 1 << 30;  // keys, and queries of all heads and batch entries together
+
+struct AttentionShape {
+  int dim;    // 64, 128 or 256; narrower heads are padded with zeros
+  bool int8;  // of the queries and keys
+  // Few rows: the warps share them and divide each tile's keys. Otherwise they divide the rows.
+  bool decode;
+
+  constexpr int key_warps() const { return decode ? (dim == 256 ? 2 : 4) : 1; }
+  constexpr int warp_keys() const { return decode ? 16 : (int8 ? 32 : 4096 / dim); }
+  constexpr int warp_rows() const { return decode || dim == 256 ? 16 : 32; }
+  constexpr int tile_keys() const { return key_warps() * warp_keys(); }
+  constexpr int min_threads() const { return decode ? 32 * key_warps() : 128; }
+  constexpr int max_threads() const { return decode ? 2 * min_threads() : 128; }
+  constexpr int threads(int rows) const { return rows / warp_rows() * key_warps() * 32; }
+
+  constexpr int key_bytes() const { return int8 ? dim : 2 * dim; }
+  constexpr int key_pitch() const { return key_bytes() + 16; }
+  constexpr int value_pitch() const { return 2 * dim + 16; }
+  constexpr int stage_bytes() const { return tile_keys() * (key_pitch() + value_pitch()); }
+  // In floats, of the sums that replace the queries and stages at the end.
+  constexpr int sum_pitch() const { return dim + 8; }
+  constexpr int shared_bytes(int rows, int stages) const {
+    return std::max(rows * key_pitch() + stages * stage_bytes(), key_warps() * rows * sum_pitch() * 4);
+  }
+};
+
+// [batch, heads, tokens, ...], with pitches in bytes.
+struct HeadTensor {
+  std::byte* data = nullptr;
+  int64_t batch_pitch = 0;
+  int64_t head_pitch = 0;
+  int64_t token_pitch = 0;
+  bool aligned = false;  // to 16 bytes
+
+  static HeadTensor of(const TensorView& view) {
+    return {view.data(), view.pitch(0), view.pitch(1), view.pitch(2), view.alignment() == 16};
+  }
+  template <class T = std::byte>
+  NB_HOST_DEVICE T* at(int64_t batch, int64_t head, int64_t token) const {
+    return reinterpret_cast<T*>(data + batch * batch_pitch + head * head_pitch + token * token_pitch);
+  }
+};
+
+// The keys from the first that a mask's row allows to its last.
+struct MaskSpan {
+  int begin;
+  int end;
+  int plain;  // it allows all of them, and adds nothing to any
+};
+
+struct AttentionMask {
+  HeadTensor values;  // null for none
+  int64_t key_stride = 0;
+  DType dtype = DType::boolean;
+  HeadTensor spans;
+};
+
+// A softmax's denominator, sum * e^max, kept in two parts: one float would lose the sum beside a huge max.
+struct alignas(8) Mass {
+  float max;
+  float sum;
+};
+
+// Attention over each split of the keys: [splits, rows] masses, and as many f32 rows of `pitch`.
+struct SplitResults {
+  Mass* masses = nullptr;
+  float* rows = nullptr;
+  int splits = 1;
+  int pitch = 0;
+};
+
+// What turns a query's integer scores into logits.
+struct alignas(8) QueryScale {
+  float unit;
+  float offset;
+};
+
+struct AttentionParams {
+  HeadTensor query;
+  HeadTensor key;
+  HeadTensor value;
+  HeadTensor out;
+  float* lse;  // null for none, as are the next two
+  const int32_t* kv_lengths;
+  const float* sinks;
+  AttentionMask mask;
+  HeadTensor query_scales;  // int8: a QueryScale and a float per token
+  HeadTensor key_scales;
+
+  DType dtype;
+  int batch;
+  int kv_heads;
+  int group;
+  int queries;
+  int keys;
+  int key_bytes;  // of a row, and of a query's
+  int value_dim;
+  float scale;
+  float softcap;
+  int64_t left;  // how far a query sees from its position
+  int64_t right;
+  bool bottom_right;
+
+  int tile_rows;
+  int row_tiles;
+  int stages;
+  SplitResults split;
+
+  NB_HOST_DEVICE int heads() const { return kv_heads * group; }
+  NB_HOST_DEVICE int64_t all_rows() const { return int64_t{batch} * heads() * queries; }
+  NB_HOST_DEVICE int length(int entry) const {
+    return kv_lengths ? std::min(std::max(kv_lengths[entry], 0), keys) : keys;
+  }
+};
+
+using AttentionFunction = void (*)(AttentionParams);
+AttentionFunction attention_function(DType dtype, AttentionShape shape);
+
+// The passes around that kernel. Given no queue, the first two only take their part of the workspace.
+AttentionMask summarize_mask(const TensorView& mask, Workspace& workspace, const Queue* queue);
+// Points `params` at INT8 copies of its queries and keys, `dim` wide.
+void quantize_queries_and_keys(AttentionParams& params, int dim, Workspace& workspace, const Queue* queue);
+void merge_splits(const AttentionParams& params, const Queue& queue);
+
+}  // namespace nb::gpu::sm80
