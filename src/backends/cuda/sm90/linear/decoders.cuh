@@ -1,6 +1,7 @@
 // Decoders: from a format's codes and block scales to what tensor cores take.
 #pragma once
 
+#include "backends/cuda/ptx/load.cuh"
 #include "backends/cuda/sm90/linear/codes.hpp"
 #include "backends/cuda/tile/decode.cuh"
 
@@ -20,8 +21,10 @@ struct Decoder {
     const uint32_t index =
         static_cast<uint32_t>(min(row, codes.rows - 1) >> codes.row_shift) * codes.row_scales +
         min(column >> codes.column_shift, codes.row_scales - 1);
-    if constexpr (Scale == Scaling::e8m0) return __ldca(static_cast<const uint8_t*>(codes.scales) + index);
-    if constexpr (Scale == Scaling::f32) return __ldca(static_cast<const uint32_t*>(codes.scales) + index);
+    if constexpr (Scale == Scaling::e8m0)
+      return ptx::load_cached(static_cast<const uint8_t*>(codes.scales) + index);
+    if constexpr (Scale == Scaling::f32)
+      return ptx::load_cached(static_cast<const uint32_t*>(codes.scales) + index);
     return 0;
   }
 

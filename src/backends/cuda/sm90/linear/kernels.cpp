@@ -231,11 +231,12 @@ constexpr Kernel<Linear> kernel(std::string_view name) {
 
 namespace nb::gpu {
 
-extern const Kernel<Linear> kLinearWgmma = linear::kernel<linear::Direct>("linear_wgmma");
-extern const Kernel<Linear> kLinearWgmmaFolded = linear::kernel<linear::Folded<false>>("linear_wgmma_folded");
-extern const Kernel<Linear> kLinearWgmmaSwappedFolded =
+extern constexpr Kernel<Linear> kLinearWgmma = linear::kernel<linear::Direct>("linear_wgmma");
+extern constexpr Kernel<Linear> kLinearWgmmaFolded =
+    linear::kernel<linear::Folded<false>>("linear_wgmma_folded");
+extern constexpr Kernel<Linear> kLinearWgmmaSwappedFolded =
     linear::kernel<linear::Folded<true>>("linear_wgmma_swapped_folded");
-extern const Kernel<Linear> kLinearWgmmaWidened = linear::kernel<linear::Widened>("linear_wgmma_widened");
-extern const Kernel<Linear> kLinearWgmmaSwapped = linear::kernel<linear::Swapped>("linear_wgmma_swapped");
+extern constexpr Kernel<Linear> kLinearWgmmaWidened = linear::kernel<linear::Widened>("linear_wgmma_widened");
+extern constexpr Kernel<Linear> kLinearWgmmaSwapped = linear::kernel<linear::Swapped>("linear_wgmma_swapped");
 
 }  // namespace nb::gpu
