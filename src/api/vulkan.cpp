@@ -18,13 +18,14 @@ constexpr Label label(std::string_view argument) { return {"vulkan", argument}; 
 
 vulkan::InteropRuntime& runtime() {
   const Backend& backend = vulkan_backend();
-  if (backend.runtime == nullptr) fail(NB_UNSUPPORTED, "vulkan: {}", backend.availability().detail);
+  if (backend.runtime == nullptr)
+    fail(NB_UNSUPPORTED, "the vulkan back end is unavailable: {}", backend.availability().detail);
   return static_cast<vulkan::InteropRuntime&>(*backend.runtime);
 }
 
 std::span<const Device> devices() {
   const auto found = runtime().devices();
-  if (found.empty()) fail(NB_UNSUPPORTED, "vulkan: {}", runtime().absence());
+  if (found.empty()) fail(NB_UNSUPPORTED, "the vulkan back end is unavailable: {}", runtime().absence());
   return found;
 }
 

@@ -12,12 +12,10 @@ struct Shape {
   int matrices;  // down each subgroup's rows
   int keys;
 };
-constexpr std::array kShapes{Shape{8, 1, 32}, Shape{4, 1, 32}, Shape{2, 1, 32}};
+constexpr std::array kShapes{Shape{12, 1, 32}, Shape{8, 1, 32}, Shape{4, 1, 32}, Shape{2, 1, 32}};
 
 int64_t shared_bytes(int rows, int keys, int dim, int value_dim) {
-  const int key_pitch = 2 * dim + kQuadBytes;
-  const int tiles = keys * (key_pitch + 2 * value_dim + kQuadBytes) + rows * (4 * keys + kQuadBytes);
-  return std::max(tiles, rows * key_pitch) + 4 * rows;
+  return keys * 2 * (dim + value_dim + kQuadBytes) + rows * (4 * keys + kQuadBytes + 4);
 }
 
 std::vector<AttentionVariant> variants(const AttentionProblem& problem, const Device& device) {
@@ -54,9 +52,9 @@ std::vector<AttentionVariant> variants(const AttentionProblem& problem, const De
 }
 
 Refusal refuses(const AttentionProblem& problem, const Device& device) {
-  if (auto refusal = refuses_attention(problem)) return refusal;
-  if (!variants(problem, device).empty()) return {};
-  return text("needs cooperative matrices of {} that fit its tiles", name(problem.dtype));
+  if (variants(problem, device).empty())
+    return "needs cooperative matrices of the query's type that fit its tiles";
+  return refuses_attention(problem);
 }
 
 }  // namespace

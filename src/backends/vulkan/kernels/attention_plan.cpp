@@ -6,7 +6,7 @@ namespace {
 constexpr int kMaxDim = 256;
 constexpr int kMaxSplits = 64;
 constexpr int kLeastTiles = 4;         // of a split
-constexpr int kFill = 4;               // workgroups per processor that splitting aims for
+constexpr int kFill = 2;               // workgroups per processor that splitting aims for
 constexpr double kTileLatency = 2000;  // clocks
 
 // Both are as in shaders/attention.glsl.

@@ -16,8 +16,8 @@ struct Shape {
   int down;  // subgroups
   int across;
 };
-constexpr std::array kShapes{Shape{4, 2, 4, 2, 4}, Shape{2, 2, 4, 2, 2}, Shape{2, 1, 8, 1, 4},
-                             Shape{1, 1, 8, 1, 4}};
+constexpr std::array kShapes{Shape{4, 4, 2, 2, 2}, Shape{4, 4, 2, 2, 4}, Shape{2, 2, 4, 4, 4},
+                             Shape{4, 2, 2, 1, 4}, Shape{2, 1, 4, 1, 4}, Shape{1, 1, 4, 1, 4}};
 
 // Shared memory is addressed in quads.
 bool usable(const Traits& traits, DType operand) {
@@ -52,15 +52,16 @@ std::vector<LinearVariant> variants(const LinearProblem& problem, const Device& 
     const Staging staging{m, n, k, size_of(operand), terms};
     const int step = staging.step(problem, std::max(has_groups(problem) ? 2 * matrix.k : matrix.k, kPiece));
     const int threads = down * across * traits.subgroup_size;
-    const int64_t strips = down * across * matrix.m * (4 * columns * matrix.n + kQuadBytes);
-    if (step % matrix.k != 0 || threads > traits.max_threads ||
-        staging.shared_bytes(problem, step, strips) > device.shared_memory) {
+    const int64_t shared_bytes =
+        staging.shared_bytes(problem, step, down * across * matrix.m * (4 * matrix.n + kQuadBytes));
+    if (step % matrix.k != 0 || k % kPiece != 0 || threads > traits.max_threads ||
+        shared_bytes > device.shared_memory)
       continue;
-    }
+    // Staging, then products. Group scales on integers need registers that the widest subgroups lack.
     const int row_bytes = k * size_of(operand);
-    const double products = terms * m * n * row_bytes / (traits.software ? 20.0 : 2000.0);
-    const double shared_traffic = row_bytes * (terms * m * (across + 1) + n * (down + 1)) / 128.0;
-    const double decoding = n * k * 4 / 100.0;
+    double clocks = row_bytes * ((terms * m + n) / 32.0 + terms * m * n / (traits.software ? 14.0 : 1400.0));
+    if ((rows * columns > 8) == (operand == DType::i8 && has_groups(problem)) && m >= 128) clocks *= 1.2;
+    if (n > 128 && terms == 1) clocks *= 1.25;          // it pays only where the input is staged twice
     const int unroll = traits.software ? 1 : k / step;  // a software device takes long to compile
     add_splits(list,
                {.config = {.name = text("{}x{}x{}-g{}x{}", m, n, k, down, across), .tile = {m, n, k}},
@@ -69,12 +70,13 @@ std::vector<LinearVariant> variants(const LinearProblem& problem, const Device& 
                 .constants = words(m, n, k, step, matrix.m, matrix.n, matrix.k, traits.subgroup_size, rows,
                                    columns, unroll),
                 .full_subgroups = true},
-               problem, device, products + shared_traffic + decoding);
+               problem, device, shared_bytes, clocks);
   }
   return list;
 }
 
 Refusal refuses(const LinearProblem& problem, const Device& device) {
+  if (traits_of(device).matrices.empty()) return "needs cooperative matrices";
   if (auto refusal = refuses_linear(problem)) return refusal;
   if (!variants(problem, device).empty()) return {};
   return text("needs cooperative matrices of {} that fit its tiles",

@@ -8,8 +8,10 @@
 namespace nb::vulkan {
 namespace {
 
-constexpr int kReduceThreads = 128;
+constexpr int kReduceThreads = 64;
 constexpr int kMaxSplits = 32;
+constexpr int kMaxResident = 8;  // workgroups on a processor
+constexpr int kEpilogueRounds = 2;
 constexpr int kLeastRounds = 4;         // of a split's loop
 constexpr double kRoundLatency = 1200;  // clocks
 
@@ -118,20 +120,22 @@ double weight_bytes(const LinearProblem& problem) {
 }
 
 void add_splits(std::vector<LinearVariant>& list, LinearVariant variant, const LinearProblem& problem,
-                const Device& device, double clocks) {
-  const std::string tile_name = variant.config.name;
+                const Device& device, int64_t shared_bytes, double clocks) {
   const double tiles = tiles_of(variant.config.tile, problem.m, problem.n);
-  int64_t previous = 0;
-  for (const int fill : {0, 2, 4, 8}) {
+  const int resident = std::min<int64_t>(device.shared_memory / shared_bytes, kMaxResident);
+  const double latency = std::max(kRoundLatency, std::min(resident, 2) * clocks);
+  for (const int fill : {0, resident}) {
     variant.fill = fill;
     const int64_t splits = splits_of(variant, problem, device);
-    if (std::exchange(previous, splits) == splits) continue;
+    if (fill != 0 && splits == 1) break;
+    if (fill != 0) variant.config.name += "-split";
     const double rounds = ceil_div(ceil_div(problem.k, variant.config.tile[2]), splits);
+    const double groups = std::ceil(tiles * splits / device.processors);
+    const double round = std::max(groups * clocks, std::ceil(groups / resident) * latency);
     const double partials = splits > 1 ? 4.0 * splits * problem.m * problem.n : 0;
-    variant.config.name = fill == 0 ? tile_name : text("{}-fill{}", tile_name, fill);
-    variant.config.seconds = Cost::of_grid(device, tiles * splits, rounds * clocks, rounds * kRoundLatency) +
-                             Cost::of_reading(device, weight_bytes(problem) / 2 + 2 * partials) +
-                             (splits > 1 ? Cost::kDispatch : 0);
+    variant.config.seconds = (rounds + kEpilogueRounds) * round / Cost::kClock +
+                             Cost::of_reading(device, weight_bytes(problem) / 2 + partials) +
+                             (splits > 1 ? 2 : 1) * Cost::kDispatch;
     list.push_back(variant);
   }
 }
@@ -160,7 +164,7 @@ LinearPlan::LinearPlan(const LinearProblem& problem, const Device& device, const
 }
 
 int64_t LinearPlan::workspace_bytes(const LinearArgs& args) const {
-  return splits_ == 1 ? 0 : 4 * splits_ * args.input.rows * args.weight.rows;
+  return splits_ == 1 ? 0 : 4 * splits_ * args.input.rows * round_up(args.weight.rows, 4);
 }
 
 void LinearPlan::launch(const LinearArgs& args, const Context& context) const {
@@ -204,7 +208,7 @@ void LinearPlan::launch(const LinearArgs& args, const Context& context) const {
     const int64_t tiles = tiles_of(tile_, m, n);
     commands.dispatch(product_, call, tiles * splits_, 2.0 * tiles * std::max(tile_[0], 8) * tile_[1] * k);
     if (reduce_ != nullptr)
-      commands.dispatch(*reduce_, call, m * ceil_div(n, kReduceThreads), 8.0 * splits_ * m * n);
+      commands.dispatch(*reduce_, call, m * ceil_div(n, 4 * kReduceThreads), 8.0 * splits_ * m * n);
   });
 }
 

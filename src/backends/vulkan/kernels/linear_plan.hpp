@@ -36,9 +36,10 @@ bool has_groups(const LinearProblem& problem);
 bool has_integer_codes(const LinearProblem& problem);
 double weight_bytes(const LinearProblem& problem);
 
-// Adds the variant with each useful split of K. `clocks` is a workgroup's time per round of its loop.
+// Adds the variant, whole and, where that is useful, with K split until the processors hold all the
+// workgroups that their shared memory allows. `clocks` is a workgroup's share of a processor per round.
 void add_splits(std::vector<LinearVariant>& list, LinearVariant variant, const LinearProblem& problem,
-                const Device& device, double clocks);
+                const Device& device, int64_t shared_bytes, double clocks);
 
 // Adds a twin of each variant that reads the weight as a texture, if it fits in one.
 void add_textures(std::vector<LinearVariant>& list, const LinearProblem& problem, const Traits& traits);

@@ -25,7 +25,8 @@ std::vector<LinearVariant> variants(const LinearProblem& problem, const Device& 
   for (const auto& [columns, rows, down] : kShapes) {
     const Staging staging{rows * down, columns * kAcross, dot ? 128 : 32, dot ? 1 : 4};
     const int step = staging.step(problem, staging.k);
-    if (staging.shared_bytes(problem, step) > device.shared_memory) continue;
+    const int64_t shared_bytes = staging.shared_bytes(problem, step);
+    if (shared_bytes > device.shared_memory) continue;
     // Per quad of K, a thread has four multiplications for each output and a load for each operand.
     const double quads = staging.k * staging.element_bytes / kQuadBytes;
     const double clocks = down * kAcross * quads * (4.0 * rows * columns + 8.0 * (rows + columns)) / 100;
@@ -34,7 +35,7 @@ std::vector<LinearVariant> variants(const LinearProblem& problem, const Device& 
                 .code = dot ? spirv::kLinearTiledDot : spirv::kLinearTiled,
                 .threads = down * kAcross,
                 .constants = words(staging.m, staging.n, staging.k, step, rows, columns)},
-               problem, device, clocks);
+               problem, device, shared_bytes, clocks);
   }
   add_textures(list, problem, traits);
   return list;

@@ -12,9 +12,8 @@ struct Shape {
   int rows;
   int columns;
   int threads;
-  int depth;
 };
-constexpr std::array kShapes{Shape{1, 4, 128, 1}, Shape{1, 4, 32, 1}, Shape{4, 4, 64, 1}};
+constexpr std::array kShapes{Shape{1, 4, 128}, Shape{1, 4, 32}, Shape{2, 4, 128}, Shape{4, 4, 64}};
 
 Refusal refuses(const LinearProblem& problem, const Device& /*device*/) {
   if (problem.m > kMaxRows) return text("takes at most {} rows", kMaxRows);
@@ -25,19 +24,19 @@ std::vector<LinearVariant> variants(const LinearProblem& problem, const Device& 
   const Traits traits = traits_of(device);
   const bool dot = traits.integer_dot && has_integer_codes(problem);
   std::vector<LinearVariant> list;
-  for (const auto& [rows, columns, threads, depth] : kShapes) {
-    const int tile_k = threads * kPiece * depth;
+  for (const auto& [rows, columns, threads] : kShapes) {
+    const int tile_k = threads * kPiece;
     const double rounds = ceil_div(problem.k, tile_k);
     const double instructions =
-        (dot ? 0.8 + 0.6 * rows : 2.5 + 1.3 * rows) * columns * tile_k * rounds + 100.0 * threads;
+        (dot ? 1 + 0.9 * rows : 2.5 + 1.3 * rows) * columns * tile_k * rounds + 100.0 * threads;
     const double groups = ceil_div(problem.m, rows) * ceil_div(problem.n, columns);
-    list.push_back({.config = {text("{}x{}-t{}-d{}", rows, columns, threads, depth),
-                               Cost::of_grid(device, groups, instructions / 100, 800 * rounds) +
+    list.push_back({.config = {text("{}x{}-t{}", rows, columns, threads),
+                               Cost::of_grid(device, groups, instructions / 100, 400 * rounds) +
                                    Cost::of_reading(device, weight_bytes(problem) / 2),
                                {rows, columns, tile_k}},
                     .code = dot ? spirv::kLinearVectorDot : spirv::kLinearVector,
                     .threads = threads,
-                    .constants = words(rows, columns, depth)});
+                    .constants = words(rows, columns)});
   }
   add_textures(list, problem, traits);
   return list;

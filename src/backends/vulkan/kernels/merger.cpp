@@ -15,8 +15,7 @@ struct Parameters {
 
 }  // namespace
 
-Merger::Merger(const Device& device)
-    : pipeline_(compile(device, {spirv::kMerge, words(kRows * kTeam, kTeam)})) {}
+Merger::Merger(const Device& device) : pipeline_(compile(device, {spirv::kMerge, words(kRows * kTeam)})) {}
 
 void Merger::record(Commands& commands, Memory table, std::span<const Part> parts, DType parts_dtype,
                     const TensorView& out, Address lse) const {

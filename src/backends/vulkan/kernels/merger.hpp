@@ -7,8 +7,8 @@ namespace nb::vulkan {
 
 class Merger {
  public:
-  static constexpr int kTeam = 32;  // threads per row
-  static constexpr int kRows = 4;   // per workgroup
+  static constexpr int kTeam = 64;  // threads per row
+  static constexpr int kRows = 2;   // per workgroup
 
   struct Part {
     Heads out;

@@ -64,7 +64,8 @@ struct Cost {
 // A kernel from a function that lists its variants for a problem, each with a `config`.
 template <class PlanType, auto kVariants, class Op>
 constexpr Kernel<Op> kernel_of(std::string_view name,
-                               Refusal (*refuses)(const typename Op::Problem&, const Device&), Op /*op*/) {
+                               Refusal (*refuses)(const typename Op::Problem&, const Device&),
+                               Op /*op*/) noexcept {
   using Problem = typename Op::Problem;
   const auto configs = [](const Problem& problem, const Device& device) {
     std::vector<Config> list;

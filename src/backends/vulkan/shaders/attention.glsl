@@ -49,14 +49,16 @@ Work find_work() {
   work.kv_head = head % call.kv_heads;
   work.batch = head / call.kv_heads;
   work.kv_length = int(call.keys);
-  if (!is_null(call.tensors.lengths)) work.kv_length = clamp(int(Words(call.tensors.lengths).at[work.batch]), 0, work.kv_length);
+  if (!is_null(call.tensors.lengths))
+    work.kv_length = clamp(int(Words(call.tensors.lengths).at[work.batch]), 0, work.kv_length);
   work.offset = call.bottom_right != 0 ? work.kv_length - int(call.queries) : 0;
 
   const int first = int(work.first_row / call.group_heads) + work.offset;
   const int last = int((min(work.first_row + TILE_ROWS, row_count()) - 1) / call.group_heads) + work.offset;
   work.open_from = last - call.left;
   work.open_to = min(first + call.right + 1, work.kv_length);
-  const uint begin = clamp(first - call.left, 0, work.kv_length), end = clamp(last + call.right + 1, int(begin), work.kv_length);
+  const uint begin = clamp(first - call.left, 0, work.kv_length),
+             end = clamp(last + call.right + 1, int(begin), work.kv_length);
   const uint share = CEIL_DIV(end - begin, TILE_KEYS * call.splits) * TILE_KEYS;
   work.first_key = begin + work.split * share;
   work.end_key = min(work.first_key + share, end);
@@ -82,12 +84,14 @@ Row find_row(Work work, uint tile_row) {
 
 Piece load_query(Work work, uint tile_row, uint column) {
   const Row row = find_row(work, tile_row);
-  return load_piece(ELEMENT, ACCESS, row_of(call.tensors.query, work.batch, row.head, row.query), column, call.dim);
+  return load_piece(ELEMENT, ACCESS, row_of(call.tensors.query, work.batch, row.head, row.query), column,
+                    call.dim);
 }
 
 // Keys and values past the end come back as zeros, whatever is stored there.
 Piece load_key(Work work, uint key, uint column) {
-  return load_piece(ELEMENT, ACCESS, advance(work.keys, key, work.key_pitch), column, key < work.end_key ? call.dim : 0);
+  return load_piece(ELEMENT, ACCESS, advance(work.keys, key, work.key_pitch), column,
+                    key < work.end_key ? call.dim : 0);
 }
 
 Piece load_value(Work work, uint key, uint column) {
@@ -149,17 +153,11 @@ float finish_row(Work work, Row row, float largest, float total, bool leader) {
 }
 
 Address result_row(Work work, Row row) {
-  return advance(row_of(call.tensors.result, work.batch, row.head, row.query), work.split, call.tensors.result_split_pitch);
+  return advance(row_of(call.tensors.result, work.batch, row.head, row.query), work.split,
+                 call.tensors.result_split_pitch);
 }
 
 void store_results(Address row, uint column, vec4 values) {
-  if (ACCESS != WHOLE || call.result_element == F32) {
-    [[dont_unroll]] for (uint i = 0; i < 4; ++i) {
-      if (column + i < call.value_dim) store_float(call.result_element, row, column + i, values.x);
-      values = values.yzwx;
-    }
-  } else if (column < call.value_dim) {
-    Pairs(row).at[column / 4] = uvec2(encode_float(ELEMENT, values.x) | encode_float(ELEMENT, values.y) << 16,
-                                      encode_float(ELEMENT, values.z) | encode_float(ELEMENT, values.w) << 16);
-  }
+  if (column < call.value_dim)
+    store_floats(call.result_element, row, column, 1, call.value_dim - column, values);
 }

@@ -18,12 +18,12 @@ const uint SCORES_ACROSS = TILE_KEYS / MATRIX_N, SUMS_ACROSS = PADDED_VALUE_DIM 
 const float SLACK = 4;
 
 const uint KEY_PIECES = PADDED_DIM / PIECE, VALUE_PIECES = PADDED_VALUE_DIM / PIECE;
-const uint KEY_PITCH = 2 * KEY_PIECES + 1, VALUE_PITCH = 2 * VALUE_PIECES + 1, SCORE_PITCH = TILE_KEYS / 4 + 1;
+const uint KEY_PITCH = 2 * KEY_PIECES + 1, VALUE_PITCH = 2 * VALUE_PIECES + 1,
+           SCORE_PITCH = TILE_KEYS / 4 + 1;
 const uint VALUE_TILE = TILE_KEYS * KEY_PITCH, SCORE_TILE = VALUE_TILE + TILE_KEYS * VALUE_PITCH;
 const uint FETCHES = CEIL_DIV(TILE_KEYS * LARGER(KEY_PIECES, VALUE_PIECES), THREADS);
 
-// Queries pass through all of it first.
-shared uvec4 tile[LARGER(SCORE_TILE + TILE_ROWS * SCORE_PITCH, TILE_ROWS * KEY_PITCH)];
+shared uvec4 tile[SCORE_TILE + TILE_ROWS * SCORE_PITCH];
 shared float row_factors[TILE_ROWS];
 
 Left queries[DOWN * DEPTH];
@@ -35,39 +35,51 @@ uint my_row() { return first_row() + gl_SubgroupInvocationID % ROWS; }
 uint my_part() { return gl_SubgroupInvocationID / ROWS; }
 uint score_row(uint row) { return SCORE_TILE + row * SCORE_PITCH; }
 
-void stage_piece(uint start, uint pieces, uint at, Piece piece) {
-  [[unroll]] for (uint i = 0; i < 2; ++i) tile[start + at / pieces * (2 * pieces + 1) + at % pieces * 2 + i] = piece.quads[i];
+void stage_piece(uint at, Piece piece) {
+  tile[at] = piece.quads[0];
+  tile[at + 1] = piece.quads[1];
 }
 
 bool fetches(uint i, uint pieces) {
-  return (i + 1) * THREADS <= TILE_KEYS * pieces || gl_LocalInvocationIndex + i * THREADS < TILE_KEYS * pieces;
+  return (i + 1) * THREADS <= TILE_KEYS * pieces ||
+         gl_LocalInvocationIndex + i * THREADS < TILE_KEYS * pieces;
 }
 
 void fetch_tile(Work work, uint first_key, bool values) {
   const uint pieces = values ? VALUE_PIECES : KEY_PIECES;
   [[unroll]] for (uint i = 0; i < FETCHES; ++i) {
-    const uint at = gl_LocalInvocationIndex + i * THREADS, key = first_key + at / pieces, column = at % pieces * PIECE;
+    const uint at = gl_LocalInvocationIndex + i * THREADS, key = first_key + at / pieces,
+               column = at % pieces * PIECE;
     if (fetches(i, pieces)) fetched[i] = values ? load_value(work, key, column) : load_key(work, key, column);
   }
 }
 
 void stage_tile(uint start, uint pieces) {
   [[unroll]] for (uint i = 0; i < FETCHES; ++i) {
-    if (fetches(i, pieces)) stage_piece(start, pieces, gl_LocalInvocationIndex + i * THREADS, fetched[i]);
+    const uint at = gl_LocalInvocationIndex + i * THREADS;
+    if (fetches(i, pieces)) stage_piece(start + at / pieces * (2 * pieces + 1) + at % pieces * 2, fetched[i]);
   }
   barrier();
 }
 
+// They pass through the scores' place, as many columns at a time as fit.
 void load_queries(Work work) {
-  for (uint at = gl_LocalInvocationIndex; at < TILE_ROWS * KEY_PIECES; at += THREADS) {
-    stage_piece(0, KEY_PIECES, at, load_query(work, at / KEY_PIECES, at % KEY_PIECES * PIECE));
+  const uint COLUMNS = 2 * TILE_KEYS;
+  [[unroll]] for (uint d = 0; d < DEPTH; ++d) {
+    const uint first = d * MATRIX_K;
+    if (first % COLUMNS == 0) {
+      subgroupBarrier();
+      for (uint column = my_part() * PIECE; column < min(COLUMNS, PADDED_DIM - first);
+           column += LANES * PIECE) {
+        stage_piece(score_row(my_row()) + column / 8, load_query(work, my_row(), first + column));
+      }
+      subgroupBarrier();
+    }
+    [[unroll]] for (uint i = 0; i < DOWN; ++i) {
+      coopMatLoad(queries[i * DEPTH + d], tile, score_row(first_row() + i * MATRIX_M) + first % COLUMNS / 8,
+                  SCORE_PITCH, BY_ROWS);
+    }
   }
-  barrier();
-  [[unroll]] for (uint i = 0; i < DOWN * DEPTH; ++i) {
-    coopMatLoad(queries[i], tile, (first_row() + i / DEPTH * MATRIX_M) * KEY_PITCH + i % DEPTH * QUADS_PER_MATRIX_K,
-                KEY_PITCH, BY_ROWS);
-  }
-  barrier();
 }
 
 void store_scores() {
@@ -77,10 +89,12 @@ void store_scores() {
     [[unroll]] for (uint d = 0; d < DEPTH; ++d) {
       Right keys;
       coopMatLoad(keys, tile, j * MATRIX_N * KEY_PITCH + d * QUADS_PER_MATRIX_K, KEY_PITCH, BY_COLUMNS);
-      [[unroll]] for (uint i = 0; i < DOWN; ++i) scores[i] = coopMatMulAdd(queries[i * DEPTH + d], keys, scores[i]);
+      [[unroll]] for (uint i = 0; i < DOWN; ++i)
+        scores[i] = coopMatMulAdd(queries[i * DEPTH + d], keys, scores[i]);
     }
     [[unroll]] for (uint i = 0; i < DOWN; ++i) {
-      coopMatStore(scores[i], tile, score_row(first_row() + i * MATRIX_M) + j * MATRIX_N / 4, SCORE_PITCH, BY_ROWS);
+      coopMatStore(scores[i], tile, score_row(first_row() + i * MATRIX_M) + j * MATRIX_N / 4, SCORE_PITCH,
+                   BY_ROWS);
     }
   }
   subgroupBarrier();
@@ -102,7 +116,8 @@ void weigh(Work work, uint first_key, inout float largest, inout float total) {
     const Row row = find_row(work, my_row());
     [[dont_unroll]] for (uint i = 0; i < SCORE_QUADS; ++i) {
       const vec4 scaled = uintBitsToFloat(tile[my_scores + i]) * call.scale;
-      tile[my_scores + i] = floatBitsToUint(masked(work, row, first_key + 4 * (my_part() * SCORE_QUADS + i), 1, scaled));
+      tile[my_scores + i] =
+          floatBitsToUint(masked(work, row, first_key + 4 * (my_part() * SCORE_QUADS + i), 1, scaled));
     }
   }
   vec4 scores[SCORE_QUADS];
@@ -137,11 +152,13 @@ void add_values() {
   [[unroll]] for (uint d = 0; d < TILE_KEYS / MATRIX_K; ++d) {
     Left weights[DOWN];
     [[unroll]] for (uint i = 0; i < DOWN; ++i) {
-      coopMatLoad(weights[i], tile, score_row(first_row() + i * MATRIX_M) + d * QUADS_PER_MATRIX_K, SCORE_PITCH, BY_ROWS);
+      coopMatLoad(weights[i], tile, score_row(first_row() + i * MATRIX_M) + d * QUADS_PER_MATRIX_K,
+                  SCORE_PITCH, BY_ROWS);
     }
     [[unroll]] for (uint j = 0; j < SUMS_ACROSS; ++j) {
       Right values;
-      coopMatLoad(values, tile, VALUE_TILE + d * MATRIX_K * VALUE_PITCH + j * MATRIX_N / 8, VALUE_PITCH, BY_ROWS);
+      coopMatLoad(values, tile, VALUE_TILE + d * MATRIX_K * VALUE_PITCH + j * MATRIX_N / 8, VALUE_PITCH,
+                  BY_ROWS);
       [[unroll]] for (uint i = 0; i < DOWN; ++i) {
         sums[i * SUMS_ACROSS + j] = coopMatMulAdd(weights[i], values, sums[i * SUMS_ACROSS + j]);
       }
@@ -154,11 +171,13 @@ void store_sums(Work work, Row row, float factor) {
   [[unroll]] for (uint j = 0; j < SUMS_ACROSS; ++j) {
     subgroupBarrier();
     [[unroll]] for (uint i = 0; i < DOWN; ++i) {
-      coopMatStore(sums[i * SUMS_ACROSS + j], tile, score_row(first_row() + i * MATRIX_M), SCORE_PITCH, BY_ROWS);
+      coopMatStore(sums[i * SUMS_ACROSS + j], tile, score_row(first_row() + i * MATRIX_M), SCORE_PITCH,
+                   BY_ROWS);
     }
     subgroupBarrier();
     [[dont_unroll]] for (uint quad = my_part(); quad < MATRIX_N / 4 && row.exists; quad += LANES) {
-      store_results(result, j * MATRIX_N + 4 * quad, uintBitsToFloat(tile[score_row(my_row()) + quad]) * factor);
+      store_results(result, j * MATRIX_N + 4 * quad,
+                    uintBitsToFloat(tile[score_row(my_row()) + quad]) * factor);
     }
   }
 }
@@ -180,7 +199,8 @@ void main() {
     add_values();
   }
 
-  [[unroll]] for (uint distance = ROWS; distance < SUBGROUP; distance *= 2) total += subgroupShuffleXor(total, distance);
+  [[unroll]] for (uint distance = ROWS; distance < SUBGROUP; distance *= 2)
+    total += subgroupShuffleXor(total, distance);
   const Row row = find_row(work, my_row());
   store_sums(work, row, finish_row(work, row, largest, total, my_part() == 0));
 }

@@ -64,11 +64,13 @@ void main() {
 
   [[dont_unroll]] for (uint first_key = work.first_key; first_key < work.end_key; first_key += TILE_KEYS) {
     find_scores(work, first_key);
-    [[unroll]] for (uint i = 0; i < ROWS; ++i) row_parts[tile_row(i) * ACROSS + lane()] = largest_of(scores[i]);
+    [[unroll]] for (uint i = 0; i < ROWS; ++i)
+      row_parts[tile_row(i) * ACROSS + lane()] = largest_of(scores[i]);
     barrier();
     [[unroll]] for (uint i = 0; i < ROWS; ++i) {
       const float before = largest[i];
-      [[dont_unroll]] for (uint j = 0; j < ACROSS; ++j) largest[i] = max(largest[i], row_parts[tile_row(i) * ACROSS + j]);
+      [[dont_unroll]] for (uint j = 0; j < ACROSS; ++j)
+        largest[i] = max(largest[i], row_parts[tile_row(i) * ACROSS + j]);
       const float decay = exp(before - reference(largest[i]));
       const vec4 weights = exp(scores[i] - reference(largest[i]));
       row_tile[tile_row(i) * PITCH + lane()] = weights;

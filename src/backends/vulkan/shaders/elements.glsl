@@ -39,3 +39,19 @@ float load_float(uint element, Address address, uint index) {
 void store_float(uint element, Address address, uint index, float value) {
   store_bits(element == F32 ? 32 : 16, address, index, encode_float(element, value));
 }
+
+// Stores the first `count` values, `step` elements apart: as one vector, where that is possible.
+void store_floats(uint element, Address row, uint first, uint step, uint count, vec4 values) {
+  const uint bytes = element == F32 ? 4 : 2;
+  const Address start = advance(row, first, bytes);
+  uvec4 bits;
+  [[unroll]] for (uint i = 0; i < 4; ++i) bits[i] = encode_float(element, values[i]);
+  if (step != 1 || count < 4 || start.x % (4 * bytes) != 0) {
+    [[dont_unroll]] for (uint i = 0; i < min(count, 4); ++i, bits = bits.yzwx)
+      store_bits(8 * bytes, start, i * step, bits.x);
+  } else if (element == F32) {
+    Quads(start).at[0] = bits;
+  } else {
+    Pairs(start).at[0] = bits.xz | bits.yw << 16;
+  }
+}

@@ -26,7 +26,7 @@ const uint NO_TEXELS = ~0u;
 layout(push_constant) uniform Parameters {
   uint first_group, m, n, k;
   Address input_data, input_scales, weight_data, weight_scales, out_data, bias, residual;
-  Address partials;  // f32 [splits, m, n], or null if K is not split
+  Address partials;  // f32 [splits, m, n rounded up to 4], or null if K is not split
   uint input_pitch, weight_pitch, out_pitch, residual_pitch;
   uint input_block, weight_block;  // two bytes each: log2 of a scale's rows, and of its columns
   uint choices;                    // three bytes: out's element, the bias's, the epilogue
@@ -44,9 +44,8 @@ struct Fetched {
   uint scale;
 };
 
-uint load_scale(uint scaling, Address scales, uint block, uint row, uint column) {
+uint load_group_scale(uint scaling, Address scales, uint block, uint row, uint column) {
   const uint bits = scaling == PER_GROUP_E8M0 ? 8 : 32;
-  if (scaling == PER_ROW) return load_bits(bits, advance(scales, row >> byte_of(block, 0), 4u), 0);
   const uint last = (call.k - 1) >> byte_of(block, 1);
   return load_bits(bits, advance(scales, row >> byte_of(block, 0), (last + 1) * (bits / 8)),
                    min(column >> byte_of(block, 1), last));
@@ -56,20 +55,23 @@ uint load_scale(uint scaling, Address scales, uint block, uint row, uint column)
 // values in the weight.
 Fetched fetch_input(uint row, uint column) {
   row = min(row, call.m - 1);
-  return Fetched(load_piece(INPUT, INPUT_ACCESS, advance(call.input_data, row, call.input_pitch), column, call.k),
-                 INPUT_GROUPED ? load_scale(INPUT_SCALING, call.input_scales, call.input_block, row, column) : 0);
+  return Fetched(
+      load_piece(INPUT, INPUT_ACCESS, advance(call.input_data, row, call.input_pitch), column, call.k),
+      INPUT_GROUPED ? load_group_scale(INPUT_SCALING, call.input_scales, call.input_block, row, column) : 0);
 }
 
 Fetched fetch_weight(uint row, uint column) {
   row = min(row, call.n - 1);
   Fetched fetched = Fetched(NO_PIECE, 0);
   if (!TEXTURE || call.first_texel == NO_TEXELS) {
-    fetched.piece = load_piece(WEIGHT, WEIGHT_ACCESS, advance(call.weight_data, row, call.weight_pitch), column, call.k);
+    fetched.piece =
+        load_piece(WEIGHT, WEIGHT_ACCESS, advance(call.weight_data, row, call.weight_pitch), column, call.k);
   } else if (column < call.k) {
     const uint texel = call.first_texel + row * (call.weight_pitch / (2 * BITS(WEIGHT))) + column / PIECE;
     fetched.piece.quads[0] = texelFetch(weight_texels, int(texel));
   }
-  if (WEIGHT_GROUPED) fetched.scale = load_scale(WEIGHT_SCALING, call.weight_scales, call.weight_block, row, column);
+  if (WEIGHT_GROUPED)
+    fetched.scale = load_group_scale(WEIGHT_SCALING, call.weight_scales, call.weight_block, row, column);
   return fetched;
 }
 
@@ -113,48 +115,63 @@ uvec4 weight_integers(Fetched fetched) {
 }
 
 // erfc is formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7.
-float gelu(float x) {
-  const float z = abs(x) * 0.70710678, t = 1 / (1 + 0.3275911 * z);
-  const float series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
-  const float tail = 0.5 * series * exp(-z * z);
-  return x * (x < 0 ? tail : 1 - tail);
+vec4 gelu(vec4 x) {
+  const vec4 z = abs(x) * 0.70710678, t = 1 / (1 + 0.3275911 * z);
+  const vec4 series =
+      t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
+  const vec4 tail = 0.5 * series * exp(-z * z);
+  return x * mix(1 - tail, tail, lessThan(x, vec4(0)));
 }
 
-float sigmoid(float x) {
-  const float decay = exp(-abs(x));
-  return (x < 0 ? decay : 1) / (1 + decay);
+vec4 sigmoid(vec4 x) {
+  const vec4 decay = exp(-abs(x));
+  return mix(vec4(1), decay, lessThan(x, vec4(0))) / (1 + decay);
 }
 
-float activate(float x) {
+vec4 activate(vec4 x) {
   const uint epilogue = byte_of(call.choices, 2);
   if (epilogue == GELU) return gelu(x);
   if (epilogue == GELU_TANH) return x * sigmoid(1.5957691216 * x * (1 + 0.044715 * x * x));
   if (epilogue == SILU) return x * sigmoid(x);
-  return epilogue == RELU && x < 0 ? 0 : x;
+  // On the bits: compilers turn a comparison of floats into max(x, 0), which drops a NaN.
+  const bvec4 negative = lessThanEqual(floatBitsToInt(x), ivec4(MINUS_INFINITY_BITS));
+  return epilogue == RELU ? mix(x, vec4(0), negative) : x;
 }
 
-void finish(uint row, uint column, float sum) {
-  if (WEIGHT_SCALING == PER_ROW && call.k != 0) {
-    sum *= uintBitsToFloat(load_scale(PER_ROW, call.weight_scales, call.weight_block, column, 0));
-  }
-  if (INPUT_SCALING == PER_ROW && call.k != 0) {
-    sum *= uintBitsToFloat(load_scale(PER_ROW, call.input_scales, call.input_block, row, 0));
-  }
-  if (!is_null(call.bias)) sum += load_float(byte_of(call.choices, 1), call.bias, column);
-  float result = activate(sum);
+vec4 load_floats(uint element, Address address, uvec4 indices) {
+  vec4 values;
+  [[unroll]] for (uint i = 0; i < 4; ++i) values[i] = load_float(element, address, indices[i]);
+  return values;
+}
+
+uint outputs_from(uint column, uint step) { return CEIL_DIV(call.n - column, step); }
+
+// The epilogue for up to four outputs of a row, `step` columns apart.
+void finish(uint row, uint column, uint step, vec4 sums) {
+  const uvec4 columns = column + step * min(uvec4(0, 1, 2, 3), outputs_from(column, step) - 1);
+  if (WEIGHT_SCALING == PER_ROW && call.k != 0)
+    sums *= load_floats(F32, call.weight_scales, columns >> byte_of(call.weight_block, 0));
+  if (INPUT_SCALING == PER_ROW && call.k != 0)
+    sums *= load_float(F32, call.input_scales, row >> byte_of(call.input_block, 0));
+  if (!is_null(call.bias)) sums += load_floats(byte_of(call.choices, 1), call.bias, columns);
+  vec4 results = activate(sums);
   const uint element = byte_of(call.choices, 0);
-  if (!is_null(call.residual)) result += load_float(element, advance(call.residual, row, call.residual_pitch), column);
-  store_float(element, advance(call.out_data, row, call.out_pitch), column, result);
+  if (!is_null(call.residual))
+    results += load_floats(element, advance(call.residual, row, call.residual_pitch), columns);
+  store_floats(element, advance(call.out_data, row, call.out_pitch), column, step, outputs_from(column, step),
+               results);
 }
 
-Address partial_row(uint split, uint row) { return advance(call.partials, split * call.m + row, 4 * call.n); }
+Address partial_row(uint split, uint row) {
+  return advance(call.partials, split * call.m + row, 16 * CEIL_DIV(call.n, 4));
+}
 
-// Takes one split's sum for an element that may lie outside the output.
-void deliver(uint split, uint row, uint column, float sum) {
+// Takes one split's sums for four elements that may lie outside the output.
+void deliver(uint split, uint row, uint column, uint step, vec4 sums) {
   if (row >= call.m || column >= call.n) return;
   if (is_null(call.partials)) {
-    finish(row, column, sum);
+    finish(row, column, step, sums);
   } else {
-    store_float(F32, partial_row(split, row), column, sum);
+    store_floats(F32, partial_row(split, row), column, step, outputs_from(column, step), sums);
   }
 }

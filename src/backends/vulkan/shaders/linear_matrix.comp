@@ -1,6 +1,6 @@
 #version 460
 // Linear on cooperative matrices. Each subgroup sums ROWS x COLUMNS matrices of the workgroup's tile,
-// then passes them, one row of matrices at a time, through shared memory to the epilogue.
+// then passes them, one at a time, through shared memory to the epilogue.
 #include "linear.glsl"
 #include "matrices.glsl"
 
@@ -8,8 +8,8 @@ layout(constant_id = 16) const uint ROWS = 1;
 layout(constant_id = 17) const uint COLUMNS = 1;
 layout(constant_id = 18) const uint UNROLL = 1;  // steps
 const uint WIDTH = COLUMNS * MATRIX_N;
-const uint STRIP_PITCH = WIDTH / 4 + 1, STRIP_QUADS = MATRIX_M * STRIP_PITCH;
-const uint TERMS = INPUT == F32 ? 2 : 1, EXTRA_QUADS = THREADS / SUBGROUP * STRIP_QUADS;
+const uint SUMS_PITCH = MATRIX_N / 4 + 1, SUMS_QUADS = MATRIX_M * SUMS_PITCH;
+const uint TERMS = INPUT == F32 ? 2 : 1, EXTRA_QUADS = THREADS / SUBGROUP * SUMS_QUADS;
 
 #include "linear_staging.glsl"
 
@@ -28,8 +28,8 @@ void multiply_step(uint step) {
   [[unroll]] for (uint j = 0; j < COLUMNS; ++j) {
     const uint column = first_column() + j * MATRIX_N;
     [[unroll]] for (uint d = 0; d < DEPTH; ++d) {
-      coopMatLoad(weights[j * DEPTH + d], tile, (FIRST_WEIGHT_ROW + column) * PITCH + quad + d * QUADS_PER_MATRIX_K,
-                  PITCH, BY_COLUMNS);
+      coopMatLoad(weights[j * DEPTH + d], tile,
+                  (FIRST_WEIGHT_ROW + column) * PITCH + quad + d * QUADS_PER_MATRIX_K, PITCH, BY_COLUMNS);
     }
     if (WEIGHT_GROUPED) LOAD_COLUMN_FACTORS(weight_scales[j], tile_scales, weight_scale_at(step, column));
   }
@@ -38,8 +38,8 @@ void multiply_step(uint step) {
     const uint row = first_row() + i * MATRIX_M;
     Left inputs[TERMS * DEPTH];
     [[unroll]] for (uint d = 0; d < TERMS * DEPTH; ++d) {
-      coopMatLoad(inputs[d], tile, (d / DEPTH * TILE_M + row) * PITCH + quad + d % DEPTH * QUADS_PER_MATRIX_K, PITCH,
-                  BY_ROWS);
+      coopMatLoad(inputs[d], tile, (d / DEPTH * TILE_M + row) * PITCH + quad + d % DEPTH * QUADS_PER_MATRIX_K,
+                  PITCH, BY_ROWS);
     }
     Floats input_scales;
     if (INPUT_GROUPED) LOAD_ROW_FACTORS(input_scales, tile_scales, input_scale_at(step, row));
@@ -53,7 +53,8 @@ void multiply_step(uint step) {
       if (!GROUPED) continue;
       const Floats partial = Floats(products[at]);
       [[unroll]] for (int e = 0; e < partial.length(); ++e) {
-        sums[at][e] += partial[e] * (WEIGHT_GROUPED ? weight_scales[j][e] : 1) * (INPUT_GROUPED ? input_scales[e] : 1);
+        sums[at][e] +=
+            partial[e] * (WEIGHT_GROUPED ? weight_scales[j][e] : 1) * (INPUT_GROUPED ? input_scales[e] : 1);
       }
     }
   }
@@ -73,18 +74,21 @@ void main() {
   }
   multiply_split(work);
 
-  const uint strip = gl_SubgroupID * STRIP_QUADS;
-  [[unroll]] for (uint i = 0; i < ROWS; ++i) {
-    [[unroll]] for (uint j = 0; j < COLUMNS; ++j) {
-      if (!GROUPED) sums[i * COLUMNS + j] = Floats(products[i * COLUMNS + j]);
-      coopMatStore(sums[i * COLUMNS + j], tile, strip + j * MATRIX_N / 4, STRIP_PITCH, BY_ROWS);
+  // One copy of the epilogue serves all matrices, and a chain of branches keeps them in registers.
+  const uint mine = gl_SubgroupID * SUMS_QUADS;
+  [[dont_unroll]] for (uint i = 0; i < ROWS * COLUMNS; ++i) {
+    [[unroll]] for (uint j = 0; j < ROWS * COLUMNS; ++j) {
+      if (i != j) continue;
+      if (!GROUPED) sums[j] = Floats(products[j]);
+      coopMatStore(sums[j], tile, mine, SUMS_PITCH, BY_ROWS);
     }
     subgroupBarrier();
-    [[dont_unroll]] for (uint at = gl_SubgroupInvocationID; at < MATRIX_M * WIDTH; at += SUBGROUP) {
-      const uint row = at / WIDTH, column = at % WIDTH;
-      const float sum = uintBitsToFloat(tile[strip + row * STRIP_PITCH + column / 4][column % 4]);
-      deliver(work.split, work.row + first_row() + i * MATRIX_M + row, work.column + first_column() + column,
-              STAGED == INT8 ? sum * INTEGER_UNIT : sum);
+    const uint top = work.row + first_row() + i / COLUMNS * MATRIX_M;
+    const uint left = work.column + first_column() + i % COLUMNS * MATRIX_N;
+    [[dont_unroll]] for (uint at = gl_SubgroupInvocationID; at < MATRIX_M * MATRIX_N / 4; at += SUBGROUP) {
+      const uint row = at / (MATRIX_N / 4), quad = at % (MATRIX_N / 4);
+      const vec4 four = uintBitsToFloat(tile[mine + row * SUMS_PITCH + quad]);
+      deliver(work.split, top + row, left + 4 * quad, 1, STAGED == INT8 ? four * INTEGER_UNIT : four);
     }
     subgroupBarrier();
   }

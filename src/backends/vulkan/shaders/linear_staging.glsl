@@ -1,7 +1,8 @@
 // The main loop of the tiled linear shaders. A workgroup brings TILE_K columns of its input rows and
 // weight rows into shared memory, decoded to STAGED, and fetches the next ones into registers while
-// `multiply_tile` runs: two barriers per round. The includer defines STAGED, TERMS (an input row is
-// staged as that many rows, whose sum it is) and EXTRA_QUADS (shared memory it needs afterwards).
+// `multiply_tile` runs: two barriers per round. There is one buffer, since shared memory is what limits
+// how many workgroups a processor holds. The includer defines STAGED, TERMS (an input row is staged as
+// that many rows, whose sum it is) and EXTRA_QUADS (shared memory that it needs afterwards).
 
 layout(constant_id = 8) const uint TILE_M = 16;
 layout(constant_id = 9) const uint TILE_N = 16;
@@ -32,7 +33,8 @@ Work find_work() {
   const uint BAND = 8;
   const uint down = CEIL_DIV(call.m, TILE_M), across = CEIL_DIV(call.n, TILE_N);
   const uint group = call.first_group + gl_WorkGroupID.x, index = group / call.splits;
-  const uint top = index / (BAND * across) * BAND, height = min(BAND, down - top), within = index - top * across;
+  const uint top = index / (BAND * across) * BAND, height = min(BAND, down - top),
+             within = index - top * across;
   return Work((top + within % height) * TILE_M, within / height * TILE_N, group % call.splits);
 }
 
@@ -46,8 +48,8 @@ void stage_floats(uint element, uint scaling, Fetched fetched, uint at) {
     } else {
       const vec4 low = decode(element, fetched.piece, 2 * i) * unit;
       const vec4 high = decode(element, fetched.piece, 2 * i + 1) * unit;
-      tile[at + i] = uvec4(pack_exact(STAGED, low.xy), pack_exact(STAGED, low.zw), pack_exact(STAGED, high.xy),
-                           pack_exact(STAGED, high.zw));
+      tile[at + i] = uvec4(pack_exact(STAGED, low.xy), pack_exact(STAGED, low.zw),
+                           pack_exact(STAGED, high.xy), pack_exact(STAGED, high.zw));
     }
   }
 }
@@ -81,31 +83,33 @@ void stage_tile() {
   const bool starts_step = fetch_piece() * PIECE % STEP == 0;
   [[unroll]] for (uint i = 0; i < WEIGHT_FETCHES; ++i) {
     if (!fetches(i, TILE_N)) continue;
+    const Fetched fetched = next_weight[i];
     const uint at = (FIRST_WEIGHT_ROW + fetch_row(i)) * PITCH + fetch_piece() * QUADS_PER_PIECE;
     if (STAGED == INT8) {
-      tile[at] = weight_integers(next_weight[i]);
+      tile[at] = weight_integers(fetched);
     } else {
-      stage_floats(WEIGHT, WEIGHT_SCALING, next_weight[i], at);
+      stage_floats(WEIGHT, WEIGHT_SCALING, fetched, at);
     }
     if (WEIGHT_GROUPED && starts_step) {
-      tile_scales[weight_scale_at(step, fetch_row(i))] = group_scale(WEIGHT_SCALING, next_weight[i]);
+      tile_scales[weight_scale_at(step, fetch_row(i))] = group_scale(WEIGHT_SCALING, fetched);
     }
   }
   [[unroll]] for (uint i = 0; i < INPUT_FETCHES; ++i) {
     if (!fetches(i, TILE_M)) continue;
+    const Fetched fetched = next_input[i];
     const uint at = fetch_row(i) * PITCH + fetch_piece() * QUADS_PER_PIECE;
     if (STAGED == INT8) {
-      tile[at] = input_integers(next_input[i]);
+      tile[at] = input_integers(fetched);
     } else {
-      stage_floats(INPUT, INPUT_SCALING, next_input[i], at);
+      stage_floats(INPUT, INPUT_SCALING, fetched, at);
     }
     if (TERMS == 2) {
-      const Piece piece = next_input[i].piece;
+      const Piece piece = fetched.piece;
       tile[at + TILE_M * PITCH] = uvec4(second_term(piece.quads[0]), second_term(piece.quads[1]));
       tile[at + TILE_M * PITCH + 1] = uvec4(second_term(piece.quads[2]), second_term(piece.quads[3]));
     }
     if (INPUT_GROUPED && starts_step) {
-      tile_scales[input_scale_at(step, fetch_row(i))] = group_scale(INPUT_SCALING, next_input[i]);
+      tile_scales[input_scale_at(step, fetch_row(i))] = group_scale(INPUT_SCALING, fetched);
     }
   }
 }
@@ -118,8 +122,8 @@ void multiply_split(Work work) {
   if (begin < end) fetch_tile(work, begin);
   [[dont_unroll]] for (uint first = begin; first < end; first += TILE_K) {
     stage_tile();
-    barrier();
     if (first + TILE_K < end) fetch_tile(work, first + TILE_K);
+    barrier();
     multiply_tile();
     barrier();
   }

@@ -44,7 +44,8 @@ void multiply_tile() {
 
     [[dont_unroll]] for (uint quad = step * QUADS_PER_STEP; quad < (step + 1) * QUADS_PER_STEP; ++quad) {
       uvec4 weights[COLUMNS];
-      [[unroll]] for (uint j = 0; j < COLUMNS; ++j) weights[j] = tile[(FIRST_WEIGHT_ROW + column_of(j)) * PITCH + quad];
+      [[unroll]] for (uint j = 0; j < COLUMNS; ++j)
+        weights[j] = tile[(FIRST_WEIGHT_ROW + column_of(j)) * PITCH + quad];
       [[unroll]] for (uint i = 0; i < ROWS; ++i) {
         const uvec4 inputs = tile[row_of(i) * PITCH + quad];
         [[unroll]] for (uint j = 0; j < COLUMNS; ++j) {
@@ -68,10 +69,10 @@ void main() {
   multiply_split(work);
 
   // One copy of the epilogue serves all sums, and a chain of selects keeps them in registers.
-  [[dont_unroll]] for (uint i = 0; i < ROWS * COLUMNS; ++i) {
-    float sum = 0;
-    [[unroll]] for (uint j = 0; j < ROWS * COLUMNS; ++j) sum = i == j ? sums[j] : sum;
-    deliver(work.split, work.row + row_of(i / COLUMNS), work.column + column_of(i % COLUMNS),
-            STAGED == INT8 ? sum * INTEGER_UNIT : sum);
+  [[dont_unroll]] for (uint i = 0; i < ROWS * COLUMNS; i += 4) {
+    vec4 four = vec4(0);
+    [[unroll]] for (uint j = 0; j < ROWS * COLUMNS; ++j) four[j % 4] = i / 4 == j / 4 ? sums[j] : four[j % 4];
+    deliver(work.split, work.row + row_of(i / COLUMNS), work.column + column_of(i % COLUMNS), ACROSS,
+            STAGED == INT8 ? four * INTEGER_UNIT : four);
   }
 }

@@ -10,9 +10,25 @@
 
 layout(constant_id = 8) const uint ROWS = 1;
 layout(constant_id = 9) const uint COLUMNS = 4;
-layout(constant_id = 10) const uint DEPTH = 1;  // pieces of each weight row that a thread has in flight
+const uint QUADS = ROWS * COLUMNS / 4;
 
-shared float subgroup_sums[THREADS * ROWS * COLUMNS];
+shared vec4 subgroup_sums[THREADS * QUADS];  // enough for subgroups of one
+
+// Masking alone makes two nibbles into subnormal f16 values, so their bias of 8 is taken off the sum.
+float int4_sum(Piece inputs, Piece weights) {
+  vec2 sums = vec2(0), input_sums = vec2(0);  // of the even and the odd elements
+  [[unroll]] for (uint i = 0; i < 4; ++i) {
+    const uint word = word_of(weights, i / 2), side = i % 2;
+    const vec4 left = decode(INPUT, inputs, i);
+    sums +=
+        left.xy * vec2(unpackHalf2x16(word & 0x000f000fu)[side], unpackHalf2x16(word & 0x00f000f0u)[side]);
+    sums += left.zw * vec2(unpackHalf2x16(word >> 8 & 0x000f000fu)[side],
+                           unpackHalf2x16(word >> 8 & 0x00f000f0u)[side]);
+    input_sums = input_sums + left.xy + left.zw;
+  }
+  const vec2 unbiased = sums * vec2(1 << 24, 1 << 20) - 8 * input_sums;
+  return unbiased.x + unbiased.y;
+}
 
 float product(Fetched inputs, Fetched weights) {
 #ifdef INTEGER_DOT
@@ -21,8 +37,8 @@ float product(Fetched inputs, Fetched weights) {
   [[unroll]] for (uint i = 0; i < 4; ++i) sum += dotPacked4x8EXT(left[i], right[i]);
   const float unit = INTEGER_UNIT;
 #else
-  float sum = 0;
-  [[unroll]] for (uint i = 0; i < 4; ++i) {
+  float sum = WEIGHT == INT4 ? int4_sum(inputs.piece, weights.piece) : 0;
+  [[unroll]] for (uint i = 0; i < (WEIGHT == INT4 ? 0 : 4); ++i) {
     const vec4 left = decode(INPUT, inputs.piece, i), right = decode(WEIGHT, weights.piece, i);
     [[unroll]] for (uint j = 0; j < 4; ++j) sum += left[j] * right[j];
   }
@@ -39,27 +55,24 @@ void main() {
 
   float sums[ROWS * COLUMNS];
   [[unroll]] for (uint i = 0; i < ROWS * COLUMNS; ++i) sums[i] = 0;
-  [[dont_unroll]] for (uint first = gl_LocalInvocationIndex * PIECE; first < call.k; first += DEPTH * THREADS * PIECE) {
-    Fetched weights[DEPTH * COLUMNS];
-    [[unroll]] for (uint j = 0; j < DEPTH * COLUMNS; ++j) {
-      weights[j] = fetch_weight(column + j % COLUMNS, first + j / COLUMNS * THREADS * PIECE);
-    }
-    [[unroll]] for (uint d = 0; d < DEPTH; ++d) {
-      [[unroll]] for (uint i = 0; i < ROWS; ++i) {
-        const Fetched inputs = fetch_input(row + i, first + d * THREADS * PIECE);
-        [[unroll]] for (uint j = 0; j < COLUMNS; ++j) sums[i * COLUMNS + j] += product(inputs, weights[d * COLUMNS + j]);
-      }
-    }
+  [[dont_unroll]] for (uint first = gl_LocalInvocationIndex * PIECE; first < call.k;
+                       first += THREADS * PIECE) {
+    Fetched inputs[ROWS], weights[COLUMNS];
+    [[unroll]] for (uint j = 0; j < COLUMNS; ++j) weights[j] = fetch_weight(column + j, first);
+    [[unroll]] for (uint i = 0; i < ROWS; ++i) inputs[i] = fetch_input(row + i, first);
+    [[unroll]] for (uint i = 0; i < ROWS * COLUMNS; ++i)
+      sums[i] += product(inputs[i / COLUMNS], weights[i % COLUMNS]);
   }
 
-  [[unroll]] for (uint i = 0; i < ROWS * COLUMNS; ++i) {
-    const float sum = subgroupAdd(sums[i]);
-    if (subgroupElect()) subgroup_sums[gl_SubgroupID * ROWS * COLUMNS + i] = sum;
+  [[unroll]] for (uint i = 0; i < QUADS; ++i) {
+    const vec4 four = subgroupAdd(vec4(sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]));
+    if (subgroupElect()) subgroup_sums[gl_SubgroupID * QUADS + i] = four;
   }
   barrier();
   const uint mine = gl_LocalInvocationIndex;
-  if (mine >= ROWS * COLUMNS) return;
-  float sum = 0;
-  for (uint subgroup = 0; subgroup < gl_NumSubgroups; ++subgroup) sum += subgroup_sums[subgroup * ROWS * COLUMNS + mine];
-  deliver(0, row + mine / COLUMNS, column + mine % COLUMNS, sum);
+  if (mine >= QUADS) return;
+  vec4 four = vec4(0);
+  for (uint subgroup = 0; subgroup < gl_NumSubgroups; ++subgroup)
+    four += subgroup_sums[subgroup * QUADS + mine];
+  deliver(0, row + 4 * mine / COLUMNS, column + 4 * mine % COLUMNS, 1, four);
 }

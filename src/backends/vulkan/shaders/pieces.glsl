@@ -39,7 +39,9 @@ Piece load_piece(uint element, uint access, Address row, uint first, uint column
 // of two, which is then subtracted: no conversion is needed.
 float field(uint word, uint shift, uint bits, float bias) {
   const uint power = (150 - shift) << 23;
-  precise float value = uintBitsToFloat((word & (((1u << bits) - 1) << shift)) | power) - (uintBitsToFloat(power) + bias);
+  // A zero that compilers cannot see keeps the power in a register, so masking takes one instruction.
+  const uint placed = (word & (((1u << bits) - 1) << shift)) | (power + gl_WorkGroupID.y);
+  precise float value = uintBitsToFloat(placed) - (uintBitsToFloat(power) + bias);
   return value;
 }
 

@@ -57,7 +57,9 @@ uint measured_scale(uint amax) {
   const uint limited = min(amax, call.amax_limit), largest = floatBitsToUint(LARGEST);
   if (call.rule == F32_SCALE) return max(divide(limited, largest), 0x800000u);
   const uint half_step = CODE == E2M1 ? 1u << 21 : 1u << 19;
-  const uint carry = call.rule == EVEN ? half_step : call.rule == CEIL ? 0x7fffffu - (largest & 0x7fffffu) : 0;
+  const uint carry = call.rule == EVEN   ? half_step
+                     : call.rule == CEIL ? 0x7fffffu - (largest & 0x7fffffu)
+                                         : 0;
   return uint(max(int((limited + carry) >> 23) - int(largest >> 23) + 127, 0));
 }
 
@@ -94,7 +96,8 @@ void encode_piece(uint row, uint column, uint scale) {
   }
   const Address start = advance(advance(call.codes, row, call.codes_pitch), column / PIECE, 2 * bits);
   if (ACCESS == UNALIGNED || (ACCESS == ALIGNED && count < PIECE)) {
-    for (uint i = 0; i < CEIL_DIV(min(count, PIECE) * bits, 8); ++i) store_bits(8, start, i, words[i / 4] >> (i % 4 * 8) & 0xffu);
+    for (uint i = 0; i < CEIL_DIV(min(count, PIECE) * bits, 8); ++i)
+      store_bits(8, start, i, words[i / 4] >> (i % 4 * 8) & 0xffu);
   } else if (bits == 8) {
     Quads(start).at[0] = words;
   } else {
@@ -114,16 +117,19 @@ uint team_maximum(uint mine) {
 }
 
 void main() {
-  const uint block = (call.first_group + gl_WorkGroupID.x) * (THREADS / call.team) + gl_LocalInvocationIndex / call.team;
+  const uint block =
+      (call.first_group + gl_WorkGroupID.x) * (THREADS / call.team) + gl_LocalInvocationIndex / call.team;
   const uint member = gl_LocalInvocationIndex % call.team;
   const bool exists = block < call.blocks_down * call.blocks_across;
-  const uint top = block / call.blocks_across * call.block_rows, left = block % call.blocks_across * call.block_columns;
+  const uint top = block / call.blocks_across * call.block_rows,
+             left = block % call.blocks_across * call.block_columns;
   const uint across = CEIL_DIV(min(call.block_columns, call.columns - left), PIECE);
   const uint pieces = exists ? min(call.block_rows, call.rows - top) * across : 0;
 
   uint amax = 0;
   if (call.pass == ENCODE_BANDS) {
-    for (uint band = member; band < call.blocks_down; band += call.team) amax = max(amax, Words(call.band_maxima).at[band]);
+    for (uint band = member; band < call.blocks_down; band += call.team)
+      amax = max(amax, Words(call.band_maxima).at[band]);
   } else {
     for (uint at = member; at < pieces; at += call.team) {
       const Piece piece = load_input(top + at / across, left + at % across * PIECE);
@@ -136,15 +142,18 @@ void main() {
   const uint scale_bits = f32_scale ? 32 : 8, scale_index = call.pass == BLOCKS ? block : 0;
   uint stored = f32_scale ? NAN_BITS : 255;
   if (exists && amax < INFINITY_BITS) {
-    stored = is_null(call.given_scales) ? measured_scale(amax)
-                                        : load_bits(scale_bits, advance(call.given_scales, scale_index, scale_bits / 8), 0);
+    stored = is_null(call.given_scales)
+                 ? measured_scale(amax)
+                 : load_bits(scale_bits, advance(call.given_scales, scale_index, scale_bits / 8), 0);
   }
   if (!exists) return;
   if (call.pass == MEASURE_BANDS) {
     if (member == 0) Words(call.band_maxima).at[block] = amax;
     return;
   }
-  if (member == 0 && block == scale_index) store_bits(scale_bits, advance(call.scales, block, scale_bits / 8), 0, stored);
+  if (member == 0 && block == scale_index)
+    store_bits(scale_bits, advance(call.scales, block, scale_bits / 8), 0, stored);
   const uint scale = f32_scale ? stored : stored == 255 ? NAN_BITS : max(stored << 23, 1u << 22);
-  for (uint at = member; at < pieces; at += call.team) encode_piece(top + at / across, left + at % across * PIECE, scale);
+  for (uint at = member; at < pieces; at += call.team)
+    encode_piece(top + at / across, left + at % across * PIECE, scale);
 }
