@@ -139,11 +139,12 @@ def captured(step: Step) -> Step:
     with torch.cuda.graph(graph):
         output = step()
 
-    def replay() -> Tensor:
+    def replay(_owner_of_inputs: Step) -> Tensor:
         graph.replay()
         return output
 
-    return replay
+    # A graph holds only addresses: the tensors that it reads must outlive it.
+    return functools.partial(replay, step)
 
 
 WORKLOADS = {make.__name__: make for make in (flux, sd3, wan, vit, llama, generate)}
