@@ -23,7 +23,7 @@ int copies_for(int64_t bytes) {
 
 Work copy_work(const Site& site, int64_t bytes) {
   const int copies = copies_for(bytes);
-  const int64_t half = round_up(bytes / 2 + 1, 4);
+  const int64_t half = round_up(ceil_div(bytes, 2), 16);
   const auto array = std::make_shared<Array>(
       site, "copy", TensorView::dense({}, DType::u8, {2, round_up(half, 256)}), Backing::tiled);
   array->fill(float_pool(DType::f32, Distribution::normal, 1, 0));

@@ -18,6 +18,7 @@ set(any_card -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=s
   -gencode=arch=compute_90,code=compute_90)
 
 narrowbit_kernels("${any_card}"
+  runtime/copy.cu
   sm80/attention_int8.cu
   sm80/attention_loop.cu
   sm80/attention_mask.cu

@@ -3,6 +3,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "backends/cuda/runtime/copy.hpp"
 #include "backends/cuda/runtime/status.hpp"
 #include "core/text.hpp"
 
@@ -107,9 +108,7 @@ class CudaRuntime final : public Runtime {
 
   void copy(const Device& device, void* stream, Memory to, Memory from, int64_t bytes) override {
     const DeviceScope scope(device.index);
-    check(cudaMemcpyAsync(to.as(), from.as(), bytes, cudaMemcpyDeviceToDevice,
-                          static_cast<cudaStream_t>(stream)),
-          "copying");
+    copy_bytes(Queue(device, stream), to.as(), from.as(), bytes);
   }
 
   void wait(const Device& device, void* stream) override {
