@@ -97,7 +97,7 @@ class Folded final : public DevicePlan<Linear> {
     const double passes = 2 * kLaunchSeconds +
                           (is_mx(problem.input) ? pass_seconds(problem.input, problem.m, problem.k, 1) : 0);
     if constexpr (Swaps)
-      return swapped_configs(core(problem), problem, device, passes + problem.n * 1e-10);
+      return swapped_configs(core(problem), problem, device, passes + 4e-6 + problem.n * 5e-10);
     else
       return product_configs(core(problem), problem, device,
                              passes + pass_seconds(problem.weight, problem.n, problem.k, 1));

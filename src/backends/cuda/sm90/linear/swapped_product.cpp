@@ -47,7 +47,7 @@ double estimate_seconds(const SwappedTiling& tiling, DType type, const LinearPro
   const double load =
       blocks <= device.processors ? 1 : round_up(ceil_div(blocks, device.processors), ring.resident);
   const double steps = ceil_div(ceil_div(problem.k, kSwappedStep), tiling.splits);
-  const double slice_cycles = (200 + 1.55 * tiling.tokens) * size_of(type);
+  const double slice_cycles = type == DType::e4m3 ? 300 + 2.1 * tiling.tokens : 400 + 3.1 * tiling.tokens;
   const double step_cycles = std::max(load * tiling.rows / 64, 1.2) * slice_cycles;
   const double main =
       std::max({steps * step_cycles / kCyclesPerSecond, blocks * steps * ring.stage_bytes / 7e12,

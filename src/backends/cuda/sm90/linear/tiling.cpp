@@ -27,7 +27,12 @@ constexpr std::array<Tiling, 13> kTilings{{
     {64, 128, 2, 1, 1, 2},
 }};
 constexpr int kMostSplits = 32;
+constexpr int64_t kCachedWeightBytes = 48 << 20;
 constexpr int64_t kBandBytes = 12 << 20;  // of input, kept in L2 while the weights pass by
+
+// Two teams on tall tiles would be limited by L2. So they go along the rows: blocks that run at once then
+// ask for the same input, which is markedly faster.
+bool goes_along_rows(const Tiling& tiling) { return tiling.teams == 2 && tiling.rows == kMaxRows; }
 
 // A step waits for the tensor cores, or for 64 bytes a cycle to enter the SM.
 double tile_cycles(const Tiling& tiling, int width, int steps) {
@@ -64,8 +69,9 @@ Partition partition(const Tiling& tiling, const Extent& extent, int clusters) {
     if (wide <= 0) continue;
     for (int width = tiling.width - kChunk; width > 0; width -= kChunk) {
       const int narrow = ceil_div(extent.columns - wide * span, width * tiling.cluster_columns);
-      const double cycles =
-          makespan(wide * height, wide_cost, narrow * height, tile_cycles(tiling, width, steps), clusters);
+      // Narrow tiles read the input from memory once more, in less time.
+      const double narrow_cost = tile_cycles(tiling, width, steps) * (1 + 32.0 / width);
+      const double cycles = makespan(wide * height, wide_cost, narrow * height, narrow_cost, clusters);
       if (cycles < best.cycles) best = {wide, narrow, width, cycles};
     }
   }
@@ -82,7 +88,8 @@ double estimate_seconds(const Tiling& tiling, const Workload& work, const Device
   const double elements = 1.0 * extent.rows * extent.columns;
   const bool staged = tiling.splits > 1 || work.staged;
 
-  const double cache_bytes = (extent.rows * across + extent.columns * down) * depth;
+  const double cache_bytes =
+      (extent.rows * across * (goes_along_rows(tiling) ? 0.6 : 1) + extent.columns * down) * depth;
   const double memory_bytes = (extent.rows + extent.columns) * depth + elements * work.output_bytes;
   // Long products run at the power limit, where work costs its energy.
   const double power = std::max(0.0, 2 * elements * depth / 1.55e15 + cache_bytes / 30e12 - 3e-6);
@@ -116,7 +123,8 @@ Schedule make_schedule(const Tiling& tiling, const Extent& extent, int clusters)
   const int split_steps = ceil_div(extent.steps, tiling.splits);
   // No lower than makes one wave about square.
   const int tallest = std::max<int64_t>(kBandBytes / kStepBytes / split_steps, 2304) / cluster_height;
-  const int band = ceil_div(height, ceil_div(height, tallest));
+  const int thin = int64_t{extent.columns} * extent.steps * kStepBytes <= kCachedWeightBytes ? 1 : 2;
+  const int band = ceil_div(height, ceil_div(height, goes_along_rows(tiling) ? thin : tallest));
   const int split_items = height * (columns.wide + columns.narrow);
   return {.rows = tiling.rows,
           .cluster_rows = tiling.cluster_rows,
