@@ -54,19 +54,13 @@ def time_linear(options: argparse.Namespace) -> None:
     packed = {}
     for name in options.formats:
         quantized = nb.quantize(weight, name)
-        packed[name] = [
-            nb.pack(quantized, backend="cpu") for _ in copies(quantized.data.nbytes)
-        ]
+        packed[name] = [nb.pack(quantized, backend="cpu") for _ in copies(quantized.data.nbytes)]
     input_format = None if options.weight_only else "int8_group"
     for m in options.rows:
         x = torch.randn(m, k)
-        contenders: dict[str, Calls] = {
-            "torch": [partial(functional.linear, x, w) for w in floats]
-        }
+        contenders: dict[str, Calls] = {"torch": [partial(functional.linear, x, w) for w in floats]}
         for name, weights in packed.items():
-            contenders[name] = [
-                partial(nb.linear, x, w, input_format=input_format) for w in weights
-            ]
+            contenders[name] = [partial(nb.linear, x, w, input_format=input_format) for w in weights]
         report(f"linear {m}, {n}, {k}", contenders, options.rounds)
 
 
@@ -76,11 +70,7 @@ def time_attention(rounds: int) -> None:
     for queries, causal in [(keys, False), (keys, True), (1, False)]:
         operands = torch.randn(1, heads, queries, dim), key, value
         contenders: dict[str, Calls] = {
-            "torch": [
-                partial(
-                    functional.scaled_dot_product_attention, *operands, is_causal=causal
-                )
-            ],
+            "torch": [partial(functional.scaled_dot_product_attention, *operands, is_causal=causal)],
             "exact": [partial(nb.attention, *operands, is_causal=causal)],
         }
         report(
@@ -93,26 +83,16 @@ def time_attention(rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["linear", "attention"])
-    parser.add_argument(
-        "--weight", type=int, nargs=2, default=[4096, 14336], metavar=("N", "K")
-    )
-    parser.add_argument(
-        "--rows", type=int, nargs="+", default=[1, 16, 256], metavar="M"
-    )
-    parser.add_argument(
-        "--formats", nargs="+", default=["int8_row", "int4_group", "mxfp4"]
-    )
-    parser.add_argument(
-        "--weight-only", action="store_true", help="leave inputs in f32"
-    )
+    parser.add_argument("--weight", type=int, nargs=2, default=[4096, 14336], metavar=("N", "K"))
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 16, 256], metavar="M")
+    parser.add_argument("--formats", nargs="+", default=["int8_row", "int4_group", "mxfp4"])
+    parser.add_argument("--weight-only", action="store_true", help="leave inputs in f32")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
 
     torch.set_num_threads(options.threads)
-    print(
-        f"torch {torch.__version__}, {options.threads} threads, {torch.backends.cpu.get_cpu_capability()}"
-    )
+    print(f"torch {torch.__version__}, {options.threads} threads, {torch.backends.cpu.get_cpu_capability()}")
     with torch.inference_mode():
         if options.only != "attention":
             time_linear(options)

@@ -25,7 +25,7 @@ ALLOWED = {
     "src/backends/cudnn": VENDOR_PARTS,
     "src/backends/cublaslt": VENDOR_PARTS,
     CUDA: [*KERNEL_PARTS, f"{CUDA}/sm80", f"{CUDA}/sm90"],
-    f"{CUDA}/runtime": ["src/core"],
+    f"{CUDA}/runtime": ["src/core", f"{CUDA}/ptx"],
     f"{CUDA}/ptx": [],
     f"{CUDA}/tile": ["src/core", f"{CUDA}/ptx"],
     f"{CUDA}/sm80": KERNEL_PARTS,
