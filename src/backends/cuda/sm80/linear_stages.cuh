@@ -54,7 +54,12 @@ struct ScaleRows {
         static_cast<int>(scales.pitch) + skipped(own_row()) - step * scales.step_bytes - own_byte();
 #pragma unroll 1
     for (int at = 0; at < bytes(); at += 4 * DepthWarps) {
-      ptx::copy_4_async(stage + to() + at, from(step) + at, min(max(left - at, 0), 4));
+      if (left - at >= 4) {
+        ptx::copy_4_async(stage + to() + at, from(step) + at, 4);
+      } else {
+        *static_cast<uint32_t*>(__cvta_shared_to_generic(stage + to() + at)) =
+            tile::load_word_bytewise(from(step) + at, left - at);
+      }
     }
   }
 };

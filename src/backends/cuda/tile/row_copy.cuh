@@ -32,9 +32,10 @@ __device__ inline void copy_16_bytewise(uint32_t to, const std::byte* from, int 
   }
 }
 
-// Reads `bytes` (0 to 16) and fills the rest with zeros. Asynchronous if `aligned`.
+// Reads `bytes` (0 to 16) and fills the rest with zeros. Asynchronous if `aligned`, unless it is
+// a row's partial end: memcheck counts a shortened cp.async as reading all 16 bytes.
 __device__ inline void copy_16(uint32_t to, const std::byte* from, int bytes, bool aligned) {
-  if (aligned) {
+  if (aligned && bytes % 16 == 0) {
     ptx::copy_16_async(to, from, bytes);
   } else {
     copy_16_bytewise(to, from, bytes);
