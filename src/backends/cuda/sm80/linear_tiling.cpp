@@ -77,7 +77,9 @@ double estimate(const LinearTiling& tiling, const LinearProblem& problem, const 
   const double step =
       std::max({tiling.warps * demand.issue_slots / (rates.instructions * busy), demand.bytes / rates.cache,
                 kMemoryLatency / (demand.steps_ahead * resident)});
-  const double main = as_double(load * demand.steps) * step;
+  // A streaming block's last wave, with too few warps to hide their waits, takes as long as a full one.
+  const int64_t turns = tiling.streams() && load > room ? round_up(load, room) : load;
+  const double main = as_double(turns * demand.steps) * step;
   const double read = as_double(problem.n * problem.weight.format->row_bytes(problem.k)) / rates.memory;
   double seconds = rates.launch + as_double(1 + ceil_div(load, room)) * kMemoryLatency +
                    std::max(main, read) + 0.1 * std::min(main, read);
