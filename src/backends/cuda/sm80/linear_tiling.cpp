@@ -145,8 +145,9 @@ std::vector<Candidate> candidates(const LinearProblem& problem, const Device& de
     found.resize(std::min(found.size(), limit));
   };
   if (can_stream(problem)) add_best(streaming_tilings(problem, device), 6);
-  if (problem.m <= 512) add_best(staged_tilings(32, problem), 3);
   if (problem.m > 32) add_best(staged_tilings(128, problem), 3);
+  // Two stages of 128 tokens in 16 bits do not fit a graphics card's shared memory.
+  if (problem.m <= 512 || found.empty()) add_best(staged_tilings(32, problem), 3);
   std::ranges::stable_sort(found, {}, &Candidate::seconds);
   return found;
 }
