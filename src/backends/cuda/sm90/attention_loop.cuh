@@ -264,7 +264,7 @@ class AttentionLoop {
       math.issue_values(behind.stage);
       ptx::wgmma_commit();
       pass_turn(consumer);
-      math.read_scales(at.stage);
+      if (scores) math.read_scales(at.stage);
       if constexpr (kLookAhead) {
         Cursor next = at;
         next.advance();
@@ -273,6 +273,7 @@ class AttentionLoop {
       }
       ptx::wgmma_wait<1>();
       math.hold_scores();
+      __syncwarp();  // one lane frees the stage, and all have read from it
       if (scores) release(shared_.keys, at);
     };
     const auto settle = [&](bool scores, bool values) {
