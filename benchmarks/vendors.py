@@ -61,12 +61,12 @@ def bf16_pair(m: int, n: int, k: int) -> Contest:
 
 
 def linear_pair(m: int, n: int, k: int, input_format: str, weight_format: str, accumulate: str) -> Contest:
-    """Both ways to one FP8 product. PyTorch is given its scales already in cuBLASLt's order."""
+    """Both ways to one FP8 product, from the same tensors. cuBLASLt wants group scales transposed."""
     x, w = nb.quantize(normal(m, k), input_format), nb.quantize(normal(n, k), weight_format)
-    x_scales = x.scales.T.contiguous().T if input_format == "fp8_group" else x.scales
 
     def theirs() -> Tensor:
         fast = accumulate == "fast"
+        x_scales = x.scales.T.contiguous().T if input_format == "fp8_group" else x.scales
         return torch._scaled_mm(
             x.data, w.data.T, x_scales, w.scales.T, out_dtype=torch.bfloat16, use_fast_accum=fast
         )
