@@ -36,8 +36,10 @@ __global__ void __launch_bounds__(1024)
     }
   }
   const auto over_warp = [](MaskSpan own) {
-    return MaskSpan{__reduce_min_sync(kAllLanes, own.begin), __reduce_max_sync(kAllLanes, own.end),
-                    __reduce_add_sync(kAllLanes, own.plain)};
+    own.begin = __reduce_min_sync(kAllLanes, own.begin);
+    own.end = __reduce_max_sync(kAllLanes, own.end);
+    own.plain = __reduce_add_sync(kAllLanes, own.plain);
+    return own;
   };
   span = over_warp(span);
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = span;
