@@ -28,7 +28,7 @@ std::vector<LinearVariant> variants(const LinearProblem& problem, const Device& 
     const int64_t shared_bytes = staging.shared_bytes(problem, step);
     if (shared_bytes > device.shared_memory) continue;
     // Per quad of K, a thread has four multiplications for each output and a load for each operand.
-    const double quads = staging.k * staging.element_bytes / kQuadBytes;
+    const int quads = staging.k * staging.element_bytes / kQuadBytes;
     const double clocks = down * kAcross * quads * (4.0 * rows * columns + 8.0 * (rows + columns)) / 100;
     add_splits(list,
                {.config = {.name = text("{}x{}", columns, rows), .tile = {staging.m, staging.n, staging.k}},
