@@ -69,7 +69,7 @@ class HostRuntime : public Runtime {
   Device device_{
       .name = "Simulated", .processors = 2, .memory_bytes = int64_t{1} << 30, .features = {"software"}};
 };
-inline HostRuntime runtime;
+inline HostRuntime runtime;  // NOLINT(bugprone-throwing-static-initialization)
 
 class ReferencePlan : public Plan<Linear> {
  public:
@@ -120,6 +120,7 @@ inline constexpr Kernel<Linear> kVendors{
     }};
 
 inline Availability usable() { return {true, "simulated"}; }
+// NOLINTBEGIN(bugprone-throwing-static-initialization): a failure ends the test program
 inline const Backend own{
     .name = "own", .availability = usable, .runtime = &runtime, .lists = {{}, {&kOurs}, {}, {}}};
 inline const Backend vendor{.name = "vendor",
@@ -127,6 +128,7 @@ inline const Backend vendor{.name = "vendor",
                             .availability = usable,
                             .runtime = &runtime,
                             .lists = {{}, {&kVendors}, {}, {}}};
+// NOLINTEND(bugprone-throwing-static-initialization)
 inline const std::array<const Backend*, 2> backends{&own, &vendor};
 
 // Changes one element of a call's output.

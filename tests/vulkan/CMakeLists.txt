@@ -22,13 +22,12 @@ function(vulkan_device_test name subgroup_size)
 endfunction()
 
 vulkan_device_test(All 8 vulkan_test --gtest_filter=-Deviceless*)
-foreach(size 4 16)
-  vulkan_device_test(Sums ${size} vulkan_test --gtest_filter=*EachColumn*:*OffsetKeys*:*TheEnvironment*)
-endforeach()
+# Not at size 16, where lavapipe 26.2's own compiler crashes on these shaders (in lp_build_pack).
+vulkan_device_test(Sums 4 vulkan_test --gtest_filter=*EachColumn*:*OffsetKeys*:*TheEnvironment*)
 
-# Every kernel, in one configuration. `narrowbit check --backend vulkan` takes them all.
-foreach(size 4 8 16)
+# One configuration per kernel, bar attention_matrix, whose wide heads take lavapipe minutes to compile.
+# `narrowbit check --backend vulkan` takes them all.
+foreach(size 4 8)
   vulkan_device_test(Check ${size} narrowbit_cli check --backend vulkan --quick
-    --config teams --config 1x4-t128 --config 4x3-split-texture --config 8x32x32-g1x4
-    --config 16x32 --config 32x32-g4-split)
+    --config teams --config 1x4-t128 --config 4x3-texture --config 8x32x32-g1x4 --config 16x32)
 endforeach()
