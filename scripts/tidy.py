@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import os
 import shlex
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -44,6 +46,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
     build = options.build.resolve()
+    program = os.path.abspath(shutil.which(options.program) or parser.error(f"no {options.program} found"))
 
     def wanted(file: Path) -> bool:
         generated = file.is_relative_to(build)
@@ -54,7 +57,7 @@ def main() -> int:
     chosen = [entry for file, entry in entries.items() if wanted(Path(file).resolve())]
 
     def passes(entry: dict[str, str]) -> bool:
-        command = [options.program, "--quiet", entry["file"], "--", *clang_flags(entry)]
+        command = [program, "--quiet", entry["file"], "--", *clang_flags(entry)]
         result = subprocess.run(command, cwd=entry["directory"], capture_output=True, text=True)
         if result.returncode != 0:
             print(result.stdout or result.stderr, flush=True)
