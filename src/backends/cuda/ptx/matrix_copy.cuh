@@ -31,10 +31,4 @@ __device__ inline void store_matrices(uint32_t address, uint4 r) {
                : "memory");
 }
 
-__device__ inline void store_matrices_transposed(uint32_t address, uint4 r) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(r.x),
-               "r"(r.y), "r"(r.z), "r"(r.w)
-               : "memory");
-}
-
 }  // namespace nb::gpu::ptx
