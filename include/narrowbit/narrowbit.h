@@ -94,6 +94,18 @@ NB_API nb_status nb_repack(const nb_matrix* from, const nb_matrix* to, const nb_
 /* Writes code * scale as floats. Both are in host memory, and `from` is plain. */
 NB_API nb_status nb_dequantize(const nb_matrix* from, const DLTensor* out, const nb_context* context);
 
+/* How a model's linear layer runs unless its user chooses. The strings are static. */
+typedef struct nb_layer_defaults {
+  const char* weight_format;
+  const char* input_format; /* NULL leaves the input as floats */
+  const char* accumulate;
+  int64_t weight_only_rows; /* an input of at most this many rows is better left as floats */
+} nb_layer_defaults;
+
+/* For inputs of `input`'s type and device, whose data is not read. A NULL `weight_format` is chosen too. */
+NB_API nb_status nb_default_layer(const DLTensor* input, const char* weight_format, const nb_context* context,
+                                  nb_layer_defaults* defaults);
+
 typedef struct nb_quantize_args {
   size_t size;
   const DLTensor* input;
@@ -103,7 +115,25 @@ typedef struct nb_quantize_args {
   const DLTensor* scales;  /* given scales, in place of measured ones */
 } nb_quantize_args;
 
-/* out = epilogue(input @ weight^T + bias) + residual */
+/* What a model does to each row x of `input` before a linear layer: either activation(x) * multiplier, or
+ * (norm(x) * weight + bias) * (1 + scale) + shift, with every part optional. It is computed in f32 and
+ * rounded to x's type, then quantized if `out` has a format. */
+typedef struct nb_transform_args {
+  size_t size;
+  const DLTensor* input;
+  const nb_matrix* out;       /* floats have input's type */
+  const char* activation;     /* gelu, gelu_tanh, silu or relu */
+  const DLTensor* multiplier; /* of input's type and shape */
+  const char* norm;           /* layer or rms */
+  const float* epsilon;       /* 1e-6 by default */
+  const DLTensor* weight;     /* [columns] */
+  const DLTensor* bias;
+  const DLTensor* scale; /* [entries, columns]: each row serves an equal run of input's rows */
+  const DLTensor* shift;
+} nb_transform_args;
+
+/* out = epilogue(input @ weight^T + bias) + residual. With `up` it is gated, and has no residual:
+ * out = epilogue(input @ weight^T + bias) * (input @ up^T + up_bias). */
 typedef struct nb_linear_args {
   size_t size;
   const nb_matrix* input;
@@ -114,7 +144,27 @@ typedef struct nb_linear_args {
   const char* input_format; /* quantizes a float input first; "int8_group:32" names a group size */
   const char* epilogue;     /* gelu, gelu_tanh, silu or relu */
   const char* accumulate;   /* precise (the default) or fast */
+  const nb_matrix* up;      /* of weight's shape, format and layout */
+  const DLTensor* up_bias;  /* of bias's type; both or neither */
 } nb_linear_args;
+
+/* What is done to queries or keys before attention: RMSNorm, then RoPE. Either is optional. */
+typedef struct nb_rotation {
+  size_t size;
+  const DLTensor* norm_weight; /* [dim] normalizes each head, [heads * dim] each token */
+  const float* epsilon;        /* 1e-6 by default */
+  const DLTensor* cos;         /* broadcasts to [batch, tokens, dim], as does sin */
+  const DLTensor* sin;
+  const char* pairing; /* interleaved (the default) turns channel 2i with 2i + 1, halves i with i + dim / 2 */
+} nb_rotation;
+
+/* Both tensors are [batch, heads, tokens, dim], of one type. */
+typedef struct nb_rotate_args {
+  size_t size;
+  const DLTensor* input;
+  const DLTensor* out;
+  const nb_rotation* rotation;
+} nb_rotate_args;
 
 /* Tensors are [batch, heads, tokens, dim]. The `auto` recipe is int8 for CUDA calls of at least 8192
  * queries and keys and a dim over 64, unmasked in every way, that a kernel takes; else exact. */
@@ -135,6 +185,8 @@ typedef struct nb_attention_args {
   const char* causal_align; /* top_left (the default) or bottom_right */
   int32_t is_causal;
   int32_t enable_gqa;
+  const nb_rotation* query_rotation;
+  const nb_rotation* key_rotation;
 } nb_attention_args;
 
 /* Joins attention over disjoint sets of keys. */
@@ -161,6 +213,11 @@ NB_API nb_status nb_attention_workspace(const nb_attention_args* args, const nb_
 NB_API nb_status nb_attention(const nb_attention_args* args, const nb_context* context);
 NB_API nb_status nb_merge_workspace(const nb_merge_args* args, const nb_context* context, size_t* bytes);
 NB_API nb_status nb_merge(const nb_merge_args* args, const nb_context* context);
+NB_API nb_status nb_transform_workspace(const nb_transform_args* args, const nb_context* context,
+                                        size_t* bytes);
+NB_API nb_status nb_transform(const nb_transform_args* args, const nb_context* context);
+NB_API nb_status nb_rotate_workspace(const nb_rotate_args* args, const nb_context* context, size_t* bytes);
+NB_API nb_status nb_rotate(const nb_rotate_args* args, const nb_context* context);
 
 #ifdef __cplusplus
 }

@@ -146,7 +146,7 @@ inline std::shared_ptr<void> host_memory(size_t bytes) {
 }
 
 // Runs calls on one stream, from one thread at a time, with a workspace that grows as they need. The
-// `size` fields of `options` and of each call's arguments are filled in.
+// `size` fields of `options` and of each call's arguments are filled in, but not a rotation's.
 class Context {
  public:
   explicit Context(Allocator allocate, const nb_context& options = {})
@@ -160,6 +160,8 @@ class Context {
   void linear(const nb_linear_args& args) { run(args, nb_linear_workspace, nb_linear); }
   void attention(const nb_attention_args& args) { run(args, nb_attention_workspace, nb_attention); }
   void merge(const nb_merge_args& args) { run(args, nb_merge_workspace, nb_merge); }
+  void transform(const nb_transform_args& args) { run(args, nb_transform_workspace, nb_transform); }
+  void rotate(const nb_rotate_args& args) { run(args, nb_rotate_workspace, nb_rotate); }
   void repack(const nb_matrix* from, const nb_matrix* to) const { check(nb_repack(from, to, &raw_)); }
   void dequantize(const nb_matrix* from, const DLTensor* out) const {
     check(nb_dequantize(from, out, &raw_));

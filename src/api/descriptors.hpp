@@ -24,6 +24,8 @@ class Descriptors {
  public:
   explicit Descriptors(std::string_view op) : op_(op) {}
 
+  std::string_view op() const { return op_; }
+
   // Strides that cannot matter, as of an axis of length 1, become ones that every kernel accepts.
   TensorView tensor(std::string_view argument, const DLTensor* tensor);
   std::optional<TensorView> optional_tensor(std::string_view argument, const DLTensor* tensor);

@@ -1,6 +1,8 @@
 // The entry points that concern the whole library.
+#include "api/call.hpp"
 #include "api/guard.hpp"
 #include "core/error.hpp"
+#include "dispatch/defaults.hpp"
 #include "dispatch/dispatcher.hpp"
 
 const char* nb_version() { return NARROWBIT_VERSION; }
@@ -13,5 +15,24 @@ nb_status nb_load_tuning_table(const char* json, size_t bytes, const char* name)
   return nb::api::guard([&] {
     nb::api::required({"load_tuning_table", "json"}, json);
     nb::dispatcher().tuning().load({json, bytes}, name ? name : "table in memory");
+  });
+}
+
+nb_status nb_default_layer(const DLTensor* input, const char* weight_format, const nb_context* context,
+                           nb_layer_defaults* defaults) {
+  using namespace nb;
+  constexpr std::string_view kOp = "default_layer";
+  return api::guard([&] {
+    api::Descriptors descriptors(kOp);
+    const DType dtype = descriptors.rows("input", input).dtype;
+    expect_float({kOp, "input"}, dtype);
+    std::optional<Format> named;
+    if (weight_format) named = parse_format_label("default_layer: weight_format", weight_format);
+    const api::Target target = api::find_target(kOp, descriptors, api::read_context(kOp, context));
+    const auto [weight, codes, accumulate, rows] = layer_defaults(*target.device, dtype, named);
+    // NOLINTBEGIN(bugprone-suspicious-stringview-data-usage): names are string literals
+    api::required({kOp, "defaults"}, defaults) = {name(weight).data(), codes ? name(*codes).data() : nullptr,
+                                                  name(accumulate).data(), rows};
+    // NOLINTEND(bugprone-suspicious-stringview-data-usage)
   });
 }

@@ -1,4 +1,4 @@
-// The entry points of the four operations: each reads its C struct into Args.
+// The entry points of the operations: each reads its C struct into Args.
 #include <algorithm>
 #include <cmath>
 
@@ -38,13 +38,31 @@ QuantizeArgs read_args(const nb_quantize_args& given, Descriptors& descriptors,
   return args;
 }
 
+TransformArgs read_args(const nb_transform_args& given, Descriptors& descriptors,
+                        const nb_context& /*context*/) {
+  TransformArgs args{descriptors.rows("input", given.input),
+                     descriptors.matrix("out", given.out),
+                     {.activation = choice_or("transform: activation", given.activation, Epilogue::none),
+                      .norm = choice_or("transform: norm", given.norm, Norm::none),
+                      .weight = descriptors.optional_tensor("weight", given.weight),
+                      .bias = descriptors.optional_tensor("bias", given.bias)}};
+  Prologue& prologue = args.prologue;
+  if (given.epsilon) prologue.epsilon = *given.epsilon;
+  if (given.multiplier) prologue.multiplier = descriptors.rows("multiplier", given.multiplier);
+  if (given.scale) prologue.scale = descriptors.rows("scale", given.scale);
+  if (given.shift) prologue.shift = descriptors.rows("shift", given.shift);
+  return args;
+}
+
 LinearArgs read_args(const nb_linear_args& given, Descriptors& descriptors, const nb_context& /*context*/) {
   LinearArgs args{.input = descriptors.matrix("input", given.input),
                   .weight = descriptors.matrix("weight", given.weight, true),
                   .out = descriptors.rows("out", given.out),
                   .bias = descriptors.optional_tensor("bias", given.bias),
                   .epilogue = choice_or("linear: epilogue", given.epilogue, Epilogue::none),
-                  .accumulate = choice_or("linear: accumulate", given.accumulate, Accumulate::precise)};
+                  .accumulate = choice_or("linear: accumulate", given.accumulate, Accumulate::precise),
+                  .up_bias = descriptors.optional_tensor("up_bias", given.up_bias)};
+  if (given.up) args.up = descriptors.matrix("up", given.up, true);
   if (given.residual) args.residual = descriptors.rows("residual", given.residual);
   if (given.input_format) {
     const Format format = parse_format_label("linear: input_format", given.input_format);
@@ -53,17 +71,36 @@ LinearArgs read_args(const nb_linear_args& given, Descriptors& descriptors, cons
   return args;
 }
 
-// A mask of the wrong shape is returned as it is, for validation to report.
-TensorView broadcast_mask(const TensorView& mask, const AttentionArgs& args) {
-  TensorView full{mask.memory, mask.dtype, 4, args.query.sizes};
-  full.sizes[3] = args.key.sizes[2];
-  for (int axis = 0; axis < mask.rank; ++axis) {
-    const int target = axis + full.rank - mask.rank;
-    if (mask.sizes[axis] == 1) continue;
-    if (mask.sizes[axis] != full.sizes[target]) return mask;
-    full.strides[target] = mask.strides[axis];
+// A tensor of the wrong shape is returned as it is, for validation to report.
+TensorView broadcast(const TensorView& tensor, std::initializer_list<int64_t> sizes) {
+  TensorView full{tensor.memory, tensor.dtype, static_cast<int>(sizes.size())};
+  std::ranges::copy(sizes, full.sizes.begin());
+  if (tensor.rank > full.rank) return tensor;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    const int target = axis + full.rank - tensor.rank;
+    if (tensor.sizes[axis] == 1) continue;
+    if (tensor.sizes[axis] != full.sizes[target]) return tensor;
+    full.strides[target] = tensor.strides[axis];
   }
   return full;
+}
+
+Rotation read_rotation(std::string_view argument, const nb_rotation* pointer, const TensorView& input,
+                       Descriptors& descriptors) {
+  const nb_rotation given = read_struct({descriptors.op(), argument}, pointer);
+  Rotation rotation{.norm_weight = descriptors.optional_tensor("norm_weight", given.norm_weight),
+                    .pairing = choice_or("rotation: pairing", given.pairing, Pairing::interleaved)};
+  if (given.epsilon) rotation.epsilon = *given.epsilon;
+  const auto shape = {input.sizes[0], input.sizes[2], input.sizes[3]};
+  if (given.cos) rotation.cos = broadcast(descriptors.tensor("cos", given.cos), shape);
+  if (given.sin) rotation.sin = broadcast(descriptors.tensor("sin", given.sin), shape);
+  return rotation;
+}
+
+RotateArgs read_args(const nb_rotate_args& given, Descriptors& descriptors, const nb_context& /*context*/) {
+  RotateArgs args{descriptors.tensor("input", given.input), descriptors.tensor("out", given.out)};
+  args.rotation = read_rotation("rotation", given.rotation, args.input, descriptors);
+  return args;
 }
 
 // Settings that hide nothing are dropped, so that the plainest kernel can run.
@@ -96,7 +133,15 @@ AttentionArgs read_args(const nb_attention_args& given, Descriptors& descriptors
                      .lse = descriptors.optional_tensor("lse", given.lse),
                      .kv_lengths = descriptors.optional_tensor("kv_lengths", given.kv_lengths),
                      .sinks = descriptors.optional_tensor("sinks", given.sinks)};
-  if (given.mask) args.mask = broadcast_mask(descriptors.tensor("attn_mask", given.mask), args);
+  if (given.mask) {
+    const auto& sizes = args.query.sizes;
+    args.mask = broadcast(descriptors.tensor("attn_mask", given.mask),
+                          {sizes[0], sizes[1], sizes[2], args.key.sizes[2]});
+  }
+  if (given.query_rotation)
+    args.query_rotation = read_rotation("query_rotation", given.query_rotation, args.query, descriptors);
+  if (given.key_rotation)
+    args.key_rotation = read_rotation("key_rotation", given.key_rotation, args.key, descriptors);
   const auto dim = static_cast<double>(std::max<int64_t>(args.query.sizes[3], 1));
   args.scale = given.scale ? *given.scale : static_cast<float>(1 / std::sqrt(dim));
   if (given.softcap) args.softcap = *given.softcap;
@@ -185,4 +230,20 @@ nb_status nb_merge_workspace(const nb_merge_args* args, const nb_context* contex
 
 nb_status nb_merge(const nb_merge_args* args, const nb_context* context) {
   return run<nb::Merge>(args, context);
+}
+
+nb_status nb_transform_workspace(const nb_transform_args* args, const nb_context* context, size_t* bytes) {
+  return query<nb::Transform>(args, context, bytes);
+}
+
+nb_status nb_transform(const nb_transform_args* args, const nb_context* context) {
+  return run<nb::Transform>(args, context);
+}
+
+nb_status nb_rotate_workspace(const nb_rotate_args* args, const nb_context* context, size_t* bytes) {
+  return query<nb::Rotate>(args, context, bytes);
+}
+
+nb_status nb_rotate(const nb_rotate_args* args, const nb_context* context) {
+  return run<nb::Rotate>(args, context);
 }

@@ -22,6 +22,32 @@ void for_each_tensor(std::string_view name, MatrixView& matrix, Access access, c
 }
 
 template <class Use>
+void for_each_tensor(std::string_view name, Rotation& rotation, const Use& use) {
+  for (auto* tensor : {&rotation.norm_weight, &rotation.cos, &rotation.sin}) {
+    if (*tensor) use(name, **tensor, Access::read);
+  }
+}
+
+template <class Use>
+void for_each_tensor(TransformArgs& args, const Use& use) {
+  use("input", args.input, Access::read);
+  Prologue& prologue = args.prologue;
+  if (prologue.multiplier) use("multiplier", *prologue.multiplier, Access::read);
+  if (prologue.weight) use("weight", *prologue.weight, Access::read);
+  if (prologue.bias) use("bias", *prologue.bias, Access::read);
+  if (prologue.scale) use("scale", *prologue.scale, Access::read);
+  if (prologue.shift) use("shift", *prologue.shift, Access::read);
+  for_each_tensor("out", args.out, Access::write, use);
+}
+
+template <class Use>
+void for_each_tensor(RotateArgs& args, const Use& use) {
+  use("input", args.input, Access::read);
+  for_each_tensor("rotation", args.rotation, use);
+  use("out", args.out, Access::write);
+}
+
+template <class Use>
 void for_each_tensor(QuantizeArgs& args, const Use& use) {
   use("input", args.input, Access::read);
   if (args.given_scales) use("scales", *args.given_scales, Access::read);
@@ -33,6 +59,8 @@ void for_each_tensor(LinearArgs& args, const Use& use) {
   for_each_tensor("input", args.input, Access::read, use);
   for_each_tensor("weight", args.weight, Access::read, use);
   if (args.bias) use("bias", *args.bias, Access::read);
+  if (args.up) for_each_tensor("up", *args.up, Access::read, use);
+  if (args.up_bias) use("up_bias", *args.up_bias, Access::read);
   if (args.residual) use("residual", *args.residual, Access::read_or_output);
   use("out", args.out, Access::write);
 }
@@ -42,6 +70,8 @@ void for_each_tensor(AttentionArgs& args, const Use& use) {
   use("query", args.query, Access::read);
   use("key", args.key, Access::read);
   use("value", args.value, Access::read);
+  for_each_tensor("query_rotation", args.query_rotation, use);
+  for_each_tensor("key_rotation", args.key_rotation, use);
   if (args.mask) use("attn_mask", *args.mask, Access::read);
   if (args.kv_lengths) use("kv_lengths", *args.kv_lengths, Access::read);
   if (args.sinks) use("sinks", *args.sinks, Access::read);

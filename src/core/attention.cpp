@@ -70,6 +70,8 @@ void validate(const AttentionProblem& problem) {
   }
   if (problem.mask_per_query && !problem.mask)
     fail(NB_INVALID_VALUE, "attention: mask_per_query needs a mask");
+  validate(label("query_rotation"), problem.query_rotation, problem.dim);
+  validate(label("key_rotation"), problem.key_rotation, problem.dim);
 }
 
 AttentionProblem describe(const AttentionArgs& args) {
@@ -99,6 +101,8 @@ AttentionProblem describe(const AttentionArgs& args) {
                            .alignment = std::min({alignment_of(args.query), alignment_of(args.key),
                                                   alignment_of(args.value), alignment_of(args.out)})};
   expect_tensors(args, problem);
+  problem.query_rotation = describe(label("query_rotation"), args.query_rotation, args.query);
+  problem.key_rotation = describe(label("key_rotation"), args.key_rotation, args.key);
   if (args.mask) {
     problem.mask = args.mask->dtype;
     problem.mask_per_query = problem.queries > 1 && args.mask->strides[2] != 0;

@@ -11,6 +11,7 @@
 #include <optional>
 #include <string_view>
 
+#include "core/rotate.hpp"
 #include "core/tensor.hpp"
 
 namespace nb {
@@ -47,6 +48,9 @@ struct AttentionArgs {
   float softcap = 0;                     // 0 for none
   Visibility visibility;
   Recipe recipe = Recipe::exact;
+  // Applied first, as by `rotate`. A kernel that quantizes may skip the rounding in between.
+  Rotation query_rotation;
+  Rotation key_rotation;
 };
 
 struct AttentionProblem {
@@ -69,6 +73,8 @@ struct AttentionProblem {
   // The least of the four tensors'. One that broadcasts an axis (stride 0) counts as at most 8,
   // since tensor maps cannot describe it.
   int alignment = 16;
+  RotationKind query_rotation;
+  RotationKind key_rotation;
 
   bool operator==(const AttentionProblem&) const = default;
 };

@@ -46,7 +46,9 @@ struct Backend {
   Availability (*availability)() = nullptr;  // may load libraries, so ask only when needed
   Runtime* runtime = nullptr;                // null in a back end that was left out of the build
   const Packer* packer = nullptr;            // null where kernels read plain weights only
-  std::tuple<KernelList<Quantize>, KernelList<Linear>, KernelList<Attention>, KernelList<Merge>> lists;
+  std::tuple<KernelList<Quantize>, KernelList<Linear>, KernelList<Attention>, KernelList<Merge>,
+             KernelList<Transform>, KernelList<Rotate>>
+      lists;
 
   template <class Op>
   const KernelList<Op>& kernels() const {

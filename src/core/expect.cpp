@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "core/error.hpp"
 
@@ -75,6 +76,11 @@ void expect_size(const Label& label, int64_t size, int64_t least) {
 void expect_float(const Label& label, DType dtype) {
   if (!is_float(dtype))
     fail(NB_INVALID_TYPE, "{} has type {}; expected bf16, f16 or f32", label.str(), name(dtype));
+}
+
+void expect_epsilon(const Label& label, float epsilon) {
+  if (!std::isfinite(epsilon) || epsilon < 0)
+    fail(NB_INVALID_VALUE, "{} is {}; expected a finite number, 0 or more", label.str(), epsilon);
 }
 
 void expect_alignment(const Label& label, int alignment, DType dtype) {

@@ -42,6 +42,7 @@ class Expect {
 
 void expect_size(const Label& label, int64_t size, int64_t least = 0);
 void expect_float(const Label& label, DType dtype);
+void expect_epsilon(const Label& label, float epsilon);
 
 // A power of two from `dtype`'s size to 16.
 void expect_alignment(const Label& label, int alignment, DType dtype);

@@ -59,7 +59,7 @@ std::string_view name(const Format& format);
 std::string_view name(ScaleRule rule);
 
 // A back end's byte order for a format. Every back end also reads `plain`.
-enum class Layout : uint8_t { plain, cpu_panels, vulkan_tiles };
+enum class Layout : uint8_t { plain, cpu_panels };
 std::string_view name(Layout layout);
 
 // A float or quantized matrix. Plain data and scales are two-dimensional with a last stride of 1,

@@ -71,6 +71,13 @@ void store(const TensorView& tensor, int64_t offset, float value) {
   }
 }
 
+float rounded_to(DType dtype, double value) {
+  float room = 0;
+  const TensorView element{{&room}, dtype};
+  store(element, 0, static_cast<float>(value));
+  return load(element, 0);
+}
+
 float code_at(const MatrixView& matrix, int64_t row, int64_t column) {
   const Format& format = *matrix.format;
   const uint8_t* bytes = matrix.data.data<uint8_t>() + row * matrix.data.strides[0];

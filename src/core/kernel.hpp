@@ -1,4 +1,4 @@
-// Kernels and their plans. `Op` is Quantize, Linear, Attention or Merge.
+// Kernels and their plans. `Op` is Quantize, Linear, Attention, Merge, Transform or Rotate.
 #pragma once
 
 #include <array>
@@ -61,6 +61,24 @@ struct Config {
 // Why a kernel does not take a problem; empty if it does.
 using Refusal = std::optional<std::string>;
 
+// Work around an operation that a kernel can take on. For the rest, dispatch joins other kernels to it.
+struct Fusions {
+  bool gate = false;
+  bool query_rotation = false;
+  bool key_rotation = false;
+};
+
+struct LinearProblem;
+struct AttentionProblem;
+
+// What the problem asks for beyond `fuses`.
+Refusal lacking(Fusions fuses, const LinearProblem& problem);
+Refusal lacking(Fusions fuses, const AttentionProblem& problem);
+template <class Problem>
+Refusal lacking(Fusions /*fuses*/, const Problem& /*problem*/) {
+  return {};
+}
+
 // All three functions receive a problem's key, never its exact sizes.
 template <class Op>
 struct Kernel {
@@ -71,6 +89,13 @@ struct Kernel {
   // Never empty for a problem that the kernel takes. Equal estimates keep their order.
   std::vector<Config> (*configs)(const Problem&, const Device&);
   std::unique_ptr<Plan<Op>> (*plan)(const Problem&, const Device&, std::string_view config);
+  Fusions fuses{};
+
+  // As `refuses`, which never sees a fusion that the kernel lacks.
+  Refusal refusal(const Problem& problem, const Device& device) const {
+    Refusal reason = lacking(fuses, problem);
+    return reason ? reason : refuses(problem, device);
+  }
 };
 
 }  // namespace nb

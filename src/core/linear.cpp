@@ -25,6 +25,30 @@ void validate_operand(const Label& label, const Operand& operand) {
   expect_alignment(label.with("alignment"), operand.alignment, operand.dtype);
 }
 
+void expect_up(const LinearArgs& args) {
+  if (args.up_bias.has_value() != (args.up && args.bias)) {
+    fail(NB_INVALID_VALUE, "linear: up_bias is {}; expected one exactly where there are both up and bias",
+         args.up_bias ? "given" : "absent");
+  }
+  if (!args.up) return;
+  const MatrixView& up = *args.up;
+  const MatrixView& weight = args.weight;
+  expect_matrix(label("up"), up);
+  if (up.rows != weight.rows || up.columns != weight.columns) {
+    fail(NB_INVALID_VALUE, "linear: up has shape [{}, {}]; expected weight's, [{}, {}]", up.rows, up.columns,
+         weight.rows, weight.columns);
+  }
+  if (up.format != weight.format || up.layout != weight.layout || up.data.dtype != weight.data.dtype)
+    fail(NB_INVALID_VALUE,
+         "linear: up differs from weight in its format, group size or layout; expected the same");
+  if (args.up_bias) {
+    Expect(label("up_bias"), *args.up_bias)
+        .dtype(args.bias->dtype, "bias's")
+        .shape({up.rows}, "one per weight row")
+        .contiguous();
+  }
+}
+
 }  // namespace
 
 void validate(const LinearProblem& problem) {
@@ -43,6 +67,7 @@ void validate(const LinearProblem& problem) {
     fail(NB_INVALID_VALUE, "linear: input_format is {}, but input is already quantized as {}",
          name(*problem.input_format), name(*problem.input.format));
   }
+  if (problem.gated && problem.residual) fail(NB_INVALID_VALUE, "linear: a gated product takes no residual");
 }
 
 LinearProblem describe(const LinearArgs& args) {
@@ -58,7 +83,8 @@ LinearProblem describe(const LinearArgs& args) {
                         .out_alignment = args.out.alignment(),
                         .residual = args.residual.has_value(),
                         .epilogue = args.epilogue,
-                        .accumulate = args.accumulate};
+                        .accumulate = args.accumulate,
+                        .gated = args.up.has_value()};
   if (args.weight.columns != problem.k) {
     fail(NB_INVALID_VALUE,
          "linear: input has {} columns, but weight has shape [{}, {}]; expected equal last sizes", problem.k,
@@ -78,6 +104,8 @@ LinearProblem describe(const LinearArgs& args) {
         .unit_last_stride();
     problem.out_alignment = std::min(problem.out_alignment, args.residual->alignment());
   }
+  expect_up(args);
+  if (args.up) problem.weight.alignment = std::min(problem.weight.alignment, args.up->data.alignment());
   validate(problem);
   return problem;
 }

@@ -1,4 +1,7 @@
-// out = epilogue(input @ weight^T + bias) + residual: the call, and its description.
+// The linear call, and its description.
+//
+//   out = epilogue(input @ weight^T + bias) + residual,                   or, if it is gated,
+//   out = epilogue(input @ weight^T + bias) * (input @ up^T + up_bias).
 #pragma once
 
 #include <optional>
@@ -23,6 +26,8 @@ struct LinearArgs {
   std::optional<Format> input_format;  // quantizes a float input first
   Epilogue epilogue = Epilogue::none;
   Accumulate accumulate = Accumulate::precise;
+  std::optional<MatrixView> up;       // of weight's shape, format and layout, with strides of its own
+  std::optional<TensorView> up_bias;  // like bias, wherever there are both up and bias
 };
 
 // One side of a product.
@@ -51,6 +56,7 @@ struct LinearProblem {
   bool residual = false;
   Epilogue epilogue = Epilogue::none;
   Accumulate accumulate = Accumulate::precise;
+  bool gated = false;  // `weight` then describes up too, with the lesser alignment
 
   bool operator==(const LinearProblem&) const = default;
 };

@@ -28,9 +28,13 @@ constexpr auto kNames<DeviceKind> = list("cpu", "cuda", "vulkan");
 template <>
 constexpr auto kNames<ScaleRule> = list("floor", "even", "ceil");
 template <>
-constexpr auto kNames<Layout> = list("plain", "cpu_panels", "vulkan_tiles");
+constexpr auto kNames<Layout> = list("plain", "cpu_panels");
 template <>
 constexpr auto kNames<Epilogue> = list("none", "gelu", "gelu_tanh", "silu", "relu");
+template <>
+constexpr auto kNames<Norm> = list("none", "layer", "rms");
+template <>
+constexpr auto kNames<Pairing> = list("interleaved", "halves");
 template <>
 constexpr auto kNames<Accumulate> = list("precise", "fast");
 template <>
@@ -51,6 +55,8 @@ std::string_view name(DeviceKind kind) { return name_of(kind); }
 std::string_view name(ScaleRule rule) { return name_of(rule); }
 std::string_view name(Layout layout) { return name_of(layout); }
 std::string_view name(Epilogue epilogue) { return name_of(epilogue); }
+std::string_view name(Norm norm) { return name_of(norm); }
+std::string_view name(Pairing pairing) { return name_of(pairing); }
 std::string_view name(Accumulate accumulate) { return name_of(accumulate); }
 std::string_view name(Recipe recipe) { return name_of(recipe); }
 std::string_view name(CausalAlign align) { return name_of(align); }
@@ -71,6 +77,8 @@ template DeviceKind parse_name(std::string_view, std::string_view);
 template ScaleRule parse_name(std::string_view, std::string_view);
 template Layout parse_name(std::string_view, std::string_view);
 template Epilogue parse_name(std::string_view, std::string_view);
+template Norm parse_name(std::string_view, std::string_view);
+template Pairing parse_name(std::string_view, std::string_view);
 template Accumulate parse_name(std::string_view, std::string_view);
 template Recipe parse_name(std::string_view, std::string_view);
 template CausalAlign parse_name(std::string_view, std::string_view);

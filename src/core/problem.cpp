@@ -27,6 +27,47 @@ void fields(QuantizeProblem& p, Field& field) {
   field("alignment", p.alignment, 16);
 }
 
+template <class Field>
+void fields(PrologueKind& p, Field& field) {
+  const std::optional<DType> absent;
+  field("activation", p.activation, Epilogue::none);
+  field("multiplier", p.multiplier, false);
+  field("norm", p.norm, Norm::none);
+  field("norm_weight", p.weight, absent);
+  field("norm_bias", p.bias, absent);
+  field("scale", p.scale, absent);
+  field("shift", p.shift, absent);
+}
+
+template <class Field>
+void fields(const std::string& prefix, RotationKind& p, Field& field) {
+  field(prefix + "norm", p.norm, std::optional<DType>());
+  field(prefix + "across_heads", p.across_heads, false);
+  field(prefix + "rope", p.rope, std::optional<DType>());
+  field(prefix + "pairing", p.pairing, Pairing::interleaved);
+}
+
+template <class Field>
+void fields(TransformProblem& p, Field& field) {
+  field("rows", p.rows);
+  field("columns", p.columns);
+  field("format", p.format, std::optional<Format>());
+  field("dtype", p.dtype, DType::bf16);
+  fields(p.prologue, field);
+  field("alignment", p.alignment, 16);
+}
+
+template <class Field>
+void fields(RotateProblem& p, Field& field) {
+  field("batch", p.batch, int64_t{1});
+  field("heads", p.heads, int64_t{1});
+  field("tokens", p.tokens);
+  field("dim", p.dim);
+  field("dtype", p.dtype, DType::bf16);
+  fields("", p.rotation, field);
+  field("alignment", p.alignment, 16);
+}
+
 // What an Operand holds, apart from where.
 struct Elements {
   DType dtype = DType::bf16;
@@ -58,6 +99,7 @@ void fields(LinearProblem& p, Field& field) {
   field("bias", p.bias, std::optional<DType>());
   field("residual", p.residual, false);
   field("epilogue", p.epilogue, Epilogue::none);
+  field("gated", p.gated, false);
   field("accumulate", p.accumulate, Accumulate::precise);
   field("input_alignment", p.input.alignment, 16);
   field("weight_alignment", p.weight.alignment, 16);
@@ -85,6 +127,8 @@ void fields(AttentionProblem& p, Field& field) {
   field("sinks", p.sinks, false);
   field("softcap", p.softcap, false);
   field("lse", p.lse, false);
+  fields("query_", p.query_rotation, field);
+  fields("key_", p.key_rotation, field);
   field("alignment", p.alignment, 16);
 }
 
@@ -105,6 +149,8 @@ double product(Sizes... sizes) {
 }
 
 double largest_tensor(const QuantizeProblem& p) { return product(p.rows, p.columns); }
+double largest_tensor(const TransformProblem& p) { return product(p.rows, p.columns); }
+double largest_tensor(const RotateProblem& p) { return product(p.batch, p.heads, p.tokens, p.dim); }
 double largest_tensor(const LinearProblem& p) {
   return std::max({product(p.m, p.k), product(p.n, p.k), product(p.m, p.n)});
 }
@@ -270,7 +316,10 @@ AnyProblem parse_problem(std::string_view line) {
   if (op == Linear::kName) return parse<Linear>(line);
   if (op == Attention::kName) return parse<Attention>(line);
   if (op == Merge::kName) return parse<Merge>(line);
-  fail(NB_INVALID_VALUE, "a problem starts with {}; expected linear, attention, quantize or merge",
+  if (op == Transform::kName) return parse<Transform>(line);
+  if (op == Rotate::kName) return parse<Rotate>(line);
+  fail(NB_INVALID_VALUE,
+       "a problem starts with {}; expected linear, attention, quantize, merge, transform or rotate",
        in_quotes(op));
 }
 
@@ -300,6 +349,14 @@ size_t ProblemHash::operator()(const AttentionProblem& p) const {
 
 size_t ProblemHash::operator()(const MergeProblem& p) const {
   return mix(p.parts, p.batch, p.heads, p.queries, p.dim);
+}
+
+size_t ProblemHash::operator()(const TransformProblem& p) const {
+  return mix(p.rows, p.columns, id_of(p.format), p.prologue.activation, p.prologue.norm);
+}
+
+size_t ProblemHash::operator()(const RotateProblem& p) const {
+  return mix(p.batch, p.heads, p.tokens, p.dim);
 }
 
 size_t ProblemHash::operator()(const AnyProblem& problem) const { return std::visit(*this, problem); }

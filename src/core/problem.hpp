@@ -4,6 +4,8 @@
 //   attention heads=32 kv_heads=8 queries=8192 keys=8192 dim=128 causal=1
 //   quantize rows=4608 columns=3072 format=mxfp4
 //   merge parts=2 heads=8 queries=1024 dim=64
+//   transform rows=4608 columns=3072 format=fp8_row norm=layer scale=bf16 shift=bf16
+//   rotate heads=24 tokens=4608 dim=128 norm=bf16 rope=f32
 //
 // Fields are named as in the structs, may come in any order, and are left out at their default.
 // `out` and `weight` default to a float input's type, `kv_heads` to `heads`, `value_dim` to `dim`.
@@ -21,16 +23,20 @@
 
 namespace nb {
 
-using AnyProblem = std::variant<QuantizeProblem, LinearProblem, AttentionProblem, MergeProblem>;
+using AnyProblem = std::variant<QuantizeProblem, LinearProblem, AttentionProblem, MergeProblem,
+                                TransformProblem, RotateProblem>;
 
 // For explicit instantiations.
-#define NB_FOR_EACH_OP(MACRO) MACRO(Quantize) MACRO(Linear) MACRO(Attention) MACRO(Merge)
+#define NB_FOR_EACH_OP(MACRO) \
+  MACRO(Quantize) MACRO(Linear) MACRO(Attention) MACRO(Merge) MACRO(Transform) MACRO(Rotate)
 
 // OpOf<LinearProblem> is Linear, and so on.
 Quantize op_of(const QuantizeProblem&);
 Linear op_of(const LinearProblem&);
 Attention op_of(const AttentionProblem&);
 Merge op_of(const MergeProblem&);
+Transform op_of(const TransformProblem&);
+Rotate op_of(const RotateProblem&);
 template <class Problem>
 using OpOf = decltype(op_of(std::declval<Problem>()));
 
@@ -50,6 +56,8 @@ struct ProblemHash {
   size_t operator()(const LinearProblem& problem) const;
   size_t operator()(const AttentionProblem& problem) const;
   size_t operator()(const MergeProblem& problem) const;
+  size_t operator()(const TransformProblem& problem) const;
+  size_t operator()(const RotateProblem& problem) const;
   size_t operator()(const AnyProblem& problem) const;
 };
 

@@ -10,5 +10,5 @@ endforeach()
 configure_file(shipped.cpp.in shipped.cpp @ONLY)
 
 narrowbit_component(dispatch
-  backends.cpp dispatcher.cpp recipe.cpp selector.cpp sequence.cpp table.cpp table_file.cpp tuning.cpp
-  ${CMAKE_CURRENT_BINARY_DIR}/shipped.cpp)
+  backends.cpp defaults.cpp dispatcher.cpp recipe.cpp selector.cpp sequence.cpp table.cpp table_file.cpp
+  tuning.cpp ${CMAKE_CURRENT_BINARY_DIR}/shipped.cpp)

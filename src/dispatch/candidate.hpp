@@ -1,28 +1,41 @@
 // The ways to run a problem, and the kernels that refuse it.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/backend.hpp"
+#include "dispatch/sequence.hpp"
 
 namespace nb {
 
-inline constexpr std::string_view kSequencePrefix = "quantize+";
+// A part of a problem that another operation's kernel runs.
+template <class Op>
+struct Stage {
+  Split<Op> split;
+  double seconds = 0;
+  std::function<HelperPlan(const Device&)> plan;
+};
 
 template <class Op>
 struct Candidate {
   const Backend* backend = nullptr;
   const Kernel<Op>* kernel = nullptr;
   Config config;
-  // Set in a sequence: linear only, where this runs first and `kernel` gets the quantized input.
-  // The estimate in `config` covers both.
-  std::shared_ptr<const Candidate<Quantize>> quantizer;
+  // Of a sequence, in the order that they were split off. `kernel` gets the rest of the last, and the
+  // estimate in `config` covers all.
+  std::vector<std::shared_ptr<const Stage<Op>>> stages;
 
-  // The kernel's, after "quantize+" in a sequence.
-  std::string name() const { return std::string(quantizer ? kSequencePrefix : "").append(kernel->name); }
+  // The kernel's, between those of the stages.
+  std::string name() const {
+    std::string whole(kernel->name);
+    for (size_t index = stages.size(); index-- > 0;)
+      whole.insert(0, stages[index]->split.prefix).append(stages[index]->split.suffix);
+    return whole;
+  }
 };
 
 inline constexpr std::string_view kCostModel = "cost model";

@@ -83,8 +83,8 @@ class Dispatcher {
 
   std::vector<const Backend*> backends_;
   Tuning tuning_;
-  std::tuple<Cache<Quantize>, Cache<Linear>, Cache<Attention>, Cache<Merge>> caches_{
-      kPlansPerOp, kPlansPerOp, kPlansPerOp, kPlansPerOp};
+  std::tuple<Cache<Quantize>, Cache<Linear>, Cache<Attention>, Cache<Merge>, Cache<Transform>, Cache<Rotate>>
+      caches_{kPlansPerOp, kPlansPerOp, kPlansPerOp, kPlansPerOp, kPlansPerOp, kPlansPerOp};
 };
 
 // The one that the C interface uses, over all_backends() and shipped_files().

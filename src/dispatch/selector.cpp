@@ -1,10 +1,10 @@
 #include "dispatch/selector.hpp"
 
 #include <algorithm>
+#include <ranges>
 #include <type_traits>
 
 #include "core/text.hpp"
-#include "dispatch/sequence.hpp"
 
 namespace nb {
 namespace {
@@ -19,19 +19,20 @@ Refusal unusable(const Backend& backend) {
   return state.usable ? Refusal() : std::move(state.detail);
 }
 
-// `shape` lends its back end and quantizer to each candidate.
+// `shape` lends its back end and stages to each candidate.
 template <class Op>
 void ask_kernels(Candidate<Op> shape, const typename Op::Problem& key, const Device& device,
                  Survey<Op>& survey) {
   for (const Kernel<Op>* kernel : shape.backend->template kernels<Op>()) {
     shape.kernel = kernel;
-    if (Refusal reason = kernel->refuses(key, device)) {
+    if (Refusal reason = kernel->refusal(key, device)) {
       survey.refusals.push_back({shape.backend, shape.name(), std::move(*reason)});
       continue;
     }
     for (Config& config : kernel->configs(key, device)) {
       shape.config = std::move(config);
-      if (shape.quantizer) shape.config.seconds += shape.quantizer->config.seconds;
+      for (const auto& stage : std::views::reverse(shape.stages))
+        shape.config.seconds = shape.config.seconds * stage->split.runs + stage->seconds;
       survey.candidates.push_back(shape);
     }
   }
@@ -59,23 +60,39 @@ void Selector::ask(const Backend& backend, const typename Op::Problem& key, Surv
       return refuse(text("does not read weights packed as {}", name(layout)));
     }
   }
-  ask_kernels<Op>({&backend}, key, device_, survey);
-  if constexpr (kIsLinear<Op>) {
-    if (key.input_format) ask_sequences(backend, key, survey);
+  ask_staged<Op>({&backend}, key, survey);
+}
+
+// Asks the kernels for the whole problem, and for what is left of it after each stage.
+template <class Op>
+void Selector::ask_staged(Candidate<Op> shape, const typename Op::Problem& key, Survey<Op>& survey) const {
+  ask_kernels<Op>(shape, key, device_, survey);
+  for (auto part = split(key); part; part = split(part->rest)) {
+    auto stage = stage_for(*part);
+    if (!stage) {
+      const std::string helper =
+          std::visit([](const auto& problem) { return to_text(problem); }, part->helper);
+      survey.refusals.push_back(
+          {shape.backend, text("{}{}", part->prefix, part->suffix), text("no kernel takes `{}`", helper)});
+      return;
+    }
+    shape.stages.push_back(std::move(stage));
+    ask_kernels<Op>(shape, part->rest, device_, survey);
   }
 }
 
-void Selector::ask_sequences(const Backend& backend, const LinearProblem& key, Survey<Linear>& survey) const {
-  const Selector any_backend(backends_, tuning_, device_, nullptr);
-  const QuantizeProblem first = quantize_stage(key);
-  if (auto choice = any_backend.choose<Quantize>(first)) {
-    auto quantizer = std::make_shared<const Candidate<Quantize>>(std::move(choice->candidate));
-    ask_kernels<Linear>({.backend = &backend, .quantizer = std::move(quantizer)}, product_stage(key), device_,
-                        survey);
-  } else {
-    survey.refusals.push_back(
-        {&backend, std::string(kSequencePrefix), text("no kernel takes `{}`", to_text(first))});
-  }
+// Null if no kernel takes the helper, which any back end may run.
+template <class Op>
+std::shared_ptr<const Stage<Op>> Selector::stage_for(const Split<Op>& part) const {
+  const auto find = [&]<class Problem>(const Problem& helper) -> std::shared_ptr<const Stage<Op>> {
+    const auto choice = Selector(backends_, tuning_, device_, nullptr).choose<OpOf<Problem>>(helper);
+    if (!choice) return nullptr;
+    const auto plan = [candidate = choice->candidate, helper](const Device& device) {
+      return HelperPlan(make_plan(candidate, helper, device));
+    };
+    return std::make_shared<const Stage<Op>>(Stage<Op>{part, choice->candidate.config.seconds, plan});
+  };
+  return std::visit(find, part.helper);
 }
 
 template <class Op>
@@ -98,11 +115,15 @@ Survey<Op> Selector::survey(const typename Op::Problem& key) const {
 template <class Op>
 std::optional<Choice<Op>> Selector::tuned(const typename Op::Problem& key) const {
   std::vector<Tuning::Found> entries = tuning_.find(device_, key);
-  if constexpr (kIsLinear<Op>) {
-    // A sequence with no entry of its own follows its product's.
-    for (auto& entry :
-         key.input_format ? tuning_.find(device_, product_stage(key)) : std::vector<Tuning::Found>()) {
-      entry.winner.kernel.insert(0, kSequencePrefix);
+  // A sequence with no entry of its own follows that of what is left after its stages. One that
+  // runs a kernel twice does not, since a kernel that fuses the two runs may beat it.
+  std::string prefix;
+  std::string suffix;
+  for (auto part = split(key); part && part->runs == 1; part = split(part->rest)) {
+    prefix += part->prefix;
+    suffix.insert(0, part->suffix);
+    for (auto& entry : tuning_.find(device_, part->rest)) {
+      entry.winner.kernel.insert(0, prefix).append(suffix);
       entries.push_back(std::move(entry));
     }
   }
@@ -138,14 +159,12 @@ std::optional<Choice<Op>> Selector::choose(const typename Op::Problem& key) cons
 template <class Op>
 std::unique_ptr<Plan<Op>> make_plan(const Candidate<Op>& candidate, const typename Op::Problem& problem,
                                     const Device& device) {
-  if constexpr (kIsLinear<Op>) {
-    if (candidate.quantizer) {
-      return make_sequence(
-          make_plan(*candidate.quantizer, quantize_stage(problem), device),
-          candidate.kernel->plan(key_of(product_stage(problem)), device, candidate.config.name));
-    }
-  }
-  return candidate.kernel->plan(key_of(problem), device, candidate.config.name);
+  const auto& stages = candidate.stages;
+  auto plan = candidate.kernel->plan(key_of(stages.empty() ? problem : stages.back()->split.rest), device,
+                                     candidate.config.name);
+  for (size_t index = stages.size(); index-- > 0;)
+    plan = stages[index]->split.join(stages[index]->plan(device), std::move(plan));
+  return plan;
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a type

@@ -29,7 +29,10 @@ class Selector {
   void ask_group(bool vendors, const typename Op::Problem& key, Survey<Op>& survey) const;
   template <class Op>
   void ask(const Backend& backend, const typename Op::Problem& key, Survey<Op>& survey) const;
-  void ask_sequences(const Backend& backend, const LinearProblem& key, Survey<Linear>& survey) const;
+  template <class Op>
+  void ask_staged(Candidate<Op> shape, const typename Op::Problem& key, Survey<Op>& survey) const;
+  template <class Op>
+  std::shared_ptr<const Stage<Op>> stage_for(const Split<Op>& part) const;
 
   template <class Op>
   std::optional<Choice<Op>> tuned(const typename Op::Problem& key) const;

@@ -1,5 +1,6 @@
 #include "dispatch/sequence.hpp"
 
+#include <algorithm>
 #include <utility>
 
 namespace nb {
@@ -7,75 +8,167 @@ namespace {
 
 constexpr int kRowAlignment = 16;
 
-class Sequence final : public Plan<Linear> {
- public:
-  Sequence(std::unique_ptr<Plan<Quantize>> quantize, std::unique_ptr<Plan<Linear>> product)
-      : quantize_(std::move(quantize)), product_(std::move(product)) {}
+template <class Op, class Helper>
+struct Calls {
+  typename Helper::Args helper;
+  typename Op::Args rest;
+  std::optional<typename Op::Args> again;  // a second call of the rest, with the same key
+};
 
-  int64_t workspace_bytes(const LinearArgs& args) const override {
+// Takes the intermediate tensors from the workspace, and gives both calls.
+template <class Op, class Helper>
+using LayOut = Calls<Op, Helper> (*)(const typename Op::Args&, Workspace&);
+
+enum class Order : uint8_t { helper_first, helper_last };
+
+// The calls share no scratch memory, since a GPU may start one before the last has ended.
+template <class Op, class Helper>
+class Sequence final : public Plan<Op> {
+ public:
+  Sequence(std::unique_ptr<Plan<Helper>> helper, std::unique_ptr<Plan<Op>> rest, LayOut<Op, Helper> lay_out,
+           Order order)
+      : helper_(std::move(helper)), rest_(std::move(rest)), lay_out_(lay_out), order_(order) {}
+
+  int64_t workspace_bytes(const typename Op::Args& args) const override {
     Workspace workspace;
-    const Stages stages = lay_out(args, workspace);
-    return workspace.used() + product_->workspace_bytes(stages.product);
+    const auto [helper, rest, again] = lay_out_(args, workspace);
+    workspace.take(bytes_for(*helper_, helper));
+    if (again) workspace.take(bytes_for(*rest_, *again));
+    return workspace.used() + bytes_for(*rest_, rest);
   }
 
-  void launch(const LinearArgs& args, const Context& context) const override {
+  void launch(const typename Op::Args& args, const Context& context) const override {
     Workspace workspace(context.workspace);
-    const Stages stages = lay_out(args, workspace);
-    if (has_output(stages.quantize)) {
-      quantize_->launch(stages.quantize, {context.stream, stages.quantize_workspace, context.threads});
-    }
-    product_->launch(stages.product, {context.stream, workspace.take(0), context.threads});
+    const auto [helper, rest, again] = lay_out_(args, workspace);
+    const Memory helpers = workspace.take(bytes_for(*helper_, helper));
+    if (order_ == Order::helper_first) run(*helper_, helper, context, helpers);
+    if (again) run(*rest_, *again, context, workspace.take(bytes_for(*rest_, *again)));
+    run(*rest_, rest, context, workspace.take(0));
+    if (order_ == Order::helper_last) run(*helper_, helper, context, helpers);
   }
 
  private:
-  struct Stages {
-    QuantizeArgs quantize;
-    Memory quantize_workspace;
-    LinearArgs product;
-  };
-
-  // The stages share no scratch memory, since a GPU may start the second before the first has ended.
-  Stages lay_out(const LinearArgs& args, Workspace& workspace) const {
-    const Format& format = *args.input_format;
-    MatrixView codes = MatrixView::dense(format, args.input.rows, args.input.columns);
-    codes.data.strides[0] = round_up(codes.data.sizes[1], kRowAlignment);
-    codes.data.memory = workspace.take(codes.rows * codes.data.pitch(0));
-    codes.scales.memory = workspace.take(codes.scales.extent_bytes());
-
-    Stages stages{
-        .quantize = {.input = args.input.data, .out = codes, .scale_rule = default_scale_rule(format)},
-        .product = args};
-    stages.product.input = codes;
-    stages.product.input_format.reset();
-    if (has_output(stages.quantize))
-      stages.quantize_workspace = workspace.take(quantize_->workspace_bytes(stages.quantize));
-    return stages;
+  template <class Any>
+  static int64_t bytes_for(const Plan<Any>& plan, const typename Any::Args& args) {
+    return has_output(args) ? plan.workspace_bytes(args) : 0;
   }
 
-  std::unique_ptr<Plan<Quantize>> quantize_;
-  std::unique_ptr<Plan<Linear>> product_;
+  template <class Any>
+  static void run(const Plan<Any>& plan, const typename Any::Args& args, const Context& context,
+                  Memory workspace) {
+    if (has_output(args)) plan.launch(args, {context.stream, workspace, context.threads});
+  }
+
+  std::unique_ptr<Plan<Helper>> helper_;
+  std::unique_ptr<Plan<Op>> rest_;
+  LayOut<Op, Helper> lay_out_;
+  Order order_;
 };
+
+template <class Op, class Helper, LayOut<Op, Helper> kLayOut, Order kOrder = Order::helper_first>
+std::unique_ptr<Plan<Op>> join(HelperPlan helper, std::unique_ptr<Plan<Op>> rest) {
+  return std::make_unique<Sequence<Op, Helper>>(std::get<std::unique_ptr<Plan<Helper>>>(std::move(helper)),
+                                                std::move(rest), kLayOut, kOrder);
+}
+
+// A tensor of `view`'s type and shape, dense but for the ends of its rows.
+TensorView take_like(TensorView view, Workspace& workspace) {
+  const int element = size_of(view.dtype);
+  int64_t stride = 1;
+  for (int axis = view.rank - 1; axis >= 0; --axis) {
+    view.strides[axis] = stride;
+    stride *= view.sizes[axis];
+    if (axis == view.rank - 1) stride = round_up(stride, kRowAlignment / element);
+  }
+  view.memory = workspace.take(stride * element);
+  return view;
+}
+
+Calls<Linear, Quantize> quantize_input(const LinearArgs& args, Workspace& workspace) {
+  const Format& format = *args.input_format;
+  MatrixView codes = MatrixView::dense(format, args.input.rows, args.input.columns);
+  codes.data = take_like(codes.data, workspace);
+  codes.scales.memory = workspace.take(codes.scales.extent_bytes());
+  LinearArgs rest = args;
+  rest.input = codes;
+  rest.input_format.reset();
+  return {{.input = args.input.data, .out = codes, .scale_rule = default_scale_rule(format)}, rest};
+}
+
+Calls<Linear, Transform> gate_output(const LinearArgs& args, Workspace& workspace) {
+  const auto product = [&](const MatrixView& weight, const std::optional<TensorView>& bias) {
+    return LinearArgs{.input = args.input,
+                      .weight = weight,
+                      .out = take_like(args.out, workspace),
+                      .bias = bias,
+                      .accumulate = args.accumulate};
+  };
+  const LinearArgs gate = product(args.weight, args.bias);
+  const LinearArgs up = product(*args.up, args.up_bias);
+  const MatrixView out{.rows = args.out.sizes[0], .columns = args.out.sizes[1], .data = args.out};
+  return {{gate.out, out, {args.epilogue, up.out}}, gate, up};
+}
+
+Calls<Transform, Quantize> quantize_output(const TransformArgs& args, Workspace& workspace) {
+  TransformArgs rest = args;
+  rest.out = {.rows = args.out.rows, .columns = args.out.columns, .data = take_like(args.input, workspace)};
+  return {{.input = rest.out.data, .out = args.out, .scale_rule = default_scale_rule(*args.out.format)},
+          rest};
+}
+
+template <TensorView AttentionArgs::*kTensor, Rotation AttentionArgs::*kRotation>
+Calls<Attention, Rotate> rotate(const AttentionArgs& args, Workspace& workspace) {
+  AttentionArgs rest = args;
+  rest.*kTensor = take_like(args.*kTensor, workspace);
+  rest.*kRotation = {};
+  return {{args.*kTensor, rest.*kTensor, args.*kRotation}, rest};
+}
+
+QuantizeProblem quantizing(int64_t rows, int64_t columns, DType dtype, const Format& format, int alignment) {
+  return {rows, columns, dtype, format, default_scale_rule(format), false, alignment};
+}
 
 }  // namespace
 
-QuantizeProblem quantize_stage(const LinearProblem& problem) {
-  return {.rows = problem.m,
-          .columns = problem.k,
-          .dtype = problem.input.dtype,
-          .format = *problem.input_format,
-          .scale_rule = default_scale_rule(*problem.input_format),
-          .alignment = problem.input.alignment};
+std::optional<Split<Linear>> split(const LinearProblem& problem) {
+  const auto& p = problem;
+  LinearProblem rest = p;
+  if (const auto& format = p.input_format) {
+    rest.input = {format->data_dtype(), format, Layout::plain, kRowAlignment};
+    rest.input_format.reset();
+    return {{quantizing(p.m, p.k, p.input.dtype, *format, p.input.alignment), rest, "quantize+", "",
+             join<Linear, Quantize, quantize_input>}};
+  }
+  if (!p.gated) return {};
+  rest.epilogue = Epilogue::none;
+  rest.gated = false;
+  rest.out_alignment = kRowAlignment;
+  return {{TransformProblem{p.m, p.n, p.out, {}, {p.epilogue, true}, p.out_alignment}, rest, "", "+gate",
+           join<Linear, Transform, gate_output, Order::helper_last>, 2}};
 }
 
-LinearProblem product_stage(LinearProblem problem) {
-  problem.input = {problem.input_format->data_dtype(), problem.input_format, Layout::plain, kRowAlignment};
-  problem.input_format.reset();
-  return problem;
+std::optional<Split<Attention>> split(const AttentionProblem& problem) {
+  using A = AttentionArgs;
+  const auto& p = problem;
+  AttentionProblem rest = p;
+  if (!p.query_rotation.empty()) {
+    rest.query_rotation = {};
+    return {{RotateProblem{p.batch, p.heads, p.queries, p.dim, p.dtype, p.query_rotation, p.alignment}, rest,
+             "rotate+", "", join<Attention, Rotate, rotate<&A::query, &A::query_rotation>>}};
+  }
+  if (p.key_rotation.empty()) return {};
+  rest.key_rotation = {};
+  return {{RotateProblem{p.batch, p.kv_heads, p.keys, p.dim, p.dtype, p.key_rotation, p.alignment}, rest,
+           "rotate+", "", join<Attention, Rotate, rotate<&A::key, &A::key_rotation>>}};
 }
 
-std::unique_ptr<Plan<Linear>> make_sequence(std::unique_ptr<Plan<Quantize>> quantize,
-                                            std::unique_ptr<Plan<Linear>> product) {
-  return std::make_unique<Sequence>(std::move(quantize), std::move(product));
+std::optional<Split<Transform>> split(const TransformProblem& problem) {
+  const auto& p = problem;
+  if (!p.format) return {};
+  TransformProblem rest = p;
+  rest.format.reset();
+  return {{quantizing(p.rows, p.columns, p.dtype, *p.format, std::max(p.alignment, size_of(p.dtype))), rest,
+           "", "+quantize", join<Transform, Quantize, quantize_output, Order::helper_last>}};
 }
 
 }  // namespace nb

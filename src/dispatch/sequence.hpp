@@ -1,19 +1,43 @@
-// A linear call with `input_format` as two public operations: quantize, then the product.
+// A call as two public operations: a helper, and the same operation with less to do. What one hands to
+// the other lies in the workspace, in rows aligned to 16 bytes.
+//
+//   quantize+<kernel>    linear with input_format
+//   <kernel>+gate        gated linear: the kernel runs once for each weight
+//   <kernel>+quantize    transform into a format
+//   rotate+<kernel>      attention with a rotation: of the queries, and then again of the keys
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <string_view>
+#include <variant>
 
 #include "core/kernel.hpp"
-#include "core/linear.hpp"
-#include "core/quantize.hpp"
+#include "core/problem.hpp"
 
 namespace nb {
 
-QuantizeProblem quantize_stage(const LinearProblem& problem);
-LinearProblem product_stage(LinearProblem problem);
+using HelperProblem = std::variant<QuantizeProblem, TransformProblem, RotateProblem>;
+using HelperPlan = std::variant<std::unique_ptr<Plan<Quantize>>, std::unique_ptr<Plan<Transform>>,
+                                std::unique_ptr<Plan<Rotate>>>;
 
-// The quantized input lives in the workspace, in rows aligned to 16 bytes.
-std::unique_ptr<Plan<Linear>> make_sequence(std::unique_ptr<Plan<Quantize>> quantize,
-                                            std::unique_ptr<Plan<Linear>> product);
+template <class Op>
+struct Split {
+  HelperProblem helper;
+  typename Op::Problem rest;  // may split again
+  std::string_view prefix;    // of the name of the kernel that runs the rest
+  std::string_view suffix;
+  std::unique_ptr<Plan<Op>> (*join)(HelperPlan helper, std::unique_ptr<Plan<Op>> rest);
+  int runs = 1;  // of the rest
+};
+
+// Empty where there is nothing to split off. A key splits into keys.
+std::optional<Split<Linear>> split(const LinearProblem& problem);
+std::optional<Split<Attention>> split(const AttentionProblem& problem);
+std::optional<Split<Transform>> split(const TransformProblem& problem);
+template <class Problem>
+std::optional<Split<OpOf<Problem>>> split(const Problem& /*problem*/) {
+  return {};
+}
 
 }  // namespace nb

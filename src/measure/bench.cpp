@@ -23,6 +23,12 @@ using References = std::vector<std::vector<Problem>>;
 
 References<LinearProblem> references_for(const LinearProblem& problem) {
   LinearProblem floats = problem;
+  if (problem.gated) {  // as one product with both weights
+    floats.gated = false;
+    floats.n *= 2;
+    floats.epilogue = Epilogue::none;
+    return references_for(floats);
+  }
   floats.input = floats.weight = {problem.input.format ? DType::bf16 : problem.input.dtype};
   floats.input_format.reset();
   floats.accumulate = Accumulate::precise;

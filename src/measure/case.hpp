@@ -15,9 +15,9 @@ namespace nb::measure {
 // An operation fills with `normal` when given another operation's data.
 enum class Data : uint8_t {
   normal,
-  nan,             // linear, quantize: NaN in a few blocks; merge: in the parts that count for nothing
+  nan,             // NaN in a few blocks or rows; merge: in the parts that count for nothing
   integers,        // linear: products that every accumulator holds exactly
-  positive,        // linear: sums that only grow
+  positive,        // linear: sums that only grow; transform: rows with a mean
   any_code,        // linear: the extreme and the subnormal codes too
   wide_scales,     // linear: MX scales 2^40 apart, the large blocks multiplied by zeros
   ties,            // quantize: values halfway between codes

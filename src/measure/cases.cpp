@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/error.hpp"
+#include "core/problem.hpp"
 #include "measure/pool.hpp"
 
 namespace nb::measure {
@@ -71,14 +72,14 @@ bool Draft<Op>::change(const std::function<void(Problem&)>& edit) {
     return false;
   }
   const Problem key = key_of(problem);
-  if (kernel_.refuses(key, device)) return false;
+  if (kernel_.refusal(key, device)) return false;
   if (std::ranges::count(kernel_.configs(key, device), config_, &Config::name) == 0) return false;
   test.problem = problem;
   return true;
 }
 
 template <class Op>
-bool Draft<Op>::resize(int64_t Problem::* size, int64_t value) {
+bool Draft<Op>::resize(int64_t Problem::*size, int64_t value) {
   // A configuration that is only for long axes still gets a ragged one.
   for (const int64_t wanted : {value, test.problem.*size + value % 128}) {
     for (const int multiple : {1, 8, 16, 32, 128}) {
@@ -109,7 +110,7 @@ std::vector<Seeds<Op>> find_seeds(const Space<Op>& space, const Kernel<Op>& kern
     for (const auto& probe : space.probes) {
       auto problem = space.variants[variant];
       probe(problem);
-      if (kernel.refuses(key_of(problem), device)) continue;
+      if (kernel.refusal(key_of(problem), device)) continue;
       for (Config& config : kernel.configs(key_of(problem), device)) {
         // A configuration whose tile changes with the problem is tried at each.
         const auto seeds = std::ranges::find_if(found, [&](const Seeds<Op>& known) {
@@ -131,7 +132,7 @@ std::string hardware_refusal(const Space<Op>& space, const Kernel<Op>& kernel, c
   std::set<std::string> reasons;
   for (auto problem : space.variants) {
     space.probes.front()(problem);
-    reasons.insert(kernel.refuses(key_of(problem), device).value_or(""));
+    reasons.insert(kernel.refusal(key_of(problem), device).value_or(""));
   }
   return reasons.size() == 1 && reasons.begin()->starts_with("needs ") ? *reasons.begin() : "";
 }
@@ -174,10 +175,7 @@ std::vector<ConfigCases<Op>> cases_for(const Space<Op>& space, const Kernel<Op>&
   template std::vector<Seeds<Op>> find_seeds(const Space<Op>&, const Kernel<Op>&, const Device&); \
   template std::string hardware_refusal(const Space<Op>&, const Kernel<Op>&, const Device&);      \
   template std::vector<ConfigCases<Op>> cases_for(const Space<Op>&, const Kernel<Op>&, const Device&, bool);
-NB_INSTANTIATE(Quantize)
-NB_INSTANTIATE(Linear)
-NB_INSTANTIATE(Attention)
-NB_INSTANTIATE(Merge)
 // NOLINTEND(bugprone-macro-parentheses)
+NB_FOR_EACH_OP(NB_INSTANTIATE)
 
 }  // namespace nb::measure

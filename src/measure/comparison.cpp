@@ -50,13 +50,6 @@ double element_at(DType dtype, const std::byte* element) {
   return load({{const_cast<std::byte*>(element)}, dtype}, 0);
 }
 
-double rounded(DType dtype, double value) {
-  float room = 0;
-  const TensorView element{{&room}, dtype};
-  store(element, 0, static_cast<float>(value));
-  return load(element, 0);
-}
-
 template <class Bits>
 bool any_above(const std::byte* row, int64_t count, Bits infinity) {
   Bits largest = 0;
@@ -109,7 +102,7 @@ void Verdict::join(const Verdict& other) {
 Verdict compare(const Expectation& expectation, const std::byte* first) {
   const auto& [output, tolerance, elements, nan_free] = expectation;
   const DType stored = output->host().dtype;
-  const DType dtype = stored == DType::e4m3 ? DType::u8 : stored;
+  const DType dtype = stored == DType::e4m3 && tolerance.error == 0 ? DType::u8 : stored;
   Faults faults(*output);
   double error_squares = 0;
   double value_squares = 0;
@@ -120,7 +113,7 @@ Verdict compare(const Expectation& expectation, const std::byte* first) {
     if (!std::isfinite(value)) {
       right = std::isnan(value) ? std::isnan(got) : got == value;
     } else if (tolerance.error == 0) {
-      right = got == (is_float(dtype) ? rounded(dtype, value) : value);
+      right = got == (is_float(dtype) ? rounded_to(dtype, value) : value);
     } else {
       const double allowed = tolerance.element * tolerance.error * std::max(std::abs(value), magnitude);
       right = std::isfinite(got) && !(std::abs(got - value) > allowed);

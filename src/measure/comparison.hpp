@@ -18,7 +18,7 @@ struct Tolerance {
 
 struct Expected {
   int64_t offset = 0;    // bytes from the first element
-  double value = 0;      // of an e4m3 element, its byte, which tells the zeros apart
+  double value = 0;      // of an e4m3 element that must be exact, its byte, which tells the zeros apart
   double magnitude = 0;  // what the value is typically, were it not for cancellation
 };
 

@@ -50,6 +50,10 @@ std::string_view name_of(const Operand& operand) {
 }
 
 Phrase phrase_of(const QuantizeProblem& p) { return {name(p.dtype), "to", name(p.format)}; }
+Phrase phrase_of(const TransformProblem& p) {
+  return {name(p.dtype), "to", p.format ? name(*p.format) : "floats"};
+}
+Phrase phrase_of(const RotateProblem& p) { return {"heads", "in", name(p.dtype)}; }
 Phrase phrase_of(const MergeProblem& p) { return {"parts", "in", name(p.dtype)}; }
 Phrase phrase_of(const AttentionProblem& p) { return {name(p.recipe), "in", name(p.dtype)}; }
 Phrase phrase_of(const LinearProblem& p) {

@@ -83,6 +83,8 @@ Fixture<Quantize> make_fixture(Tensors& tensors, const Case<Quantize>& test);
 Fixture<Linear> make_fixture(Tensors& tensors, const Case<Linear>& test);
 Fixture<Attention> make_fixture(Tensors& tensors, const Case<Attention>& test);
 Fixture<Merge> make_fixture(Tensors& tensors, const Case<Merge>& test);
+Fixture<Transform> make_fixture(Tensors& tensors, const Case<Transform>& test);
+Fixture<Rotate> make_fixture(Tensors& tensors, const Case<Rotate>& test);
 
 // Runs the reference's quantizer on the host, for the blocks that hold `rows` of `input`, which ascend.
 void quantize_rows(Array& input, const QuantizeArgs& args, std::span<const int64_t> rows);

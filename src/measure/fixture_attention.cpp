@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "core/text.hpp"
-#include "measure/fixture.hpp"
+#include "measure/fixture_transform.hpp"
 #include "reference/reference.hpp"
 
 namespace nb::measure {
@@ -207,6 +207,8 @@ Fixture<Attention> make_fixture(Tensors& tensors, const Case<Attention>& test) {
   for (Array* array : {parts.query, parts.key, parts.value, parts.mask, parts.lengths, parts.sinks}) {
     if (array != nullptr) tensors.input(*array);
   }
+  const RotationArrays of_query(tensors, p.query_rotation, *parts.query, test.strides);
+  const RotationArrays of_key(tensors, p.key_rotation, *parts.key, test.strides);
   tensors.output(*parts.out);
   if (p.lse) {
     parts.lse = &tensors.dense("lse", DType::f32, {p.batch, p.heads, p.queries});
@@ -224,11 +226,15 @@ Fixture<Attention> make_fixture(Tensors& tensors, const Case<Attention>& test) {
                        .scale = scale_of(test),
                        .softcap = p.softcap ? kSoftcap : 0,
                        .visibility = p.visibility,
-                       .recipe = p.recipe};
+                       .recipe = p.recipe,
+                       .query_rotation = of_query.view(copy),
+                       .key_rotation = of_key.view(copy)};
     if (p.mask) call.mask = broadcast(view_of(*parts.mask, copy), p);
     return call;
   };
   return {args, [=, tiled = tensors.tiled()](double effort) {
+            of_query.fetch();
+            of_key.fetch();
             return expect(test, parts, args(kHost), effort, tiled);
           }};
 }

@@ -79,14 +79,16 @@ Matrix pack(Tensors& tensors, const Matrix& plain, Layout layout) {
 
 Tolerance tolerance_of(const Case<Linear>& test) {
   const LinearProblem& p = test.problem;
-  if (test.data == Data::integers && p.epilogue == Epilogue::none && !p.residual && !p.input_format)
+  if (test.data == Data::integers && p.epilogue == Epilogue::none && !p.residual && !p.input_format &&
+      !p.gated)
     return {};
   const bool weight_only = !p.input.format && !p.input_format && p.weight.format;
   double bound = 1.9e-3;
   if (test.data == Data::positive) bound = 3e-3;
   if (weight_only && !p.weight.is(FormatId::mxfp4)) bound = 3.5e-3;
   if (p.accumulate == Accumulate::fast && !weight_only) bound = 5e-3;
-  return {bound_for(p.out, bound)};
+  // Both factors of a gated product have the error, and a sequence rounds both.
+  return {bound_for(p.out, bound) * (p.gated ? 2 : 1)};
 }
 
 // Some rows of a matrix, as floats.
@@ -134,12 +136,64 @@ class Gathered {
   std::vector<float> values_;
 };
 
+// A weight, with its bias.
+struct Projection {
+  Matrix plain;
+  Matrix stored;
+  Array* bias = nullptr;
+};
+
 struct Parts {
   Matrix input;
-  Matrix weight;  // plain
+  Projection first;
+  std::optional<Projection> up;
   Array* out = nullptr;
-  Array* bias = nullptr;
   Array* residual = nullptr;
+};
+
+// `plain` has been filled.
+Projection project(Tensors& tensors, const Case<Linear>& test, const Matrix& plain, int bias_stream) {
+  const LinearProblem& p = test.problem;
+  Projection projection{plain,
+                        p.weight.layout == Layout::plain ? plain : pack(tensors, plain, p.weight.layout)};
+  tensors.input(projection.stored);
+  if (p.bias) {
+    projection.bias = &tensors.dense("bias", *p.bias, {p.n});
+    projection.bias->fill(float_pool(*p.bias, distribution_of(test.data), kAddendDeviation, bias_stream));
+    tensors.input(*projection.bias);
+  }
+  return projection;
+}
+
+// Some of a projection's rows.
+class Sampled {
+ public:
+  Sampled(const Projection& projection, std::span<const int64_t> rows)
+      : weight_(fetched(projection.plain, rows), rows) {
+    if (projection.bias == nullptr) return;
+    for (const int64_t row : rows) bias_.push_back(projection.bias->get(0, row));
+  }
+
+  MatrixView weight() { return weight_.view(); }
+  std::optional<TensorView> bias() {
+    if (bias_.empty()) return std::nullopt;
+    return TensorView::dense({bias_.data()}, DType::f32, {std::ssize(bias_)});
+  }
+
+  std::vector<double> magnitudes(const Gathered& input) const {
+    std::vector<double> typical = input.typical_products(weight_);
+    for (double& magnitude : typical) magnitude = std::hypot(magnitude, bias_.empty() ? 0 : kAddendDeviation);
+    return typical;
+  }
+
+ private:
+  static MatrixView fetched(const Matrix& matrix, std::span<const int64_t> rows) {
+    for (const int64_t row : rows) matrix.data->fetch_rows(row, 1);
+    return matrix.view(kHost);
+  }
+
+  Gathered weight_;
+  std::vector<float> bias_;
 };
 
 MatrixView host_input(Tensors& tensors, const LinearProblem& p, const Matrix& input,
@@ -160,21 +214,24 @@ Expectation expect(Tensors& tensors, const Case<Linear>& test, const Parts& part
   const Grid grid = sample_grid(p.m, p.n, [&](double rows, double columns) {
     return (rows + columns) * p.k * kDecodeEffort + rows * columns * (p.k + kCompareEffort) <= effort;
   });
-  for (const int64_t row : grid.columns) parts.weight.data->fetch_rows(row, 1);
   Gathered input(host_input(tensors, p, parts.input, grid.rows), grid.rows);
-  Gathered weight(parts.weight.view(kHost), grid.columns);
+  Sampled first(parts.first, grid.columns);
   const int64_t height = std::ssize(grid.rows);
   const int64_t width = std::ssize(grid.columns);
   LinearArgs sample{.input = input.view(),
-                    .weight = weight.view(),
+                    .weight = first.weight(),
                     .out = TensorView::dense({}, DType::f32, {height, width}),
+                    .bias = first.bias(),
                     .epilogue = p.epilogue};
-  std::vector<float> bias;
-  std::vector<float> residual;
-  if (parts.bias != nullptr) {
-    for (const int64_t column : grid.columns) bias.push_back(parts.bias->get(0, column));
-    sample.bias = TensorView::dense({bias.data()}, DType::f32, {width});
+  std::vector<double> magnitudes = first.magnitudes(input);
+  std::optional<Sampled> up;
+  if (parts.up) {
+    up.emplace(*parts.up, grid.columns);
+    sample.up = up->weight();
+    sample.up_bias = up->bias();
+    std::ranges::transform(magnitudes, up->magnitudes(input), magnitudes.begin(), std::multiplies<>());
   }
+  std::vector<float> residual;
   if (parts.residual != nullptr) {
     for (const int64_t row : grid.rows) {
       parts.residual->fetch_rows(row, 1);
@@ -184,8 +241,6 @@ Expectation expect(Tensors& tensors, const Case<Linear>& test, const Parts& part
   }
 
   const std::vector<double> values = reference::linear(sample, reference::all_rows(height));
-  std::vector<double> magnitudes = input.typical_products(weight);
-  for (double& magnitude : magnitudes) magnitude = std::hypot(magnitude, p.bias ? kAddendDeviation : 0);
   Expectation expectation{
       .output = parts.out, .tolerance = tolerance_of(test), .nan_free = test.data != Data::nan};
   expectation.elements.reserve(values.size());
@@ -203,17 +258,16 @@ Expectation expect(Tensors& tensors, const Case<Linear>& test, const Parts& part
 
 Fixture<Linear> make_fixture(Tensors& tensors, const Case<Linear>& test) {
   const LinearProblem& p = test.problem;
-  Parts parts{tensors.matrix("input", p.m, p.k, p.input), tensors.matrix("weight", p.n, p.k, p.weight),
-              &tensors.strided("out", p.out, {p.m, p.n}, p.out_alignment)};
-  fill_operands(parts.input, parts.weight, test.data);
-  const Matrix weight =
-      p.weight.layout == Layout::plain ? parts.weight : pack(tensors, parts.weight, p.weight.layout);
+  Parts parts{.input = tensors.matrix("input", p.m, p.k, p.input)};
+  const Matrix weight = tensors.matrix("weight", p.n, p.k, p.weight);
+  parts.out = &tensors.strided("out", p.out, {p.m, p.n}, p.out_alignment);
+  fill_operands(parts.input, weight, test.data);
   tensors.input(parts.input);
-  tensors.input(weight);
-  if (p.bias) {
-    parts.bias = &tensors.dense("bias", *p.bias, {p.n});
-    parts.bias->fill(float_pool(*p.bias, distribution_of(test.data), kAddendDeviation, 2));
-    tensors.input(*parts.bias);
+  parts.first = project(tensors, test, weight, 2);
+  if (p.gated) {
+    const Matrix up = tensors.matrix("up", p.n, p.k, p.weight);
+    fill(up, distribution_of(test.data), kWeightDeviation, 2);
+    parts.up = project(tensors, test, up, 3);
   }
   const bool in_place = p.residual && test.strides == Strides::in_place;
   if (p.residual) {
@@ -224,14 +278,19 @@ Fixture<Linear> make_fixture(Tensors& tensors, const Case<Linear>& test) {
   tensors.output(*parts.out, in_place ? parts.residual : nullptr);
 
   const auto args = [=](int copy) {
-    return LinearArgs{parts.input.view(copy),
-                      weight.view(copy),
-                      view_of(*parts.out, copy),
-                      view_of(parts.bias, copy),
-                      view_of(in_place ? parts.out : parts.residual, copy),
-                      p.input_format,
-                      p.epilogue,
-                      p.accumulate};
+    LinearArgs call{parts.input.view(copy),
+                    parts.first.stored.view(copy),
+                    view_of(*parts.out, copy),
+                    view_of(parts.first.bias, copy),
+                    view_of(in_place ? parts.out : parts.residual, copy),
+                    p.input_format,
+                    p.epilogue,
+                    p.accumulate};
+    if (parts.up) {
+      call.up = parts.up->stored.view(copy);
+      call.up_bias = view_of(parts.up->bias, copy);
+    }
+    return call;
   };
   return {args, [=, &tensors](double effort) { return std::vector{expect(tensors, test, parts, effort)}; }};
 }

@@ -4,6 +4,7 @@
 
 #include "core/error.hpp"
 #include "core/names.hpp"
+#include "dispatch/defaults.hpp"
 #include "dispatch/recipe.hpp"
 #include "measure/model.hpp"
 #include "measure/targets.hpp"
@@ -12,7 +13,6 @@ namespace nb::measure {
 namespace {
 
 constexpr int64_t kDecodeContext = 4096;
-constexpr int64_t kWeightOnlyRows = 16;
 
 struct Named {
   std::string name;
@@ -72,31 +72,6 @@ ModelConfig config_of(const std::string& model) {
        list.substr(1));
 }
 
-bool has_fp8(const Device& device) { return device.kind == DeviceKind::cuda && device.architecture >= 89; }
-
-// What `optimize` quantizes the input to when it is left to choose.
-std::optional<Format> automatic_input(const LinearProblem& p, const Device& device) {
-  const Format& weight = *p.weight.format;
-  if (device.kind != DeviceKind::cuda) {
-    const bool halves = device.kind == DeviceKind::vulkan && p.out != DType::f32;
-    if (halves || weight.code == CodeType::e4m3) return std::nullopt;
-    return format_of(FormatId::int8_group);
-  }
-  if (!has_fp8(device) || p.m <= kWeightOnlyRows) return std::nullopt;
-  switch (weight.id) {
-    case FormatId::fp8_row:
-    case FormatId::fp8_tensor:
-    case FormatId::mxfp4:
-      return format_of(FormatId::fp8_row);
-    case FormatId::fp8_block:
-      return format_of(FormatId::fp8_group);
-    case FormatId::mxfp8:
-      return weight;
-    default:
-      return std::nullopt;
-  }
-}
-
 std::string_view settled(const std::string& value, std::string_view automatic) {
   return value == "auto" ? automatic : std::string_view(value);
 }
@@ -105,16 +80,17 @@ LinearProblem linear_problem(const Request& request, const Device& device, DType
                              const LinearLayer& layer, int64_t rows) {
   LinearProblem p{.m = rows, .n = layer.n, .k = layer.k, .input = {dtype}, .weight = {dtype}, .out = dtype};
   if (layer.bias) p.bias = dtype;
-  const std::string_view weight = settled(request.weight_format, has_fp8(device) ? "fp8_row" : "int8_row");
-  if (weight != "none") {
-    const Format format = parse_format_label("weight_format", weight);
-    p.weight = {format.data_dtype(), format};
-    if (request.input_format == "auto") p.input_format = automatic_input(p, device);
+  if (request.weight_format != "none") {
+    std::optional<Format> named;
+    if (request.weight_format != "auto") named = parse_format_label("weight_format", request.weight_format);
+    const LayerDefaults defaults = layer_defaults(device, dtype, named);
+    p.weight = {defaults.weight.data_dtype(), defaults.weight};
+    p.accumulate = defaults.accumulate;
+    if (request.input_format == "auto" && rows > defaults.weight_only_rows) p.input_format = defaults.input;
   }
   if (settled(request.input_format, "none") != "none")
     p.input_format = parse_format_label("input_format", request.input_format);
-  const bool fast = device.kind == DeviceKind::cuda && p.weight.format;
-  p.accumulate = parse_name<Accumulate>("accumulate", settled(request.accumulate, fast ? "fast" : "precise"));
+  p.accumulate = parse_name<Accumulate>("accumulate", settled(request.accumulate, name(p.accumulate)));
   validate(p);
   return p;
 }

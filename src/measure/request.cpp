@@ -28,7 +28,8 @@ void expect_range(std::string_view argument, double value, double least, double 
 
 void validate(const Request& request) {
   constexpr double kMostTokens = 1 << 24;
-  constexpr std::array kOps{Quantize::kName, Linear::kName, Attention::kName, Merge::kName};
+  constexpr std::array kOps{Quantize::kName, Linear::kName,    Attention::kName,
+                            Merge::kName,    Transform::kName, Rotate::kName};
   named_backend(request);
   data_of(request);
   strides_of(request);

@@ -74,6 +74,25 @@ Edit<Linear> linear_alignments(int input, int weight, int out) {
   };
 }
 
+// Other data would overflow an f16 product, or has bounds that are for sums alone.
+void gate(Draft<Linear>& draft) {
+  if (draft.test.data == Data::normal || draft.test.data == Data::nan) draft.set(&LinearProblem::gated, true);
+}
+
+// Every kind of rotation, and as often none.
+std::vector<Edit<Attention>> rotations(RotationKind AttentionProblem::*field) {
+  const size_t kinds = rotation_kinds(DType::bf16).size();
+  std::vector<Edit<Attention>> edits;
+  edits.reserve(2 * kinds);
+  for (size_t index = 0; index < 2 * kinds; ++index) {
+    edits.emplace_back([=](Draft<Attention>& draft) {
+      if (index < kinds && draft.test.data == Data::normal)
+        draft.set(field, rotation_kinds(draft->dtype)[index]);
+    });
+  }
+  return edits;
+}
+
 void set_heads(Draft<Attention>& draft, int64_t heads, int64_t kv_heads) {
   draft.change([=](AttentionProblem& p) {
     p.heads = heads;
@@ -190,6 +209,7 @@ Space<Linear> space_of(Linear /*op*/, const Backend& backend) {
                         linear_shape({0.5}, {0.5}, {0, 66048})};
   space.options = {each<Linear>(&P::out, {DType::bf16, DType::f16, DType::f32}),
                    each<Linear>(&P::bias, {std::nullopt, DType::bf16, DType::f16, DType::f32}),
+                   {unchanged<Linear>, unchanged<Linear>, gate},
                    each<Linear>(&P::residual, {false, true}),
                    each<Linear>(&P::epilogue, {Epilogue::none, Epilogue::none, Epilogue::gelu,
                                                Epilogue::gelu_tanh, Epilogue::silu, Epilogue::relu}),
@@ -264,7 +284,9 @@ Space<Attention> space_of(Attention /*op*/, const Backend& /*backend*/) {
                    each<Attention>(&P::sinks, {false, false, true}),
                    each<Attention>(&P::softcap, {false, false, true}),
                    each<Attention>(&P::alignment, {16, 16, 16, 8, 4, 2}),
-                   each<Attention>({Strides::dense, Strides::padded, Strides::transposed})};
+                   each<Attention>({Strides::dense, Strides::padded, Strides::transposed}),
+                   rotations(&P::query_rotation),
+                   rotations(&P::key_rotation)};
   return space;
 }
 

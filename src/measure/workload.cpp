@@ -38,8 +38,10 @@ Workload workload(const QuantizeProblem& p) {
 
 Workload workload(const LinearProblem& p) {
   const double written = matrix_bytes({p.out}, p.m, p.n);
-  return {2.0 * p.m * p.n * p.k,
-          matrix_bytes(p.input, p.m, p.k) + matrix_bytes(p.weight, p.n, p.k) + written * (p.residual ? 2 : 1),
+  const int weights = p.gated ? 2 : 1;
+  return {2.0 * weights * p.m * p.n * p.k,
+          matrix_bytes(p.input, p.m, p.k) + weights * matrix_bytes(p.weight, p.n, p.k) +
+              written * (p.residual ? 2 : 1),
           written > 0, p.input.format || p.input_format};
 }
 
@@ -55,6 +57,18 @@ Workload workload(const AttentionProblem& p) {
 Workload workload(const MergeProblem& p) {
   const double rows = 1.0 * p.batch * p.heads * p.queries;
   return {0, (p.parts + 1) * rows * (p.dim * size_of(p.dtype) + size_of(DType::f32)), rows > 0};
+}
+
+Workload workload(const TransformProblem& p) {
+  const int reads = p.prologue.multiplier ? 2 : 1;
+  const double written = matrix_bytes({p.dtype, p.format}, p.rows, p.columns);
+  return {0, reads * matrix_bytes({p.dtype}, p.rows, p.columns) + written, written > 0};
+}
+
+Workload workload(const RotateProblem& p) {
+  const double written = 1.0 * p.batch * p.heads * p.tokens * p.dim * size_of(p.dtype);
+  const double table = p.rotation.rope ? matrix_bytes({*p.rotation.rope}, p.tokens, p.dim) : 0;
+  return {0, 2 * (written + table), written > 0};
 }
 
 }  // namespace

@@ -31,6 +31,13 @@ void append_row(const TensorView& tensor, Row row, std::vector<double>& values) 
   for (int64_t d = 0; d < tensor.sizes[3]; ++d) values.push_back(load(tensor, row.offset(tensor) + d));
 }
 
+void append_rotated(const TensorView& tensor, const Rotation& rotation, Row row,
+                    std::vector<double>& values) {
+  if (!rotation.norm_weight && !rotation.cos) return append_row(tensor, row, values);
+  for (const double value : rotate(tensor, rotation, row.batch, row.head, row.token))
+    values.push_back(rounded_to(tensor.dtype, value));
+}
+
 // Adds softmax(scores and sink) @ values to `out`, and returns the LSE. Hidden values are not read.
 double blend(std::span<const double> scores, double sink, std::span<const double> values,
              std::span<double> out) {
@@ -59,14 +66,14 @@ class KeyHead {
   KeyHead(const AttentionArgs& args, int64_t batch, int64_t head) : args_(args), length_(args.key.sizes[2]) {
     if (args.kv_lengths) length_ = std::clamp<int64_t>(args.kv_lengths->data<int32_t>()[batch], 0, length_);
     for (int64_t key = 0; key < length_; ++key) {
-      append_row(args.key, {batch, head, key}, keys_);
+      append_rotated(args.key, args.key_rotation, {batch, head, key}, keys_);
       append_row(args.value, {batch, head, key}, values_);
     }
   }
 
   double attend(Row row, std::span<double> out) const {
     std::vector<double> query;
-    append_row(args_.query, row, query);
+    append_rotated(args_.query, args_.query_rotation, row, query);
     const bool from_end = args_.visibility.align == CausalAlign::bottom_right;
     const int64_t position = row.token + (from_end ? length_ - args_.query.sizes[2] : 0);
     std::vector<double> scores(length_, kHidden);

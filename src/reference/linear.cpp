@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 #include <numeric>
@@ -69,6 +70,14 @@ std::vector<double> linear(const LinearArgs& args, std::span<const int64_t> rows
       out[index * n + column] = activate(args.epilogue, sum + bias) + residual;
     }
   });
+  if (args.up) {
+    const LinearArgs second{.input = args.input,
+                            .weight = *args.up,
+                            .out = args.out,
+                            .bias = args.up_bias,
+                            .input_format = args.input_format};
+    std::ranges::transform(out, linear(second, rows), out.begin(), std::multiplies<>());
+  }
   return out;
 }
 

@@ -24,6 +24,13 @@ void quantize(const QuantizeArgs& args);
 
 double activate(Epilogue epilogue, double x);
 
+// One row, before it is rounded or quantized. Of `args.out`, only the sizes are read.
+std::vector<double> transform(const TransformArgs& args, int64_t row);
+
+// One head of one token, before it is rounded.
+std::vector<double> rotate(const TensorView& input, const Rotation& rotation, int64_t batch, int64_t head,
+                           int64_t token);
+
 // [rows.size(), N]. With `input_format`, the input goes through `quantize` first.
 std::vector<double> linear(const LinearArgs& args, std::span<const int64_t> rows);
 
@@ -32,7 +39,8 @@ struct Attended {
   std::vector<double> lse;  // [rows.size()]
 };
 
-// Exact, whatever the recipe. Neighbouring rows that share a head of keys decode it once.
+// Exact, whatever the recipe, on rotated queries and keys that are rounded to their type. Neighbouring rows
+// that share a head of keys decode it once.
 Attended attention(const AttentionArgs& args, std::span<const int64_t> rows);
 
 // A part with an LSE of -inf adds nothing, whatever its output holds.

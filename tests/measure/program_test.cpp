@@ -87,8 +87,7 @@ TEST_F(Program, BadUsageExitsWithTwoAndNamesTheCause) {
 
 TEST_F(Program, AProblemThatNoKernelTakesExitsWithOne) {
   for (const std::string tool : {"explain", "bench", "tune", "check"}) {
-    EXPECT_EQ(run(tool + " linear m=1 n=8 k=8 weight=int8_row layout=vulkan_tiles --backend cpu").status, 1)
-        << tool;
+    EXPECT_EQ(run(tool + " linear m=1 n=8 k=8 weight=bf16 --backend cpu").status, 1) << tool;
   }
 }
 

@@ -1,6 +1,6 @@
 narrowbit_component(cpu
   attention.cpp attention_query.cpp attention_recipe.cpp backend.cpp linear.cpp linear_input.cpp merge.cpp panels.cpp
-  quantize.cpp runtime.cpp)
+  quantize.cpp rotate.cpp runtime.cpp transform.cpp)
 
 # Compiles vector/ for one instruction set. No -m flag is passed: Highway enables the instructions
 # for vector/'s own functions only, so none reaches an inline function that other files share.

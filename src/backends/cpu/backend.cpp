@@ -49,6 +49,8 @@ void add_kernels(Backend& backend) {
   add_kernel<Set, Linear, kLinear>(backend);
   add_kernel<Set, Attention, kAttention>(backend);
   add_kernel<Set, Merge, kMerge>(backend);
+  add_kernel<Set, Transform, kTransform>(backend);
+  add_kernel<Set, Rotate, kRotate>(backend);
 }
 
 Availability availability() {

@@ -24,5 +24,7 @@ extern const Operation<Quantize> kQuantize;
 extern const Operation<Linear> kLinear;
 extern const Operation<Attention> kAttention;
 extern const Operation<Merge> kMerge;
+extern const Operation<Transform> kTransform;
+extern const Operation<Rotate> kRotate;
 
 }  // namespace nb::cpu

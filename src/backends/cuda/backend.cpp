@@ -50,6 +50,8 @@ const Backend& cuda_backend() {
                                        &sm80_attention_int8,
                                    },
                                    KernelList<Merge>{&sm80_merge},
+                                   KernelList<Transform>{},
+                                   KernelList<Rotate>{},
                                }};
   return backend;
 }

@@ -23,7 +23,9 @@ const Backend& vulkan_backend() {
                                .lists = {{&kQuantize},
                                          {&kLinearVector, &kLinearTiled, &kLinearMatrix},
                                          {&kAttentionTiled, &kAttentionMatrix},
-                                         {&kMerge}}};
+                                         {&kMerge},
+                                         {},
+                                         {}}};
   return backend;
 }
 
