@@ -1,5 +1,6 @@
 """What the tests compare with."""
 
+import json
 import math
 
 import torch
@@ -40,3 +41,20 @@ def exact_sdpa(*tensors, **options):
 
 def exact_lse(query, key):
     return (query.cpu().double() @ key.cpu().double().mT / math.sqrt(query.shape[-1])).logsumexp(-1)
+
+
+def mutants(document):
+    """JSON texts in which one value, at any depth, is missing or is of another kind."""
+
+    def changed(node):
+        yield from (None, True, -1, 2**70, 0.5, "", "int8", [], [[]], {}, {"0": 0})
+        if isinstance(node, dict):
+            for key, value in node.items():
+                yield {name: each for name, each in node.items() if name != key}
+                yield from (node | {key: each} for each in changed(value))
+        if isinstance(node, list):
+            for place, value in enumerate(node):
+                yield from ([*node[:place], each, *node[place + 1 :]] for each in changed(value))
+
+    yield from map(json.dumps, changed(document))
+    yield "[" * 100_000

@@ -1,21 +1,18 @@
-"""save, load and from_pretrained, in our layout and in other tools'."""
+"""save, load and from_pretrained, in our own layout."""
 
-import copy
 import json
-import warnings
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import tiny
 import torch
-from measures import FORMATS, bits, error
+from measures import FORMATS, error, mutants
 from torch import nn
 
 import narrowbit as nb
 
 FILE = "narrowbit.safetensors"
-E4M3 = torch.float8_e4m3fn
 
 
 def two_layers(columns=64):
@@ -61,7 +58,7 @@ def test_version_1_still_loads():
     values = (torch.arange(120.0).reshape(3, 40) - 50) / 8
     model = nn.ModuleDict({format: nn.Linear(40, 3) for format in FORMATS})
     model.update({"first": nn.Embedding(3, 40), "second": nn.Embedding(3, 40)})
-    nb.load(model, Path(__file__).with_name("checkpoint-v1.safetensors"))
+    nb.load(model, Path(__file__).with_name("checkpoints") / "narrowbit-v1.safetensors")
     assert torch.equal(model["second"].weight, values)
     for format in FORMATS:
         assert model[format].format == format
@@ -79,6 +76,8 @@ def rewrite(path, change):
 
 DAMAGE = {
     r"truncated: it ends before \d\.\w+": lambda path: path.write_bytes(path.read_bytes()[:-9]),
+    "ends within its header": lambda path: path.write_bytes(path.read_bytes()[:40]),
+    "Git LFS pointer": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
     "not a safetensors file": lambda path: path.write_bytes(b"text"),
     "lacks 1.bias": lambda path: rewrite(path, lambda tensors, _: tensors.pop("1.bias")),
     "lacks 2.scales": lambda path: rewrite(path, lambda tensors, _: tensors.pop("2.scales")),
@@ -126,114 +125,28 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {FILE: before}
 
 
-def load_layer(folder, tensors, shape, config=None):
-    safetensors.torch.save_file(
-        {f"0.{name}": each for name, each in tensors.items()}, folder / "model.safetensors"
-    )
-    (folder / "config.json").write_text(
-        json.dumps({"quantization_config": config}, indent=1), "utf-8-sig", newline="\r\n"
-    )
-    nb.load(model := nn.Sequential(nn.Linear(shape[1], shape[0], bias=False)), folder)
-    return model[0]
-
-
-@pytest.mark.parametrize(
-    ("format", "name", "shape", "config"),
-    [
-        ("fp8_row", "weight_scale", (-1, 1), {"quant_method": "fbgemm_fp8"}),
-        ("fp8_row", "weight_scale", (-1,), {"quant_method": "quark"}),
-        ("fp8_block", "weight_scale_inv", (2, 5), {"quant_method": "fp8", "weight_block_size": [128, 128]}),
-        ("mxfp4", "weight_scale", (-1, 18), {"quant_method": "quark"}),
-        ("fp8_tensor", "weight_scale", (), None),
-        ("fp8_tensor", "scale_weight", (1,), None),
-    ],
-)
-def test_other_layouts_keep_their_bits(format, name, shape, config, tmp_path):
-    stored = nb.quantize(torch.randn(200, 576), format)
-    layer = load_layer(
-        tmp_path, {"weight": stored.data, name: stored.scales.reshape(shape)}, stored.shape, config
-    )
-    loaded = layer.quantized.unpack()
-    assert loaded.format == format
-    assert torch.equal(bits(loaded.data), bits(stored.data))
-    assert torch.equal(loaded.scales, stored.scales)
-
-
-ONES = {"weight": torch.ones(6, 4).to(E4M3), "weight_scale": torch.ones(6, 1).bfloat16()}
-
-
-@pytest.mark.parametrize(
-    ("tensors", "config", "message"),
-    [
-        ({**ONES, "weight_scale": torch.tensor([1.0, 2, 4])}, None, "0.weight_scale"),
-        ({**ONES, "weight_zero_point": torch.ones(6, 1)}, None, "0.weight_zero_point"),
-        ({**ONES, "weight_g_idx": torch.arange(4)}, None, "0.weight_g_idx"),
-        ({**ONES, "weight_global_scale": torch.ones(1)}, None, "0.weight_global_scale"),
-        ({"weight": ONES["weight"]}, None, "0.weight is .* no scale"),
-        (ONES, {"quant_method": "awq"}, "quant_method"),
-        (ONES, {"quant_method": "fp8", "weight_block_size": [1, 96]}, "weight_block_size"),
-    ],
-)
-def test_what_narrowbit_lacks_is_refused_by_name(tensors, config, message, tmp_path):
-    with pytest.raises(ValueError, match=message):
-        load_layer(tmp_path, tensors, (6, 4), config)
-
-
-def test_a_static_input_scale_is_reported(tmp_path):
-    with pytest.warns(UserWarning, match="0.input_scale"):
-        layer = load_layer(tmp_path, {**ONES, "input_scale": torch.ones(())}, (6, 4))
-    assert layer(torch.ones(1, 4)).tolist() == [[4] * 6]
-
-
-def test_names_that_transformers_converts_are_found_across_shards(tmp_path):
-    import transformers
-
-    config = transformers.ViTConfig(
-        hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32, image_size=32
-    )
-    original, inputs = transformers.ViTModel(config).eval(), {"pixel_values": torch.randn(1, 3, 32, 32)}
-    original.save_pretrained(tmp_path, max_shard_size="100KB")
-    assert torch.equal(tiny.run(nb.from_pretrained(tmp_path), inputs), tiny.run(original, inputs))
-    max(tmp_path.glob("*.safetensors")).unlink()
-    with pytest.raises(FileNotFoundError, match="says that it holds"):
+def test_what_save_pretrained_writes_is_named(tmp_path):
+    model, _ = tiny.llama()
+    nb.optimize(model)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"Use narrowbit\.save"):
         nb.from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("scheme", "format"),
-    [
-        ("FP8", "fp8_tensor"),
-        ("FP8_DYNAMIC", "fp8_row"),
-        ("FP8_BLOCK", "fp8_block"),
-        ("W8A16", "int8_"),
-        ("W4A16", "int4_group"),
-        ("W8A8", "int8_row"),
-        ("MXFP4A16", "mxfp4"),
-    ],
-)
-def test_files_that_compressed_tensors_writes(scheme, format, tmp_path):
-    library = pytest.importorskip("compressed_tensors")
-    from compressed_tensors import quantization
-
-    model, _ = tiny.place(tiny.llama(), "cpu", torch.bfloat16)
-    config = quantization.QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
-    quantization.apply_quantization_config(model, config)
-    for name, scales in model.named_parameters():
-        if name.endswith("scale"):
-            scales.data = 2.0 ** torch.randint(-8, -5, scales.shape).to(scales.dtype)
-    layer = copy.copy(model.model.layers[1].mlp.down_proj)
-    expected = quantization.fake_quantize(
-        layer.weight, layer.weight_scale, None, layer.quantization_scheme.weights
-    )
-    compressor = library.ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(tmp_path)
-    compressor.update_config(tmp_path)
-
-    with warnings.catch_warnings(action="ignore"):  # FP8's static input scales
-        built = nb.from_pretrained(tmp_path)
-    loaded = built.model.layers[1].mlp.down_proj
-    assert loaded.format.startswith(format)
-    assert torch.equal(loaded.quantized.dequantize(), expected.float())
-    assert (loaded.settings.input_format is None) or not scheme.endswith("A16")
-    assert built.generate(torch.tensor([[5, 6]]), min_new_tokens=2, max_new_tokens=2).shape == (1, 4)
+def test_a_mutated_description_loads_or_is_refused(tmp_path):
+    nb.optimize(original := two_layers())
+    nb.save(original, tmp_path)
+    with safetensors.safe_open(tmp_path / FILE, "pt") as file:
+        manifest = json.loads(file.metadata()["narrowbit"])
+    refused = 0
+    for mutant in mutants(manifest):
+        rewrite(tmp_path / FILE, lambda _, metadata, text=mutant: metadata.update(narrowbit=text))
+        before = (model := two_layers())(x := torch.randn(3, 64))
+        try:
+            nb.load(model, tmp_path)
+        except (ValueError, nb.UnsupportedError):
+            refused += 1
+            assert torch.equal(model(x), before), mutant
+        else:
+            assert error(model(x), original(x)) < 0.05, mutant
+    assert refused > 100

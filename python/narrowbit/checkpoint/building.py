@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from narrowbit.checkpoint import files
-from narrowbit.checkpoint.layouts import dtype_named
 from narrowbit.checkpoint.loading import Device, Installation, read_contents
+from narrowbit.checkpoint.native import dtype_named
 from narrowbit.quantized import CUDA_BACKENDS
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -58,16 +58,17 @@ def _empty_model(checkpoint: files.Checkpoint) -> Any:
         )
     else:
         raise ValueError(
-            f"{checkpoint.path} has no transformers or diffusers configuration: build the model and call"
-            " narrowbit.load, or name a pipeline's subfolder"
+            "it names no transformers or diffusers model. Build the model and call narrowbit.load,"
+            " or name a pipeline's subfolder"
         )
     kind: Any = getattr(library, str(name), None)
     if not (isinstance(kind, type) and issubclass(kind, getattr(library, base))):
-        raise ValueError(f"{checkpoint.path} is a {name!r}, which is no model class of {library.__name__}")
+        raise ValueError(f"{name!r} is no model class of {library.__name__}")
     model_class: Any = kind
     with _parameters_on_meta():
         if base == "ModelMixin":
             return model_class.from_config(config)
+        config = model_class.config_class._decode_special_floats(config)
         model = model_class._from_config(model_class.config_class.from_dict(config))
 
     manifest = checkpoint.manifest
@@ -105,6 +106,7 @@ def from_pretrained(
     subfolder: str = "",
     revision: str | None = None,
     backend: str | None = None,
+    input_scales: str = "stored",
 ) -> Any:
     """A transformers or diffusers model from a quantized checkpoint. Its 16-bit weights never exist.
 
@@ -114,10 +116,19 @@ def from_pretrained(
         subfolder: The part of a pipeline, such as "transformer".
         revision: A branch, tag or commit on the Hub.
         backend: The back end that must run the calls. None takes the best.
+        input_scales: "stored" uses the checkpoint's static input scales or limit, where it has any.
+            "measured" drops them, and quantizes inputs as `optimize` would.
     """
     checkpoint = files.read(_locate(name_or_folder, subfolder, revision))
-    model = _empty_model(checkpoint)
-    contents = read_contents(checkpoint, model)
+    try:
+        model = _empty_model(checkpoint)
+    except (ImportError, OSError):
+        raise
+    except Exception as error:  # a model's constructor may raise anything at a bad value
+        raise ValueError(
+            f"{checkpoint.path}: no model can be built from its configuration: {error}"
+        ) from error
+    contents = read_contents(checkpoint, model, input_scales)
     if checkpoint.manifest is None:
         dtype = _to_one_dtype(model, contents.tensors)
         for parameter in model.parameters():

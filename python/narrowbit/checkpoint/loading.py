@@ -1,19 +1,20 @@
 """`load`: check a checkpoint against a model, build its layers beside it, then change it in one step."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from narrowbit.checkpoint import files, layouts
-from narrowbit.checkpoint.layouts import Contents, StoredLayer
-from narrowbit.checkpoint.saving import as_module, prefix_of
+from narrowbit.checkpoint import files, foreign, native
+from narrowbit.checkpoint.contents import Contents, StoredLayer, prefix_of
+from narrowbit.checkpoint.names import as_named_in
+from narrowbit.checkpoint.saving import as_module, require_whole
 from narrowbit.errors import UnsupportedError, require_choice
 from narrowbit.models.layer import QuantizedLinear
 from narrowbit.models.rewire import Changes
-from narrowbit.models.settings import RECIPES, AttentionSettings, choose_settings
+from narrowbit.models.settings import AUTO, RECIPES, AttentionSettings, choose_settings
+from narrowbit.models.static_layer import StaticLinear
 from narrowbit.models.survey import Site, Survey, is_conv1d
 from narrowbit.quantized import BACKENDS, CUDA_BACKENDS, QuantizedTensor, pack
 
@@ -21,31 +22,32 @@ Device = torch.device | str | int | None
 _CORRECTION = ("correction_up", "correction_down")
 
 
-def _renamer(model: nn.Module) -> Callable[[str], str]:
-    """Gives the model's name for a tensor that transformers stores under an older one."""
-    if not hasattr(model, "base_model_prefix"):
-        return str
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming, rename_source_key
-
-    owner: Any = model
-    renamings = [each for each in get_model_conversion_mapping(owner) if isinstance(each, WeightRenaming)]
-    state = model.state_dict()
-    return lambda name: (
-        name if name in state else rename_source_key(name, renamings, [], owner.base_model_prefix, state)[0]
-    )
-
-
-def read_contents(checkpoint: files.Checkpoint, model: nn.Module) -> Contents:
+def read_contents(checkpoint: files.Checkpoint, model: nn.Module, input_scales: str) -> Contents:
     """The checkpoint's layers and tensors, under the model's names."""
-    contents = layouts.decode(checkpoint)
-    if checkpoint.manifest is not None:
-        return contents
-    rename = _renamer(model)
-    layers = {
-        rename(prefix_of(name) + "weight").rpartition(".")[0]: each for name, each in contents.layers.items()
-    }
-    return Contents(layers, {rename(name): each for name, each in contents.tensors.items()})
+    require_choice("input_scales", input_scales, ("stored", "measured"))
+    try:
+        if checkpoint.manifest is None:
+            contents = foreign.decode(checkpoint)
+        else:
+            contents = native.decode(dict(checkpoint.tensors), checkpoint.manifest)
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{checkpoint.path} has a damaged description: {error!r}") from None
+    for layer in contents.layers.values():
+        if input_scales == "measured" and _is_static(layer):
+            layer.input_format, layer.input_scale, layer.amax_limit = AUTO, None, None
+    return as_named_in(model, contents) if checkpoint.manifest is None else contents
+
+
+def _is_static(layer: StoredLayer) -> bool:
+    return layer.input_scale is not None or layer.amax_limit is not None
+
+
+def _check_static(prefix: str, layer: StoredLayer) -> None:
+    limit = layer.amax_limit
+    if limit is not None and not (isinstance(limit, int | float) and limit > 0 and layer.input_scale is None):
+        raise ValueError(f"{prefix}weight has the input limit {limit!r}; expected a positive number")
+    if layer.input_format not in ("fp8_tensor", "fp8_row", "int8_row"):
+        raise ValueError(f"{prefix}weight has stored scales for inputs of format {layer.input_format!r}")
 
 
 class Installation:
@@ -56,6 +58,7 @@ class Installation:
         require_choice("backend", backend, BACKENDS)
         if device is None and backend in CUDA_BACKENDS:
             device = "cuda"
+        require_whole(model, "load")
         self._model, self._backend = model, backend
         self._device = None if device is None else torch.device(device)
         self._modules = dict(model.named_modules(remove_duplicate=False))
@@ -93,15 +96,27 @@ class Installation:
         dtype = stored.dtype if current.is_meta and stored.dtype else current.dtype
         home = self._home(current)
         runs_on = self._device or home
+        if static := _is_static(stored):
+            _check_static(prefix, stored)
         try:
             settings = choose_settings(
                 weight.operands()[3:], dtype, runs_on, bias=module.bias is not None,
                 input_format=stored.input_format, accumulate=stored.accumulate, backend=self._backend,
             )  # fmt: skip
-        except (UnsupportedError, ValueError) as error:
-            raise type(error)(f"{prefix}weight: {error}") from None
-        bias = module._parameters.get("bias")
-        layer = QuantizedLinear(self._placed(weight, home, runs_on), bias, dtype=dtype, settings=settings)
+        except UnsupportedError as error:
+            advice = '. With input_scales="measured" it need not use its stored input scale' if static else ""
+            raise UnsupportedError(f"{prefix}weight: {error}{advice}") from None
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{prefix}weight: {error}") from None
+        parts = self._placed(weight, home, runs_on), module._parameters.get("bias")
+        layer: QuantizedLinear
+        if static:
+            scale = None if stored.input_scale is None else stored.input_scale.to(home)
+            layer = StaticLinear(
+                *parts, dtype=dtype, settings=settings, input_scale=scale, amax_limit=stored.amax_limit
+            )
+        else:
+            layer = QuantizedLinear(*parts, dtype=dtype, settings=settings)
 
         if all(prefix + part in self._stored for part in _CORRECTION):
             up, down = (self._stored.pop(prefix + part).to(home, dtype, copy=True) for part in _CORRECTION)
@@ -120,7 +135,7 @@ class Installation:
         replaced = {
             prefix_of(name) + part
             for name in self._layers
-            for part in ("weight", "codes", "scales", *_CORRECTION)
+            for part in ("weight", "codes", "scales", "input_scale", *_CORRECTION)
         }
         state = {
             name: each
@@ -171,6 +186,9 @@ class Installation:
                 route = changes.register_attention if site.route == "interface" else changes.scope_attention
                 route(site.module, settings)
             changes.keep()
+        for name, layer in self._layers.items():
+            if not isinstance(layer, StaticLinear):  # it may replace one that was
+                self._modules[name]._parameters.pop("input_scale", None)
         for names, current, value in self._tensors:
             if not current.is_meta:
                 with torch.no_grad():
@@ -184,7 +202,14 @@ class Installation:
                 setattr(self._modules[owner], attribute, filled)
 
 
-def load(model: Any, folder: files.Location, *, device: Device = None, backend: str | None = None) -> None:
+def load(
+    model: Any,
+    folder: files.Location,
+    *,
+    device: Device = None,
+    backend: str | None = None,
+    input_scales: str = "stored",
+) -> None:
     """Puts a checkpoint's weights into a model, in place, converting the layers that it has quantized.
 
     A truncated or mismatched checkpoint raises a ValueError that names the tensor, and leaves the model
@@ -195,6 +220,8 @@ def load(model: Any, folder: files.Location, *, device: Device = None, backend: 
         folder: What `save` or another tool wrote: a folder, or one safetensors file.
         device: Where the model will run, if it is elsewhere now. Only meta tensors are put there.
         backend: The back end that must run the calls. None takes the best.
+        input_scales: "stored" uses the checkpoint's static input scales or limit, where it has any.
+            "measured" drops them, and quantizes inputs as `optimize` would.
     """
     module = as_module(model)
-    Installation(module, read_contents(files.read(folder), module), device, backend).commit()
+    Installation(module, read_contents(files.read(folder), module, input_scales), device, backend).commit()

@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor, nn
 
+from narrowbit.checkpoint.contents import prefix_of
 from narrowbit.checkpoint.files import FILE_NAME, MANIFEST_KEY, VERSION, Location
 from narrowbit.models.layer import QuantizedLinear
 from narrowbit.models.settings import AUTO
+from narrowbit.models.static_layer import StaticLinear
 from narrowbit.models.survey import roots_of
 from narrowbit.quantized import QuantizedTensor
 
@@ -21,9 +24,11 @@ def as_module(model: Any) -> nn.Module:
     return model if isinstance(model, nn.Module) else nn.ModuleDict(roots_of(model)[0])
 
 
-def prefix_of(name: str) -> str:
-    """What the names of a module's tensors start with."""
-    return f"{name}." if name else ""
+def require_whole(model: nn.Module, action: str) -> None:
+    """Refuses a model that `parallel.shard` or transformers has split across ranks."""
+    for module in model.modules():
+        if "narrowbit_shares" in vars(module) or vars(module).get("_device_mesh") is not None:
+            raise ValueError(f"model holds only this rank's share; {action} before sharding")
 
 
 def _dtype_name(dtype: object) -> str:
@@ -39,6 +44,7 @@ def _describe_layer(layer: QuantizedLinear) -> dict[str, Any]:
         "dtype": _dtype_name(layer.weight_dtype),
         "input_format": AUTO if settings.automatic else settings.input_format,
         "accumulate": settings.accumulate,
+        "amax_limit": layer.amax_limit if isinstance(layer, StaticLinear) else None,
     }
 
 
@@ -67,6 +73,8 @@ def _plain_state(module: nn.Module, layers: dict[str, QuantizedLinear]) -> dict[
         weight, prefix = unpacked[id(layer.codes)], prefix_of(name)
         del state[prefix + "weight"]
         state[prefix + "codes"], state[prefix + "scales"] = weight.data, weight.scales
+        if (name := prefix + "input_scale") in state:
+            state[name] = state[name].view(torch.float32)
     return state
 
 
@@ -95,6 +103,7 @@ def save(model: Any, folder: Location) -> None:
     """
     module = as_module(model)
     modules = dict(module.named_modules(remove_duplicate=False))
+    require_whole(module, "save")
     layers = {name: each for name, each in modules.items() if isinstance(each, QuantizedLinear)}
     state = _plain_state(module, layers)
     tensors, aliases = _without_aliases(state)
