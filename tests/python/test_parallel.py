@@ -46,6 +46,9 @@ def every_rank_sees_one_ranks_bad_shape():
     tensor = torch.ones(1, 4, 2, 16 if dist.get_rank() else 8)
     with pytest.raises(ValueError, match="differing only in tokens"):
         parallel.ring_attention(tensor, tensor, tensor)
+    tensor = torch.ones(1, 4, 2, 8, dtype=torch.float16 if dist.get_rank() else torch.bfloat16)
+    with pytest.raises(TypeError, match="the same on every rank"):
+        parallel.ulysses_attention(tensor, tensor, tensor)
     with pytest.raises(ValueError, match="3 heads"):
         parallel.ulysses_attention(*[torch.ones(1, 3, 2, 8)] * 3)
 
@@ -81,10 +84,38 @@ def llama_follows_its_tp_plan():
     assert error(tiny.run(model, inputs), expected) < 1e-5
 
 
-def flux_runs_under_diffusers_context_parallelism():
+def optimize_converts_the_shares_that_transformers_loaded(folder):
+    import transformers
+
+    model, inputs = tiny.llama(attention_bias=True, mlp_bias=True)
+    model.config.update({"num_attention_heads": 8, "num_key_value_heads": 4})
+    whole = type(model)(model.config).eval()
+    for name, parameter in whole.named_parameters():
+        if name.endswith("bias"):
+            nn.init.normal_(parameter, std=0.1)
+    whole.save_pretrained(folder)
+    dist.barrier()
+    config = transformers.DistributedConfig(tp_size=dist.get_world_size(), tp_plan="auto")
+    split = type(model).from_pretrained(folder, distributed_config=config)
+
+    # A share is whole groups, so its codes are those of the whole weight.
+    options = {"weight_format": "int4_group", "group_size": 32, "input_format": None, "strict": True}
+    reports = [nb.optimize(each, **options) for each in (split, whole)]
+    assert [entry.name for entry in reports[0].converted] == [entry.name for entry in reports[1].converted]
+    assert reports[0].bytes_after < min(reports[0].bytes_before, reports[1].bytes_after)
+    with nb.trace() as calls:
+        assert error(tiny.run(split, inputs), tiny.run(whole, inputs)) < 1e-5
+    assert sum(call.op == "attention" for call in calls) == 2 * 2
+    assert f"n={256 // dist.get_world_size()} k=128" in " ".join(call.problem for call in calls)
+    assert error(split(**inputs).logits, tiny.run(whole, inputs)) < 1e-5  # with gradients on
+    with pytest.raises(ValueError, match="save before sharding"):
+        nb.save(split, folder)
+
+
+def runs_under_diffusers_context_parallelism(make, split_attentions, other_attentions):
     from diffusers import ContextParallelConfig
 
-    whole, inputs = tiny.flux()
+    whole, inputs = make()
     inputs["return_dict"] = False  # as pipelines pass it; diffusers' hooks take only tuples
     nb.optimize(whole, input_format=None)
     ranks = dist.get_world_size()
@@ -96,7 +127,10 @@ def flux_runs_under_diffusers_context_parallelism():
         with nb.trace() as calls:
             result = tiny.run(model, inputs)
         model.set_attention_backend("native")
-        assert sum(call.op == "attention" for call in calls) == 2 * degrees["ring_degree"]
+        assert (
+            sum(call.op == "attention" for call in calls)
+            == split_attentions * degrees["ring_degree"] + other_attentions
+        )
         assert error(result, tiny.run(whole, inputs)) < 1e-5
 
 
@@ -109,7 +143,9 @@ def run_rank(rank, ranks, store):
     every_rank_sees_one_ranks_bad_shape()
     sharded_layers_equal_whole_ones()
     llama_follows_its_tp_plan()
-    flux_runs_under_diffusers_context_parallelism()
+    optimize_converts_the_shares_that_transformers_loaded(store.with_name("llama"))
+    runs_under_diffusers_context_parallelism(tiny.flux, 2, 0)
+    runs_under_diffusers_context_parallelism(tiny.wan, 1, 1)
     dist.barrier()
     dist.destroy_process_group()
 

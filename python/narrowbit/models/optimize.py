@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from narrowbit import _C, ops
 from narrowbit.errors import UnsupportedError, require_choice
 from narrowbit.models.calibration import Calibration
+from narrowbit.models.distributed import local
 from narrowbit.models.layer import QuantizedLinear
 from narrowbit.models.report import Entry, Report
 from narrowbit.models.rewire import Changes
@@ -36,6 +37,8 @@ class _Conversion:
     """A layer that a kernel takes."""
 
     site: Site
+    whole: object
+    """The parameter, of which `source` may be one rank's share."""
     source: Tensor
     description: tuple[str, int, int, int]
     device: torch.device
@@ -118,7 +121,9 @@ def optimize(
         _quantize(conversions)
     if calibration:
         output_error = plan.calibrate(calibration, max_error)
-    report = plan.report(sum(t.nbytes for t in tensors.values()), total_weights, uses, output_error, dry_run)
+    report = plan.report(
+        sum(local(t).nbytes for t in tensors.values()), total_weights, uses, output_error, dry_run
+    )
     if not dry_run:
         with Changes() as changes:
             plan.apply(changes)
@@ -171,7 +176,7 @@ def _plan(
     for site in sites:
         if site.kind != "linear" or site.reason:
             continue
-        source: Any = site.module.weight
+        source = local(site.module.weight)
         device = target or source.device
         if choices["backend"] in CUDA_BACKENDS and device.type != "cuda":
             device = torch.device("cuda")
@@ -186,7 +191,7 @@ def _plan(
                 raise UnsupportedError(f"{site.name}: {error}") from None
             site.reason = str(error)
         else:
-            conversions.append(_Conversion(site, source, description, device, settings))
+            conversions.append(_Conversion(site, site.module.weight, source, description, device, settings))
     return conversions
 
 
@@ -278,7 +283,7 @@ class _Plan:
             conversion = conversions.get(site.module)
             detail, weights = site.reason or f"{self.attention.recipe} recipe", site.weights
             if conversion and not site.reason:
-                settings, source = conversion.settings, id(conversion.source)
+                settings, source = conversion.settings, id(conversion.whole)
                 detail = f"{conversion.description[0]} weights, {settings.input_format or 'float'} inputs"
                 converted_uses[source] += 1
                 if converted_uses[source] == 1:

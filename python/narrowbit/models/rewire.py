@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from narrowbit.models.attention import AttentionScope
+from narrowbit.models.distributed import style_and_mesh, wrap_again
 from narrowbit.models.fusion import find_fusion, fused_view
 from narrowbit.models.layer import QuantizedLinear
 from narrowbit.models.settings import AttentionSettings
@@ -43,7 +44,10 @@ class Changes(ExitStack):
     def install_layer(self, module: nn.Module, layer: QuantizedLinear) -> None:
         """Turns an `nn.Linear` or a `Conv1D` into `layer`."""
         self._remember(module)
+        parallel = style_and_mesh(module)
         layer.install_in(module)
+        if parallel is not None:
+            wrap_again(module, *parallel)
 
     def adapt_parents(self, model: nn.Module) -> None:
         """Fits the modules around quantized layers to them. Call it after installing the layers."""

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from narrowbit.models.attention import SDPA
+from narrowbit.models.distributed import style_and_mesh
 from narrowbit.models.layer import QuantizedLinear
 
 _DENOISER = re.compile(r"transformer|unet|controlnet|prior$")
@@ -177,6 +178,8 @@ def _obstacle(layer: nn.Module, path: str, ancestors: list[nn.Module]) -> str | 
         return "nn.MultiheadAttention runs inside PyTorch"
     if "lora_" in path or (ancestors and getattr(ancestors[-1], "fan_in_fan_out", False)):
         return "part of a LoRA adapter"
+    if style_and_mesh(layer) is not None:
+        return None
     if type(weight) is not nn.Parameter:
         return "its weight is not a plain parameter"
     if not is_conv1d(layer) and type(layer).forward is not nn.Linear.forward:

@@ -12,6 +12,7 @@ from narrowbit.errors import require_tensors
 from narrowbit.functional import attention, merge_attention
 
 _HEADS, _TOKENS = 1, 2
+_DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 _PARTS_PER_MERGE = 8  # each merge rounds once; each waiting part costs an output's memory
 
 
@@ -21,11 +22,17 @@ def _token_counts(
     """Every rank's queries and keys. All ranks see a fault in any rank's shapes, so none is left waiting."""
     require_tensors(query=query, key=key, value=value)
     mine = [
-        size for tensor in (query, key, value) for size in (tensor.shape if tensor.ndim == 4 else [-1] * 4)
+        [*(tensor.shape if tensor.ndim == 4 else [-1] * 4), _DTYPES.get(tensor.dtype, -1)]
+        for tensor in (query, key, value)
     ]
-    gathered = torch.empty(dist.get_world_size(group) * len(mine), dtype=torch.int64, device=query.device)
+    gathered = torch.empty(dist.get_world_size(group) * 3, 5, dtype=torch.int64, device=query.device)
     dist.all_gather_into_tensor(gathered, torch.tensor(mine, device=query.device), group)
-    shapes = gathered.cpu().view(-1, 3, 4)
+    shapes, dtypes = gathered.cpu().view(-1, 3, 5).tensor_split([4], 2)
+    if (dtypes < 0).any() or (dtypes != dtypes[0, 0]).any():
+        raise TypeError(
+            f"query, key and value are {query.dtype}, {key.dtype} and {value.dtype} on this rank;"
+            " expected one of bf16, f16 and f32, the same on every rank"
+        )
     others = shapes[:, :, [0, 1, 3]]
     if (shapes < 0).any() or (others != others[0]).any() or (shapes[:, 1, :3] != shapes[:, 2, :3]).any():
         raise ValueError(

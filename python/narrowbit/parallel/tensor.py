@@ -94,6 +94,13 @@ def _slice_layer(layer: nn.Linear, share: _Slice) -> None:
             layer.register_parameter(name, nn.Parameter(share.of(parameter), requires_grad=False))
 
 
+def _styles_of(name: str, plan: Mapping[str, str]) -> list[str]:
+    depth = name.count(".")
+    return [
+        style for glob, style in plan.items() if glob.count(".") == depth and fnmatch.fnmatchcase(name, glob)
+    ]
+
+
 def shard(
     model: nn.Module, plan: Mapping[str, str] | None = None, *, group: dist.ProcessGroup | None = None
 ) -> None:
@@ -108,7 +115,7 @@ def shard(
     """
     if not (plan := plan or getattr(model, "tp_plan", None)):
         raise ValueError(f"plan is missing, and {type(model).__name__} has no tp_plan")
-    if "narrowbit_shares" in vars(model):
+    if "narrowbit_shares" in vars(model) or vars(model).get("_device_mesh") is not None:
         raise ValueError("model is already sharded")
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     config: Any = getattr(model, "config", None)
@@ -117,14 +124,12 @@ def shard(
         if (heads := getattr(config, key, None) or 0) % ranks:
             raise ValueError(f"the model's {key} is {heads}; expected a multiple of the {ranks} ranks")
 
+    for name, _ in model.named_parameters():
+        if any(style not in _WHOLE for style in _styles_of(name, plan)):
+            raise ValueError(f"plan splits the parameter {name}; expected only linear layers")
     shares = {}
     for name, module in model.named_modules():
-        depth = name.count(".")
-        styles = [
-            style
-            for glob, style in plan.items()
-            if glob.count(".") == depth and fnmatch.fnmatchcase(name, glob)
-        ]
+        styles = _styles_of(name, plan)
         if not styles or styles[0] in _WHOLE:
             continue
         if styles[0] not in _AXES or not isinstance(module, nn.Linear):
