@@ -1,14 +1,35 @@
 """What the tests compare with."""
 
+import functools
 import json
 import math
 
 import torch
+import torch.nn.functional as F
 
 FORMATS = (
     "fp8_tensor", "fp8_row", "fp8_group", "fp8_block", "mxfp8", "mxfp4",
     "int8_row", "int8_group", "int4_row", "int4_group",
 )  # fmt: skip
+PAIRS = [
+    *((None, format) for format in FORMATS),
+    ("fp8_row", "fp8_row"),
+    ("fp8_tensor", "fp8_row"),
+    ("fp8_row", "fp8_tensor"),
+    ("fp8_group", "fp8_block"),
+    ("mxfp8", "mxfp8"),
+    ("mxfp4", "mxfp4"),
+    ("mxfp8", "mxfp4"),
+    ("fp8_row", "mxfp4"),
+    ("int8_row", "int8_row"),
+    *(("int8_group", format) for format in FORMATS if format.startswith("int") or format == "mxfp4"),
+]
+ACTIVATIONS = {
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+    "relu": F.relu,
+}
 
 
 def error(actual, expected):

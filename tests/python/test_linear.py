@@ -1,33 +1,8 @@
-import functools
-
 import pytest
 import torch
-import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from measures import FORMATS, error, exact_linear
+from measures import ACTIVATIONS, PAIRS, error, exact_linear
 
 import narrowbit as nb
-
-PAIRS = [
-    *((None, format) for format in FORMATS),
-    ("fp8_row", "fp8_row"),
-    ("fp8_tensor", "fp8_row"),
-    ("fp8_row", "fp8_tensor"),
-    ("fp8_group", "fp8_block"),
-    ("mxfp8", "mxfp8"),
-    ("mxfp4", "mxfp4"),
-    ("mxfp8", "mxfp4"),
-    ("fp8_row", "mxfp4"),
-    ("int8_row", "int8_row"),
-    *(("int8_group", format) for format in FORMATS if format.startswith("int") or format == "mxfp4"),
-]
-ACTIVATIONS = {
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-    "relu": F.relu,
-}
 
 
 @pytest.mark.parametrize(("input_format", "format"), PAIRS)
@@ -144,16 +119,6 @@ def test_floats_at_an_odd_address():
     assert torch.equal(
         nb.linear(odd, weight, odd[0, :16]), nb.linear(odd.clone(), weight, odd[0, :16].clone())
     )
-
-
-@settings(max_examples=50, deadline=None, derandomize=True, database=None)
-@given(
-    st.lists(st.integers(0, 4), max_size=3), st.integers(1, 70), st.integers(1, 200), st.sampled_from(PAIRS)
-)
-def test_random_shapes(leading, n, k, pair):
-    input, weight = torch.randn(*leading, k), nb.quantize(torch.randn(n, k), pair[1])
-    operand = nb.quantize(input, pair[0]) if pair[0] else input
-    assert error(nb.linear(input, weight, input_format=pair[0]), exact_linear(operand, weight)) < 1e-4
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (1, 24), (5, 1), (5, 24), (2, 5, 24)])

@@ -100,6 +100,8 @@ def optimize_converts_the_shares_that_transformers_loaded(folder):
 
     # A share is whole groups, so its codes are those of the whole weight.
     options = {"weight_format": "int4_group", "group_size": 32, "input_format": None, "strict": True}
+    with pytest.raises(ValueError, match="split across ranks"):
+        nb.optimize(split, example_inputs=inputs)
     reports = [nb.optimize(each, **options) for each in (split, whole)]
     assert [entry.name for entry in reports[0].converted] == [entry.name for entry in reports[1].converted]
     assert reports[0].bytes_after < min(reports[0].bytes_before, reports[1].bytes_after)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+from narrowbit.models.distributed import style_and_mesh
 from narrowbit.models.layer import QuantizedLinear
 
 
@@ -44,6 +45,8 @@ class Calibration:
     def __init__(self, model: Any, roots: Iterable[nn.Module], examples: Any) -> None:
         self._model = model
         self._modules = [module for root in roots for module in root.modules()]
+        if any(map(style_and_mesh, self._modules)):
+            raise ValueError("example_inputs cannot measure a model that is split across ranks")
         self._examples = [examples] if isinstance(examples, Mapping) else examples
         listed = isinstance(self._examples, Sequence) and len(self._examples) > 0
         if not (listed and all(isinstance(example, Mapping) for example in self._examples)):
