@@ -12,7 +12,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import skimage.data
 import torch
 import transformers
 from tabulate import tabulate
@@ -56,6 +55,8 @@ def gpt2(device: str, windows: int = 4) -> Subject:
 @functools.cache
 def vit(device: str) -> Subject:
     """Each photograph's logits."""
+    import skimage.data
+
     name = "google/vit-base-patch16-224"
     photographs = [getattr(skimage.data, photograph)() for photograph in PHOTOGRAPHS]
     pixels = transformers.AutoImageProcessor.from_pretrained(name)(
@@ -82,6 +83,18 @@ def minilm(device: str) -> Subject:
     return Subject(transformers.AutoModel.from_pretrained(name), embed, device)
 
 
+def _perplexity_change(device: str, **options: Any) -> str:
+    subject = gpt2(device)
+    return f"{subject.optimized(**options) / subject.expected - 1:+.1%} of {subject.expected:.2f}"
+
+
+COLUMNS: dict[str, Callable[..., str]] = {
+    "gpt2": _perplexity_change,
+    "vit": lambda device, **options: f"{vit(device).least_cosine(**options):.4f}",
+    "minilm": lambda device, **options: f"{minilm(device).least_cosine(**options):.4f}",
+}
+
+
 def main() -> None:
     """Prints a row for each pair of formats."""
     parser = argparse.ArgumentParser(
@@ -89,12 +102,13 @@ def main() -> None:
     )
     parser.add_argument("formats", nargs="+", metavar="WEIGHT[:INPUT]")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--models", nargs="+", choices=COLUMNS, default=list(COLUMNS))
     parser.add_argument("--backend")
     parser.add_argument("--attention", default="auto")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
 
-    rows, device = [], arguments.device
+    rows = []
     for pair in arguments.formats:
         weight_format, _, input_format = pair.partition(":")
         options = {
@@ -103,12 +117,8 @@ def main() -> None:
             "attention": arguments.attention,
             "backend": arguments.backend,
         }
-        change = gpt2(device).optimized(**options) / gpt2(device).expected - 1
-        rows.append(
-            [pair, change, vit(device).least_cosine(**options), minilm(device).least_cosine(**options)]
-        )
-    headers = ["Formats", f"GPT-2 perplexity ({gpt2(device).expected:.2f})", "ViT-B cosine", "MiniLM cosine"]
-    print(tabulate(rows, headers, floatfmt=("", "+.1%", ".4f", ".4f")))
+        rows.append([pair, *(COLUMNS[model](arguments.device, **options) for model in arguments.models)])
+    print(tabulate(rows, ["Formats", *arguments.models], disable_numparse=True))
 
 
 if __name__ == "__main__":

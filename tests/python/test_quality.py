@@ -12,5 +12,5 @@ def test_vit_keeps_its_logits(native):
     assert quality.vit(native.device).least_cosine() > 0.99
 
 
-def test_minilm_keeps_its_embeddings(native):
-    assert quality.minilm(native.device).least_cosine() > 0.99
+def test_minilm_keeps_its_embeddings(target):
+    assert quality.minilm(target.device).least_cosine(backend=target.backend) > 0.99

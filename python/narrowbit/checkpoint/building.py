@@ -126,7 +126,7 @@ def from_pretrained(
         raise
     except Exception as error:  # a model's constructor may raise anything at a bad value
         raise ValueError(
-            f"{checkpoint.path}: no model can be built from its configuration: {error}"
+            f"{checkpoint.path}: no model can be built from its configuration: {type(error).__name__}: {error}"
         ) from error
     contents = read_contents(checkpoint, model, input_scales)
     if checkpoint.manifest is None:
