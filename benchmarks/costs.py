@@ -43,7 +43,7 @@ def host_time() -> None:
         rounds = [[seconds(call, CALLS) * 1e6 for call in calls] for _ in range(ROUNDS)]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         print(
-            f"Host time, M = {rows}, input_format={input_format}: {ours:.1f} us, {ours / theirs:.2f} of F.linear's"
+            f"Host time, M = {rows}, {input_format or 'bf16'}: {ours:.1f} us, {ours / theirs:.2f}x F.linear"
         )
 
 

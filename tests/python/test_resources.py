@@ -37,10 +37,11 @@ def test_a_hundred_thousand_mixed_calls_leak_nothing(native):
     try:
         for _ in range(20_000):
             five_calls()
-        assert held() == before
+        gc.collect()
         assert tracemalloc.get_traced_memory()[0] < 20_000  # under a byte for each round
     finally:
         tracemalloc.stop()
+    assert held() == before
 
 
 def test_a_workspace_that_does_not_fit_is_an_error_that_leaves_the_library_usable():
