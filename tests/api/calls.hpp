@@ -4,7 +4,9 @@
 #include <gmock/gmock.h>
 
 #include <array>
+#include <cmath>
 #include <narrowbit/narrowbit.hpp>
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -66,6 +68,66 @@ struct LinearCall : Call {
       .size = sizeof args, .input = &input, .weight = &weight, .out = &out.raw, .bias = &bias.raw};
 };
 
+// The same through relu, times a product with a weight of -4 and a bias of 3, which is -29.
+struct GatedCall : LinearCall {
+  GatedCall() {
+    std::fill_n(static_cast<int8_t*>(up_codes.raw.data), 4096, -4);
+    args.epilogue = "relu";
+    args.up = &up;
+    args.up_bias = &up_bias.raw;
+  }
+
+  Slot up_codes{{4, 8}, 0, narrowbit::kI8};
+  Slot up_scales{{4, 1}, 1};
+  Slot up_bias{{4}, 3};
+  nb_matrix up{.size = sizeof up,
+               .data = &up_codes.raw,
+               .scales = &up_scales.raw,
+               .format = "int8_row",
+               .rows = 4,
+               .columns = 8};
+  std::vector<Slot*> slots() { return {&x, &codes, &up_codes, &up_scales, &up_bias}; }
+};
+
+// Four rows of (1, 7), with a scale of 1 for the first two and of 2 for the others, and a shift of 1.
+struct TransformCall : Call {
+  TransformCall() {
+    for (int row = 0; row < 4; ++row) x.values[2 * row + 1] = 7;
+    std::fill_n(scale.values.begin(), 2, 1);
+  }
+  nb_status run() const { return nb_transform(&args, &context); }
+  nb_status query(size_t* bytes) const { return nb_transform_workspace(&args, &context, bytes); }
+  std::vector<Slot*> slots() { return {&x, &y, &scale, &shift}; }
+
+  Slot x{{4, 2}, 1};
+  Slot y{{4, 2}};
+  Slot scale{{2, 2}, 2};
+  Slot shift{{2}, 1};
+  nb_matrix out{.size = sizeof out, .data = &y.raw};
+  nb_transform_args args{.size = sizeof args,
+                         .input = &x.raw,
+                         .out = &out,
+                         .norm = "layer",
+                         .scale = &scale.raw,
+                         .shift = &shift.raw};
+};
+
+// One token whose heads are (1, 2, 3, 4) and zeros. The weight undoes the norm, and the turn is a quarter.
+struct RotateCall : Call {
+  RotateCall() { std::iota(x.values.begin(), x.values.begin() + 4, 1.0F); }
+  nb_status run() const { return nb_rotate(&args, &context); }
+  nb_status query(size_t* bytes) const { return nb_rotate_workspace(&args, &context, bytes); }
+  std::vector<Slot*> slots() { return {&x, &out, &weight, &cos, &sin}; }
+
+  Slot x{{1, 2, 1, 4}};
+  Slot out{{1, 2, 1, 4}};
+  Slot weight{{4}, std::sqrt(7.5F)};
+  Slot cos{{4}, 0};
+  Slot sin{{4}, 1};
+  nb_rotation rotation{.size = sizeof rotation, .norm_weight = &weight.raw, .cos = &cos.raw, .sin = &sin.raw};
+  nb_rotate_args args{.size = sizeof args, .input = &x.raw, .out = &out.raw, .rotation = &rotation};
+};
+
 // Two heads of two zero queries over five keys with V[j] = j: a row is the mean index of what it sees.
 struct AttentionCall : Call {
   AttentionCall() {
@@ -107,6 +169,10 @@ struct QuantizeCall : Call {
                 .columns = 8};
   nb_quantize_args args{.size = sizeof args, .input = &x.raw, .out = &out};
 };
+
+inline auto close_to(const std::vector<float>& values) {
+  return testing::Pointwise(testing::FloatNear(1e-5), values);
+}
 
 template <class SomeCall>
 struct Refusal {

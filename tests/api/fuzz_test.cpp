@@ -60,6 +60,9 @@ TEST_F(Fuzz, WildDescriptorsGetAStatus) {
   query_wild_descriptors<QuantizeCall>();
   query_wild_descriptors<LinearCall>();
   query_wild_descriptors<AttentionCall>();
+  query_wild_descriptors<GatedCall>();
+  query_wild_descriptors<TransformCall>();
+  query_wild_descriptors<RotateCall>();
 }
 
 TEST_F(Fuzz, AnOutputInTheInputsBufferIsRightOrRefused) {

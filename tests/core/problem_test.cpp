@@ -24,6 +24,12 @@ TEST(ProblemText, RoundTrips) {
            "quantize rows=4 columns=5 format=mxfp8",
            "quantize rows=4 columns=5 format=mxfp8 dtype=f32 scale_rule=even given_scales=1 alignment=4",
            "merge parts=3 batch=2 heads=4 queries=5 dim=6 dtype=f32 alignment=8",
+           "linear m=1 n=2 k=3 epilogue=silu gated=1",
+           "attention queries=1 keys=2 dim=64 query_norm=bf16 query_across_heads=1 key_rope=f32 "
+           "key_pairing=halves",
+           "transform rows=4 columns=5 format=fp8_row norm=layer norm_weight=f32 scale=bf16 shift=f16",
+           "transform rows=4 columns=5 dtype=f16 activation=gelu multiplier=1 alignment=2",
+           "rotate batch=2 heads=3 tokens=4 dim=6 norm=bf16 rope=f32",
        }) {
     EXPECT_EQ(to_text(parse_problem(line)), line);
   }

@@ -26,6 +26,7 @@ narrowbit_kernels("${any_card}"
   sm80/linear_stream.cu
   sm80/linear_widening.cu
   sm80/merge.cu
+  sm80/rotate.cu
 )
 target_sources(narrowbit_cuda PRIVATE sm80/attention.cpp sm80/linear_tiling.cpp)
 
@@ -33,6 +34,7 @@ target_sources(narrowbit_cuda PRIVATE sm80/attention.cpp sm80/linear_tiling.cpp)
 narrowbit_kernels("${any_card};-gencode=arch=compute_89,code=sm_89"
   sm80/linear_bytes.cu
   sm80/quantize.cu
+  sm80/transform.cu
 )
 
 narrowbit_kernels("${hopper}"

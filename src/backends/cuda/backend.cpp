@@ -6,8 +6,10 @@
 namespace nb {
 namespace gpu {
 
-// Quantizers.
+// Passes over an operand.
 extern const Kernel<Quantize> sm80_quantize;
+extern const Kernel<Transform> sm80_transform, sm80_transform_any;
+extern const Kernel<Rotate> sm80_rotate;
 
 // Linear layers on Hopper.
 extern const Kernel<Linear> kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaWidened, kLinearWgmmaSwapped,
@@ -50,8 +52,8 @@ const Backend& cuda_backend() {
                                        &sm80_attention_int8,
                                    },
                                    KernelList<Merge>{&sm80_merge},
-                                   KernelList<Transform>{},
-                                   KernelList<Rotate>{},
+                                   KernelList<Transform>{&sm80_transform, &sm80_transform_any},
+                                   KernelList<Rotate>{&sm80_rotate},
                                }};
   return backend;
 }

@@ -4,9 +4,7 @@
 // their largest magnitude: a few lanes for a group, a block for a row or a 128 x 128 square. So the input
 // is read once, except in rows of over 32768 elements and under a scale for the whole tensor.
 #include <algorithm>
-#include <bit>
 
-#include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/runtime/launch.hpp"
 #include "backends/cuda/sm80/quantize_chunks.cuh"
 #include "backends/cuda/sm80/rates.hpp"
@@ -17,25 +15,8 @@ namespace sm80 {
 namespace {
 
 constexpr int kFlatThreads = 256;
-constexpr int kMaxThreads = 1024;
 constexpr int kSquare = 128;
 constexpr int kSquareThreads = kSquare * kSquare / (kChunk * kChunksPerThread);
-
-__device__ inline void enter() {
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
-}
-
-// Over the threads of one threadIdx.y, which are a warp or else the whole block. Once per kernel.
-__device__ inline uint32_t block_max(uint32_t value) {
-  __shared__ uint32_t of_warps[kMaxThreads / 32];
-  const unsigned lane = threadIdx.x % 32;
-  value = __reduce_max_sync(0xffffffffU, value);
-  if (blockDim.x == 32) return value;
-  if (lane == 0) of_warps[threadIdx.x / 32] = value;
-  __syncthreads();
-  return __reduce_max_sync(0xffffffffU, lane < blockDim.x / 32 ? of_warps[lane] : 0);
-}
 
 // Threads in the matrix's own order, each with the same chunk of four rows.
 __device__ inline Walk flat_walk(const QuantizeParams& p, int64_t block) {
@@ -84,7 +65,7 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_rows(const __grid_consta
     amax = max(amax, chunks.amax());
     if (end >= p.columns) break;
   }
-  const Divisor divisor = settle_scale(p, walk.row, block_max(amax), threadIdx.x == 0);
+  const Divisor divisor = settle_scale(p, walk.row, team_max(amax), threadIdx.x == 0);
   while (true) {
     chunks.store(p, walk, divisor);
     walk.column -= span;
@@ -103,7 +84,7 @@ __global__ void __launch_bounds__(kSquareThreads) quantize_squares(const __grid_
   enter();
   Chunks<Type> chunks;
   chunks.load(p, walk);
-  chunks.store(p, walk, settle_scale(p, blockIdx.x, block_max(chunks.amax()), threadIdx.x == 0));
+  chunks.store(p, walk, settle_scale(p, blockIdx.x, team_max(chunks.amax()), threadIdx.x == 0));
 }
 
 template <DType Type>
@@ -117,7 +98,7 @@ __global__ void __launch_bounds__(kMaxThreads) measure_tensor(const __grid_const
     chunks.load(p, walk);
     amax = max(amax, chunks.amax());
   }
-  amax = block_max(amax);
+  amax = team_max(amax);
   if (threadIdx.x == 0) p.maxima[blockIdx.x] = amax;
 }
 
@@ -131,29 +112,7 @@ __global__ void __launch_bounds__(kFlatThreads) quantize_tensor(const __grid_con
   uint32_t amax = 0;
   for (int i = static_cast<int>(threadIdx.x); i < p.maxima_count; i += kFlatThreads)
     amax = max(amax, p.maxima[i]);
-  chunks.store(p, walk, settle_scale(p, 0, block_max(amax), blockIdx.x == 0 && threadIdx.x == 0));
-}
-
-QuantizeParams params_of(const QuantizeArgs& args) {
-  const Format& format = *args.out.format;
-  const int block_chunks = std::max(format.block_columns / kChunk, 1);
-  return {.input = args.input.data(),
-          .input_pitch = args.input.pitch(0),
-          .codes = args.out.data.data(),
-          .codes_pitch = args.out.data.pitch(0),
-          .input_vectors = args.input.alignment() == 16 && args.out.columns % kChunk == 0,
-          .codes_aligned = args.out.data.alignment() >= format.row_bytes(kChunk),
-          .rows = args.out.rows,
-          .columns = args.out.columns,
-          .code = format.code,
-          .e8m0 = format.scale == ScaleType::e8m0,
-          .rule = args.scale_rule,
-          .amax_limit = args.amax_limit,
-          .scales = args.out.scales.data(),
-          .given_scales = args.given_scales ? args.given_scales->data() : nullptr,
-          .scale_columns = format.scale_columns(args.out.columns),
-          .block_shift = std::countr_zero(static_cast<unsigned>(block_chunks)),
-          .row_chunks = round_up(std::max<int64_t>(ceil_div(args.out.columns, kChunk), 1), block_chunks)};
+  chunks.store(p, walk, settle_scale(p, 0, team_max(amax), blockIdx.x == 0 && threadIdx.x == 0));
 }
 
 class QuantizePlan final : public DevicePlan<Quantize> {
@@ -167,19 +126,10 @@ class QuantizePlan final : public DevicePlan<Quantize> {
  private:
   int max_maxima() const { return 2 * device().processors; }
 
-  // Few rows get a thread per chunk, since then only latency counts. Short rows share a block, since
-  // blocks of one warp cannot be started as fast as they end.
-  dim3 row_threads(const QuantizeParams& p) const {
-    const int each = p.rows < device().processors ? 1 : kChunksPerThread;
-    const auto threads =
-        static_cast<unsigned>(std::min<int64_t>(round_up(ceil_div(p.row_chunks, each), 32), kMaxThreads));
-    return {threads, threads == 32 ? 4U : 1U};
-  }
-
   template <DType Type>
   void run_as(const QuantizeArgs& args, const Queue& queue, Memory workspace) const {
     const Format& format = *args.out.format;
-    QuantizeParams p = params_of(args);
+    QuantizeParams p = quantize_params(args);
     const auto launch = [&](void (*kernel)(QuantizeParams), int64_t blocks, dim3 threads) {
       queue.launch(kernel, {.grid = static_cast<unsigned>(blocks), .block = threads, .overlap = true}, p);
     };
@@ -192,7 +142,7 @@ class QuantizePlan final : public DevicePlan<Quantize> {
     } else if (format.block_rows == kSquare) {
       launch(quantize_squares<Type>, format.scale_rows(p.rows) * p.scale_columns, kSquareThreads);
     } else if (format.block_columns == Format::kWhole) {
-      const dim3 threads = row_threads(p);
+      const dim3 threads = row_block(p.rows, p.columns, device(), kMaxThreads);
       launch(quantize_rows<Type>, ceil_div(p.rows, threads.y), threads);
     } else {
       launch(quantize_groups<Type>, ceil_div(flat_threads, kFlatThreads), kFlatThreads);

@@ -2,11 +2,14 @@
 // largest magnitude and writing their codes.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 
+#include "backends/cuda/sm80/row_team.cuh"
 #include "backends/cuda/tile/decode.cuh"
 #include "backends/cuda/tile/encode.cuh"
-#include "core/format.hpp"
+#include "core/device.hpp"
+#include "core/quantize.hpp"
 
 namespace nb::gpu::sm80 {
 
@@ -34,6 +37,38 @@ struct QuantizeParams {
   uint32_t* maxima;    // of the parts of a tensor that has one scale
   int maxima_count;
 };
+
+// An output with no format gets only the pointers and sizes.
+inline QuantizeParams quantize_params(const QuantizeArgs& args) {
+  QuantizeParams p{.input = args.input.data(),
+                   .input_pitch = args.input.pitch(0),
+                   .codes = args.out.data.data(),
+                   .codes_pitch = args.out.data.pitch(0),
+                   .input_vectors = args.input.alignment() == 16 && args.out.columns % kChunk == 0,
+                   .rows = args.out.rows,
+                   .columns = args.out.columns,
+                   .rule = args.scale_rule,
+                   .amax_limit = args.amax_limit,
+                   .given_scales = args.given_scales ? args.given_scales->data() : nullptr};
+  if (const auto& format = args.out.format) {
+    const int block_chunks = std::max(format->block_columns / kChunk, 1);
+    p.codes_aligned = args.out.data.alignment() >= format->row_bytes(kChunk);
+    p.code = format->code;
+    p.e8m0 = format->scale == ScaleType::e8m0;
+    p.scales = args.out.scales.data();
+    p.scale_columns = format->scale_columns(args.out.columns);
+    p.block_shift = std::countr_zero(static_cast<unsigned>(block_chunks));
+    p.row_chunks = round_up(std::max<int64_t>(ceil_div(args.out.columns, kChunk), 1), block_chunks);
+  }
+  return p;
+}
+
+// The block of a kernel with a team to a row. Few rows get a thread per chunk, since then only latency
+// counts.
+inline dim3 row_block(int64_t rows, int64_t columns, const Device& device, int most_threads) {
+  const int each = rows < device.processors ? kChunk : kChunk * kChunksPerThread;
+  return team_block(std::min<int64_t>(ceil_div(columns, each), most_threads));
+}
 
 // Chunk i starts at (row + i * row_step, column + i * column_step).
 struct Walk {
@@ -84,9 +119,18 @@ __device__ inline Divisor settle_scale(const QuantizeParams& p, int64_t index, u
   return Divisor::of(scale, amax);
 }
 
-template <DType Type>
+// Unless they were `Computed`, the rare slow path reads its elements again, which frees their registers.
+template <DType Type, bool Computed = false>
 class Chunks {
  public:
+  Chunks() = default;
+
+  __device__ explicit Chunks(const uint4 (&vectors)[kChunksPerThread]) {
+    static_assert(Computed && kSize == 2);
+#pragma unroll
+    for (int i = 0; i < kChunksPerThread; ++i) set_words(words_[i], vectors[i]);
+  }
+
   // What lies outside the matrix reads as zeros.
   __device__ void load(const QuantizeParams& p, const Walk& walk) {
     const Extent extent(p, walk);
@@ -97,10 +141,8 @@ class Chunks {
       for (int i = 0; i < kChunksPerThread; ++i) {
 #pragma unroll
         for (int half = 0; half < kWords / 4; ++half) {
-          const uint4 vector =
-              extent.count(i) > 0 ? reinterpret_cast<const uint4*>(from + i * step)[half] : uint4{};
-          uint32_t* words = words_[i] + 4 * half;
-          words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
+          set_words(words_[i] + 4 * half,
+                    extent.count(i) > 0 ? reinterpret_cast<const uint4*>(from + i * step)[half] : uint4{});
         }
       }
       return;
@@ -143,8 +185,7 @@ class Chunks {
     }
     for (; left != 0; left &= left - 1) {
       const int i = __ffs(static_cast<int>(left)) - 1;
-      const float scale = i < 2 ? (i == 0 ? divisors[0].scale : divisors[1].scale)
-                                : (i == 2 ? divisors[2].scale : divisors[3].scale);
+      const float scale = pick(i, divisors[0].scale, divisors[1].scale, divisors[2].scale, divisors[3].scale);
       store_by_definition(p, walk, i, min(extent.count(i), kChunk), scale);
     }
   }
@@ -174,6 +215,16 @@ class Chunks {
       return i * walk.row_step < rows ? columns - i * walk.column_step : 0;
     }
   };
+
+  __device__ static void set_words(uint32_t* words, uint4 vector) {
+    words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
+  }
+
+  // An index into registers would put them in memory.
+  template <class T>
+  __device__ static T pick(int i, T first, T second, T third, T fourth) {
+    return i < 2 ? (i == 0 ? first : second) : (i == 2 ? third : fourth);
+  }
 
   __device__ static const std::byte* source(const QuantizeParams& p, const Walk& walk, int i) {
     return p.input + (walk.row + i * walk.row_step) * p.input_pitch +
@@ -223,15 +274,24 @@ class Chunks {
     return left;
   }
 
-  __device__ static void store_by_definition(const QuantizeParams& p, const Walk& walk, int i, int count,
-                                             float scale) {
+  __device__ float any_element(const QuantizeParams& p, const Walk& walk, int i, int j) const {
+    if constexpr (!Computed) return tile::load_float(source(p, walk, i), Type, j);
+    const auto of_chunk = [&](const uint32_t* words) {
+      return pick(j / 2, words[0], words[1], words[2], words[3]);
+    };
+    const uint32_t word =
+        pick(i, of_chunk(words_[0]), of_chunk(words_[1]), of_chunk(words_[2]), of_chunk(words_[3]));
+    return tile::unpack2(Type, word >> j % 2 * 16).x;
+  }
+
+  __device__ void store_by_definition(const QuantizeParams& p, const Walk& walk, int i, int count,
+                                      float scale) const {
     const int bits = tile::code_bits(p.code);
     std::byte* to = destination(p, walk, i, bits);
     uint32_t byte = 0;
 #pragma unroll 1
     for (int j = 0; j < (bits == 4 ? count + count % 2 : count); ++j) {
-      const float quotient =
-          j < count ? __fdiv_rn(tile::load_float(source(p, walk, i), Type, j), scale) : 0.0F;
+      const float quotient = j < count ? __fdiv_rn(any_element(p, walk, i, j), scale) : 0.0F;
       byte = (byte | uint32_t{encode_code(p.code, quotient)} << 8) >> bits;
       if (bits == 8 || j % 2 == 1) *to++ = static_cast<std::byte>(byte);
     }

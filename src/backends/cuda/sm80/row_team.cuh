@@ -1,0 +1,54 @@
+// The threads that work on one row: those of one threadIdx.y, which are a warp or else the whole block.
+#pragma once
+
+#include <algorithm>
+
+#include "backends/cuda/ptx/control.cuh"
+#include "core/arithmetic.hpp"
+
+namespace nb::gpu::sm80 {
+
+constexpr int kMaxThreads = 1024;
+
+// Short rows share a block, since blocks of one warp cannot be started as fast as they end.
+inline dim3 team_block(int64_t threads) {
+  const auto width = static_cast<unsigned>(std::clamp<int64_t>(round_up(threads, 32), 32, kMaxThreads));
+  return {width, width == 32 ? 4U : 1U};
+}
+
+__device__ inline void enter() {
+  ptx::wait_for_previous_grid();
+  ptx::release_next_grid();
+}
+
+// A kernel makes each `Use` once, since nothing guards its shared memory afterwards.
+template <int Use, class T, class WarpReduce>
+__device__ inline T team_reduce(T value, WarpReduce reduce) {
+  __shared__ T of_warps[kMaxThreads / 32];
+  const unsigned lane = threadIdx.x % 32;
+  value = reduce(value);
+  if (blockDim.x == 32) return value;
+  if (lane == 0) of_warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  return reduce(lane < blockDim.x / 32 ? of_warps[lane] : T{});
+}
+
+// Over each run of `lanes` lanes, a power of two.
+__device__ inline float lanes_sum(float value, int lanes = 32) {
+#pragma unroll
+  for (int reach = 1; reach < 32; reach *= 2) {
+    if (reach < lanes) value += __shfl_xor_sync(0xffffffffU, value, reach);
+  }
+  return value;
+}
+
+template <int Use = 0>
+__device__ inline float team_sum(float value) {
+  return team_reduce<Use>(value, [](float each) { return lanes_sum(each); });
+}
+
+__device__ inline uint32_t team_max(uint32_t value) {
+  return team_reduce<0>(value, [](uint32_t each) { return __reduce_max_sync(0xffffffffU, each); });
+}
+
+}  // namespace nb::gpu::sm80
