@@ -1,4 +1,4 @@
-"""What narrowbit costs beside its kernels' time: first calls, host time and memory. Needs a CUDA GPU."""
+"""What narrowbit costs beside its kernels' time: first calls, host time and memory."""
 
 import functools
 import statistics
@@ -10,12 +10,14 @@ from timing import ROUNDS, Call, normal
 
 import narrowbit as nb
 
+FORMATS = ("fp8_row", "fp8_block", "mxfp8", "mxfp4", "int8_row", "int8_group", "int4_row", "int4_group")
 CALLS = 500  # fewer than the driver queues, so that none waits for the GPU
 
 
 def seconds(call: Call, count: int = 1) -> float:
     """The host's time for each of `count` calls."""
-    torch.cuda.synchronize()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(count):
         call()
@@ -30,21 +32,28 @@ def first_calls() -> None:
     print(f"First quantize and linear: {linear:.3f} s; then the first attention: {attention:.3f} s")
 
 
-def host_time() -> None:
-    """An eager call's, beside F.linear's."""
-    weight, bias = normal(1024, 1024), normal(1024)
-    packed = nb.pack(nb.quantize(weight, "fp8_row"))
-    for rows, input_format in ((1, None), (256, None), (256, "fp8_row")):
-        input = normal(rows, 1024)
+def host_time(like: torch.Tensor, width: int, format: str, cases: list[tuple[int, str | None]]) -> None:
+    """An eager call's, beside F.linear's. Each case is a number of rows and an input format."""
+    weight, bias = like.new_empty(width, width).normal_(), like.new_empty(width).normal_()
+    packed = nb.pack(nb.quantize(weight, format))
+    for rows, input_format in cases:
+        input = like.new_empty(rows, width).normal_()
         calls = (
             functools.partial(nb.linear, input, packed, bias, input_format=input_format),
             functools.partial(F.linear, input, weight, bias),
         )
-        rounds = [[seconds(call, CALLS) * 1e6 for call in calls] for _ in range(ROUNDS)]
+        rounds = [[seconds(call, CALLS) * 1e6 for call in calls] for _ in range(5 * ROUNDS)]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-        print(
-            f"Host time, M = {rows}, {input_format or 'bf16'}: {ours:.1f} us, {ours / theirs:.2f}x F.linear"
-        )
+        case = f"{like.device.type}, {rows} x {width} x {width}, {input_format or 'float'} inputs"
+        print(f"Host time on {case}: {ours:.1f} us, {ours / theirs:.2f} of F.linear's")
+
+
+def packed_bytes(device: str) -> None:
+    """The most that a packed weight takes, over the bytes of its format."""
+    shapes = (4096, 4096), (2304, 768), (2736, 2880)
+    plain = [nb.quantize(torch.randn(shape, device=device), name) for shape in shapes for name in FORMATS]
+    worst = max(nb.pack(weight).nbytes / weight.nbytes for weight in plain)
+    print(f"Packed weights on {device}: at most {worst:.3f} of their format's bytes")
 
 
 def attention_memory() -> None:
@@ -62,7 +71,12 @@ def attention_memory() -> None:
 
 
 if __name__ == "__main__":
-    print(torch.cuda.get_device_name())
-    first_calls()
-    host_time()
-    attention_memory()
+    if torch.cuda.is_available():
+        print(torch.cuda.get_device_name())
+        first_calls()
+        host_time(normal(1), 1024, "fp8_row", [(1, None), (256, None), (256, "fp8_row")])
+        packed_bytes("cuda")
+        attention_memory()
+    # So small that the arithmetic is next to nothing.
+    host_time(torch.empty(1), 64, "int8_row", [(1, None), (1, "int8_group")])
+    packed_bytes("cpu")

@@ -56,7 +56,7 @@ def attention_pair(
 def bf16_pair(m: int, n: int, k: int) -> Contest:
     """Both ways to one bf16 product. `nb.linear` takes no float weight, but the library under it does."""
     x, w = normal(m, k), normal(n, k)
-    operands = x, None, None, 128, w, None, "plain", None, 128, n, k, None, None, None, "precise", "cublaslt"
+    operands = x, None, None, 128, w, None, "plain", None, 128, n, k, *[None] * 6, "precise", "cublaslt"
     return (lambda: ops.linear(*operands, x.dtype), lambda: F.linear(x, w)), x.nbytes + w.nbytes
 
 

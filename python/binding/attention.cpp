@@ -27,6 +27,27 @@ class TensorList {
   std::vector<DLTensor> views_;
 };
 
+// Takes a norm's weight and epsilon, cos, sin and a pairing.
+class Rotation {
+ public:
+  explicit Rotation(Arguments& arguments)
+      : weight_("norm_weight", arguments.object(), Form::contiguous),
+        epsilon_(arguments.number("epsilon")),
+        cos_("cos", arguments.object(), Form::heads),
+        sin_("sin", arguments.object(), Form::heads),
+        rotation_{sizeof(nb_rotation), weight_.get(), epsilon_ ? &*epsilon_ : nullptr,
+                  cos_.get(),          sin_.get(),    arguments.text("pairing")} {}
+
+  const nb_rotation* get() const { return &rotation_; }
+
+ private:
+  Tensor weight_;
+  std::optional<float> epsilon_;
+  Tensor cos_;
+  Tensor sin_;
+  nb_rotation rotation_;
+};
+
 }  // namespace
 
 Object attention(Arguments& arguments) {
@@ -46,6 +67,13 @@ Object attention(Arguments& arguments) {
   args.causal_align = arguments.text("causal_align");
   const std::array<int64_t, 2> window{arguments.integer("window"), arguments.integer("window")};
   const std::optional<float> softcap = arguments.number("softcap");
+  const char* backend = arguments.text("backend");
+  std::optional<Rotation> query_rotation;
+  std::optional<Rotation> key_rotation;
+  if (!arguments.empty()) {
+    args.query_rotation = query_rotation.emplace(arguments).get();
+    args.key_rotation = key_rotation.emplace(arguments).get();
+  }
 
   args.query = &query.required();
   args.key = &key.required();
@@ -58,8 +86,7 @@ Object attention(Arguments& arguments) {
   args.scale = scale ? &*scale : nullptr;
   args.softcap = softcap ? &*softcap : nullptr;
   args.window = window.data();
-  Call("attention", arguments.text("backend"), args.query->device)
-      .run(nb_attention_workspace, nb_attention, args);
+  Call("attention", backend, args.query->device).run(nb_attention_workspace, nb_attention, args);
   return none();
 }
 

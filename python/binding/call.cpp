@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <array>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -13,6 +14,10 @@ namespace nb::python {
 namespace {
 
 constexpr size_t kWorkspaceAlignment = 256;
+
+struct alignas(kWorkspaceAlignment) SmallWorkspace {
+  std::array<std::byte, size_t{1} << 20> bytes;
+};
 
 Framework lent;
 PyObject* observer = nullptr;
@@ -83,10 +88,19 @@ nb_context make_context(const char* backend, DLDevice device) {
 }
 
 Call::Call(const char* operation, const char* backend, DLDevice device)
-    : operation_(operation), device_(device), context_(make_context(backend, device)) {}
-
-void Call::prepare(size_t workspace_bytes) {
+    : operation_(operation), device_(device), context_(make_context(backend, device)) {
   if (observer != nullptr) context_.info = &info_;
+}
+
+bool Call::lend_small_workspace() {
+  if (device_.device_type != kDLCPU) return false;
+  thread_local const auto small = std::make_unique_for_overwrite<SmallWorkspace>();
+  context_.workspace = small.get();
+  context_.workspace_bytes = sizeof(SmallWorkspace);
+  return true;
+}
+
+void Call::allocate(size_t workspace_bytes) {
   if (workspace_bytes == 0) return;
 
   size_t space = workspace_bytes + kWorkspaceAlignment;

@@ -36,10 +36,16 @@ class Call {
   template <class Args>
   void run(nb_status (*measure)(const Args*, const nb_context*, size_t*),
            nb_status (*launch)(const Args*, const nb_context*), const Args& args) {
-    size_t bytes = 0;
-    check(measure(&args, &context_, &bytes));
-    prepare(bytes);
-    check(without_gil([&] { return launch(&args, &context_); }));
+    const auto attempt = [&] { return without_gil([&] { return launch(&args, &context_); }); };
+    // On the CPU, asking for the workspace takes as long as a small call. A refused call writes nothing.
+    nb_status status = lend_small_workspace() ? attempt() : NB_INVALID_VALUE;
+    if (status == NB_INVALID_VALUE) {
+      size_t bytes = 0;
+      check(measure(&args, &context_, &bytes));
+      allocate(bytes);
+      status = attempt();
+    }
+    check(status);
     report();
   }
 
@@ -48,7 +54,8 @@ class Call {
     void operator()(DLManagedTensorVersioned* tensor) const { tensor->deleter(tensor); }
   };
 
-  void prepare(size_t workspace_bytes);
+  bool lend_small_workspace();
+  void allocate(size_t workspace_bytes);
   void report() const;
 
   const char* operation_;

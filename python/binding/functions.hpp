@@ -13,8 +13,10 @@ Object validate(Arguments& arguments);
 Object repack(Arguments& arguments);
 Object dequantize(Arguments& arguments);
 Object quantize(Arguments& arguments);
+Object transform(Arguments& arguments);
 Object linear(Arguments& arguments);
 Object plain_linear(Arguments& arguments);
+Object default_layer(Arguments& arguments);
 Object check_linear(Arguments& arguments);
 
 Object attention(Arguments& arguments);

@@ -45,6 +45,34 @@ class Matrix {
         scales_("scales", arguments.object(), Form::contiguous),
         layout_(arguments.text("layout")),
         matrix_(take_description(arguments)) {
+    bind();
+  }
+
+  // Takes data and scales alone, and is absent if they are None.
+  Matrix(const char* name, Arguments& arguments, const Matrix& like)
+      : data_(name, arguments.object(), Form::rows),
+        scales_("scales", arguments.object(), Form::contiguous),
+        layout_(like.layout_),
+        matrix_(like.matrix_) {
+    if (data_.get() != nullptr) bind();
+  }
+
+  // Accepts codes and scales that are kept as integers.
+  void take_bits() {
+    if (get() == nullptr || matrix_.format == nullptr) return;
+    constexpr DLDataType kBytes{kDLUInt, 8, 1};
+    const bool plain = matrix_.layout == nullptr || matrix_.layout == std::string_view("plain");
+    const nb_storage types =
+        plain ? storage_of(matrix_, nullptr) : nb_storage{.data_type = kBytes, .scales_type = kBytes};
+    data_.reinterpret(types.data_type);
+    scales_.reinterpret(types.scales_type);
+  }
+
+  const nb_matrix* get() const { return data_.get() == nullptr ? nullptr : &matrix_; }
+  bool overlaps(const Tensor& other) const { return data_.overlaps(other) || scales_.overlaps(other); }
+
+ private:
+  void bind() {
     matrix_.data = &data_.required();
     matrix_.scales = scales_.get();
     if (layout_ != nullptr && layout_ == kResidentLayout) {
@@ -55,21 +83,6 @@ class Matrix {
     }
   }
 
-  // Accepts codes and scales that are kept as integers.
-  void take_bits() {
-    if (matrix_.format == nullptr) return;
-    constexpr DLDataType kBytes{kDLUInt, 8, 1};
-    const bool plain = matrix_.layout == nullptr || matrix_.layout == std::string_view("plain");
-    const nb_storage types =
-        plain ? storage_of(matrix_, nullptr) : nb_storage{.data_type = kBytes, .scales_type = kBytes};
-    data_.reinterpret(types.data_type);
-    scales_.reinterpret(types.scales_type);
-  }
-
-  const nb_matrix* get() const { return &matrix_; }
-  bool overlaps(const Tensor& other) const { return data_.overlaps(other) || scales_.overlaps(other); }
-
- private:
   Tensor data_;
   Tensor scales_;
   const char* layout_;
@@ -136,6 +149,32 @@ Object quantize(Arguments& arguments) {
   return none();
 }
 
+Object transform(Arguments& arguments) {
+  const Tensor input("input", arguments.object(), Form::rows);
+  const Matrix out("out", arguments);
+  auto args = sized<nb_transform_args>();
+  args.activation = arguments.text("activation");
+  const Tensor multiplier("multiplier", arguments.object(), Form::rows);
+  args.norm = arguments.text("norm");
+  const std::optional<float> epsilon = arguments.number("epsilon");
+  const Tensor weight("weight", arguments.object(), Form::contiguous);
+  const Tensor bias("bias", arguments.object(), Form::contiguous);
+  const Tensor scale("scale", arguments.object(), Form::rows);
+  const Tensor shift("shift", arguments.object(), Form::rows);
+  args.input = &input.required();
+  args.out = out.get();
+  args.multiplier = multiplier.get();
+  args.epsilon = epsilon ? &*epsilon : nullptr;
+  args.weight = weight.get();
+  args.bias = bias.get();
+  args.scale = scale.get();
+  args.shift = shift.get();
+  // One that writes codes is a quantization to a trace, whose problem names the rest.
+  Call(args.out->format == nullptr ? "transform" : "quantize", arguments.text("backend"), args.input->device)
+      .run(nb_transform_workspace, nb_transform, args);
+  return none();
+}
+
 Object linear(Arguments& arguments) {
   const Tensor input("input", arguments.object(), Form::rows);
   const Tensor input_scales("input's scales", arguments.object(), Form::contiguous);
@@ -144,17 +183,21 @@ Object linear(Arguments& arguments) {
   Matrix weight("weight", arguments);
   const Tensor bias("bias", arguments.object(), Form::contiguous);
   const Tensor residual("residual", arguments.object(), Form::rows);
+  Matrix up("up", arguments, weight);
+  const Tensor up_bias("up_bias", arguments.object(), Form::contiguous);
   auto args = sized<nb_linear_args>();
   args.epilogue = arguments.text("epilogue");
   args.accumulate = arguments.text("accumulate");
   const char* backend = arguments.text("backend");
   const Tensor out("out", arguments.object(), Form::output_rows);
   if (!out.fits() || out.overlaps(input) || out.overlaps(input_scales) || weight.overlaps(out) ||
-      out.overlaps(bias) || (out.overlaps(residual) && !out.same_view(residual))) {
+      out.overlaps(bias) || up.overlaps(out) || out.overlaps(up_bias) ||
+      (out.overlaps(residual) && !out.same_view(residual))) {
     return boolean(false);
   }
 
   weight.take_bits();
+  up.take_bits();
   auto left = sized<nb_matrix>();
   left.data = &input.required();
   left.scales = input_scales.get();
@@ -170,6 +213,8 @@ Object linear(Arguments& arguments) {
   args.weight = weight.get();
   args.bias = bias.get();
   args.residual = residual.get();
+  args.up = up.get();
+  args.up_bias = up_bias.get();
   args.out = &out.required();
   Call("linear", backend, left.data->device).run(nb_linear_workspace, nb_linear, args);
   return boolean(true);
@@ -193,7 +238,8 @@ Object plain_linear(Arguments& arguments) {
     const int64_t size = axis + 1 == std::ssize(sizes) ? width : sizes[axis];
     PyTuple_SetItem(shape.get(), axis, own(PyLong_FromLongLong(size)).release());
   }
-  Object result = own(PyObject_CallMethodObjArgs(input_object, new_empty, shape.get(), nullptr));
+  // PyTorch parses sizes faster as separate arguments than as one tuple.
+  Object result = own(PyObject_CallObject(own(PyObject_GetAttr(input_object, new_empty)).get(), shape.get()));
   const Tensor out("out", result.get(), Form::output_rows);
 
   weight.take_bits();
@@ -207,6 +253,16 @@ Object plain_linear(Arguments& arguments) {
   args.accumulate = arguments.text("accumulate");
   Call("linear", arguments.text("backend"), left.data->device).run(nb_linear_workspace, nb_linear, args);
   return result;
+}
+
+Object default_layer(Arguments& arguments) {
+  const Tensor example("input", arguments.object(), Form::rows);
+  const char* weight_format = arguments.text("weight_format");
+  const nb_context context = make_context(arguments.text("backend"), example.required().device);
+  nb_layer_defaults defaults{};
+  check(nb_default_layer(example.get(), weight_format, &context, &defaults));
+  return own(Py_BuildValue("szsL", defaults.weight_format, defaults.input_format, defaults.accumulate,
+                           static_cast<long long>(defaults.weight_only_rows)));
 }
 
 Object check_linear(Arguments& arguments) {

@@ -79,6 +79,7 @@ class Arguments {
  public:
   Arguments(PyObject* const* values, Py_ssize_t count) : next_(values), end_(values + count) {}
 
+  bool empty() const { return next_ == end_; }
   PyObject* object() {
     if (next_ == end_) raise(PyExc_TypeError, "too few arguments");
     return *next_++;

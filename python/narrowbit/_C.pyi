@@ -26,6 +26,7 @@ def validate(*matrix: *_Matrix) -> None: ...
 def repack(*source_target: object) -> None: ...
 def dequantize(*matrix_out: object) -> None: ...
 def quantize(input: Tensor, /, *out_amax_limit_scale_rule_scales_backend: object) -> None: ...
+def transform(input: Tensor, /, *out_prologue_backend: object) -> None: ...
 def linear(*operands_out: object) -> bool:
     """Takes the operator's arguments, then `out`. False: `out` cannot be written in place."""
 
@@ -35,6 +36,11 @@ def plain_linear(
     """The commonest call, with its allocation. None: the bias needs adapting first."""
 
 def run_tool(tool: str, request: str, /) -> str: ...
+def default_layer(
+    like_input: Tensor, weight_format: str | None, backend: str | None, /
+) -> tuple[str, str | None, str, int]:
+    """The weight's and the input's format, `accumulate`, and the most rows that stay floats."""
+
 def check_linear(
     like_input: Tensor, rows: int, /, *weight_bias_input_format_accumulate_backend: object
 ) -> None:

@@ -6,6 +6,45 @@ import torch
 from torch import Tensor
 
 
+def rotate_in_pytorch(
+    heads: Tensor,
+    weight: Tensor | None,
+    epsilon: float | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    pairing: str | None,
+) -> Tensor:
+    """RMSNorm over as many of a token's elements as `weight` has, then RoPE."""
+    tokens = heads.transpose(1, 2).float()
+    if weight is not None:
+        spans = tokens.reshape(-1, len(weight))
+        tokens = torch.rms_norm(spans, weight.shape, weight.float(), epsilon).view(tokens.shape)
+    if cos is not None and sin is not None:
+        shape, axis = ((2, -1), -2) if pairing == "halves" else ((-1, 2), -1)
+        first, second = torch.unflatten(tokens, -1, shape).unbind(axis)
+        turned = torch.stack([-second, first], axis).flatten(-2)
+        tokens = tokens * cos.unsqueeze(-2) + turned * sin.unsqueeze(-2)
+    return tokens.transpose(1, 2).to(heads.dtype)
+
+
+def as_one_mask(
+    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, align: str, left: int, right: int
+) -> tuple[Tensor | None, bool]:
+    """A mask and an `is_causal` that SDPA takes. A window's side is open if it is negative."""
+    if left < 0 and right < 0 and not (is_causal and (mask is not None or align != "top_left")):
+        return mask, is_causal
+    queries, keys = query.shape[2], key.shape[2]
+    offset = 0 if align == "top_left" else keys - queries
+    visible = query.new_ones((queries, keys), dtype=torch.bool)
+    if is_causal or right >= 0:
+        visible = visible.tril(offset + (0 if is_causal else right))
+    if left >= 0:
+        visible = visible.triu(offset - left)
+    if mask is None or mask.dtype == torch.bool:
+        return visible if mask is None else visible & mask, False
+    return torch.where(visible, mask, -math.inf), False
+
+
 def attend_in_pytorch(
     query: Tensor,
     key: Tensor,

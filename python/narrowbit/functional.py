@@ -44,6 +44,8 @@ def linear(
     input_format: str | None = None,
     epilogue: str | None = None,
     residual: Tensor | None = None,
+    up: QuantizedTensor | None = None,
+    up_bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     accumulate: str = "precise",
@@ -58,6 +60,9 @@ def linear(
         input_format: Quantizes a float input first. None leaves it as it is.
         epilogue: "gelu", "gelu_tanh", "silu" or "relu".
         residual: Of the result's type. It may be `out` itself.
+        up: A second weight, of `weight`'s shape and format, that makes the call a gated one:
+            `epilogue(input @ weight.T + bias) * (input @ up.T + up_bias)`. It takes no residual.
+        up_bias: Of shape [N]. A gated call has both biases or neither.
         out_dtype: Defaults to `out`'s type, else the input's, or bf16 for a quantized input.
         out: Receives the result.
         accumulate: "precise" adds FP8 partial sums in f32 every 128 elements; "fast" does not.
@@ -67,17 +72,17 @@ def linear(
         raise TypeError(
             f"weight must be a QuantizedTensor, not {type(weight).__name__}: see narrowbit.quantize"
         )
-    if len(weight.shape) != 2:
-        raise ValueError(f"weight has shape {list(weight.shape)}; expected two dimensions")
-    rows, columns = weight.shape
-    if weight.layout == RESIDENT and backend is None:
-        backend = "vulkan"
-    elif weight.layout != PLAIN and (
-        weight.data.is_cuda or (backend == "vulkan") != (weight.layout == RESIDENT)
-    ):
-        weight = weight.unpack()
+    try:
+        rows, columns = weight.shape
+    except ValueError:
+        raise ValueError(f"weight has shape {list(weight.shape)}; expected two dimensions") from None
+    if (layout := weight.layout) != PLAIN:
+        if layout == RESIDENT and backend is None:
+            backend = "vulkan"
+        elif weight.data.is_cuda or (backend == "vulkan") != (layout == RESIDENT):
+            weight = weight.unpack()
 
-    plain = residual is None and out is None and out_dtype is None
+    plain = residual is None and out is None and out_dtype is None and up is None and up_bias is None
     if plain and type(input) is Tensor and ops.is_direct(input, bias) and not _any_autocast():
         product = _C.plain_linear(
             input, weight.data, weight.scales, weight.layout, weight.format, weight.group_size, rows, columns,
@@ -86,15 +91,19 @@ def linear(
         if product is not None:
             return product
 
+    up_parts: tuple[Tensor | None, Tensor | None] = None, None
+    if up is not None:
+        weight, up = _in_one_layout(weight, up)
+        up_parts = up.data, up.scales
     scales, group_size = None, DEFAULT_GROUP_SIZE
     if isinstance(input, QuantizedTensor):
         _check_quantized_input(input, input_format, columns)
         codes = input.unpack()
         input, scales, input_format, group_size = codes.data, codes.scales, codes.format, codes.group_size
-    direct = ops.is_direct(input, bias, residual, out)
+    direct = ops.is_direct(input, bias, residual, out, up_bias)
     if not direct or input is None:
         require_tensors(input=input)
-        allow_tensors(bias=bias, residual=residual, out=out)
+        allow_tensors(bias=bias, residual=residual, out=out, up_bias=up_bias)
     if _is_compiling() or _any_autocast():
         cast, cast_residual = _autocast(input, residual)
         if scales is None and out_dtype is None and out is None:
@@ -105,7 +114,7 @@ def linear(
         out_dtype = out.dtype if out is not None else input.dtype if scales is None else torch.bfloat16
     elif not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"out_dtype must be a torch.dtype, not {type(out_dtype).__name__}")
-    if bias is not None and bias.shape != (rows,):
+    if bias is not None and bias.shape != (rows,) and up is None:
         bias, residual = _spread_bias(bias, residual, epilogue, (*input.shape[:-1], rows), out_dtype)
     if residual is not None and residual.shape != (*input.shape[:-1], rows):
         residual = _broadcast("residual", residual, (*input.shape[:-1], rows))
@@ -113,7 +122,7 @@ def linear(
     operands = (
         input, scales, input_format, group_size,
         weight.data, weight.scales, weight.layout, weight.format, weight.group_size, rows, columns,
-        bias, residual, epilogue, accumulate, backend,
+        bias, residual, *up_parts, up_bias, epilogue, accumulate, backend,
     )  # fmt: skip
     if out is not None:
         _check_out(out, (*input.shape[:-1], rows), out_dtype, input.device)
@@ -122,6 +131,14 @@ def linear(
             return out
     result: Tensor = (ops.linear if direct else torch.ops.narrowbit.linear)(*operands, out_dtype)
     return result if out is None else out.copy_(result)
+
+
+def _in_one_layout(weight: QuantizedTensor, up: QuantizedTensor) -> tuple[QuantizedTensor, QuantizedTensor]:
+    if not isinstance(up, QuantizedTensor):
+        raise TypeError(f"up must be a QuantizedTensor, not {type(up).__name__}: see narrowbit.quantize")
+    if (up.format, up.group_size, *up.shape) != (weight.format, weight.group_size, *weight.shape):
+        raise ValueError(f"up is {up!r}; expected the format and shape of weight, {weight!r}")
+    return (weight, up) if up.layout == weight.layout else (weight.unpack(), up.unpack())
 
 
 def _check_quantized_input(input: QuantizedTensor, input_format: str | None, columns: int) -> None:

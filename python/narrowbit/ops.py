@@ -15,8 +15,8 @@ from torch import Tensor
 
 from narrowbit import _C
 from narrowbit.errors import UnsupportedError
-from narrowbit.fallback import attend_in_pytorch
-from narrowbit.storage import PLAIN, RESIDENT, geometry
+from narrowbit.fallback import as_one_mask, attend_in_pytorch, rotate_in_pytorch
+from narrowbit.storage import DEFAULT_GROUP_SIZE, PLAIN, RESIDENT, geometry
 
 _C.attach(
     Tensor,
@@ -59,6 +59,23 @@ def quantize(input: Tensor, format: str, group_size: int, *options: Any) -> tupl
     *leading, columns = input.shape
     _C.quantize(input, data, scales, PLAIN, format, group_size, math.prod(leading), columns, *options)
     return data, scales
+
+
+def transform(input: Tensor, format: str, group_size: int, *prologue_backend: Any) -> tuple[Tensor, Tensor]:
+    """Runs `narrowbit::transform`."""
+    data, scales = _quantize_outputs(input, format, group_size)
+    *leading, columns = input.shape
+    _C.transform(
+        input, data, scales, PLAIN, format, group_size, math.prod(leading), columns, *prologue_backend
+    )
+    return data, scales
+
+
+def transform_to_floats(input: Tensor, *prologue_backend: Any) -> Tensor:
+    """`transform` with no quantization, for direct calls."""
+    out = input.new_empty(input.shape)
+    _C.transform(input, out, None, PLAIN, None, DEFAULT_GROUP_SIZE, 0, 0, *prologue_backend)
+    return out
 
 
 def _unpack_outputs(
@@ -110,6 +127,17 @@ def linear(*operands: Any) -> Tensor:
     return out
 
 
+def _joined_output(first: Tensor, *operands: Any) -> Tensor:
+    return first.new_empty((*first.shape[:-1], first.shape[-1] + operands[_WEIGHT_ROWS]))
+
+
+def _linear_after(first: Tensor, *operands: Any) -> Tensor:
+    out, width = _joined_output(first, *operands), first.shape[-1]
+    out[..., :width].copy_(first)
+    _C.linear(*operands[:-1], out[..., width:])
+    return out
+
+
 def _empty_in_order(like: Tensor, dim: int) -> Tensor:
     """A dense tensor with `like`'s first three axes, in their memory order."""
     strides = like.stride()[:3]
@@ -118,23 +146,31 @@ def _empty_in_order(like: Tensor, dim: int) -> Tensor:
     return torch.empty_permuted((*like.shape[:3], dim), (*order, 3), dtype=like.dtype, device=like.device)
 
 
-def _attention_outputs(query: Tensor, _key: Tensor, value: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    return_lse = options[-2]
-    lse = query.new_empty(query.shape[:3] if return_lse else (0,), dtype=torch.float32)
+_RETURN_LSE = 15  # its place among attention's operands; may_fall_back and the rotations follow
+
+
+def _attention_outputs(*operands: Any) -> tuple[Tensor, Tensor]:
+    query, _, value = operands[:3]
+    lse = query.new_empty(query.shape[:3] if operands[_RETURN_LSE] else (0,), dtype=torch.float32)
     return _empty_in_order(query, value.shape[-1]), lse
 
 
 def attention(*operands: Any) -> tuple[Tensor, Tensor]:
-    """Runs `narrowbit::attention`."""
+    """Runs `narrowbit::attention`, or `narrowbit::rotated_attention`."""
     out, lse = _attention_outputs(*operands)
-    *inputs, return_lse, may_fall_back = operands
+    inputs, (return_lse, may_fall_back, *rotations) = operands[:_RETURN_LSE], operands[_RETURN_LSE:]
     try:
-        _C.attention(out, lse if return_lse else None, *inputs)
+        _C.attention(out, lse if return_lse else None, *inputs, *rotations)
     except UnsupportedError as refusal:
         if not may_fall_back:
             raise
         warn_of_fallback(str(refusal))
-        query, key, value, mask, _, sinks, is_causal, scale, enable_gqa, *_, softcap, _ = inputs
+        query, key, value, mask, _, sinks, is_causal, scale, enable_gqa, _, align, left, right, softcap, _ = (
+            inputs
+        )
+        if rotations:
+            query, key = rotate_in_pytorch(query, *rotations[:5]), rotate_in_pytorch(key, *rotations[5:])
+        mask, is_causal = as_one_mask(query, key, mask, is_causal, align, left, right)
         out.copy_(attend_in_pytorch(query, key, value, mask, sinks, is_causal, scale, enable_gqa, softcap))
     return out, lse
 
@@ -213,22 +249,38 @@ _define(
     quantize,
     _quantize_outputs,
 )
+# Quantizes activation(input) * multiplier, or (norm(input) * weight + bias) * (1 + scale) + shift.
+_define(
+    "transform(Tensor input, str format, int group_size, str? activation, Tensor? multiplier, str? norm,"
+    " float? epsilon, Tensor? weight, Tensor? bias, Tensor? scale, Tensor? shift, str? backend)"
+    " -> (Tensor, Tensor)",
+    transform,
+    _quantize_outputs,
+)
 _define(f"unpack({_MATRIX}) -> (Tensor, Tensor)", unpack, _unpack_outputs)
 _define(f"dequantize({_MATRIX}, ScalarType dtype) -> Tensor", dequantize, _dequantize_output)
+
 # With input_scales, `input` holds codes of input_format. Without, input_format quantizes it on the fly.
-_define(
-    f"linear(Tensor input, Tensor? input_scales, str? input_format, int input_group_size, {_MATRIX},"
-    " Tensor? bias, Tensor? residual, str? epilogue, str accumulate, str? backend, ScalarType out_dtype)"
-    " -> Tensor",
-    linear,
-    _linear_output,
-    guard=True,
+_LINEAR = (
+    f"Tensor input, Tensor? input_scales, str? input_format, int input_group_size, {_MATRIX}, Tensor? bias,"
+    " Tensor? residual, Tensor? up_data, Tensor? up_scales, Tensor? up_bias, str? epilogue, str accumulate,"
+    " str? backend, ScalarType out_dtype"
 )
+_define(f"linear({_LINEAR}) -> Tensor", linear, _linear_output, guard=True)
+# cat([first, linear(...)], -1), with the product written in place.
+_define(f"linear_after(Tensor first, {_LINEAR}) -> Tensor", _linear_after, _joined_output, guard=True)
+
 # Tensors have four axes. A window's side is open at -1. Without return_lse the second result is empty.
-_define(
-    "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? kv_lengths, Tensor? sinks,"
+_ATTENTION = (
+    "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? kv_lengths, Tensor? sinks,"
     " bool is_causal, float? scale, bool enable_gqa, str recipe, str causal_align, SymInt window_left,"
-    " SymInt window_right, float? softcap, str? backend, bool return_lse, bool may_fall_back)"
+    " SymInt window_right, float? softcap, str? backend, bool return_lse, bool may_fall_back"
+)
+_ROTATION = "Tensor? {0}_weight, float? {0}_epsilon, Tensor? {0}_cos, Tensor? {0}_sin, str? {0}_pairing"
+_define(f"attention({_ATTENTION}) -> (Tensor, Tensor)", attention, _attention_outputs, guard=True)
+# Applies RMSNorm and then RoPE to the queries and keys first. Tables broadcast to [batch, tokens, dim].
+_define(
+    f"rotated_attention({_ATTENTION}, {_ROTATION.format('query')}, {_ROTATION.format('key')})"
     " -> (Tensor, Tensor)",
     attention,
     _attention_outputs,

@@ -85,6 +85,14 @@ def vulkan():
     return _available("vulkan")
 
 
+@pytest.fixture(params=["dynamo", "export"])
+def check(request):
+    """Lowers a function through one front end, and compares its result with the function's own."""
+    from lowering import lowered_and_equal
+
+    return functools.partial(lowered_and_equal, request.param)
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""The graph rewrites. Most tests run the rewritten graph as it is, since Inductor takes long."""
+"""The back end, and the rewrites of attention and of epilogues."""
 
 import importlib.metadata
 import math
@@ -7,72 +7,13 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+from lowering import TOKENS, Lowered, qkv
 from measures import error
 from torch import nn
 
 import narrowbit as nb
-from narrowbit.compile import backend, lower, report
-from narrowbit.compile.nodes import is_tensor, kind, operands, value
-
-TOKENS = 24
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
-
-
-class Lowered:
-    """A function's result through the rewrites, with the graph and the notes."""
-
-    def __init__(self, front, function, *args, dynamic=False, **kwargs):
-        def rewrite(module, _inputs):
-            self.module = lower(module)
-            return self.module
-
-        torch.compiler.reset()
-        with report() as notes:
-            if front == "export":
-                run = rewrite(torch.export.export(Function(function), args), None)
-            else:
-                run = torch.compile(function, backend=rewrite, fullgraph=True, dynamic=dynamic)
-            with nb.trace() as self.calls:
-                self.result = run(*args, **kwargs)
-        self.run, self.reasons = run, " ".join(note.text for note in notes if not note.rewritten)
-
-    def nodes(self, name):
-        return [node for node in self.module.graph.nodes if kind(node) == name]
-
-    def only(self, op):
-        (node,) = self.nodes(f"narrowbit::{op}")
-        return operands(node)
-
-    def holds(self, *sizes):
-        return any(is_tensor(node) and value(node).shape[-2:] == sizes for node in self.module.graph.nodes)
-
-
-@pytest.fixture(params=["dynamo", "export"])
-def check(request):
-    def lowered_and_equal(function, *inputs):
-        def fresh():
-            torch.manual_seed(1)
-            return [tensor.clone() for tensor in inputs]
-
-        with torch.no_grad():
-            lowered = Lowered(request.param, function, *fresh())
-            result = lowered.run(*fresh())
-            assert error(result, function(*fresh())) < 1e-5
-        return lowered
-
-    return lowered_and_equal
-
-
-def qkv(kv_heads=4):
-    return [torch.randn(2, heads, TOKENS, 64) for heads in (4, kv_heads, kv_heads)]
+from narrowbit.compile import backend
+from narrowbit.compile.nodes import operands, value
 
 
 def by_einsum(q, k, v):
@@ -122,25 +63,6 @@ def test_masks_and_softcap_are_kept(check):
     call = check(attend, *qkv(), torch.randn(4, 1, TOKENS), torch.arange(TOKENS) > 9).only("attention")
     assert (call["scale"], call["softcap"]) == (1 / 8, 2)
     assert value(call["attn_mask"]).shape == (1, 4, 1, TOKENS)
-
-
-@pytest.mark.parametrize("diagonal", [1, 2])
-def test_only_a_causal_triangle_becomes_is_causal(check, diagonal):
-    def attend(q, k, v):
-        hidden = torch.ones(TOKENS, TOKENS, dtype=torch.bool).triu(diagonal)
-        return (q @ k.mT / 8).masked_fill(hidden, -math.inf).softmax(-1) @ v
-
-    call = check(attend, *qkv()).only("attention")
-    assert call["is_causal"] == (call["attn_mask"] is None) == (diagonal == 1)
-
-
-def test_a_zero_mask_that_is_written_through_a_view_stays(check):
-    def attend(q, k, v):
-        bias = torch.zeros(TOKENS, TOKENS)
-        bias.diagonal().fill_(3)
-        return F.scaled_dot_product_attention(q, k, v, bias)
-
-    assert check(attend, *qkv()).only("attention")["attn_mask"] is not None
 
 
 def test_an_expanded_mask_is_left_to_the_kernel(check):
@@ -264,39 +186,47 @@ def test_an_activation_after_the_residual_stays_outside(check, linear):
     assert check(lambda x: (linear(x) + x).relu(), torch.randn(5, 64)).only("linear")["epilogue"] is None
 
 
-@pytest.mark.parametrize("overwritten", [False, True])
-@pytest.mark.parametrize("format", ["int8_group", "int8_group:32"])
-def test_calls_share_one_quantization_of_an_unchanged_input(check, linear, format, overwritten):
-    def project(x):
-        first = linear(x, input_format=format)
-        if overwritten:
-            x.mul_(3)
-        return first * linear(x, input_format=format) * linear(x, input_format="int8_row")
-
-    assert len(check(project, torch.randn(5, 64)).nodes("narrowbit::quantize")) == (not overwritten)
-
-
 def eager_llama():
     return tiny.llama(attn_implementation="eager")
 
 
-@pytest.mark.parametrize(
-    ("make", "attentions"),
-    [(tiny.flux, 2), (tiny.sd3, 2), (tiny.wan, 2), (tiny.vit, 2), (tiny.llama, 2), (eager_llama, 2)],
-)
-def test_models_make_one_call_per_attention(make, attentions):
+def uncached_llama():
+    return tiny.llama(use_cache=False)
+
+
+# How many calls take in a rotation, and how many quantizations take in a norm.
+MODELS = {
+    tiny.flux: (2, 5),
+    tiny.sd3: (0, 6),
+    tiny.wan: (2, 3),
+    tiny.vit: (0, 4),
+    tiny.llama: (2, 4),
+    tiny.qwen3: (2, 4),
+    eager_llama: (2, 4),
+    uncached_llama: (2, 4),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("make", MODELS)
+def test_models_make_one_call_per_attention_with_no_mask_or_scores(make, dynamic):
+    if dynamic and make not in (tiny.flux, uncached_llama):
+        pytest.skip("tracing takes long")
     model, inputs = make()
-    nb.optimize(model, input_format=None, attention=None)
+    nb.optimize(model, attention=None)
     with torch.no_grad():
-        lowered = Lowered("dynamo", lambda **inputs: tiny.run(model, inputs), **inputs)
-    assert error(lowered.result, tiny.run(model, inputs)) < 1e-4
-    assert sum(call.op == "attention" for call in lowered.calls) == attentions
+        lowered = Lowered("dynamo", lambda **inputs: tiny.run(model, inputs), dynamic=dynamic, **inputs)
+    assert error(lowered.result, tiny.run(model, inputs)) < 5e-3  # rounding moves some of the inputs' codes
+    assert sum(call.op == "attention" for call in lowered.calls) == 2
     assert not lowered.nodes("softmax")
-    for call in map(operands, lowered.nodes("narrowbit::attention")):
-        assert call["attn_mask"] is None or "llama" in make.__name__
-        assert value(call["key"]).shape[1] == (
-            1 if "llama" in make.__name__ else value(call["query"]).shape[1]
-        )
+    rotated = lowered.nodes("narrowbit::rotated_attention")
+    for call in map(operands, [*lowered.nodes("narrowbit::attention"), *rotated]):
+        query, key = value(call["query"]).shape, value(call["key"]).shape
+        decodes = "input_ids" in inputs
+        assert (call["attn_mask"], call["is_causal"]) == (None, decodes)
+        assert key[1] == (1 if decodes else query[1])
+        assert not lowered.holds(query[2], key[2])
+    assert (len(rotated), len(lowered.nodes("narrowbit::transform"))) == MODELS[make]
 
 
 def test_a_recipe_that_optimize_chose_is_kept():

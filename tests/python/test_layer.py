@@ -214,7 +214,12 @@ def test_an_optimized_model_compiles_whole(native, name):
         expected = tiny.run(model, inputs)
     with nb.trace() as calls:
         out = tiny.run(torch.compile(model, backend="eager", fullgraph=True), inputs)
-    assert [call.op for call in calls] == [call.op for call in eager_calls if call.op != "quantize"]
+    assert [call.op for call in calls] == [
+        call.op
+        for call in eager_calls
+        if call.op in ("linear", "attention")
+        for _ in range(1 + ("gated" in call.problem))
+    ]
     assert error(out, expected) < (0.05 if native.device == "cuda" else 5e-3)
 
 

@@ -226,3 +226,34 @@ def test_a_vulkan_weight_chooses_its_back_end(vulkan):
     with nb.trace() as calls:
         nb.linear(vulkan.normal(3, 64), vulkan.weight(torch.randn(24, 64), "int8_row", backend="vulkan"))
     assert calls[-1].backend == "vulkan"
+
+
+@pytest.mark.parametrize("input_format", [None, "int8_row"])
+@pytest.mark.parametrize("rows", [1, 200])
+def test_a_gated_product(native, rows, input_format):
+    input, bias, up_bias = native.normal(rows, 256), native.normal(96), native.normal(96)
+    gate, up = (native.weight(torch.randn(96, 256) / 16, "int8_row") for _ in range(2))
+    operand = nb.quantize(input, input_format) if input_format else input
+    expected = ACTIVATIONS["silu"](exact_linear(operand, gate, bias)) * exact_linear(operand, up, up_bias)
+    for other in (up, up.unpack()):
+        out = native.linear(
+            input, gate, bias, input_format=input_format, epilogue="silu", up=other, up_bias=up_bias
+        )
+        assert error(out, expected) < 2 * native.tolerance
+
+
+@pytest.mark.parametrize(
+    ("options", "exception", "words"),
+    [
+        ({"up": torch.ones(16, 64)}, TypeError, "up must be"),
+        ({"up": nb.quantize(torch.ones(16, 64), "fp8_row")}, ValueError, "up is"),
+        ({"up": nb.quantize(torch.ones(8, 64), "int8_row")}, ValueError, "up is"),
+        ({"up": None, "up_bias": torch.ones(16)}, ValueError, "up_bias"),
+        ({"bias": torch.ones(16)}, ValueError, "up_bias"),
+        ({"residual": torch.ones(2, 16)}, ValueError, "residual"),
+    ],
+)
+def test_a_gated_product_refuses_what_does_not_pair(options, exception, words):
+    weight = nb.quantize(torch.ones(16, 64), "int8_row")
+    with pytest.raises(exception, match=words):
+        nb.linear(torch.ones(2, 64), weight, **{"up": weight} | options)

@@ -47,7 +47,8 @@ def test_models_run_on_our_kernels(target, name):
     report = nb.optimize(model, backend=target.backend, strict=True)
     with nb.trace() as calls:
         out = tiny.run(model, inputs)
-    assert (count(calls)["linear"], count(calls)["attention"]) == MODELS[name]
+    gated = sum("gated" in call.problem for call in calls)
+    assert (count(calls)["linear"] + gated, count(calls)["attention"]) == MODELS[name]
     assert {call.backend for call in calls} == {target.backend}
     assert out.dtype == expected.dtype
     assert error(out, expected) < (0.08 if target.backend == "cuda" else 0.02)

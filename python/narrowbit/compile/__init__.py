@@ -11,20 +11,25 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 import narrowbit
-from narrowbit.compile import attention, linear, operands
+from narrowbit.compile import attention, linear, nodes, operands, quantization, rotation
 from narrowbit.compile.nodes import LeftAloneError
 
 __all__ = ["Note", "backend", "lower", "report"]
 
 # Each looks at one node, and says what it did, if anything.
 _PASSES = (
+    nodes.name_the_type,
     attention.fuse_attention,
     operands.drop_mask,
     operands.narrow_mask,
     operands.group_heads,
+    rotation.fuse_rotation,
+    linear.fuse_gate,
     linear.fuse_activation,
     linear.fuse_residual,
-    linear.share_quantization,
+    quantization.share_quantization,
+    quantization.fuse_prologue,
+    linear.fuse_concatenation,
 )
 
 

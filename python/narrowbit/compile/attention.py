@@ -47,10 +47,7 @@ def _require_supported(found: Found) -> None:
     tensors = [value(node) for node in (*(part.node for part in parts), *found.masks, *found.hidden)]
     if out.requires_grad:
         raise LeftAloneError("it needs gradients: use torch.no_grad()")
-    if any(
-        not isinstance(tensor, torch._subclasses.FakeTensor) or tensor.device != out.device
-        for tensor in tensors
-    ):
+    if any(not nodes.is_fake(tensor) or tensor.device != out.device for tensor in tensors):
         raise LeftAloneError("it has a tensor subclass, or tensors on two devices")
     if out.dtype not in _DTYPES.get(out.device.type, ()):
         raise LeftAloneError(f"no kernel takes {out.dtype} on {out.device.type}")

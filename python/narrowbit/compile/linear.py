@@ -1,12 +1,15 @@
 """Fuses what surrounds a `narrowbit::linear` into it."""
 
-import operator
+from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from narrowbit.compile import nodes
 from narrowbit.compile.nodes import LeftAloneError, argument, emit, kind, same_sizes, source, value
+
+_VECTOR = 16  # bytes
 
 
 def _next_step(call: Node) -> list[Node]:
@@ -29,17 +32,48 @@ def _absorb(chain: list[Node], **changes: object) -> None:
     nodes.erase(chain)
 
 
+def _is_bare(given: dict[str, Any]) -> bool:
+    return not given["epilogue"] and given["residual"] is None and given["up_data"] is None
+
+
+def _signature(call: Node) -> list[Any]:
+    """What a gate and an up projection must have in common."""
+    given = nodes.operands(call)
+    bias = value(given["bias"])
+    return [given[name] for name in given if name not in ("data", "scales", "bias")] + [
+        None if bias is None else bias.dtype
+    ]
+
+
+def fuse_gate(call: Node) -> str | None:
+    """Makes one call of `activation(call) * up`, where `up` is another call on the same input."""
+    if kind(call) != "narrowbit::linear" or not (chain := _next_step(call)):
+        return None
+    given, epilogue = nodes.operands(call), nodes.activation(chain[-1])
+    if not epilogue or not _is_bare(given) or given["backend"] not in (None, "cpu", "cuda"):
+        return None
+    *steps, product = _next_step(chain[-1]) or [call]
+    for gate, up in nodes.factors(product, "mul"):
+        if gate is not steps[-1] or kind(up) != "narrowbit::linear" or _signature(up) != _signature(call):
+            continue
+        if len(nodes.readers(up)) > 1:
+            raise LeftAloneError(f"{up.name} has another user")
+        theirs = nodes.operands(up)
+        weight = {f"up_{name}": theirs[name] for name in ("data", "scales", "bias")}
+        _absorb([*chain[:-1], *steps, up, product], epilogue=epilogue, **weight)
+        return f"took {epilogue} and {up.name} into a gated product"
+    return None
+
+
 def fuse_activation(call: Node) -> str | None:
     """Moves the activation that follows a call into its epilogue."""
     if kind(call) != "narrowbit::linear" or not (chain := _next_step(call)):
         return None
-    given, last = nodes.operands(call), chain[-1]
-    if kind(last) not in ("gelu", "silu", "relu") or given["epilogue"] or given["residual"] is not None:
+    last = chain[-1]
+    if not (epilogue := nodes.activation(last)) or not _is_bare(nodes.operands(call)):
         return None
     if [kind(user) for user in nodes.readers(last)] == ["mul"]:
         raise LeftAloneError(f"{last.name} is a gate, which costs nothing in the product that follows it")
-    tanh = kind(last) == "gelu" and argument(last, 1, "approximate") == "tanh"
-    epilogue = "gelu_tanh" if tanh else kind(last)
     _absorb(chain, epilogue=epilogue)
     return f"took {epilogue} into its epilogue"
 
@@ -53,7 +87,7 @@ def fuse_residual(call: Node) -> str | None:
         kind(last) != "add"
         or len(last.args) != 2
         or last.kwargs
-        or nodes.operands(call)["residual"] is not None
+        or any(nodes.operands(call)[name] is not None for name in ("residual", "up_data"))
     ):
         return None
     residual = last.args[1] if last.args[0] is result else last.args[0]
@@ -70,36 +104,25 @@ def fuse_residual(call: Node) -> str | None:
     return "took a residual into its epilogue"
 
 
-def _quantization(call: Node) -> tuple[object, ...] | None:
-    """What a call quantizes on the fly, and how."""
-    given = nodes.operands(call) if kind(call) == "narrowbit::linear" else None
-    # Vulkan would bring the codes back to the host.
+def fuse_concatenation(call: Node) -> str | None:
+    """Lets a call write into the tensor that its result ends."""
+    users = nodes.readers(call) if kind(call) == "narrowbit::linear" else []
+    if len(users) != 1 or kind(cat := users[0]) not in ("cat", "concat"):
+        return None
+    parts, ours, whole = argument(cat, 0, "tensors"), value(call), value(cat)
+    if len(parts) != 2 or parts[0] is call or argument(cat, 1, "dim", 0) not in (-1, ours.ndim - 1):
+        return None
+    first = value(parts[0])
     if (
-        not given
-        or not given["input_format"]
-        or given["input_scales"] is not None
-        or given["backend"] == "vulkan"
+        not nodes.is_fake(first)
+        or (first.dtype, first.ndim) != (ours.dtype, ours.ndim)
+        or whole.requires_grad
     ):
         return None
-    format, _, group_size = given["input_format"].partition(":")  # as in "int8_group:32"
-    return given["input"], format, int(group_size or given["input_group_size"]), given["backend"]
-
-
-def share_quantization(call: Node) -> str | None:
-    """Quantizes once the input that several calls share, as Q, K and V do."""
-    if (wanted := _quantization(call)) is None:
-        return None
-    given = nodes.operands(call)
-    sharing = sorted(user for user in given["input"].users if user >= call and _quantization(user) == wanted)
-    if len(sharing) < 2:
-        return None
-    if value(given["input"]).requires_grad:
-        raise LeftAloneError("its input needs gradients: use torch.no_grad()")
-    nodes.require_no_write(sharing, sharing[-1])
-    backend = given["backend"] if given["backend"] in ("cpu", "cuda") else None
-    quantized = emit(call, torch.ops.narrowbit.quantize.default, *wanted[:3], None, None, None, backend)
-    data, scales = (emit(call, operator.getitem, quantized, index) for index in (0, 1))
-    shared = {"input": data, "input_scales": scales, "input_format": wanted[1], "input_group_size": wanted[2]}
-    for user in sharing:
-        user.args, user.kwargs = tuple((nodes.operands(user) | shared).values()), {}
-    return f"shares its input's quantization among {len(sharing)} calls"
+    if not (whole.is_contiguous() and statically_known_true(first.shape[-1] * first.itemsize % _VECTOR == 0)):
+        raise LeftAloneError(f"{cat.name} would give it rows that are not aligned")
+    nodes.require_no_write([call], cat)
+    operands = nodes.operands(call).values()
+    cat.replace_all_uses_with(emit(cat, torch.ops.narrowbit.linear_after.default, parts[0], *operands))
+    nodes.erase([call, cat])
+    return "writes into the concatenation that follows it"

@@ -4,20 +4,22 @@ Neither kind of graph is functional, so a rewrite must look for writes between t
 """
 
 import inspect
-import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch.fx import Node
+from torch._subclasses import FakeTensor
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 CASTS = frozenset({"to", "_to_copy", "type", "type_as", "float", "half", "bfloat16", "bool"})
 RESHAPES = frozenset({"view", "reshape", "_unsafe_view", "flatten", "unsqueeze", "squeeze"})
 EXPANDS = frozenset({"expand", "expand_as", "broadcast_to"})
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 _MODULES = (
     "torch",
@@ -57,18 +59,24 @@ class LeftAloneError(Exception):
     """Why a rewrite does not apply."""
 
 
+def _plain(name: str) -> str:
+    if name in ("and_", "or_") or (name.startswith("__") and name.endswith("__")):
+        name = name.strip("_")
+    return _OPERATORS_IN_PLACE.get(name, name)
+
+
 def _spelling(node: Node) -> str:
     target = node.target
     if node.op == "call_method":
-        return str(target)
+        return _plain(str(target))
     if node.op != "call_function":
         return ""
     qualified = getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", None)
     if qualified is not None:
         namespace, name = str(qualified).split("::")
-        return name if namespace == "aten" else str(qualified) if namespace == "narrowbit" else ""
+        return _plain(name) if namespace == "aten" else str(qualified) if namespace == "narrowbit" else ""
     name = getattr(target, "__name__", "") if getattr(target, "__module__", None) in _MODULES else ""
-    return _OPERATORS_IN_PLACE.get(name, name)
+    return _plain(name)
 
 
 def kind(node: object) -> str:
@@ -86,8 +94,23 @@ def may_write(node: Node) -> bool:
         if {**dict(zip(names, node.args, strict=False)), **node.kwargs}.get("inplace"):
             return kind(node) != "dropout" or not is_identity(node)
     private = name.startswith("_") and not name.startswith(_HARMLESS_PRIVATE)
-    in_place = name.endswith("_") and node.target not in (operator.and_, operator.or_)
-    return private or in_place or name == "setitem" or not kind(node)
+    return private or name.endswith("_") or name == "setitem" or not kind(node)
+
+
+def written_in(graph: Graph) -> Callable[[Node], bool]:
+    """A test of whether any of a graph's nodes may change the memory of a node's tensor."""
+
+    def memory(node: Node) -> set[StorageWeakRef]:
+        return {StorageWeakRef(each.untyped_storage()) for each in tree_leaves(value(node)) if is_fake(each)}
+
+    written: set[StorageWeakRef] = set()
+    for node in filter(may_write, graph.nodes):
+        name = _spelling(node)
+        only_its_source = name == "setitem" or (
+            name.endswith("_") and not name.startswith("_") and kind(node)
+        )
+        written.update(*map(memory, node.all_input_nodes[: 1 if only_its_source else None]))
+    return lambda node: not written.isdisjoint(memory(node))
 
 
 def argument(node: Node, index: int, name: str, default: Any = None) -> Any:
@@ -116,6 +139,19 @@ def is_tensor(item: object) -> bool:
     return isinstance(value(item), torch.Tensor)
 
 
+def is_fake(tensor: object) -> bool:
+    """Whether a fake value stands for an ordinary tensor, and not for a subclass."""
+    return isinstance(tensor, FakeTensor)
+
+
+def call(node: Node, args: Any, kwargs: Any) -> Any:
+    """Runs a node's operation on other arguments."""
+    target: Any = node.target
+    return (
+        getattr(args[0], target)(*args[1:], **kwargs) if node.op == "call_method" else target(*args, **kwargs)
+    )
+
+
 def same_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Whether sizes are equal for every value of their symbols. Adds no guard."""
     return len(first) == len(second) and all(
@@ -137,6 +173,59 @@ def is_identity(node: Node) -> bool:
         before, after = value(source(node)), value(node)
         return bool(before.dtype == after.dtype and before.device == after.device)
     return name in ("clone", "contiguous", "alias")
+
+
+def _is_cast(node: Any, dtype: torch.dtype) -> bool:
+    if kind(node) not in CASTS or not (is_tensor(node) and is_tensor(source(node))):
+        return False
+    before, after = value(source(node)), value(node)
+    return bool({before.dtype, after.dtype} <= {dtype, torch.float32} and before.device == after.device)
+
+
+def before_casts(node: Any, dtype: torch.dtype, steps: list[Node]) -> Any:
+    """Steps back over identities, and over casts between `dtype` and f32, which only round."""
+    while _is_cast(node, dtype) or (is_tensor(node) and is_identity(node)):
+        steps.append(node)
+        node = source(node)
+    return node
+
+
+def as_stored(node: Any, dtype: torch.dtype, steps: list[Node]) -> Node | None:
+    """The tensor of `dtype` that `node` is, or is a wider copy of."""
+    while _is_cast(node, dtype) and (value(node).dtype != dtype or is_identity(node)):
+        steps.append(node)
+        node = source(node)
+    return node if is_tensor(node) and value(node).dtype == dtype else None
+
+
+def factors(node: Any, name: str) -> list[tuple[Any, Any]]:
+    """The operands of a plain "add" or "mul", in both orders. Empty for any other node."""
+    if kind(node) != name or len(node.args) != 2 or node.kwargs or not is_tensor(node):
+        return []
+    return [node.args, node.args[::-1]]
+
+
+def activation(node: Any) -> str | None:
+    """The epilogue that a node's operation equals."""
+    if kind(node) == "gelu" and argument(node, 1, "approximate") == "tanh":
+        return "gelu_tanh"
+    return kind(node) if kind(node) in ("gelu", "silu", "relu") else None
+
+
+def _stranger(steps: Collection[Node], last: Node) -> Node | None:
+    users = (user for step in steps for user in readers(step) if user is not last and user not in steps)
+    return next((user for user in users if kind(user) not in ("size", "sym_size")), None)
+
+
+def is_private(steps: Collection[Node], last: Node) -> bool:
+    """Whether the values of `steps` serve only each other and `last`."""
+    return _stranger(steps, last) is None
+
+
+def require_private(steps: Collection[Node], last: Node) -> None:
+    """Raises unless `is_private`: the work would be done twice."""
+    if user := _stranger(steps, last):
+        raise LeftAloneError(f"{user.name} also needs a step that it would take in")
 
 
 def _between(first: Node, last: Node) -> Iterator[Node]:
@@ -163,6 +252,20 @@ def emit(before: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) ->
     node.meta = {key: before.meta[key] for key in ("stack_trace", "nn_module_stack") if key in before.meta}
     node.meta["example_value" if "example_value" in before.meta else "val"] = result
     return node
+
+
+def name_the_type(node: Node) -> None:
+    """Turns `a.type_as(b)` into a cast, so that it does not seem to need `b`."""
+    if kind(node) == "type_as" and is_fake(value(node)) and value(source(node)).device == value(node).device:
+        node.op, node.target = "call_function", torch.ops.aten.to.dtype
+        node.args, node.kwargs = (source(node), value(node).dtype), {}
+
+
+def discard(steps: Collection[Node]) -> None:
+    """Erases those of `steps` that are no longer needed."""
+    for step in sorted(set(steps), reverse=True):
+        if not step._erased and not readers(step):
+            erase([step])
 
 
 def erase(joined: Collection[Node]) -> None:

@@ -23,22 +23,28 @@ def _update(call: Node, read: list[Node], **changes: Any) -> None:
 
 
 def drop_mask(call: Node) -> str | None:
-    """Removes a mask that hides nothing, or that `is_causal` can stand for."""
+    """Removes as much of a mask as hides nothing, or as `is_causal` and a window can stand for."""
     given = nodes.operands(call) if kind(call) == "narrowbit::attention" else {}
     if (mask := given.get("attn_mask")) is None:
         return None
-    if masks.changes_nothing(mask):
+    parts = masks.take_apart(mask, value(given["query"]).shape[2], value(given["key"]).shape[2])
+    if parts == masks.Parts():
         _update(call, [], attn_mask=None)
         return "lost a mask that changes nothing"
-    scores = value(given["query"]).shape[2], value(given["key"]).shape[2]
-    if (
-        value(mask).dtype == torch.bool
-        and given["causal_align"] == "top_left"
-        and masks.is_causal(mask, scores)
-    ):
-        _update(call, [], attn_mask=None, is_causal=True)
-        return "has is_causal in place of its mask"
-    return None
+    options = [given[name] for name in ("is_causal", "window_left", "window_right", "kv_lengths")]
+    if parts is None or parts.causal_align is None or options != [False, -1, -1, None]:
+        return None
+
+    windowed = parts.window_left is not None
+    if not parts.rest:
+        mask, text = None, "in place of its mask"
+    elif parts.rest_per_query or windowed:
+        text = "beside its mask"
+    else:  # whatever the last query cannot see, no query can
+        mask, text = emit(call, aten.slice.Tensor, mask, 2, -1), "and a mask of keys in place of its mask"
+    left = parts.window_left if windowed else -1
+    _update(call, [], attn_mask=mask, is_causal=True, causal_align=parts.causal_align, window_left=left)
+    return f"has is_causal{' and a window' * windowed} {text}"
 
 
 def _skip_identities(node: Node, read: list[Node]) -> Node:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from narrowbit.functional import linear
+from narrowbit.models.normed import operand_of
 from narrowbit.models.settings import LinearSettings
 from narrowbit.models.weight import WeightView, factorize
 from narrowbit.quantized import QuantizedTensor, pack, quantize
@@ -118,14 +119,16 @@ class QuantizedLinear(nn.Linear):
         """The product. `codes` is `input` already quantized. An epilogue needs a layer with no correction."""
         settings = self.settings
         up, down = self._parameters["correction_up"], self._parameters["correction_down"]
+        format = settings.input_format_for(input)
+        operand = operand_of(input, format) if codes is None else codes
         return linear(
-            input if codes is None else codes,
+            operand,
             self._bits(),
             bias,
-            input_format=settings.input_format_for(input),
+            input_format=format,
             epilogue=epilogue,
             residual=None if up is None or down is None else F.linear(F.linear(input, down), up),
-            out_dtype=None if codes is None else input.dtype,
+            out_dtype=input.dtype if type(operand) is QuantizedTensor else None,
             accumulate=settings.accumulate,
             backend=settings.backend,
         )

@@ -1,0 +1,70 @@
+"""Runs a function through the graph rewrites. The rewritten graph runs as it is, since Inductor takes long."""
+
+import torch
+from measures import error
+from torch import nn
+
+import narrowbit as nb
+from narrowbit.compile import lower, report
+from narrowbit.compile.nodes import is_tensor, kind, may_write, operands, same_sizes, value
+
+TOKENS = 24
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+class Lowered:
+    """A function's result through the rewrites, with the graph and the notes."""
+
+    def __init__(self, front, function, *args, dynamic=False, **kwargs):
+        def rewrite(module, _inputs):
+            self.module = lower(module)
+            return self.module
+
+        torch.compiler.reset()
+        with report() as notes:
+            if front == "export":
+                run = rewrite(torch.export.export(Function(function), args), None)
+            else:
+                run = torch.compile(function, backend=rewrite, fullgraph=True, dynamic=dynamic)
+            with nb.trace() as self.calls:
+                self.result = run(*args, **kwargs)
+        self.run, self.reasons = run, " ".join(note.text for note in notes if not note.rewritten)
+
+    def nodes(self, name):
+        return [node for node in self.module.graph.nodes if kind(node) == name]
+
+    def only(self, op):
+        (node,) = self.nodes(f"narrowbit::{op}")
+        return operands(node)
+
+    def holds(self, *sizes):
+        """Whether the result needs a tensor whose last two sizes these are."""
+        needed = {self.module.graph.output_node()}
+        for node in reversed(self.module.graph.nodes):
+            if node in needed or may_write(node):
+                needed.update(node.all_input_nodes)
+        return any(is_tensor(node) and same_sizes(value(node).shape[-2:], sizes) for node in needed)
+
+
+def lowered_and_equal(front, function, *inputs, tolerance=1e-5):
+    def fresh():
+        torch.manual_seed(1)
+        return [tensor.clone() for tensor in inputs]
+
+    with torch.no_grad():
+        lowered = Lowered(front, function, *fresh())
+        result = lowered.run(*fresh())
+        assert error(result, function(*fresh())) < tolerance
+    return lowered
+
+
+def qkv(kv_heads=4):
+    return [torch.randn(2, heads, TOKENS, 64) for heads in (4, kv_heads, kv_heads)]
