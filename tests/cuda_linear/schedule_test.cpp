@@ -30,8 +30,9 @@ std::vector<int> steps_given(const Schedule& schedule, const Extent& extent) {
     const Tile tile = schedule.tile(block / schedule.cluster_size(), rank % schedule.cluster_rows,
                                     rank / schedule.cluster_rows);
     EXPECT_GT(tile.steps, 0);
-    // Block scales rely on this.
-    EXPECT_TRUE(tile.width < kMaxWidth || tile.column % kMaxWidth == 0);
+    EXPECT_EQ(schedule.span(block / schedule.cluster_size()).width, tile.width);
+    EXPECT_EQ(schedule.span(block / schedule.cluster_size()).steps, tile.steps);
+    EXPECT_EQ(tile.width % extent.grain + tile.column % extent.grain, 0);
     for (int row = tile.row / kChunk; row < std::min(rows, (tile.row + schedule.rows) / kChunk); ++row) {
       for (int column = tile.column / kChunk; column < std::min(columns, (tile.column + tile.width) / kChunk);
            ++column) {
@@ -48,7 +49,8 @@ TEST(Schedule, GivesEveryStepOfEveryTileOnce) {
   const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
   int with_narrow_tiles = 0;
   for (int round = 0; round < 60; ++round) {
-    const Extent extent{up_to(round % 2 ? 9000 : 300), up_to(6000), up_to(round % 3 ? 20 : 600)};
+    const Extent extent{up_to(round % 2 ? 9000 : 300), up_to(6000), up_to(round % 3 ? 20 : 600),
+                        round % 5 ? kChunk : 2 * kChunk};
     const Device device{.processors = round % 4 ? 132 : 14};
     const Traits traits{.longest_run = 224};
     for (const auto& [name, tiling, seconds] : rank_tilings(traits, {extent}, device)) {

@@ -79,11 +79,12 @@ TEST(HopperLinear, SaysWhyItRefuses) {
   EXPECT_THAT(pick(problem).reasons, HasSubstr("aligned to 16 bytes"));
   EXPECT_THAT(pick(product(fp8_row, fp8_row, 256, 256, 0)).reasons, HasSubstr("K above 0"));
   EXPECT_THAT(pick(product(mxfp8, mxfp8, 256, 256, 48)).reasons, HasSubstr("multiple of 32"));
+}
 
-  // f16 lacks the range for a scale of each group.
-  problem = product({}, int4_group, 256, 256, 256);
+TEST(HopperLinear, FoldsBlockScalesForF16) {
+  LinearProblem problem = product({}, int4_group, 8192, 4096, 4096);
   problem.input.dtype = DType::f16;
-  EXPECT_THAT(pick(problem).reasons, HasSubstr("one scale per row"));
+  EXPECT_THAT(pick(problem).name, StartsWith("linear_wgmma_folded"));
 }
 
 }  // namespace

@@ -12,8 +12,7 @@ extern const Kernel<Transform> sm80_transform, sm80_transform_any;
 extern const Kernel<Rotate> sm80_rotate;
 
 // Linear layers on Hopper.
-extern const Kernel<Linear> kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaWidened, kLinearWgmmaSwapped,
-    kLinearWgmmaSwappedFolded;
+extern const Kernel<Linear> kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaWidened, kLinearWgmmaSwapped;
 
 // Linear layers on any card.
 extern const Kernel<Linear> sm80_linear;
@@ -42,7 +41,6 @@ const Backend& cuda_backend() {
                                        &kLinearWgmmaFolded,
                                        &kLinearWgmmaWidened,
                                        &kLinearWgmmaSwapped,
-                                       &kLinearWgmmaSwappedFolded,
                                        &sm80_linear,
                                    },
                                    KernelList<Attention>{

@@ -12,10 +12,11 @@ constexpr int kGroupRows = 64;  // of one wgmma
 
 using Cursor = tile::Cursor<kMaxStages>;
 
-// A tile's factors and bias, staged while its main loop runs.
-struct Terms {
+// A tile's place, factors and bias, staged while its main loop runs.
+struct alignas(16) Terms {
   float2 columns[kMaxWidth];  // factor, bias
   float rows[kMaxRows];
+  Tile tile;
 };
 
 struct Header {
@@ -36,6 +37,7 @@ class Block {
   __device__ static int across() { return blockIdx.y; }
   __device__ static int item(int turn) { return blockIdx.z + turn * gridDim.z; }
   __device__ bool has_turn(int turn) const { return item(turn) < params.schedule.items; }
+  __device__ Span span(int turn) const { return params.schedule.span(item(turn)); }
   __device__ Tile tile(int turn) const { return params.schedule.tile(item(turn), down(), across()); }
 
   __device__ Header& header() const { return *reinterpret_cast<Header*>(memory_); }

@@ -31,6 +31,10 @@ Codes codes_of(const MatrixView& matrix) {
   return codes;
 }
 
+Weights weights_of(const LinearArgs& args) {
+  return {codes_of(args.weight), args.up ? codes_of(*args.up) : Codes()};
+}
+
 Output output_of(const LinearArgs& args) {
   Output output{.rows = static_cast<int>(args.input.rows),
                 .columns = static_cast<int>(args.weight.rows),
@@ -39,12 +43,15 @@ Output output_of(const LinearArgs& args) {
                 .dtype = args.out.dtype,
                 .aligned = args.out.alignment() == 16,
                 .activation = args.epilogue,
+                .gated = args.up.has_value(),
                 .row_factors = factors_of(args.input),
                 .column_factors = factors_of(args.weight)};
   if (args.bias) {
     output.bias = args.bias->data();
     output.bias_dtype = args.bias->dtype;
   }
+  if (args.up) output.up_factors = factors_of(*args.up);
+  if (args.up_bias) output.up_bias = args.up_bias->data();
   if (args.residual) {
     output.residual = args.residual->data();
     output.residual_stride = args.residual->strides[0];

@@ -3,6 +3,8 @@
 
 #include <cuda.h>
 
+#include <array>
+
 #include "backends/cuda/runtime/launch.hpp"
 #include "backends/cuda/sm90/linear/output.hpp"
 
@@ -20,8 +22,14 @@ struct Codes {
   Format format;
 };
 
+struct Weights {
+  Codes main;
+  Codes up;  // no rows unless the product is gated
+};
+
 // Scales that belong to a whole row or tensor become factors of the output; the rest stay with the codes.
 Codes codes_of(const MatrixView& matrix);
+Weights weights_of(const LinearArgs& args);
 Output output_of(const LinearArgs& args);
 
 // Boxes are swizzled by their width.
@@ -36,15 +44,28 @@ constexpr int64_t widened_bytes(const MatrixView& matrix) {
 }
 Codes widen(const Queue& queue, const Codes& codes, DType type, Memory scratch);
 
-// An MX matrix as dense e4m3 rows, each with a power of two for a factor.
+// A block-scaled matrix as dense rows, each with a power of two for a factor.
 struct Fold {
-  Codes from;                // no rows where there is nothing to fold
-  uint8_t* data = nullptr;   // null where only the factors are wanted
+  Codes from;  // no rows where there is nothing to fold
+  uint8_t* data = nullptr;
   float* factors = nullptr;  // NaN for a row that does not fit
 };
-void fold(const Queue& queue, const Fold& input, const Fold& weight, Accumulate accumulate);
 
-// Computes, from the operands as they are stored, each element of `output` that has a NaN factor.
-void compute_deferred(const Queue& queue, const Codes& input, const Codes& weight, const Output& output);
+// A row that does not fit sets `alarm` to kAlarm. It needs no clearing first: a false one costs only a
+// search.
+struct Folds {
+  static constexpr uint32_t kAlarm = 0x6e62a1a2;
+
+  std::array<Fold, 3> jobs;
+  uint32_t* alarm = nullptr;
+};
+
+// `type` is f16, or e4m3 for MX matrices.
+void fold(const Queue& queue, const Folds& folds, DType type, Accumulate accumulate);
+
+// Computes, from the operands as they are stored, each element of `output` that has a NaN factor. An input
+// without scales is f16.
+void compute_deferred(const Queue& queue, const Codes& input, const Weights& weights, const Output& output,
+                      uint32_t* alarm);
 
 }  // namespace nb::gpu::linear

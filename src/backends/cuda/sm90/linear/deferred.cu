@@ -1,40 +1,46 @@
-// The exact path of a folded product, for the rows and columns that did not fit e4m3. Every block
-// looks through the factors, and as a rule finds no NaN and ends. Otherwise each warp takes elements in
-// turn, without tensor cores, and adds their blocks in f64, whose range holds any two scales.
+// The exact path of a folded product, for the rows and columns that did not fit. As a rule there is no alarm,
+// and every block ends at once. Otherwise each warp takes elements in turn, without tensor cores, and adds
+// their blocks in f64, whose range holds any two scales.
 #include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/sm90/linear/codes.hpp"
-#include "backends/cuda/tile/activation.cuh"
+#include "backends/cuda/sm90/linear/output.cuh"
 #include "backends/cuda/tile/decode.cuh"
 
 namespace nb::gpu::linear {
 namespace {
 
-constexpr int kThreads = 1024;
+constexpr int kThreads = 512;
 
 struct Piece {
-  uint4 halves;  // eight codes as f16
+  uint4 halves;  // eight elements as f16
   double scale;
 };
 
-__device__ Piece load_piece(const Codes& codes, int row, int column) {
+__device__ uint4 load_halves(const Codes& codes, int row, int column) {
   const uint8_t* from = codes.data + row * codes.pitch;
-  Piece piece{{}, 1.0};
-  if (codes.format.code == CodeType::e2m1) {
-    piece.halves =
-        tile::decode8<tile::f16, CodeType::e2m1>({reinterpret_cast<const uint32_t*>(from)[column / 8], 0});
-  } else {
-    piece.halves = tile::decode8<tile::f16, CodeType::e4m3>(reinterpret_cast<const uint2*>(from)[column / 8]);
+  if (!codes.scales) return reinterpret_cast<const uint4*>(from)[column / 8];
+  const CodeType code = codes.format.code;
+  if (tile::code_bits(code) == 4) {
+    const uint2 nibbles{reinterpret_cast<const uint32_t*>(from)[column / 8], 0};
+    return code == CodeType::int4 ? tile::decode8<tile::f16, CodeType::int4>(nibbles)
+                                  : tile::decode8<tile::f16, CodeType::e2m1>(nibbles);
   }
-  if (codes.format.scale == ScaleType::e8m0) {
-    piece.scale = decode_e8m0(static_cast<const uint8_t*>(
-        codes.scales)[int64_t{row} * codes.row_scales + (column >> codes.column_shift)]);
-  }
-  return piece;
+  const uint2 bytes = reinterpret_cast<const uint2*>(from)[column / 8];
+  return code == CodeType::int8 ? tile::decode8<tile::f16, CodeType::int8>(bytes)
+                                : tile::decode8<tile::f16, CodeType::e4m3>(bytes);
 }
 
-// By a whole warp.
-__device__ void compute_element(const Codes& input, const Codes& weight, const Output& output, int row,
-                                int column) {
+__device__ Piece load_piece(const Codes& codes, int row, int column) {
+  const uint4 halves = load_halves(codes, row, column);
+  if (!codes.scales) return {halves, 1.0};
+  const int64_t block = int64_t{row >> codes.row_shift} * codes.row_scales + (column >> codes.column_shift);
+  return {halves, codes.format.scale == ScaleType::e8m0
+                      ? decode_e8m0(static_cast<const uint8_t*>(codes.scales)[block])
+                      : static_cast<const float*>(codes.scales)[block]};
+}
+
+// By a whole warp: an element before its activation.
+__device__ float biased_sum(const Codes& input, const Codes& weight, int row, int column, float bias) {
   double sum = 0;
 #pragma unroll 2
   for (int first = threadIdx.x % 32 * 8; first < input.columns; first += 32 * 8) {
@@ -50,31 +56,44 @@ __device__ void compute_element(const Codes& input, const Codes& weight, const O
     sum += codes * (x.scale * w.scale);
   }
   for (int lanes = 16; lanes > 0; lanes /= 2) sum += __shfl_xor_sync(~0U, sum, lanes);
-  if (threadIdx.x % 32 != 0) return;
+  return static_cast<float>(sum + bias);
+}
 
-  if (input.format.scale == ScaleType::f32) sum *= output.row_factors[row];
-  if (output.bias) sum += tile::load_float(output.bias, output.bias_dtype, column);
-  float value = tile::activate(output.activation, static_cast<float>(sum));
+__device__ void compute_element(const Codes& input, const Weights& weights, const Output& output, int row,
+                                int column) {
+  float value = 1;
+#pragma unroll 1
+  for (int up = 0; up <= output.gated; ++up) {
+    const float sum =
+        biased_sum(input, up ? weights.up : weights.main, row, column, column_terms(output, column, up).y);
+    value *= up ? sum : tile::activate(output.activation, sum);
+  }
+  if (threadIdx.x % 32 != 0) return;
   if (output.residual)
     value += tile::load_float(output.residual, output.dtype, row * output.residual_stride + column);
   tile::store_float(output.data, output.dtype, row * output.stride + column, value);
 }
 
 __global__ void __launch_bounds__(kThreads)
-    compute_nan_lines(const __grid_constant__ Codes input, const __grid_constant__ Codes weight,
-                      const __grid_constant__ Output output) {
+    compute_nan_lines(const __grid_constant__ Codes input, const __grid_constant__ Weights weights,
+                      const __grid_constant__ Output output, uint32_t* alarm) {
   // Lines are the rows, then the columns. The product let this grid start only after the fold had ended.
   const int lines = output.rows + output.columns;
   const auto deferred = [&](int line) {
-    return isnan(line < output.rows ? output.row_factors[line] : output.column_factors[line - output.rows]);
+    if (line < output.rows) return isnan(output.row_factors[line]);
+    return isnan(output.column_factors[line - output.rows] + output.up_factors[line - output.rows]);
   };
   ptx::release_next_grid();
-  bool any = false;
-#pragma unroll 8
-  for (int line = threadIdx.x; line < lines; line += kThreads) any |= deferred(line);
-  any = __syncthreads_or(any);
+  const bool alarmed = __syncthreads_or(threadIdx.x == 0 && __ldcg(alarm) == Folds::kAlarm);
   ptx::wait_for_previous_grid();
-  if (!any) return;
+  if (!alarmed) return;
+
+  bool any = false;
+  for (int line = threadIdx.x; line < lines; line += kThreads) any |= deferred(line);
+  if (!__syncthreads_or(any)) {
+    *alarm = 0;
+    return;
+  }
 
   const int warps = gridDim.x * kThreads / 32;
   int turn = (blockIdx.x * kThreads + threadIdx.x) / 32;  // carries over, so that short lines spread too
@@ -86,7 +105,7 @@ __global__ void __launch_bounds__(kThreads)
       const int length = is_row ? output.columns : output.rows;
       for (; turn < length; turn += warps) {
         if (!is_row && deferred(turn)) continue;
-        compute_element(input, weight, output, is_row ? line : turn, is_row ? turn : line - output.rows);
+        compute_element(input, weights, output, is_row ? line : turn, is_row ? turn : line - output.rows);
       }
       turn -= length;
     }
@@ -95,9 +114,10 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void compute_deferred(const Queue& queue, const Codes& input, const Codes& weight, const Output& output) {
+void compute_deferred(const Queue& queue, const Codes& input, const Weights& weights, const Output& output,
+                      uint32_t* alarm) {
   queue.launch(compute_nan_lines, {.grid = queue.device().processors, .block = kThreads, .overlap = true},
-               input, weight, output);
+               input, weights, output, alarm);
 }
 
 }  // namespace nb::gpu::linear

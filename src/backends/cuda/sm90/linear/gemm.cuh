@@ -15,20 +15,23 @@
 // through partial sums.
 #pragma once
 
+#include "backends/cuda/sm90/linear/epilogue.cuh"
 #include "backends/cuda/sm90/linear/loader.cuh"
 
 namespace nb::gpu::linear {
 
 template <class Loop>
-__device__ inline void multiply(float (&sums)[kSums], Reader& reader, const Tile& tile, int turn, bool tall) {
+__device__ inline void multiply(float (&sums)[kSums], Reader& reader, Storer& storer, Span span, int turn,
+                                bool tall) {
+  const auto [width, steps] = span;
   if constexpr (Loop::kTakesTallTiles) {
-    if (tall && tile.width == 128) return Loop::template run<128, 2>(sums, reader, tile, turn);
-    if (tall) return Loop::template run<64, 2>(sums, reader, tile, turn);
+    if (tall && width == 128) return Loop::template run<128, 2>(sums, reader, storer, steps, turn);
+    if (tall) return Loop::template run<64, 2>(sums, reader, storer, steps, turn);
   }
-  if (tile.width == 256) return Loop::template run<256>(sums, reader, tile, turn);
-  if (tile.width == 192) return Loop::template run<192>(sums, reader, tile, turn);
-  if (tile.width == 128) return Loop::template run<128>(sums, reader, tile, turn);
-  Loop::template run<64>(sums, reader, tile, turn);
+  if (width == 256) return Loop::template run<256>(sums, reader, storer, steps, turn);
+  if (width == 192) return Loop::template run<192>(sums, reader, storer, steps, turn);
+  if (width == 128) return Loop::template run<128>(sums, reader, storer, steps, turn);
+  Loop::template run<64>(sums, reader, storer, steps, turn);
 }
 
 template <class Loop>
@@ -40,11 +43,11 @@ __device__ inline void consume(const Block& block, int warp) {
   ptx::wait_for_previous_grid();
   ptx::release_next_grid();
   for (int turn = warp / 4 & (teams - 1); block.has_turn(turn); turn += teams) {
-    const Tile tile = block.tile(turn);
+    const Span span = block.span(turn);
     reader.take_turn(turn);
     float sums[kSums];
-    multiply<Loop>(sums, reader, tile, turn, tall);
-    storer.store(sums, tile, tall);
+    multiply<Loop>(sums, reader, storer, span, turn, tall);
+    storer.store(sums, tall, Loop::kSendsHeld && teams == 1 && block.has_turn(turn + 1));
   }
   Storer::drain();
 }

@@ -21,16 +21,20 @@ constexpr int kMaxStages = 8;
 
 struct GemmParams {
   CUtensorMap input_map;
-  CUtensorMap weight_maps[2];  // one per region
+  CUtensorMap weight_maps[2];  // one per region, or the weight's and the up weight's
   CUtensorMap output_map;
   Schedule schedule;
   int teams = 1;  // 1: both consumer warpgroups share each tile; 2: they take tiles in turn
+  bool gated = false;
+  bool plain = false;  // the output has 16 bits, and takes only factors and a bias
   int stages = 0;
   int stage_bytes = 0;
   Output output;
   Partials partials;
   const float* input_scales = nullptr;  // per step, where the kernel takes such
   const float* weight_scales = nullptr;
+  const float* up_scales = nullptr;
+  int weight_rows = 0;
 };
 
 using GemmKernel = void (*)(GemmParams);

@@ -23,6 +23,11 @@ bool is_weight_only(const LinearProblem& problem) {
   return problem.input.dtype == DType::bf16 ||
          (problem.input.dtype == DType::f16 && problem.weight.format->block_columns == Format::kWhole);
 }
+// f16 lacks the range for block scales, unless each row has a factor.
+bool has_blocks_for_f16(const LinearProblem& problem) {
+  return !problem.input.format && problem.input.dtype == DType::f16 && problem.weight.format &&
+         problem.weight.format->block_columns != Format::kWhole;
+}
 
 Refusal refuses_pass(const LinearProblem& problem) {
   return problem.k % kPassColumns == 0 ? Refusal() : "needs K to be a multiple of 32";
@@ -31,6 +36,10 @@ Refusal refuses_pass(const LinearProblem& problem) {
 // A pass that reads `rows` of an operand and writes `bytes` for each element.
 double pass_seconds(const Operand& operand, int64_t rows, int64_t columns, int bytes) {
   return 1.0 * rows * (operand.format->row_bytes(columns) + columns * bytes) / kMemoryBytesPerSecond;
+}
+
+double weight_pass_seconds(const LinearProblem& problem, int bytes) {
+  return pass_seconds(problem.weight, problem.n * (problem.gated ? 2 : 1), problem.k, bytes);
 }
 
 // The narrow accumulator's error grows with its run, so longer sums are split.
@@ -69,7 +78,7 @@ class Direct final : public DevicePlan<Linear> {
   }
 
   void run(const LinearArgs& args, const Queue& queue, Memory workspace) const override {
-    product_.run(queue, codes_of(args.input), codes_of(args.weight), output_of(args), workspace);
+    product_.run(queue, codes_of(args.input), weights_of(args), output_of(args), workspace);
   }
 
   Product product_;
@@ -79,71 +88,69 @@ Refusal refuses_swapping(const LinearProblem& problem) {
   return problem.m > 4096 || problem.n > 1 << 21 ? "takes M up to 4096 and N up to 2^21" : Refusal();
 }
 
-// MX operands are folded to row-scaled FP8 in the workspace; rows that do not fit are computed apart.
-// With swapped operands, the weights get only their factors there, and are folded in registers.
-template <bool Swaps>
+// Block-scaled operands are folded to row-scaled FP8 or f16 in the workspace; rows that do not fit are
+// computed apart.
 class Folded final : public DevicePlan<Linear> {
  public:
   static Refusal refuses(const LinearProblem& problem) {
-    if (!has_mx_pair(problem)) return "takes an MX weight with an MX or FP8 input";
-    if (Swaps && (!problem.weight.is(FormatId::mxfp4) || problem.accumulate != Accumulate::fast ||
-                  problem.k > kLongestFastRun * kStepBytes)) {
-      return "takes an mxfp4 weight, with fast accumulation and K up to 28672";
-    }
-    const Refusal refusal = refuses_pass(problem);
-    return refusal || !Swaps ? refusal : refuses_swapping(problem);
+    if (has_mx_pair(problem) || has_blocks_for_f16(problem)) return refuses_pass(problem);
+    return "takes an MX weight with an MX or FP8 input, or a block-scaled weight with an f16 input";
   }
   static std::vector<Config> configs(const LinearProblem& problem, const Device& device) {
-    const double passes = 2 * kLaunchSeconds +
-                          (is_mx(problem.input) ? pass_seconds(problem.input, problem.m, problem.k, 1) : 0);
-    if constexpr (Swaps)
-      return swapped_configs(core(problem), problem, device, passes + 4e-6 + problem.n * 5e-10);
-    else
-      return product_configs(core(problem), problem, device,
-                             passes + pass_seconds(problem.weight, problem.n, problem.k, 1));
+    const double input = is_mx(problem.input) ? pass_seconds(problem.input, problem.m, problem.k, 1) : 0;
+    return product_configs(
+        engine(problem), problem, device,
+        2 * kLaunchSeconds + input + weight_pass_seconds(problem, engine(problem).input_bytes));
   }
 
   Folded(const LinearProblem& problem, const Device& device, std::string_view config)
-      : DevicePlan(device), product_(core(problem), problem, device, config) {}
+      : DevicePlan(device),
+        type_(problem.input.format ? DType::e4m3 : DType::f16),
+        product_(engine(problem), problem, device, config) {}
 
   int64_t workspace_bytes(const LinearArgs& args) const override {
     Workspace pieces;
-    place(args.input, true, pieces);
-    place(args.weight, !Swaps, pieces);
+    place(args, pieces);
     return pieces.used() + product_.workspace_bytes(args);
   }
 
  private:
-  static auto core(const LinearProblem& problem) {
-    if constexpr (Swaps)
-      return DType::e4m3;
-    else
-      return fp8_engine(problem.accumulate);
+  static Engine engine(const LinearProblem& problem) {
+    return problem.input.format ? fp8_engine(problem.accumulate) : Engine{kF16Gemm, 2, {}};
   }
-  static Fold place(const MatrixView& matrix, bool with_codes, Workspace& pieces) {
-    if (matrix.format->scale != ScaleType::e8m0) return {};
-    return {codes_of(matrix), with_codes ? pieces.take(matrix.rows * matrix.columns).as<uint8_t>() : nullptr,
+
+  Fold place(const MatrixView& matrix, Workspace& pieces) const {
+    if (!matrix.format || matrix.format->block_columns == Format::kWhole) return {};
+    return {codes_of(matrix), pieces.take(matrix.rows * matrix.columns * size_of(type_)).as<uint8_t>(),
             pieces.take(matrix.rows * size_of(DType::f32)).as<float>()};
   }
-  static Codes result(const Fold& job, const MatrixView& matrix) {
-    return job.data ? Codes{job.data, job.from.columns, job.from.rows, job.from.columns} : codes_of(matrix);
+  Folds place(const LinearArgs& args, Workspace& pieces) const {
+    return {
+        {place(args.weight, pieces), args.up ? place(*args.up, pieces) : Fold(), place(args.input, pieces)},
+        pieces.take(sizeof(uint32_t)).as<uint32_t>()};
+  }
+  Codes result(const Fold& job) const {
+    return {job.data, int64_t{job.from.columns} * size_of(type_), job.from.rows, job.from.columns};
   }
 
   void run(const LinearArgs& args, const Queue& queue, Memory workspace) const override {
     Workspace pieces(workspace);
-    const Fold input = place(args.input, true, pieces);
-    const Fold weight = place(args.weight, !Swaps, pieces);
+    const Folds folds = place(args, pieces);
+    const auto& [weight, up, input] = folds.jobs;
     Output output = output_of(args);
     output.defers = true;
     output.column_factors = {weight.factors, 1};
+    output.up_factors = {up.factors, 1};
     if (input.factors) output.row_factors = {input.factors, 1};
 
-    fold(queue, input, weight, args.accumulate);
-    product_.run(queue, result(input, args.input), result(weight, args.weight), output, pieces.take(0));
-    compute_deferred(queue, codes_of(args.input), weight.from, output);
+    fold(queue, folds, type_, args.accumulate);
+    product_.run(queue, input.data ? result(input) : codes_of(args.input), {result(weight), result(up)},
+                 output, pieces.take(0));
+    compute_deferred(queue, codes_of(args.input), weights_of(args), output, folds.alarm);
   }
 
-  std::conditional_t<Swaps, SwappedProduct, Product> product_;
+  DType type_;
+  Product product_;
 };
 
 // With many tokens, weights are best widened once, into the workspace.
@@ -155,14 +162,14 @@ class Widened final : public DevicePlan<Linear> {
   }
   static std::vector<Config> configs(const LinearProblem& problem, const Device& device) {
     return product_configs(engine(problem), problem, device,
-                           kLaunchSeconds + pass_seconds(problem.weight, problem.n, problem.k, 2));
+                           kLaunchSeconds + weight_pass_seconds(problem, 2));
   }
 
   Widened(const LinearProblem& problem, const Device& device, std::string_view config)
       : DevicePlan(device), product_(engine(problem), problem, device, config) {}
 
   int64_t workspace_bytes(const LinearArgs& args) const override {
-    return widened_bytes(args.weight) + product_.workspace_bytes(args);
+    return widened_bytes(args.weight) * (args.up ? 2 : 1) + product_.workspace_bytes(args);
   }
 
  private:
@@ -172,9 +179,11 @@ class Widened final : public DevicePlan<Linear> {
 
   void run(const LinearArgs& args, const Queue& queue, Memory workspace) const override {
     Workspace pieces(workspace);
-    const Codes weight =
-        widen(queue, codes_of(args.weight), args.input.data.dtype, pieces.take(widened_bytes(args.weight)));
-    product_.run(queue, codes_of(args.input), weight, output_of(args), pieces.take(0));
+    const auto widened = [&](const MatrixView& weight) {
+      return widen(queue, codes_of(weight), args.input.data.dtype, pieces.take(widened_bytes(weight)));
+    };
+    const Weights weights{widened(args.weight), args.up ? widened(*args.up) : Codes()};
+    product_.run(queue, codes_of(args.input), weights, output_of(args), pieces.take(0));
   }
 
   Product product_;
@@ -215,7 +224,7 @@ class Swapped final : public DevicePlan<Linear> {
 };
 
 template <class Stages>
-constexpr Kernel<Linear> kernel(std::string_view name) {
+constexpr Kernel<Linear> kernel(std::string_view name, Fusions fuses = {.gate = true}) {
   return {name,
           [](const LinearProblem& problem, const Device& device) {
             const Refusal refusal = refuses_product(problem, device);
@@ -223,7 +232,8 @@ constexpr Kernel<Linear> kernel(std::string_view name) {
           },
           Stages::configs,
           [](const LinearProblem& problem, const Device& device, std::string_view config)
-              -> std::unique_ptr<Plan<Linear>> { return std::make_unique<Stages>(problem, device, config); }};
+              -> std::unique_ptr<Plan<Linear>> { return std::make_unique<Stages>(problem, device, config); },
+          fuses};
 }
 
 }  // namespace
@@ -232,11 +242,9 @@ constexpr Kernel<Linear> kernel(std::string_view name) {
 namespace nb::gpu {
 
 extern constexpr Kernel<Linear> kLinearWgmma = linear::kernel<linear::Direct>("linear_wgmma");
-extern constexpr Kernel<Linear> kLinearWgmmaFolded =
-    linear::kernel<linear::Folded<false>>("linear_wgmma_folded");
-extern constexpr Kernel<Linear> kLinearWgmmaSwappedFolded =
-    linear::kernel<linear::Folded<true>>("linear_wgmma_swapped_folded");
+extern constexpr Kernel<Linear> kLinearWgmmaFolded = linear::kernel<linear::Folded>("linear_wgmma_folded");
 extern constexpr Kernel<Linear> kLinearWgmmaWidened = linear::kernel<linear::Widened>("linear_wgmma_widened");
-extern constexpr Kernel<Linear> kLinearWgmmaSwapped = linear::kernel<linear::Swapped>("linear_wgmma_swapped");
+extern constexpr Kernel<Linear> kLinearWgmmaSwapped =
+    linear::kernel<linear::Swapped>("linear_wgmma_swapped", {});
 
 }  // namespace nb::gpu

@@ -1,9 +1,43 @@
 // The producer warpgroup.
 #pragma once
 
-#include "backends/cuda/sm90/linear/epilogue.cuh"
+#include "backends/cuda/sm90/linear/block.cuh"
+#include "backends/cuda/sm90/linear/output.cuh"
 
 namespace nb::gpu::linear {
+
+// By `Threads` producer threads: stages the terms of this turn's tile.
+template <int Threads>
+__device__ inline void stage_terms(const Block& block, int turn, int thread) {
+  constexpr int kColumns = ceil_div(kMaxWidth, Threads);
+  constexpr int kRows = ceil_div(kMaxRows, Threads);
+  const Output& output = block.params.output;
+  const Tile tile = block.tile(turn);
+  float2 columns[kColumns];
+  float rows[kRows];
+#pragma unroll
+  for (int index = 0; index < kColumns; ++index) {
+    const WeightRow source = weight_row(tile.column + thread + index * Threads, output.gated);
+    columns[index] = column_terms(output, min(source.row, output.columns - 1), source.up);
+  }
+#pragma unroll
+  for (int index = 0; index < kRows; ++index) {
+    rows[index] = output.row_factors[min(tile.row + thread + index * Threads, output.rows - 1)];
+  }
+
+  block.header().terms_used.wait((turn + 1) % 2);
+  Terms& terms = block.header().terms;
+#pragma unroll
+  for (int index = 0; index < kColumns; ++index) {
+    if (thread + index * Threads < kMaxWidth) terms.columns[thread + index * Threads] = columns[index];
+  }
+#pragma unroll
+  for (int index = 0; index < kRows; ++index) {
+    if (thread + index * Threads < kMaxRows) terms.rows[thread + index * Threads] = rows[index];
+  }
+  if (thread == 0) terms.tile = tile;
+  block.header().terms_staged[turn % 2].arrive();
+}
 
 // One thread drives the TMA unit and three warps stage the epilogue's terms. Blocks in a column of
 // the cluster each fetch a slice of their weights for all; blocks in a row do so with their input.
@@ -22,6 +56,19 @@ struct Loader {
   }
 
  private:
+  // Calls `use` with the place in the tile, the map and the row of each box of weights that this block
+  // fetches.
+  template <class Use>
+  __device__ static void for_each_box(const GemmParams& params, const Tile& tile, Use use) {
+    const int slice = params.schedule.regions[tile.region].slice;
+#pragma unroll 1
+    for (int place = 0; place < slice; place += params.gated ? kChunk : slice) {
+      const int across = slice * Block::down() + place;
+      const WeightRow source = weight_row(tile.column + across, params.gated);
+      use(across, params.weight_maps[params.gated ? source.up : tile.region], source.row);
+    }
+  }
+
   // This block's part of an operand that `sharers` blocks read.
   __device__ static void copy_slice(uint8_t* to, const CUtensorMap& map, int step, int row, int sharers,
                                     uint16_t mask, ptx::Barrier& full) {
@@ -45,8 +92,9 @@ struct Loader {
     const Tile first = block.tile(0);
     ptx::prefetch_map(params.input_map);
     for (int step = 0; step < min(first.steps, params.stages); ++step) {
-      ptx::tma_prefetch(params.weight_maps[first.region], (first.first_step + step) * kStepBytes,
-                        first.column + first.width / height * Block::down());
+      for_each_box(params, first, [&](int /*across*/, const CUtensorMap& map, int row) {
+        ptx::tma_prefetch(map, (first.first_step + step) * kStepBytes, row);
+      });
     }
     if (!params.partials.data) ptx::prefetch_map(params.output_map);
     ptx::wait_for_previous_grid();
@@ -54,12 +102,12 @@ struct Loader {
     Cursor at;
     for (int turn = 0; block.has_turn(turn); ++turn) {
       const Tile tile = block.tile(turn);
-      const int weight_slice = tile.width / height * Block::down();
 #pragma unroll 1
       for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step) {
         ptx::Barrier& full = ring.acquire(at, (schedule.rows + tile.width) * kStepBytes);
-        copy_slice(block.weight(at) + weight_slice * kStepBytes, params.weight_maps[tile.region], step,
-                   tile.column + weight_slice, height, weight_mask, full);
+        for_each_box(params, tile, [&](int across, const CUtensorMap& map, int row) {
+          copy_slice(block.weight(at) + across * kStepBytes, map, step, row, height, weight_mask, full);
+        });
         copy_slice(block.input(at) + input_slice * kStepBytes, params.input_map, step, tile.row + input_slice,
                    schedule.cluster_columns, input_mask, full);
         block.advance(at);

@@ -12,8 +12,9 @@ constexpr int kWgmmaBytes = 32;
 
 // `Count` of a thread's sums, from `first` on.
 template <int Count, class T, int Size>
-__device__ inline T (&part(T (&sums)[Size], int first))
-    [Count] { return reinterpret_cast<T(&)[Count]>(sums[first]); }
+__device__ inline T (&part(T (&sums)[Size], int first))[Count] {
+  return reinterpret_cast<T(&)[Count]>(sums[first]);
+}
 
 // A consumer warp's side of the ring.
 class Reader {
@@ -40,7 +41,7 @@ class Reader {
   // stores, and keeps a team from waiting on a stage that is more than a lap away.
   __device__ void take_turn(int turn) {
     if (block.params.teams == 1 || turn == 0) return;
-    at.skip(block.tile(turn - 1).steps, block.params.stages);
+    at.skip(block.span(turn - 1).steps, block.params.stages);
     ptx::barrier_sync(1 + turn % 2, 2 * kWarpgroup);
   }
   __device__ void pass_turn(int turn) const {
@@ -81,13 +82,15 @@ __device__ inline void scale_rows(float (&sums)[Count], const T (&own)[Count], f
 }
 
 // Keeps one step in flight while the next is issued. A tall tile gives its warpgroup two groups of
-// 64 rows, with their sums in the two halves of the registers.
+// 64 rows, with their sums in the two halves of the registers. The previous tile's results leave behind the
+// first steps.
 template <ptx::Mma Kind>
 struct DirectLoop {
   static constexpr bool kTakesTallTiles = true;
+  static constexpr bool kSendsHeld = true;
 
-  template <int Width, int Groups = 1>
-  __device__ static void run(float (&sums)[kSums], Reader& reader, const Tile& tile, int turn) {
+  template <int Width, int Groups = 1, class Storer>
+  __device__ static void run(float (&sums)[kSums], Reader& reader, Storer& storer, int steps, int turn) {
     ptx::Accumulator<Kind> own[Groups][Width / 2];
     Cursor previous;
     const auto issue = [&](bool add) {
@@ -112,8 +115,13 @@ struct DirectLoop {
       reader.block.advance(reader.at);
     };
     issue(false);
+    if constexpr (Groups == 1) storer.template send_held<0>();
 #pragma unroll 1
-    for (int step = 1; step < tile.steps; ++step) issue(true);
+    for (int step = 1;; ++step) {
+      if (Groups == 1 && step == min(steps, 2)) storer.template send_held<1>();
+      if (step == steps) break;
+      issue(true);
+    }
     reader.pass_turn(turn);
     const float2 factors[2] = {reader.row_factors(turn, 0), reader.row_factors(turn, Groups - 1)};
     ptx::wgmma_wait<0>();
@@ -129,11 +137,9 @@ struct DirectLoop {
 };
 
 // A scale policy gives the factor of a step's sum, for each of a thread's two rows and each chunk.
-// `prepare` comes before each run of steps, and `select` before each step's factors are used.
+// Each step is prepared, then selected, ahead of its factors' use.
 template <int Chunks>
 struct Unscaled {
-  static constexpr int kRun = 1 << 30;
-
   __device__ Unscaled(const Reader& /*reader*/, const Tile& /*tile*/) {}
   __device__ void prepare(int /*step*/) {}
   __device__ void select(int /*step*/) {}
@@ -141,96 +147,112 @@ struct Unscaled {
 };
 
 // f32 scales per step, for each row of the input and each 128 rows of the weight. Their rows are too
-// short for the TMA unit, so the lanes of a quad load four steps' between them, four steps ahead.
+// short for the TMA unit, so the lanes of a quad load four steps' between them, three steps ahead.
 // Quad q takes the weight's for chunk q.
 template <int Chunks>
 class BlockScaled {
  public:
-  static constexpr int kRun = 4;
-
-  __device__ BlockScaled(const Reader& reader, const Tile& tile) : reader_(reader), tile_(tile) { fetch(0); }
-
-  __device__ void prepare(int step) {
+  __device__ BlockScaled(const Reader& reader, const Tile& tile) : last_step_(tile.steps - 1) {
+    const GemmParams& params = reader.block.params;
+    const auto start = [&](const float* scales, int row) {
+      return scales + (row * params.schedule.steps + tile.first_step);
+    };
 #pragma unroll
-    for (int index = 0; index < 3; ++index) held_[index] = ahead_[index];
-    fetch(step + 4);
+    for (int row = 0; row < 2; ++row) {
+      from_[row] =
+          start(params.input_scales, min(tile.row + reader.thread_row() + 8 * row, params.output.rows - 1));
+    }
+    const WeightRow source = weight_row(tile.column + threadIdx.x / 4 % 4 * kChunk, params.gated);
+    from_[2] = start(source.up ? params.up_scales : params.weight_scales,
+                     min(source.row, params.weight_rows - 1) / 128);
+    fetch(0);
+  }
+
+  // No instruction may name a register that is being loaded, or it would wait. So the loads have a step of
+  // their own, and the two steps after it branch past all this.
+  __device__ void prepare(int step) {
+    if (step & 2) return;
+#pragma unroll
+    for (int index = 0; index < 3; ++index) held_[index] = step & 1 ? held_[index] : ahead_[index];
+    ptx::pin(held_);
+    if (step & 1) fetch(step + 3);
   }
   __device__ void select(int step) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) rows_[row] = __shfl_sync(~0U, held_[row], step, 4);
 #pragma unroll
     for (int chunk = 0; chunk < Chunks; ++chunk)
-      chunks_[chunk] = __shfl_sync(~0U, held_[2], 4 * chunk + step % 4);
+      chunks_[chunk] = __shfl_sync(~0U, held_[2], 4 * chunk + (step & 3));
   }
-  // The widest tiles start at multiples of 128.
-  __device__ float factor(int row, int chunk) const {
-    return rows_[row] * chunks_[Chunks == 4 ? chunk & 2 : chunk];
-  }
+  __device__ float factor(int row, int chunk) const { return rows_[row] * chunks_[chunk]; }
 
  private:
   __device__ void fetch(int step) {
-    const GemmParams& params = reader_.block.params;
-    const int steps = params.schedule.steps;
-    const int lane = threadIdx.x % 32;
-    const int own = min(tile_.first_step + step + lane % 4, steps - 1);
-    const auto load = [&](const float* scales, int row) { return __ldcg(scales + (row * steps + own)); };
-    ahead_[0] = load(params.input_scales, min(tile_.row + reader_.thread_row(), params.output.rows - 1));
-    ahead_[1] = load(params.input_scales, min(tile_.row + reader_.thread_row() + 8, params.output.rows - 1));
-    ahead_[2] = load(params.weight_scales,
-                     min(tile_.column + lane / 4 % 4 * kChunk, params.output.columns - 1) / 128);
+    const int own = min(step + static_cast<int>(threadIdx.x % 4), last_step_);
+#pragma unroll
+    for (int index = 0; index < 3; ++index) ahead_[index] = __ldcg(from_[index] + own);
   }
 
-  const Reader& reader_;
-  const Tile& tile_;
+  int last_step_;
+  const float* from_[3];
   float ahead_[3];
   float held_[3] = {};
-  float rows_[2];
-  float chunks_[Chunks];
+  float rows_[2] = {};
+  float chunks_[Chunks] = {};
 };
 
 // FP8 tensor cores add in about 14 bits, so each step starts from zero. One warpgroup's additions
-// hide behind the other's products. The widest tile goes in halves, for want of registers.
+// hide behind the other's products, but only just: whatever else a step needs is done while the
+// warpgroup's own products run. The widest tile goes in halves, for want of registers.
 template <template <int> class Scales>
 struct PromotingLoop {
   static constexpr bool kTakesTallTiles = false;
+  static constexpr bool kSendsHeld = false;
 
-  template <int Width>
-  __device__ static void run(float (&sums)[kSums], Reader& reader, const Tile& tile, int turn) {
+  template <int Width, class Storer>
+  __device__ static void run(float (&sums)[kSums], Reader& reader, Storer& /*storer*/, int steps, int turn) {
     constexpr int kSpan = Width == kMaxWidth ? Width / 2 : Width;
-    Scales<Width / kChunk> scales(reader, tile);
+    Scales<Width / kChunk> scales(reader, reader.block.tile(turn));
     float partial[kSpan / 2];
     float own[Width / 2] = {};
+    ptx::Descriptor input = reader.input();
+    ptx::Descriptor weight = reader.weight();
+    reader.wait();
 #pragma unroll 1
-    for (int step = 0; step < tile.steps;) {
-      scales.prepare(step);
-      const int end = min(step + scales.kRun, tile.steps);
-#pragma unroll 1
-      do {
-        const ptx::Descriptor input = reader.input();
-        const ptx::Descriptor weight = reader.weight();
-        reader.wait();
+    for (int next = 1; next <= steps; ++next) {
+      const Cursor stage = reader.at;
 #pragma unroll
-        for (int column = 0; column < Width; column += kSpan) {
-          ptx::pin(partial);
-          ptx::wgmma_fence();
+      for (int column = 0; column < Width; column += kSpan) {
+        const bool last = column + kSpan == Width;
+        ptx::pin(partial);
+        ptx::wgmma_fence();
 #pragma unroll
-          for (int byte = 0; byte < kStepBytes; byte += kWgmmaBytes) {
-            ptx::wgmma<ptx::Mma::e4m3>(partial, input + byte, weight + (column * kStepBytes + byte),
-                                       byte > 0);
-          }
-          ptx::wgmma_commit();
-          if (column == 0) scales.select(step);
-          ptx::wgmma_wait<0>();
-          ptx::pin(partial);
-          if (column + kSpan == Width) reader.release(reader.at);
-#pragma unroll
-          for (int index = 0; index < kSpan / 2; ++index) {
-            own[column / 2 + index] +=
-                partial[index] * scales.factor(index / 2 % 2, (column + 2 * index) / kChunk);
-          }
+        for (int byte = 0; byte < kStepBytes; byte += kWgmmaBytes) {
+          ptx::wgmma<ptx::Mma::e4m3>(partial, input + byte, weight + (column * kStepBytes + byte), byte > 0);
         }
-        reader.block.advance(reader.at);
-      } while (++step < end);
+        ptx::wgmma_commit();
+        if (column == 0 && next == 1) {
+          scales.prepare(0);
+          scales.select(0);
+        }
+        if (column == 0) scales.prepare(next);
+        const Scales<Width / kChunk> current = scales;
+        if (last) {
+          reader.block.advance(reader.at);
+          input = reader.input();
+          weight = reader.weight();
+          scales.select(next);
+          if (next < steps) reader.wait();
+        }
+        ptx::wgmma_wait<0>();
+        ptx::pin(partial);
+        if (last) reader.release(stage);
+#pragma unroll
+        for (int index = 0; index < kSpan / 2; ++index) {
+          own[column / 2 + index] +=
+              partial[index] * current.factor(index / 2 % 2, (column + 2 * index) / kChunk);
+        }
+      }
     }
     reader.pass_turn(turn);
 #pragma unroll

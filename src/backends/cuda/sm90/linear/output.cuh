@@ -1,11 +1,20 @@
 // The epilogue for kernels that hold their sums in rows, and store them with ordinary instructions.
 #pragma once
 
+#include <optional>
+
 #include "backends/cuda/sm90/linear/output.hpp"
 #include "backends/cuda/tile/activation.cuh"
 #include "backends/cuda/tile/element.cuh"
 
 namespace nb::gpu::linear {
+
+// A column's factor and bias, or those of its second sum.
+__device__ inline float2 column_terms(const Output& output, int column, bool up) {
+  const void* bias = up ? output.up_bias : output.bias;
+  return {(up ? output.up_factors : output.column_factors)[column],
+          bias ? tile::load_float(bias, output.bias_dtype, column) : 0.0F};
+}
 
 // Four adjacent columns of the output, from a multiple of four. Some may lie past its edge.
 class QuadWriter {
@@ -19,10 +28,7 @@ class QuadWriter {
   __device__ QuadWriter(const Output& output, int column)
       : output_(output), column_(column), whole_(output.aligned && column + 4 <= output.columns) {
 #pragma unroll
-    for (int index = 0; index < 4; ++index) {
-      factors_[index] = output.column_factors[within(index)];
-      bias_[index] = output.bias ? tile::load_float(output.bias, output.bias_dtype, within(index)) : 0.0F;
-    }
+    for (int index = 0; index < 4; ++index) terms_[index] = column_terms(output, within(index), false);
   }
 
   // Apart from `write`, so that a caller can have several rows' loads in flight.
@@ -37,18 +43,27 @@ class QuadWriter {
     return row;
   }
 
-  __device__ void write(const Row& row, float4 sums) const {
+  // `up` is the second sums of a gated output.
+  __device__ void write(const Row& row, float4 sums, std::optional<float4> up = {}) const {
     float values[4] = {sums.x, sums.y, sums.z, sums.w};
 #pragma unroll
     for (int index = 0; index < 4; ++index)
-      values[index] = values[index] * row.factor * factors_[index] + bias_[index];
+      values[index] = values[index] * row.factor * terms_[index].x + terms_[index].y;
     if (output_.activation != Epilogue::none) {
 #pragma unroll
       for (float& value : values) value = tile::activate(output_.activation, value);
     }
+    if (up) {
+      const float seconds[4] = {up->x, up->y, up->z, up->w};
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        const float2 terms = column_terms(output_, within(index), true);
+        values[index] *= seconds[index] * row.factor * terms.x + terms.y;
+      }
+    }
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
-      const bool deferred = output_.defers && (isnan(row.factor) || isnan(factors_[index]));
+      const bool deferred = output_.defers && (isnan(row.factor) || isnan(terms_[index].x));
       values[index] = (deferred ? 0.0F : values[index]) + row.residual[index];
     }
     const int64_t first = row.index * output_.stride + column_;
@@ -72,8 +87,7 @@ class QuadWriter {
   const Output& output_;
   int column_;
   bool whole_;
-  float factors_[4];
-  float bias_[4];
+  float2 terms_[4];
 };
 
 // Adds `count` partial sums in order, with several loads in flight.

@@ -14,7 +14,8 @@ struct Factors {
   NB_HOST_DEVICE float operator[](int index) const { return values ? values[index * stride] : 1.0F; }
 };
 
-// out = activation(sum * row factor * column factor + bias) + residual
+// out = activation(sum * row factor * column factor + bias) + residual. A gated output has no residual, and
+// is multiplied by a second sum, under the up weight's factor and bias.
 struct Output {
   int rows = 0;
   int columns = 0;
@@ -24,12 +25,15 @@ struct Output {
   bool aligned = true;  // its rows, to 16 bytes
   DType bias_dtype = DType::f32;
   Epilogue activation = Epilogue::none;
+  bool gated = false;
   // A later stage computes the elements that have a NaN factor. It needs their residual, which may be
   // stored in `data`, so they are given that and nothing else.
   bool defers = false;
   Factors row_factors;
   Factors column_factors;
+  Factors up_factors;
   const void* bias = nullptr;
+  const void* up_bias = nullptr;
   const void* residual = nullptr;
   int64_t residual_stride = 0;
 };
@@ -56,7 +60,8 @@ struct Partials {
   }
 };
 
-// Adds the splits in order, and makes `output` of them.
+// Adds the splits in order, and makes `output` of them. Where it is gated, each patch has its up patch beside
+// it.
 void finish(const Queue& queue, const Partials& partials, const Output& output);
 
 }  // namespace nb::gpu::linear

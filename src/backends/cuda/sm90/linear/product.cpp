@@ -17,16 +17,16 @@ bool needs_staging(const LinearProblem& problem) {
   return problem.out_alignment < 16 || problem.n * size_of(problem.out) % 16 != 0;
 }
 
-Extent extent_of(const Engine& engine, int64_t m, int64_t n, int64_t k) {
-  return {static_cast<int>(m), static_cast<int>(n),
-          static_cast<int>(ceil_div(k * engine.input_bytes, kStepBytes))};
+Extent extent_of(const Engine& engine, int64_t m, int64_t n, int64_t k, bool gated) {
+  return {static_cast<int>(m), static_cast<int>(gated ? 2 * round_up(n, kChunk) : n),
+          static_cast<int>(ceil_div(k * engine.input_bytes, kStepBytes)), gated ? 2 * kChunk : kChunk};
 }
 
 std::vector<Estimate> rank(const Engine& engine, const LinearProblem& problem, const Device& device) {
   return rank_tilings(engine.traits,
                       {.extent = extent_of(engine, std::max<int64_t>(problem.m, 1),
-                                           std::max<int64_t>(problem.n, 1), problem.k),
-                       .output_bytes = size_of(problem.out),
+                                           std::max<int64_t>(problem.n, 1), problem.k, problem.gated),
+                       .output_bytes = size_of(problem.out) / (problem.gated ? 2 : 1),
                        .slow_epilogue = problem.epilogue != Epilogue::none || problem.residual,
                        .staged = needs_staging(problem)},
                       device);
@@ -82,16 +82,21 @@ Product::Product(const Engine& engine, const LinearProblem& problem, const Devic
       staged_(tiling_.splits > 1 || needs_staging(problem)) {}
 
 int64_t Product::workspace_bytes(const LinearArgs& args) const {
-  return staged_ ? Partials::of(tiling_.splits, args.input.rows, args.weight.rows).bytes() : 0;
+  const Extent extent =
+      extent_of(engine_, args.input.rows, args.weight.rows, args.input.columns, args.up.has_value());
+  return staged_ ? Partials::of(tiling_.splits, extent.rows, extent.columns).bytes() : 0;
 }
 
-void Product::run(const Queue& queue, const Codes& input, const Codes& weight, const Output& output,
+void Product::run(const Queue& queue, const Codes& input, const Weights& weights, const Output& output,
                   Memory workspace) const {
+  const Extent extent = extent_of(engine_, output.rows, output.columns, input.columns, output.gated);
   GemmParams params{.teams = tiling_.teams,
-
+                    .gated = output.gated,
                     .stage_bytes = (tiling_.rows + tiling_.width) * kStepBytes,
                     .input_scales = static_cast<const float*>(input.scales),
-                    .weight_scales = static_cast<const float*>(weight.scales)};
+                    .weight_scales = static_cast<const float*>(weights.main.scales),
+                    .up_scales = static_cast<const float*>(weights.up.scales),
+                    .weight_rows = weights.main.rows};
   params.stages =
       std::min<int>(kMaxStages, (queue.device().shared_memory - kFirstStage) / params.stage_bytes);
   const dim3 cluster(tiling_.cluster_rows, tiling_.cluster_columns);
@@ -101,22 +106,25 @@ void Product::run(const Queue& queue, const Codes& input, const Codes& weight, c
                 .cluster = cluster,
                 .overlap = true};
   const int clusters = queue.resident_clusters(engine_.kernel, launch);
-  params.schedule =
-      make_schedule(tiling_, extent_of(engine_, input.rows, weight.rows, input.columns), clusters);
+  params.schedule = make_schedule(tiling_, extent, clusters);
   launch.grid.z = std::min(clusters, params.schedule.items);
 
   const int64_t row_bytes = int64_t{input.columns} * engine_.input_bytes;
   params.input_map = map_rows(input, row_bytes, kStepBytes, tiling_.rows / tiling_.cluster_columns);
-  const int regions = params.schedule.first_region_items < params.schedule.split_items.value() ? 2 : 1;
-  for (int region = 0; region < regions; ++region) {
-    params.weight_maps[region] =
-        map_rows(weight, row_bytes, kStepBytes, params.schedule.regions[region].width / tiling_.cluster_rows);
+  const auto& [wide, narrow] = params.schedule.regions;
+  params.weight_maps[0] = map_rows(weights.main, row_bytes, kStepBytes, output.gated ? kChunk : wide.slice);
+  if (output.gated) {
+    params.weight_maps[1] = map_rows(weights.up, row_bytes, kStepBytes, kChunk);
+  } else if (params.schedule.first_region_items < params.schedule.split_items.value()) {
+    params.weight_maps[1] = map_rows(weights.main, row_bytes, kStepBytes, narrow.slice);
   }
   if (staged_) {
-    params.output = {.rows = output.rows, .columns = output.columns};
-    params.partials = Partials::of(tiling_.splits, output.rows, output.columns, workspace);
+    params.output = {.rows = extent.rows, .columns = extent.columns};
+    params.partials = Partials::of(tiling_.splits, extent.rows, extent.columns, workspace);
   } else {
     params.output = output;
+    params.plain = output.dtype != DType::f32 && output.activation == Epilogue::none && !output.gated &&
+                   !output.residual;
     params.output_map = output_map(output);
   }
   queue.launch(engine_.kernel, launch, params);

@@ -28,7 +28,7 @@ class Product {
   Product(const Engine& engine, const LinearProblem& problem, const Device& device, std::string_view config);
 
   int64_t workspace_bytes(const LinearArgs& args) const;
-  void run(const Queue& queue, const Codes& input, const Codes& weight, const Output& output,
+  void run(const Queue& queue, const Codes& input, const Weights& weights, const Output& output,
            Memory workspace) const;
 
  private:

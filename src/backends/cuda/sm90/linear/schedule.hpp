@@ -12,7 +12,7 @@ constexpr int kChunk = 64;       // tile widths are multiples of this
 constexpr int kMaxRows = 128;
 constexpr int kMaxWidth = 256;
 
-// Division by one multiplication: tiles are located between main loops, while tensor cores wait.
+// Division by one multiplication.
 class Divisor {
  public:
   constexpr Divisor(int value = 1) : value_(value), magic_((uint64_t{1} << 63) / value + 1) {}
@@ -25,6 +25,22 @@ class Divisor {
  private:
   int value_;
   uint64_t magic_;
+};
+
+// The columns of a gated product are chunks of the weight and of the up weight in turn.
+struct WeightRow {
+  int row;
+  bool up;
+};
+NB_HOST_DEVICE inline WeightRow weight_row(unsigned column, bool gated) {
+  if (!gated) return {static_cast<int>(column), false};
+  return {static_cast<int>(column / (2 * kChunk) * kChunk + column % kChunk), column / kChunk % 2 != 0};
+}
+
+// All that a main loop needs to know of its tile.
+struct Span {
+  int width;
+  int steps;
 };
 
 struct Tile {
@@ -43,6 +59,7 @@ struct Tile {
 struct Schedule {
   struct Region {
     int width = kChunk;
+    int slice = kChunk;  // of the width, that one block fetches
     int first_column = 0;
     Divisor band_items;
   };
@@ -59,8 +76,15 @@ struct Schedule {
   int whole_bands = 0;
   int steps = 0;
   int split_steps = 0;
+  int last_steps = 0;  // of the last split
 
   NB_HOST_DEVICE int cluster_size() const { return cluster_rows * cluster_columns; }
+
+  NB_HOST_DEVICE Span span(int item) const {
+    const int last_split = items - split_items.value();  // only a product without splits has two regions
+    const bool narrow = last_split == 0 && item >= first_region_items;
+    return {narrow ? regions[1].width : regions[0].width, item < last_split ? split_steps : last_steps};
+  }
 
   // `down` and `across` place the block in its cluster.
   NB_HOST_DEVICE Tile tile(int item, int down, int across) const {
@@ -81,7 +105,7 @@ struct Schedule {
             .region = index,
             .split = split,
             .first_step = first_step,
-            .steps = steps - first_step < split_steps ? steps - first_step : split_steps};
+            .steps = steps - first_step < split_steps ? last_steps : split_steps};
   }
 };
 

@@ -67,7 +67,7 @@ Partition partition(const Tiling& tiling, const Extent& extent, int clusters) {
   const int waves = (all * height - 1) / clusters;
   for (const int wide : {all - 1, waves * clusters / height, (waves - 1) * clusters / height}) {
     if (wide <= 0) continue;
-    for (int width = tiling.width - kChunk; width > 0; width -= kChunk) {
+    for (int width = tiling.width - extent.grain; width > 0; width -= extent.grain) {
       const int narrow = ceil_div(extent.columns - wide * span, width * tiling.cluster_columns);
       // Narrow tiles read the input from memory once more, in less time.
       const double narrow_cost = tile_cycles(tiling, width, steps) * (1 + 32.0 / width);
@@ -126,20 +126,22 @@ Schedule make_schedule(const Tiling& tiling, const Extent& extent, int clusters)
   const int thin = int64_t{extent.columns} * extent.steps * kStepBytes <= kCachedWeightBytes ? 1 : 2;
   const int band = ceil_div(height, ceil_div(height, goes_along_rows(tiling) ? thin : tallest));
   const int split_items = height * (columns.wide + columns.narrow);
-  return {.rows = tiling.rows,
-          .cluster_rows = tiling.cluster_rows,
-          .cluster_columns = tiling.cluster_columns,
-          .regions = {{tiling.width, 0, band * columns.wide},
-                      {columns.narrow_width, columns.wide * tiling.width * tiling.cluster_columns,
-                       std::max(1, band * columns.narrow)}},
-          .first_region_items = height * columns.wide,
-          .split_items = split_items,
-          .items = split_items * ceil_div(extent.steps, split_steps),
-          .band = band,
-          .last_band = std::max(1, height % band),
-          .whole_bands = height / band,
-          .steps = extent.steps,
-          .split_steps = split_steps};
+  return {
+      .rows = tiling.rows,
+      .cluster_rows = tiling.cluster_rows,
+      .cluster_columns = tiling.cluster_columns,
+      .regions = {{tiling.width, tiling.width / tiling.cluster_rows, 0, band * columns.wide},
+                  {columns.narrow_width, columns.narrow_width / tiling.cluster_rows,
+                   columns.wide * tiling.width * tiling.cluster_columns, std::max(1, band * columns.narrow)}},
+      .first_region_items = height * columns.wide,
+      .split_items = split_items,
+      .items = split_items * ceil_div(extent.steps, split_steps),
+      .band = band,
+      .last_band = std::max(1, height % band),
+      .whole_bands = height / band,
+      .steps = extent.steps,
+      .split_steps = split_steps,
+      .last_steps = (extent.steps - 1) % split_steps + 1};
 }
 
 std::vector<Estimate> rank_tilings(const Traits& traits, const Workload& work, const Device& device) {
@@ -148,6 +150,7 @@ std::vector<Estimate> rank_tilings(const Traits& traits, const Workload& work, c
   std::vector<Estimate> ranked;
   for (Tiling tiling : kTilings) {
     if (traits.promotes && tiling.teams == 2 && tiling.rows == kMaxRows) continue;
+    if (tiling.width % work.extent.grain != 0) continue;
     const int first = std::max(fewest, tiling.splits);
     const int last = tiling.splits == 1 ? first : std::max(first, kMostSplits);
     Estimate best{.name = name_of(tiling), .seconds = INFINITY};

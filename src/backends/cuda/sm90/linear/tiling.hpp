@@ -17,8 +17,9 @@ struct Traits {
 
 struct Extent {
   int rows = 0;
-  int columns = 0;
+  int columns = 0;  // of sums
   int steps = 0;
+  int grain = kChunk;  // divides every tile's width
 };
 
 struct Tiling {
