@@ -78,6 +78,10 @@ class Builder {
     const int64_t joined = gated && fused_ ? 2 : 1;
     linear(prefix + (gated ? "gate, up" : "up"), gated ? 2 * count / joined : count, tokens, bias,
            inner * joined, width_);
+    if (gated && !fused_) {
+      const bool gelu = (config_.word("hidden_activation") + config_.word("hidden_act")).starts_with("gelu");
+      model_.linears.back().gate = gelu ? Epilogue::gelu_tanh : Epilogue::silu;
+    }
     linear(prefix + "down", count, tokens, bias, width_, inner);
   }
 

@@ -1,9 +1,11 @@
 // A transformer as the list of its blocks' linear layers and attention calls.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "core/linear.hpp"
 #include "measure/model_config.hpp"
 
 namespace nb::measure {
@@ -19,6 +21,7 @@ struct LinearLayer {
   // These are already one rank's share.
   int64_t n = 0;
   int64_t k = 0;
+  std::optional<Epilogue> gate;  // where the layers are pairs of a gate and an up projection
 };
 
 struct AttentionLayer {

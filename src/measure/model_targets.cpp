@@ -91,6 +91,8 @@ LinearProblem linear_problem(const Request& request, const Device& device, DType
   if (settled(request.input_format, "none") != "none")
     p.input_format = parse_format_label("input_format", request.input_format);
   p.accumulate = parse_name<Accumulate>("accumulate", settled(request.accumulate, name(p.accumulate)));
+  p.gated = layer.gate && p.weight.format && device.kind == DeviceKind::cuda;
+  if (p.gated) p.epilogue = *layer.gate;
   validate(p);
   return p;
 }
@@ -127,7 +129,7 @@ std::vector<Target> model_targets(const Request& request, const Device& device) 
     for (const LinearLayer& layer : model.linears) {
       const LinearProblem p =
           linear_problem(request, device, dtype, layer, request.batch * count(layer.tokens));
-      add(targets, {p, layer.name, group, layer.count});
+      add(targets, {p, layer.name, group, p.gated ? layer.count / 2 : layer.count});
     }
     for (const AttentionLayer& layer : model.attentions) {
       AttentionProblem p{request.batch,     model.heads,    model.kv_heads, count(layer.queries),

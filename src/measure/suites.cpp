@@ -75,6 +75,18 @@ std::vector<Suite> suites() {
                    text("quantize format={}", name(format)),
                    {{"rows=4608 columns=3072"}, {"rows=75600 columns=5120"}}});
   }
+  all.push_back({"transform",
+                 "transform format=fp8_row",
+                 {{"rows=4608 columns=3072 norm=layer scale=bf16 shift=bf16", "FLUX.1"},
+                  {"rows=32760 columns=1536 norm=layer scale=f32 shift=f32", "Wan"},
+                  {"rows=12608 columns=1024 norm=layer norm_weight=bf16 norm_bias=bf16", "ViT-L"},
+                  {"rows=4096 columns=4096 norm=rms norm_weight=bf16", "Llama"},
+                  {"rows=4096 columns=14336 activation=silu multiplier=1", "Llama gate"}}});
+  all.push_back({"rotate",
+                 "rotate dim=128",
+                 {{"heads=24 tokens=4608 norm=bf16 rope=f32", "FLUX.1"},
+                  {"heads=12 tokens=32760 norm=bf16 across_heads=1 rope=f32", "Wan"},
+                  {"heads=32 tokens=4096 rope=bf16 pairing=halves", "Llama"}}});
   all.push_back({"vulkan-linear",
                  "linear weight=int8_row,int4_group,mxfp4 input=f16",
                  {{"m=1,8,16,64,4096 n=4096 k=14336"}}});

@@ -79,6 +79,9 @@ TEST_F(Models, AutomaticFormatsFollowTheDevice) {
   request.batch = 3;
   EXPECT_EQ(of_file(llama())[0],
             "4 linear m=24 n=64 k=64 weight=fp8_row input_format=fp8_row accumulate=fast");
+  EXPECT_THAT(of_file(llama(R"("hidden_act": "gelu_pytorch_tanh")")),
+              testing::Contains("2 linear m=24 n=96 k=64 weight=fp8_row input_format=fp8_row "
+                                "epilogue=gelu_tanh gated=1 accumulate=fast"));
 }
 
 TEST_F(Models, DecodingAttendsToTheContext) {
