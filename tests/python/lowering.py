@@ -1,4 +1,4 @@
-"""Runs a function through the graph rewrites. The rewritten graph runs as it is, since Inductor takes long."""
+"""Runs a function through the graph rewrites, but not through Inductor, which takes long."""
 
 import torch
 from measures import error
@@ -6,7 +6,7 @@ from torch import nn
 
 import narrowbit as nb
 from narrowbit.compile import lower, report
-from narrowbit.compile.nodes import is_tensor, kind, may_write, operands, same_sizes, value
+from narrowbit.compile.nodes import is_tensor, kind, operands, same_sizes, value
 
 TOKENS = 24
 
@@ -46,12 +46,9 @@ class Lowered:
         return operands(node)
 
     def holds(self, *sizes):
-        """Whether the result needs a tensor whose last two sizes these are."""
-        needed = {self.module.graph.output_node()}
-        for node in reversed(self.module.graph.nodes):
-            if node in needed or may_write(node):
-                needed.update(node.all_input_nodes)
-        return any(is_tensor(node) and same_sizes(value(node).shape[-2:], sizes) for node in needed)
+        return any(
+            is_tensor(node) and same_sizes(value(node).shape[-2:], sizes) for node in self.module.graph.nodes
+        )
 
 
 def lowered_and_equal(front, function, *inputs, tolerance=1e-5):

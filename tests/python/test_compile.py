@@ -12,7 +12,7 @@ from measures import error
 from torch import nn
 
 import narrowbit as nb
-from narrowbit.compile import backend
+from narrowbit.compile import backend, lower
 from narrowbit.compile.nodes import operands, value
 
 
@@ -186,6 +186,54 @@ def test_an_activation_after_the_residual_stays_outside(check, linear):
     assert check(lambda x: (linear(x) + x).relu(), torch.randn(5, 64)).only("linear")["epilogue"] is None
 
 
+PRODUCTS = {
+    "linear": lambda layer, x: F.linear(x, layer.weight, layer.bias),
+    "addmm": lambda layer, x: torch.addmm(layer.bias, x, layer.weight.t()),
+    "matmul": lambda layer, x: x @ layer.weight.T + layer.bias,
+    "mm": lambda layer, x: layer.bias + x.mm(layer.weight.transpose(0, 1)),
+}
+
+
+def with_a_layer(check, product):
+    layer = nn.Linear(64, 64).requires_grad_(False)
+    nb.optimize(layer, input_format=None)
+    return check(lambda x: F.gelu(product(layer, x)) + x, torch.randn(5, 64))
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_with_a_layers_weight_is_one_call(check, name):
+    lowered = with_a_layer(check, PRODUCTS[name])
+    call = lowered.only("linear")
+    assert call["bias"] is not None
+    assert (call["epilogue"], call["residual"]) == ("gelu", call["input"])
+    assert not lowered.nodes("narrowbit::dequantize")
+
+
+NO_PRODUCT = {
+    "over the rows": lambda layer, x: x @ layer.weight,
+    "scaled": lambda layer, x: torch.addmm(layer.bias, x, layer.weight.T, alpha=2),
+    "a bias per element": lambda layer, x: torch.addmm(x, x, layer.weight.T),
+    "changed": lambda layer, x: F.linear(x, layer.dense_weight().neg_()),
+    "reshaped": lambda layer, x: x.view(10, 32).matmul(layer.weight.reshape(128, 32).T).view(20, 64)[:5],
+    "wider": lambda layer, x: F.linear(x.double(), layer.weight.double()),
+}
+
+
+@pytest.mark.parametrize("name", NO_PRODUCT)
+def test_other_products_keep_the_dequantized_weight(check, name):
+    assert not with_a_layer(check, NO_PRODUCT[name]).nodes("narrowbit::linear")
+
+
+def test_a_zero_bias_on_a_videos_tokens_is_never_made():
+    def attend(heads):
+        return (heads @ heads.mT / 4 + heads.new_zeros(1, 1, 32760, 32760)).softmax(-1) @ heads
+
+    lowered = Lowered("dynamo", attend, torch.ones(1, 1, 32760, 8))
+    assert not lowered.holds(32760, 32760)
+    assert ["mask" in call.problem for call in lowered.calls] == [False]
+    assert error(lowered.result, torch.ones(1, 1, 32760, 8)) < 1e-4
+
+
 def eager_llama():
     return tiny.llama(attn_implementation="eager")
 
@@ -227,6 +275,34 @@ def test_models_make_one_call_per_attention_with_no_mask_or_scores(make, dynamic
         assert key[1] == (1 if decodes else query[1])
         assert not lowered.holds(query[2], key[2])
     assert (len(rotated), len(lowered.nodes("narrowbit::transform"))) == MODELS[make]
+
+
+@pytest.mark.parametrize("make", [tiny.flux, uncached_llama])
+def test_an_exported_model_gets_the_same_rewrites(make):
+    model, inputs = make()
+    nb.optimize(model)
+    with torch.no_grad():
+        module = lower(torch.export.export(model, (), inputs | {"return_dict": False}))
+    with nb.trace() as calls:
+        assert error(tiny.run(module, inputs | {"return_dict": False}), tiny.run(model, inputs)) < 5e-3
+    lowered = [call.problem for call in calls if "norm=" in call.problem or "rope=" in call.problem]
+    assert len(lowered) == sum(MODELS[make])
+    assert not any("mask" in problem for problem in lowered)
+
+
+@pytest.mark.parametrize(("make", "mode"), [(uncached_llama, None), (tiny.flux, "reduce-overhead")])
+def test_a_model_compiles_for_every_size(cuda, make, mode):
+    model, inputs = tiny.place(make(), cuda.device, cuda.dtype)
+    nb.optimize(model)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True, mode=mode)
+    name = next(iter(inputs))
+    for repeat in (1, 1, 1, 2, 2, 2):
+        given = inputs | {name: inputs[name].roll(repeat, 1).repeat_interleave(repeat, 1)}
+        if "img_ids" in inputs:
+            given["img_ids"] = inputs["img_ids"].repeat(repeat, 1)
+        with torch.compiler.set_stance("default" if repeat == 1 else "fail_on_recompile"):
+            assert error(tiny.run(compiled, given), tiny.run(model, given)) < 0.08
 
 
 def test_a_recipe_that_optimize_chose_is_kept():

@@ -62,6 +62,12 @@ MASKS = {
     "ranges": (lambda q, k, _: k <= q, CAUSAL),
     "strict": (lambda q, k, _: ~(q + 1 <= k), CAUSAL),
     "triangle": (lambda *_: ~torch.ones(WHOLE, dtype=torch.bool).triu(1), CAUSAL),
+    "cast triangle": (lambda *_: torch.ones(WHOLE).tril().half().bool(), CAUSAL),
+    "compared triangle": (
+        lambda *_: torch.zeros(WHOLE).masked_fill(torch.ones(WHOLE).tril() == 0, -math.inf),
+        CAUSAL,
+    ),
+    "added triangle": (lambda *_: torch.ones(WHOLE).tril(), KEPT),
     "additive": (lambda *_: torch.full(WHOLE, -math.inf).triu(1), CAUSAL),
     "finite": (lambda q, k, _: torch.where(k <= q, 0.0, LOWEST), CAUSAL),
     "one sequence": (one_sequence, CAUSAL),

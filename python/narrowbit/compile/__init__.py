@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 import narrowbit
-from narrowbit.compile import attention, linear, nodes, operands, quantization, rotation
+from narrowbit.compile import attention, linear, nodes, operands, quantization, rotation, weights
 from narrowbit.compile.nodes import LeftAloneError
 
 __all__ = ["Note", "backend", "lower", "report"]
@@ -24,6 +24,8 @@ _PASSES = (
     operands.narrow_mask,
     operands.group_heads,
     rotation.fuse_rotation,
+    weights.fuse_dequantization,
+    linear.fuse_bias,
     linear.fuse_gate,
     linear.fuse_activation,
     linear.fuse_residual,
@@ -94,9 +96,18 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="narrowbit")`: our rewrites, then Inductor with `mode` or `options`."""
+    needs_gradients = any(getattr(nodes.value(node), "grad_fn", None) for node in module.graph.nodes)
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)  # type: ignore[no-untyped-call]
     # Inductor's cache does not notice that a custom operator has changed.
     tag = f"{torch.compiler.config.cache_key_tag}narrowbit-{narrowbit.__version__}"
     with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
         compiled: Callable[..., Any] = inductor(lower(module), example_inputs)
-    return compiled
+    if needs_gradients:
+        return compiled
+
+    # Our operators refuse a backward pass in Python, which would take a third of their host time.
+    def run(*inputs: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return compiled(*inputs)
+
+    return run

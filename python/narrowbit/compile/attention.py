@@ -12,7 +12,6 @@ from narrowbit.compile.nodes import LeftAloneError, argument, emit, kind, same_s
 from narrowbit.compile.written_out import Factor, Found, Viewed
 
 aten = torch.ops.aten
-_DTYPES = {"cuda": (torch.bfloat16, torch.float16), "cpu": (torch.bfloat16, torch.float16, torch.float32)}
 _LARGEST_DIM = 256
 
 
@@ -49,7 +48,7 @@ def _require_supported(found: Found) -> None:
         raise LeftAloneError("it needs gradients: use torch.no_grad()")
     if any(not nodes.is_fake(tensor) or tensor.device != out.device for tensor in tensors):
         raise LeftAloneError("it has a tensor subclass, or tensors on two devices")
-    if out.dtype not in _DTYPES.get(out.device.type, ()):
+    if out.dtype not in nodes.KERNEL_FLOATS.get(out.device.type, ()):
         raise LeftAloneError(f"no kernel takes {out.dtype} on {out.device.type}")
     if any(tensor.dtype != out.dtype for tensor in tensors[:3]):
         raise LeftAloneError("its operands change their type, as under autocast")
@@ -67,17 +66,8 @@ def _require_supported(found: Found) -> None:
     nodes.require_no_write(found.joined, found.out.node)
 
 
-def _swaps_last_axes(node: Node) -> bool:
-    if kind(node) == "mT" or (kind(node) == "getattr" and node.args[1] == "mT"):
-        return True
-    rank = value(node).ndim
-    if kind(node) != "transpose" or nodes.may_write(node) or len(node.all_input_nodes) > 1:
-        return False
-    return {argument(node, 1, "dim0") % rank, argument(node, 2, "dim1") % rank} == {rank - 2, rank - 1}
-
-
 def _permuted(before: Node, node: Node, axes: list[int]) -> Node:
-    if _swaps_last_axes(node):  # as keys are before a product; undoing it shows what they come from
+    if nodes.swaps_last_axes(node):  # as keys are before a product; undoing it shows what they come from
         swapped = {len(axes) - 1: len(axes) - 2, len(axes) - 2: len(axes) - 1}
         node, axes = nodes.source(node), [swapped.get(axis, axis) for axis in axes]
     return node if axes == sorted(axes) else emit(before, aten.permute.default, node, axes)

@@ -91,12 +91,19 @@ def _choice(condition: Formula, then: Formula, otherwise: Formula, dtype: torch.
     return sympy.Piecewise((then, condition), (otherwise, True))
 
 
+def _differs(formula: Formula, number: int) -> Formula:
+    if not isinstance(formula, sympy.Piecewise) or len(formula.args) != 2:
+        return sympy.Ne(formula, number)
+    (then, condition), (otherwise, _) = formula.args
+    return _choice(condition, _differs(then, number), _differs(otherwise, number), torch.bool)
+
+
 class _Reader(TorchDispatchMode):
     def __init__(self, written: Callable[[Node], bool]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._written = written
         self._results: dict[Node, Any] = {}
-        self._formulas = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._formulas = WeakIdKeyDictionary()
 
     def run(self, node: Node) -> Any:
         """The node's fake value, made again if its formula may be known."""
@@ -126,7 +133,9 @@ class _Reader(TorchDispatchMode):
             if (parts := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return parts
         result = func(*args, **kwargs)
-        if isinstance(result, Tensor):
+        if func._schema.is_mutable:
+            self._formulas.clear()
+        elif isinstance(result, Tensor):
             given = [
                 args[place] if place < len(args) else kwargs.get(each.name, each.default_value)
                 for place, each in enumerate(func._schema.arguments)
@@ -146,9 +155,12 @@ class _Reader(TorchDispatchMode):
         if operand.dtype == torch.bool:
             return sympy.Piecewise((1, formula), (0, True))
         if dtype == torch.bool:
-            return sympy.Ne(formula, 0)
+            return _differs(formula, 0)
+        numbers = [piece for piece, _ in formula.args] if isinstance(formula, sympy.Piecewise) else [formula]
         both_floats = dtype.is_floating_point and operand.is_floating_point()
-        return formula if formula in (0, 1) or (both_floats and formula.is_Number) else None
+        return (
+            formula if all(each in (0, 1) or (both_floats and each.is_Number) for each in numbers) else None
+        )
 
     def _rule(self, func: Any, given: list[Any], result: Tensor) -> Formula | None:
         name, dtype = func.overloadpacket.__name__, result.dtype
@@ -183,6 +195,12 @@ class _Reader(TorchDispatchMode):
     def _elementwise(self, name: str, given: list[Any], dtype: torch.dtype) -> Formula | None:
         if name in _LOGIC and dtype == torch.bool:
             return _LOGIC[name](*(self._as(each, dtype) for each in given))
+        if name in ("eq", "ne") and isinstance(given[1], int | float) and given[1] in (0, 1):
+            number = (
+                self._as(given[0], torch.int64) if given[0].dtype == torch.bool else self.formula(given[0])
+            )
+            differs = _differs(number, int(given[1]))
+            return differs if name == "ne" else ~differs
         rule = _ARITHMETIC.get(name) or _COMPARISONS.get(name)
         if rule is None or given[2:] not in ([], [1]):  # alpha
             return None

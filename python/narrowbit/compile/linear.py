@@ -78,21 +78,43 @@ def fuse_activation(call: Node) -> str | None:
     return f"took {epilogue} into its epilogue"
 
 
-def fuse_residual(call: Node) -> str | None:
-    """Moves the sum that follows a call into its epilogue."""
+def _added(call: Node) -> tuple[list[Node], Node] | None:
+    """The steps to the sum that follows a call, and its other term."""
     if kind(call) != "narrowbit::linear" or not (chain := _next_step(call)):
         return None
     *_, result, last = chain
+    terms = [term for first, term in nodes.factors(last, "add") if first is result and term is not result]
+    return (chain, terms[0]) if terms and nodes.is_tensor(terms[0]) else None
+
+
+def fuse_bias(call: Node) -> str | None:
+    """Moves a sum with one number for each column into a call that has no bias."""
     if (
-        kind(last) != "add"
-        or len(last.args) != 2
-        or last.kwargs
-        or any(nodes.operands(call)[name] is not None for name in ("residual", "up_data"))
+        not (added := _added(call))
+        or not _is_bare(given := nodes.operands(call))
+        or given["bias"] is not None
     ):
         return None
-    residual = last.args[1] if last.args[0] is result else last.args[0]
-    if residual is result or not nodes.is_tensor(residual):
+    chain, bias = added
+    ours, theirs = value(call), value(bias)
+    if not nodes.is_fake(theirs) or (theirs.dtype, theirs.device) != (ours.dtype, ours.device):
         return None
+    if not same_sizes(theirs.shape, ours.shape[-1:]) or (
+        nodes.may_write(chain[-1]) and source(chain[-1]) is bias
+    ):
+        return None
+    _absorb(chain, bias=bias)
+    return "took in a bias"
+
+
+def fuse_residual(call: Node) -> str | None:
+    """Moves the sum that follows a call into its epilogue."""
+    if not (added := _added(call)) or any(
+        nodes.operands(call)[name] is not None for name in ("residual", "up_data")
+    ):
+        return None
+    chain, residual = added
+    last = chain[-1]
     if nodes.may_write(last) and last.args[0] is residual:
         raise LeftAloneError(f"{last.name} writes to the residual")
     ours, theirs, total = value(call), value(residual), value(last)

@@ -68,8 +68,10 @@ def take_apart(mask: Node, queries: Any, keys: Any) -> Parts | None:
     lines = {}
     for term in sympy.And.make_args(visible.to_nnf() if isinstance(visible, sympy.Not) else visible):
         line = _line(term, queries.free_symbols | keys.free_symbols)
-        least = line and line[2] + min(line[0], 0) * (queries - 1) + min(line[1], 0) * (keys - 1)
-        if term != sympy.true and not (line and least.is_nonnegative):
+        always = (
+            line and (line[2] + min(line[0], 0) * (queries - 1) + min(line[1], 0) * (keys - 1)).is_nonnegative
+        )
+        if term != sympy.true and not always:
             lines[term] = line
 
     parts = Parts()

@@ -20,6 +20,7 @@ CASTS = frozenset({"to", "_to_copy", "type", "type_as", "float", "half", "bfloat
 RESHAPES = frozenset({"view", "reshape", "_unsafe_view", "flatten", "unsqueeze", "squeeze"})
 EXPANDS = frozenset({"expand", "expand_as", "broadcast_to"})
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+KERNEL_FLOATS = {"cuda": FLOATS[:2], "cpu": FLOATS}
 
 _MODULES = (
     "torch",
@@ -50,7 +51,9 @@ _OPERATORS_IN_PLACE = {
 _ERASABLE = CASTS | RESHAPES | EXPANDS | {
     "zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full",
     "empty", "tril", "triu", "invert", "logical_not", "bitwise_not", "repeat_interleave", "getitem", "slice",
-    "contiguous", "clone", "transpose", "getattr", "mT",
+    "contiguous", "clone", "transpose", "getattr", "mT", "arange", "add", "sub", "mul", "eq", "ne", "lt",
+    "le", "gt", "ge", "and", "or", "bitwise_and", "logical_and", "where", "masked_fill", "index", "diff",
+    "cumsum",
 }  # fmt: skip
 _HARMLESS_PRIVATE = ("_to_copy", "_unsafe_view", "_softmax", "_assert", "_sym_")
 
@@ -101,7 +104,8 @@ def written_in(graph: Graph) -> Callable[[Node], bool]:
     """A test of whether any of a graph's nodes may change the memory of a node's tensor."""
 
     def memory(node: Node) -> set[StorageWeakRef]:
-        return {StorageWeakRef(each.untyped_storage()) for each in tree_leaves(value(node)) if is_fake(each)}
+        storages = (each.untyped_storage() for each in tree_leaves(value(node)) if is_fake(each))
+        return set(map(StorageWeakRef, storages))
 
     written: set[StorageWeakRef] = set()
     for node in filter(may_write, graph.nodes):
@@ -173,6 +177,16 @@ def is_identity(node: Node) -> bool:
         before, after = value(source(node)), value(node)
         return bool(before.dtype == after.dtype and before.device == after.device)
     return name in ("clone", "contiguous", "alias")
+
+
+def swaps_last_axes(node: Node) -> bool:
+    """Whether a node gives its source with the last two axes exchanged."""
+    name, rank = node.args[1] if kind(node) == "getattr" else kind(node), value(node).ndim
+    if may_write(node) or len(node.all_input_nodes) > 1:
+        return False
+    if name == "transpose":
+        return {argument(node, 1, "dim0") % rank, argument(node, 2, "dim1") % rank} == {rank - 2, rank - 1}
+    return name == "mT" or (name in ("t", "T", "numpy_T") and rank == 2)
 
 
 def _is_cast(node: Any, dtype: torch.dtype) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from narrowbit.compile import masks, nodes
-from narrowbit.compile.nodes import argument, emit, kind, same_sizes, source, value
+from narrowbit.compile.nodes import LeftAloneError, argument, emit, kind, same_sizes, source, value
 
 aten = torch.ops.aten
 
@@ -33,7 +33,7 @@ def drop_mask(call: Node) -> str | None:
         return "lost a mask that changes nothing"
     options = [given[name] for name in ("is_causal", "window_left", "window_right", "kv_lengths")]
     if parts is None or parts.causal_align is None or options != [False, -1, -1, None]:
-        return None
+        raise LeftAloneError("its mask cannot be proved to be causal, or to hide nothing")
 
     windowed = parts.window_left is not None
     if not parts.rest:

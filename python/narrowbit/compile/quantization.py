@@ -80,6 +80,7 @@ def fuse_prologue(call: Node) -> str | None:
     else:
         return None
 
+    prologue: tuple[Any, ...]
     if norm := norms.find(input, value(input).dtype):
         first, joined, read, what = norm.input, norm.joined, norm.read, f"a {norm.kind} norm"
         prologue = None, None, norm.kind, norm.epsilon, norm.weight, norm.bias, norm.scale, norm.shift

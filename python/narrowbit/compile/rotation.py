@@ -154,8 +154,8 @@ def _alternate_writes(out: Node, steps: list[Node]) -> dict[int, Any]:
         for start in (0, 1):
             if kind(user) == "setitem" and user.args[:2] == (out, (..., slice(start, None, 2))):
                 written[start], writes = user.args[2], [user]
-            elif kind(user) == "slice" and user.args[1:] in (
-                (axis, start, sys.maxsize, 2) for axis in (3, -1)
+            elif (
+                kind(user) == "slice" and user.args[1] in (3, -1) and user.args[2:] == (start, sys.maxsize, 2)
             ):
                 writes = [user, *nodes.readers(user)]
                 if len(writes) != 2 or kind(writes[1]) != "copy" or source(writes[1]) is not user:
@@ -230,7 +230,8 @@ def _per_channel(call: Node, table: Node, dim: int) -> Node:
         twins = (
             each for each in source(table).users if (each.target, each.args) == (table.target, table.args)
         )
-        for user in (user for twin in twins for user in twin.users):
+        users: list[Node] = [user for twin in twins for user in twin.users]
+        for user in users:
             if user < call and user.target is aten.repeat_interleave.self_int and user.args[1:] == (2, -1):
                 return user
     return emit(call, aten.repeat_interleave.self_int, table, 2, -1)
@@ -249,7 +250,12 @@ def _operands(call: Node, found: _Rotation, dim: int) -> tuple[Node, list[Any]]:
         heads = emit(call, aten.unflatten.int, heads, 2, [-1, dim])
     tables = [ordered(_per_channel(call, table, dim), found.table_axes) for table in found.tables]
     tables = [emit(call, aten.select.int, table, 1, 0) for table in tables]
-    return ordered(heads, found.axes), [found.weight, found.epsilon, *(tables or [None, None]), found.pairing]
+    return ordered(heads, found.axes), [
+        found.weight,
+        found.epsilon,
+        *[*tables, None, None][:2],
+        found.pairing,
+    ]
 
 
 def fuse_rotation(call: Node) -> str | None:
