@@ -1,4 +1,4 @@
-// Attention, and the merging of its parts.
+// Attention, the rotation of its operands and the merging of its parts.
 #include <deque>
 #include <vector>
 
@@ -87,6 +87,15 @@ Object attention(Arguments& arguments) {
   args.softcap = softcap ? &*softcap : nullptr;
   args.window = window.data();
   Call("attention", backend, args.query->device).run(nb_attention_workspace, nb_attention, args);
+  return none();
+}
+
+Object rotate(Arguments& arguments) {
+  const Tensor input("input", arguments.object(), Form::heads);
+  const Tensor out("out", arguments.object(), Form::any);
+  const Rotation rotation(arguments);
+  const nb_rotate_args args{sizeof args, &input.required(), &out.required(), rotation.get()};
+  Call("rotate", nullptr, args.input->device).run(nb_rotate_workspace, nb_rotate, args);
   return none();
 }
 

@@ -1,7 +1,5 @@
 #include "call.hpp"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <array>
 #include <string_view>
@@ -21,7 +19,6 @@ struct alignas(kWorkspaceAlignment) SmallWorkspace {
 
 Framework lent;
 PyObject* observer = nullptr;
-bool forked = false;  // OpenMP's threads do not survive a fork, and waiting for them hangs
 
 // The library warns while the GIL is released, so warnings wait here for the call's end.
 thread_local std::vector<std::string> pending_warnings;
@@ -57,7 +54,6 @@ Object attach(Arguments& arguments) {
     raise(PyExc_ImportError, "this PyTorch uses another major version of DLPack than narrowbit");
   }
   nb_set_warning_handler([](const char* message, void*) { pending_warnings.emplace_back(message); }, nullptr);
-  pthread_atfork(nullptr, nullptr, [] { forked = true; });
   return none();
 }
 
@@ -80,7 +76,7 @@ nb_context make_context(const char* backend, DLDevice device) {
   auto context = sized<nb_context>();
   context.backend = backend;
   if (device.device_type == kDLCPU) {
-    context.threads = forked ? 1 : to_integer("threads", own(PyObject_CallNoArgs(lent.thread_count)).get());
+    context.threads = to_integer("threads", own(PyObject_CallNoArgs(lent.thread_count)).get());
   } else if (lent.exchange->current_work_stream(device.device_type, device.device_id, &context.stream) != 0) {
     throw Raised{};
   }

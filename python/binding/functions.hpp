@@ -20,6 +20,7 @@ Object default_layer(Arguments& arguments);
 Object check_linear(Arguments& arguments);
 
 Object attention(Arguments& arguments);
+Object rotate(Arguments& arguments);
 Object merge(Arguments& arguments);
 
 Object upload(Arguments& arguments);

@@ -45,6 +45,7 @@ PyMethodDef functions[] = {
     entry<default_layer>("default_layer"),
     entry<check_linear>("check_linear"),
     entry<attention>("attention"),
+    entry<rotate>("rotate"),
     entry<merge>("merge"),
     entry<upload>("upload"),
     entry<download>("download"),

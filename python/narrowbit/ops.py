@@ -146,6 +146,13 @@ def _empty_in_order(like: Tensor, dim: int) -> Tensor:
     return torch.empty_permuted((*like.shape[:3], dim), (*order, 3), dtype=like.dtype, device=like.device)
 
 
+def rotate(heads: Tensor, *rotation: Any) -> Tensor:
+    """RMSNorm and RoPE as `rotated_attention` has them, for direct calls. Keeps the memory order."""
+    out = _empty_in_order(heads, heads.shape[3])
+    _C.rotate(heads, out, *rotation)
+    return out
+
+
 _RETURN_LSE = 15  # its place among attention's operands; may_fall_back and the rotations follow
 
 

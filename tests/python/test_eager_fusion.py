@@ -1,4 +1,7 @@
-"""The eager fusions of norms and gates. They are for GPUs, and are switched on for the CPU here."""
+"""The eager fusions of norms, gates and RoPE. They are for GPUs, and are switched on for the CPU here."""
+
+import copy
+import re
 
 import pytest
 import tiny
@@ -7,30 +10,38 @@ import torch.nn.functional as F
 from measures import error
 
 import narrowbit as nb
-from narrowbit.models import fusion
+from narrowbit.models import passes
 from narrowbit.models.normed import Normed
 
 
 def run(model, inputs, monkeypatch, devices):
-    monkeypatch.setattr(fusion, "_FUSING_DEVICES", devices)
+    monkeypatch.setattr(passes, "DEVICES", devices)
     with nb.trace() as calls:
         out = tiny.run(model, inputs)
-    return out, *(sum(word in call.problem for call in calls) for word in (" norm=", "gated"))
+    words = ("transform .* norm=", "gated", "rotate .* norm=", "rope=")
+    return out, *(sum(bool(re.search(word, call.problem)) for call in calls) for word in words)
+
+
+# How many norms of tokens, gates, norms of heads and RoPEs are fused.
+FUSED = {
+    "llama": [4, 2, 0, 4],
+    "qwen3": [4, 2, 4, 4],
+    "vit": [4, 0, 0, 0],
+    "flux": [5, 0, 6, 4],
+    "sd3": [7, 0, 8, 0],
+}
 
 
 @pytest.mark.parametrize("input_format", ["auto", None])
-@pytest.mark.parametrize(
-    ("name", "norms", "gates"),
-    [("llama", 4, 2), ("qwen3", 4, 2), ("vit", 4, 0), ("flux", 5, 0), ("sd3", 7, 0)],
-)
-def test_norms_and_gates_take_one_call_each(native, monkeypatch, name, norms, gates, input_format):
+@pytest.mark.parametrize("name", FUSED)
+def test_each_fusion_takes_one_call(native, monkeypatch, name, input_format):
     model, inputs = tiny.place(getattr(tiny, name)(), native.device, native.dtype)
     nb.optimize(model, input_format=input_format)
     expected, *counts = run(model, inputs, monkeypatch, ())
-    assert counts == [0, 0]
+    assert not any(counts)
     with torch.inference_mode(input_format is None):
         out, *counts = run(model, inputs, monkeypatch, (native.device,))
-    assert counts == [norms, gates]
+    assert counts == FUSED[name]
     assert error(out, expected) < (0.08 if native.device == "cuda" else 5e-3 if input_format else 1e-5)
 
 
@@ -42,12 +53,90 @@ def test_hooks_run_and_see_the_right_values(monkeypatch):
     layer.mlp.up_proj.register_forward_pre_hook(lambda _, given: seen.append(given[0].clone()))
     expected = run(model, inputs, monkeypatch, ())[0]
     out, *counts = run(model, inputs, monkeypatch, ("cpu",))
-    assert counts == [3, 1]
+    assert counts == [3, 1, 0, 4]
     assert max(error(out, expected), error(seen[2], seen[0]), error(seen[3], seen[1])) < 1e-5
 
 
+def test_a_rope_that_the_user_patches_in_runs(monkeypatch):
+    model, inputs = tiny.llama()
+    nb.optimize(model, input_format=None)
+    before = run(model, inputs, monkeypatch, ("cpu",))[0]
+    monkeypatch.setattr(
+        f"{type(model).__module__}.apply_rotary_pos_emb", lambda query, key, *_: (query, -key)
+    )
+    out, *counts = run(model, inputs, monkeypatch, ("cpu",))
+    assert counts == [4, 2, 0, 0]
+    assert error(out, before) > 1e-3
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        torch.nn.RMSNorm(64),
+        torch.nn.LayerNorm((5, 64)),
+        type("LayerNorm", (torch.nn.LayerNorm,), {})(64),
+        None,
+    ],
+)
+def test_norms_that_are_not_known_run_as_they_are(norm):
+    assert passes.norm_of(norm, torch.ones(5, 64)) is None
+
+
+def hooked(name):
+    return lambda block: block.get_submodule(name).register_forward_hook(lambda *given: given[2] * 2)
+
+
+def wrapped(block):
+    earlier = block.mlp.forward
+    block.mlp.forward = lambda x: earlier(x) * 2
+
+
+# A change to each block, and whether the blocks still take their short way.
+VIT_CHANGES = {
+    "layer scale": (lambda block: setattr(block, "ls1", torch.nn.Tanh()), True),
+    "hooked identity": (hooked("ls2"), True),
+    "hooked attention": (hooked("attn"), False),
+    "hooked norm": (hooked("norm2"), False),
+    "hooked layer": (hooked("mlp.fc2"), False),
+    "hooked dropout": (hooked("attn.proj_drop"), False),
+    "wrapped forward": (wrapped, False),
+    "query norm": (lambda block: setattr(block.attn, "q_norm", torch.nn.Tanh()), False),
+    "gate": (lambda block: setattr(block.attn, "gate", torch.nn.Linear(192, 192)), False),
+    "another activation": (lambda block: setattr(block.mlp, "act", torch.nn.Tanh()), False),
+    "another attention": (lambda block: setattr(block, "attn", Mixer()), False),
+    "live dropout": (lambda block: setattr(block.mlp, "drop2", torch.nn.Dropout(1)), False),
+}
+
+
+class Mixer(torch.nn.Module):
+    def forward(self, x, **_):
+        return x.flip(1)
+
+
+@pytest.mark.parametrize("name", VIT_CHANGES)
+def test_a_vit_block_that_was_changed_does_what_it_now_says(monkeypatch, name):
+    model, inputs = tiny.vit()
+    nb.optimize(model, input_format=None)
+    change, short = VIT_CHANGES[name]
+    for block in model.blocks:
+        change(block)
+    out, norms, *_ = run(model, inputs, monkeypatch, ("cpu",))
+    assert norms == 4 * short
+    assert error(out, run(model, inputs, monkeypatch, ())[0]) < 1e-5
+
+
+def test_a_vit_block_keeps_its_mask_after_a_copy(monkeypatch):
+    model, inputs = tiny.vit()
+    nb.optimize(model, input_format=None)
+    model = copy.deepcopy(model)
+    assert run(model, inputs, monkeypatch, ("cpu",))[1] == 4
+    inputs["attn_mask"] = torch.rand(17, 17) > 0.5
+    out = run(model, inputs, monkeypatch, ("cpu",))[0]
+    assert torch.equal(out, run(model, inputs, monkeypatch, ())[0])
+
+
 def test_a_backward_pass_still_raises(monkeypatch):
-    monkeypatch.setattr(fusion, "_FUSING_DEVICES", ("cpu",))
+    monkeypatch.setattr(passes, "DEVICES", ("cpu",))
     model, inputs = tiny.vit()
     nb.optimize(model)
     with pytest.raises(RuntimeError, match="inference"):

@@ -56,7 +56,7 @@ def test_models_run_on_our_kernels(target, name):
         assert report.bytes_after == sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
-@pytest.mark.parametrize("name", ["llama", "flux"])
+@pytest.mark.parametrize("name", ["flux", "sd3", "wan", "vit", "llama", "qwen3"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_models(native, name, dtype):
     model, inputs = tiny.place(getattr(tiny, name)(), native.device, dtype)

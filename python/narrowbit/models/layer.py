@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from narrowbit.functional import linear
-from narrowbit.models.normed import operand_of
+from narrowbit.models.normed import Normed, operand_of
 from narrowbit.models.settings import LinearSettings
 from narrowbit.models.weight import WeightView, factorize
 from narrowbit.quantized import QuantizedTensor, pack, quantize
 from narrowbit.storage import PLAIN, RESIDENT, geometry
 
 _CORRECTION = ("correction_up", "correction_down")
+_OWN_TYPES = (Tensor, Normed)
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:
@@ -117,6 +118,21 @@ class QuantizedLinear(nn.Linear):
         codes: QuantizedTensor | None = None,
     ) -> Tensor:
         """The product. `codes` is `input` already quantized. An epilogue needs a layer with no correction."""
+        if type(input) not in _OWN_TYPES or torch.compiler.is_compiling():
+            return self.product(input, bias, epilogue, codes)
+        # Within an attention module's scope, every look at a tensor would go through Python.
+        with torch._C.DisableTorchFunction():
+            return self.product(input, bias, epilogue, codes)
+
+    def product(
+        self,
+        input: Tensor,
+        bias: Tensor | None,
+        epilogue: str | None = None,
+        codes: QuantizedTensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """What `multiply` does, for fusions. A residual too needs a layer with no correction."""
         settings = self.settings
         up, down = self._parameters["correction_up"], self._parameters["correction_down"]
         format = settings.input_format_for(input)
@@ -127,7 +143,7 @@ class QuantizedLinear(nn.Linear):
             bias,
             input_format=format,
             epilogue=epilogue,
-            residual=None if up is None or down is None else F.linear(F.linear(input, down), up),
+            residual=residual if up is None or down is None else F.linear(F.linear(input, down), up),
             out_dtype=input.dtype if type(operand) is QuantizedTensor else None,
             accumulate=settings.accumulate,
             backend=settings.backend,

@@ -11,6 +11,8 @@ from narrowbit.quantized import QuantizedTensor
 from narrowbit.storage import DEFAULT_GROUP_SIZE
 
 aten = torch.ops.aten
+Norm = tuple[str, float, Tensor | None, Tensor | None]
+"""The kind ("layer" or "rms"), epsilon, the weight and the bias."""
 
 
 class Normed(Tensor):
@@ -21,7 +23,7 @@ class Normed(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     _input: Tensor
-    _norm: tuple[str, float, Tensor | None, Tensor | None]
+    _norm: Norm
     _modulation: tuple[Tensor | None, Tensor | None]
     _floats: Tensor | None
     _codes: dict[str, QuantizedTensor]
@@ -30,10 +32,10 @@ class Normed(Tensor):
     def __new__(
         cls,
         input: Tensor,
-        norm: tuple[str, float, Tensor | None, Tensor | None],
+        norm: Norm,
         modulation: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> Self:
-        """`norm` is "layer" or "rms", an epsilon, the weight and the bias."""
+        """`modulation` is the scale and the shift."""
         self: Self = Tensor._make_wrapper_subclass(cls, input.shape, dtype=input.dtype, device=input.device)
         self._input, self._norm, self._modulation, self._floats, self._codes = (
             input,

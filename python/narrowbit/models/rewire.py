@@ -11,7 +11,7 @@ from torch import nn
 
 from narrowbit.models.attention import AttentionScope
 from narrowbit.models.distributed import style_and_mesh, wrap_again
-from narrowbit.models.fusion import find_fusion, fused_view
+from narrowbit.models.fusion import find_fusion, fused_forward
 from narrowbit.models.layer import QuantizedLinear
 from narrowbit.models.settings import AttentionSettings
 
@@ -76,22 +76,30 @@ class Changes(ExitStack):
     def _manage_forward(self, module: nn.Module) -> None:
         if "narrowbit_fusion" in vars(module):
             return
-        forward = functools.partial(_managed_forward, module, vars(module).get("forward"))
+        earlier = vars(module).get("forward")
+        forward = functools.partial(_managed_forward, module, type(module).forward, earlier)
         vars(forward)["__wrapped__"] = module.forward  # for inspect.signature
         self._set(module, forward=forward, narrowbit_fusion=None, narrowbit_scope=None)
+        self._set(module, narrowbit_forward=None if earlier else forward)
 
 
 def _has_quantized_layer(module: nn.Module) -> bool:
     return any(isinstance(child, QuantizedLinear) for child in module.modules())
 
 
-def _managed_forward(module: Any, earlier: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
-    """Runs the module's forward, or the `earlier` replacement of it, with its scope and fusions."""
+def _managed_forward(
+    module: Any, own: Callable[..., Any], earlier: Callable[..., Any] | None, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Runs the module's `own` forward, or the `earlier` replacement of it, with its scope and fusions.
+
+    Dynamo cannot look `own` up on a class that is marked with `allow_in_graph`, as diffusers' blocks are.
+    """
     forward = earlier
     if forward is None:
-        forward = type(module).forward
-        fuses = module.narrowbit_fusion is not None and not torch.compiler.is_compiling()
-        args = (fused_view(module, module.narrowbit_fusion) if fuses else module, *args)
+        if module.narrowbit_fusion is None or torch.compiler.is_compiling():
+            forward, args = own, (module, *args)
+        else:
+            forward, args = fused_forward, (module, module.narrowbit_fusion, *args)
     if module.narrowbit_scope is None:
         return forward(*args, **kwargs)
     with AttentionScope(module.narrowbit_scope):

@@ -42,4 +42,5 @@ class StaticLinear(QuantizedLinear):
             input = input.to(torch.get_autocast_dtype(input.device.type))
         if input.requires_grad:  # quantizing detaches, and a backward pass must raise rather than stop there
             bias = input[..., :0].sum() + (0 if bias is None else bias)
-        return super().multiply(input, bias, *args, **options | {"codes": self._quantize(input)})
+        options["codes"] = self._quantize(input)
+        return super().multiply(input, bias, *args, **options)
