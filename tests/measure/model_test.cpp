@@ -1,5 +1,8 @@
 #include <gmock/gmock.h>
 
+#include <random>
+
+#include "core/error.hpp"
 #include "core/text.hpp"
 #include "measure/targets.hpp"
 #include "support/errors.hpp"
@@ -142,6 +145,27 @@ TEST_F(Models, ABrokenFileNamesTheCause) {
   EXPECT_THAT(test::error_of([&] { layers(folder.path() / "absent.json"); }),
               HasSubstr("absent.json: No such file"));
   EXPECT_THAT(test::error_of([&] { layers("llama5"); }), HasSubstr("llama3-8b"));
+}
+
+TEST_F(Models, MutatedConfigsAreReadOrRefused) {
+  constexpr std::string_view kBytes = "0189-.e\"[]{}:, nt\xFF";
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): repeatable on purpose
+  const std::string clean =
+      llama(R"("head_dim": 16, "sliding_window": 4, "layer_types": ["sliding_attention"])");
+  int read = 0;
+  for (int round = 0; round < 400; ++round) {
+    std::string bytes = clean;
+    size_t at = random() % bytes.size();
+    if (round % 2 == 0) at = std::min(bytes.find_first_of("123456789", at), bytes.size());  // a size
+    bytes.replace(at, random() % 2, 1 + random() % 9 / 4 * 3, kBytes[random() % kBytes.size()]);
+    try {
+      of_file(bytes);
+      ++read;
+    } catch (const Error& error) {
+      ASSERT_EQ(error.status(), NB_INVALID_VALUE) << bytes;
+    }
+  }
+  EXPECT_GT(read, 50);
 }
 
 }  // namespace

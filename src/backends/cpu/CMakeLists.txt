@@ -9,6 +9,10 @@ set_source_files_properties(rotate.cpp transform.cpp PROPERTIES COMPILE_OPTIONS 
 function(narrowbit_instruction_set name)
   narrowbit_component(cpu_${name} vector/attention.cpp vector/product.cpp vector/rows.cpp)
   target_compile_definitions(narrowbit_cpu_${name} PRIVATE NB_ISA=${name} HWY_COMPILE_ONLY_STATIC ${ARGN})
+  # Highway's assertions, which these builds turn on, would otherwise need its library.
+  if(NARROWBIT_SANITIZE OR NOT CMAKE_BUILD_TYPE STREQUAL Release)
+    target_compile_definitions(narrowbit_cpu_${name} PRIVATE HWY_HEADER_ONLY)
+  endif()
 endfunction()
 
 narrowbit_instruction_set(portable HWY_BROKEN_EMU128=0)
