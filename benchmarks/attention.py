@@ -1,0 +1,102 @@
+"""Measures attention on padded keys, across batch sizes, in memory, and on the kernels for any card."""
+
+import argparse
+import json
+import subprocess
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from timing import Call, Contest, compare, normal
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+import narrowbit as nb
+
+RECIPES = ("exact", "int8", "fp8", "mxfp8")
+# Batch, heads, tokens, dim.
+FLUX = (1, 24, 4608, 128)
+SD3 = (2, 38, 4429, 64)
+
+attend = partial(nb.attention, backend="cuda")
+
+
+def contest(shape: tuple[int, ...], *functions: Callable[..., object]) -> Contest:
+    """Each function on the same Q, K and V."""
+    inputs = [normal(*shape) for _ in range(3)]
+    calls: list[Call] = [partial(function, *inputs) for function in functions]
+    return calls, 3 * inputs[0].nbytes
+
+
+def padding() -> None:
+    """A mask that hides the last tenth of the keys, beside the same as `kv_lengths`."""
+    print("| Shape | kv_lengths, us | Boolean mask | Additive mask |\n|---|---|---|---|")
+    for shape in (FLUX, SD3):
+        batch, _, tokens, _ = shape
+        lengths = torch.full((batch,), tokens * 9 // 10, device="cuda", dtype=torch.int32)
+        seen = torch.arange(tokens, device="cuda") < lengths.view(-1, 1, 1, 1)
+        bias = torch.where(seen, 0, -torch.inf).bfloat16()
+        ways = (
+            partial(attend, kv_lengths=lengths),
+            partial(attend, attn_mask=seen),
+            partial(attend, attn_mask=bias),
+        )
+        print(f"| {shape} |", *(f"{time:.0f} |" for time in compare(partial(contest, shape, *ways))))
+
+
+def batches() -> None:
+    """TFLOP/s on the FLUX.1 shape. The batches take turns, since the card's clock drifts."""
+    sizes = (1, 2, 4, 8, 16)
+    _, heads, tokens, dim = FLUX
+    flops = 4 * max(sizes) * heads * tokens * tokens * dim
+
+    def in_parts(size: int, recipe: str, *inputs: torch.Tensor) -> None:
+        for part in zip(*(tensor.split(size) for tensor in inputs), strict=True):
+            attend(*part, recipe=recipe)
+
+    print("| Recipe |", *(f"Batch {size} |" for size in sizes), "\n|---|" + "---|" * len(sizes))
+    for recipe in RECIPES[:2]:
+        ways = [partial(in_parts, size, recipe) for size in sizes]
+        times = compare(partial(contest, (max(sizes), heads, tokens, dim), *ways))
+        print(f"| {recipe} |", *(f"{flops / time / 1e6:.0f} |" for time in times))
+
+
+def memory() -> None:
+    """The peak of a call, its output included, over the size of Q, K and V."""
+    print("| Tokens |", *(f"{recipe} |" for recipe in RECIPES), "\n|---|" + "---|" * len(RECIPES))
+    for tokens in (4096, 32768, 131072):
+        inputs = [normal(1, 4, tokens, 128) for _ in range(3)]
+        shares = []
+        for recipe in RECIPES:
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            attend(*inputs, recipe=recipe)
+            shares.append((torch.cuda.max_memory_allocated() - before) / (3 * inputs[0].nbytes))
+        print(f"| {tokens} |", *(f"{share:.2f} |" for share in shares))
+
+
+def any_card() -> None:
+    """The mma.sync kernels, which only `narrowbit bench` can choose on Hopper, beside FlashAttention-2."""
+    print("| Shape | FlashAttention-2, us | exact | int8 |\n|---|---|---|---|")
+    for shape in (FLUX, SD3):
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            times = compare(partial(contest, shape, scaled_dot_product_attention))
+        batch, heads, tokens, dim = shape
+        problem = f"attention {batch=} {heads=} queries={tokens} keys={tokens} {dim=} recipe=exact,int8"
+        command = ["narrowbit", "bench", problem, "--kernel", "sm80_*", "--no-references", "--json"]
+        results = json.loads(subprocess.check_output(command))["results"]
+        times += [result["timings"][0]["seconds"] * 1e6 for result in results]
+        print(f"| {shape} |", *(f"{time:.0f} |" for time in times))
+
+
+def main() -> None:
+    """Prints a Markdown table for each measurement."""
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    for measure in (padding, batches, memory, any_card):
+        print(f"\n{measure.__doc__}\n")
+        measure()
+
+
+if __name__ == "__main__":
+    main()
