@@ -4,9 +4,10 @@ target_sources(narrowbit_cuda PRIVATE sm90/linear/codes.cpp sm90/linear/kernels.
   sm90/linear/swapped_product.cpp sm90/linear/tiling.cpp)
 target_link_libraries(narrowbit_cuda PUBLIC CUDA::cudart_static)
 
-# ptxas only warns about spills and about serialised wgmma, and either halves a kernel's speed.
+# ptxas only warns about spills and about serialised wgmma, and either can halve a kernel's speed. Only
+# a strict build fails on them, since another nvcc may allocate registers differently.
 target_compile_options(narrowbit_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:
-  --expt-relaxed-constexpr --compress-mode=size -Xptxas=--warn-on-spills,--warning-as-error>)
+  --expt-relaxed-constexpr --compress-mode=size -Xptxas=--warn-on-spills$<$<BOOL:${NARROWBIT_STRICT}>:$<COMMA>--warning-as-error>>)
 
 function(narrowbit_kernels architectures)
   target_sources(narrowbit_cuda PRIVATE ${ARGN})
