@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <tuple>
 #include <vector>
@@ -25,10 +26,9 @@ AttentionArgs call(int64_t batch, int64_t heads, int64_t kv_heads, int64_t queri
 
 std::vector<QueryTile> tiles_of(const AttentionSchedule& schedule, int worker, int workers) {
   std::vector<QueryTile> tiles;
-  for (int round = 0; AttentionSchedule::index(round, worker, workers) < schedule.tiles; ++round) {
-    tiles.push_back(
-        schedule.tile<kQueries, kKeys, BlockOrigin::end>(AttentionSchedule::index(round, worker, workers)));
-  }
+  tiles.reserve(schedule.rounds(worker, workers));
+  for (int round = 0; round < schedule.rounds(worker, workers); ++round)
+    tiles.push_back(schedule.work<kQueries, kKeys, BlockOrigin::end>(round, worker, workers));
   return tiles;
 }
 
@@ -57,6 +57,52 @@ TEST(AttentionSchedule, SharesCausalWorkEvenly) {
     for (const QueryTile& tile : tiles_of(schedule, worker, kWorkers)) blocks[worker] += tile.blocks;
   }
   EXPECT_LT(std::ranges::max(blocks), 1.02 * std::ranges::min(blocks));
+}
+
+// Each tile's slots, in order, must hold each of its blocks once. Returns the busiest worker's blocks.
+int expect_shared_cover(int heads, int keys, int32_t length) {
+  constexpr int kProcessors = 132;
+  AttentionArgs args = call(1, heads, heads, kQueries, keys);
+  args.kv_lengths = TensorView::dense({&length}, DType::i32, {1});
+  auto schedule = AttentionSchedule::of(args, kQueries, kCache);
+  schedule.shared = SharedRound::of(heads, kProcessors, ceil_div(keys, kKeys), 1000);
+  const int workers = schedule.workers(kProcessors);
+  std::map<int, QueryTile> slots;
+  int whole_tiles = 0;
+  int busiest = 0;
+  for (int worker = 0; worker < workers; ++worker) {
+    int blocks = 0;
+    for (const QueryTile& tile : tiles_of(schedule, worker, workers)) {
+      blocks += tile.blocks;
+      whole_tiles += tile.slot < 0 ? 1 : 0;
+      EXPECT_TRUE(tile.slot < 0 ||
+                  (tile.slot < schedule.shared.slots() && slots.emplace(tile.slot, tile).second));
+    }
+    busiest = std::max(busiest, blocks);
+  }
+  EXPECT_EQ(whole_tiles, schedule.whole_tiles());
+  for (int number = 0; number < schedule.shared.tiles; ++number) {
+    const QueryTile whole = schedule.tile<kQueries, kKeys, BlockOrigin::end>(whole_tiles + number);
+    int key = whole.first_key;
+    for (int slot = schedule.shared.first_slot(number); slot <= schedule.shared.last_slot(number); ++slot) {
+      const QueryTile part = slots.at(slot);
+      slots.erase(slot);
+      EXPECT_TRUE(part.head == whole.head && part.first_key == key && key + part.blocks * kKeys <= length);
+      if (part.kept.begin < part.kept.end) key += part.blocks * kKeys;
+    }
+    EXPECT_EQ(key, length);
+  }
+  EXPECT_TRUE(slots.empty());
+  return busiest;
+}
+
+TEST(AttentionSchedule, SharesTheKeysOfALastRound) {
+  for (int heads = 1; heads < 400; ++heads) {
+    for (const int32_t length : {1, 500, 9000}) expect_shared_cover(heads, 9000, length);
+  }
+  EXPECT_EQ(expect_shared_cover(132 + 66, 100 * kKeys, 100 * kKeys), 150);
+  EXPECT_EQ(expect_shared_cover(1, 1320 * kKeys, 1320 * kKeys), 10);
+  EXPECT_EQ(expect_shared_cover(132 + 66, 4 * kKeys, 4 * kKeys), 8) << "too short to be worth sharing";
 }
 
 // The definition in core/attention.hpp.

@@ -34,6 +34,10 @@ struct Barrier {
     while (!cuda::ptx::mbarrier_try_wait_parity(&state, parity)) {
     }
   }
+  // For long waits: a spinning thread takes issue slots and power from the others.
+  __device__ void wait_asleep(uint32_t parity, unsigned nap_nanoseconds) {
+    while (!cuda::ptx::mbarrier_try_wait_parity(&state, parity)) __nanosleep(nap_nanoseconds);
+  }
 };
 
 // Between initialising barriers and the block's or cluster's first synchronisation.

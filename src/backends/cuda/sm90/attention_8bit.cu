@@ -51,6 +51,7 @@ class EightBitPlan final : public DevicePlan<Attention> {
   int64_t workspace_bytes(const AttentionArgs& args) const override {
     Workspace workspace;
     lay_out<Shape.dim>(args, workspace);
+    sm90::share_last_round(Shape, args, device(), workspace);
     return workspace.used();
   }
 
@@ -61,7 +62,8 @@ class EightBitPlan final : public DevicePlan<Attention> {
     const DType dtype = args.query.dtype;
     (dtype == DType::bf16 ? pack<Shape.dim, tile::bf16, Integer>
                           : pack<Shape.dim, tile::f16, Integer>)(args, queue, packed);
-    sm90::launch_loop<sm90::EightBitMath<Shape, Integer>>(args, queue, {packed, args.scale, dtype});
+    sm90::launch_loop<sm90::EightBitMath<Shape, Integer>>(
+        args, queue, {packed, args.scale, dtype}, sm90::share_last_round(Shape, args, device(), workspace));
   }
 };
 

@@ -28,7 +28,7 @@ class EightBitMath {
  public:
   static constexpr AttentionShape kShape = Shape;
   static constexpr tile::BlockOrigin kOrigin = tile::BlockOrigin::zero;
-  static constexpr bool kLookAhead = true;
+  static constexpr bool kOneRing = true;
   static constexpr int kKeyBytes = kBlockBytes + 4 * sizeof(BlockScales);
   static constexpr int kValueBytes = kBlockBytes;
 
@@ -63,7 +63,10 @@ class EightBitMath {
   }
 
   __device__ EightBitMath(const LoopParams& loop, const Params& params, Shared& shared, const Seat& seat)
-      : loop_(loop), params_(params), shared_(shared), seat_(seat) {}
+      : loop_(loop), params_(params), shared_(shared), seat_(seat) {
+    // Behind a shuffle, or ptxas derives it again at every step.
+    own_scales_ = __shfl_sync(~0U, ptx::shared_address(&shared.scales[0][seat.column / 2]), threadIdx.x % 4);
+  }
 
   __device__ void take_queries(const tile::QueryTile& tile, uint32_t address) {
     if (params_.dtype == DType::bf16) {
@@ -73,7 +76,10 @@ class EightBitMath {
     }
   }
 
-  __device__ void read_scales(int stage) { scales_ = shared_.scales[stage][seat_.column / 2]; }
+  __device__ void read_scales(int stage) {
+    scales_ = *static_cast<const BlockScales*>(
+        __cvta_shared_to_generic(own_scales_ + stage * sizeof(shared_.scales[0])));
+  }
 
   __device__ void issue_scores(int stage) {
     const auto keys = ptx::Descriptor::of<kDim>(ptx::shared_address(shared_.keys)) + stage * kBlockBytes;
@@ -143,7 +149,8 @@ class EightBitMath {
     value_factor_ = scales_.values;
   }
 
-  __device__ void continue_sums() {
+  __device__ void settle_weights_and_sums() {
+    settle_weights();
     if (++summed_blocks_ < kBlocksPerFlush) [[likely]]
       return;
     add_flushed();
@@ -161,8 +168,8 @@ class EightBitMath {
     add_flushed();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      rows[row] =
-          tile::RowTotal::of(totals.softmax.reference[row] * tile::kLn2, totals.softmax.sum[row], nullptr);
+      rows[row] = tile::RowTotal::of(totals.softmax.reference[row] * tile::kLn2,
+                                     tile::quad_sum(totals.softmax.sum[row]), nullptr);
       rows[row].multiplier *= value_factor_;
       rows[row].lse += totals.mean_score[row];
     }
@@ -294,6 +301,7 @@ class EightBitMath {
   const Params& params_;
   Shared& shared_;
   const Seat& seat_;
+  uint32_t own_scales_;
   uint4 queries_[kDim / 32]{};
   float query_scale_[2]{};  // with the softmax scale, in base 2
   float mean_score_[2]{};

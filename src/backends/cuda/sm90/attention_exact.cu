@@ -10,21 +10,20 @@ using sm90::AttentionShape;
 using sm90::Gate;
 
 template <AttentionShape Shape, bool Shaped>
-void launch(const AttentionArgs& args, const Queue& queue, const tile::Padding* paddings, Gate gate) {
+void launch(const AttentionArgs& args, const Queue& queue, const sm90::LoopMemory& memory, Gate gate) {
   sm90::ExactParams params{.key = sm90::panel_map(args.key, Shape.keys),
                            .value = sm90::panel_map(args.value, Shape.keys),
                            .scale = args.scale,
-                           .softcap = args.softcap,
-                           .sinks = args.sinks ? args.sinks->data<const float>() : nullptr};
+                           .softcap = args.softcap};
   if (args.mask && gate != Gate::unless_holes) {
     params.mask = args.mask->data();
     params.mask_dtype = args.mask->dtype;
     std::ranges::copy(args.mask->strides, params.mask_strides);
   }
   if (args.query.dtype == DType::bf16) {
-    sm90::launch_loop<sm90::ExactMath<Shape, tile::bf16, Shaped>>(args, queue, params, paddings, gate);
+    sm90::launch_loop<sm90::ExactMath<Shape, tile::bf16, Shaped>>(args, queue, params, memory, gate);
   } else {
-    sm90::launch_loop<sm90::ExactMath<Shape, tile::f16, Shaped>>(args, queue, params, paddings, gate);
+    sm90::launch_loop<sm90::ExactMath<Shape, tile::f16, Shaped>>(args, queue, params, memory, gate);
   }
 }
 
@@ -32,7 +31,7 @@ struct Variant {
   AttentionShape shape;
   bool shaped;
   double flops;  // per SM
-  void (*launch)(const AttentionArgs&, const Queue&, const tile::Padding*, Gate);
+  void (*launch)(const AttentionArgs&, const Queue&, const sm90::LoopMemory&, Gate);
 };
 
 template <AttentionShape Shape, bool Shaped = false>
@@ -75,7 +74,9 @@ class ExactPlan final : public DevicePlan<Attention> {
         })) {}
 
   int64_t workspace_bytes(const AttentionArgs& args) const override {
-    return masks_keys(args) ? args.query.sizes[0] * sizeof(tile::Padding) : 0;
+    Workspace workspace;
+    lay_out(args, workspace);
+    return workspace.used();
   }
 
  private:
@@ -86,19 +87,33 @@ class ExactPlan final : public DevicePlan<Attention> {
     return args.mask && broadcasts(1) && broadcasts(2);
   }
 
-  void run(const AttentionArgs& args, const Queue& queue, Memory workspace) const override {
+  sm90::LoopMemory lay_out(const AttentionArgs& args, Workspace& workspace) const {
+    sm90::LoopMemory memory;
+    if (!chosen_.shaped) memory = sm90::share_last_round(chosen_.shape, args, device(), workspace);
+    if (masks_keys(args))
+      memory.paddings = workspace.take(args.query.sizes[0] * sizeof(tile::Padding)).as<tile::Padding>();
+    return memory;
+  }
+
+  void run(const AttentionArgs& args, const Queue& queue, Memory base) const override {
+    Workspace workspace(base);
+    const sm90::LoopMemory memory = lay_out(args, workspace);
+    const auto launch = [&](const Variant& variant, Gate gate) {
+      // Shaped scores may be too large for an LSE to weigh parts of a row.
+      variant.launch(args, queue, variant.shaped ? sm90::LoopMemory{.paddings = memory.paddings} : memory,
+                     gate);
+    };
     // The plain loop finds the largest score before it scales it.
     const Variant& unmasked = args.scale >= FLT_MIN ? chosen_ : shaped_;
-    if (!masks_keys(args)) return (args.mask ? shaped_ : unmasked).launch(args, queue, nullptr, Gate::open);
-    auto* paddings = workspace.as<tile::Padding>();
+    if (!masks_keys(args)) return launch(args.mask ? shaped_ : unmasked, Gate::open);
     const TensorView& mask = *args.mask;
     queue.launch(
         sm90::padding_kernel<sm90::kPaddingThreads>,
         {.grid = static_cast<unsigned>(args.query.sizes[0]), .block = sm90::kPaddingThreads, .overlap = true},
         {mask.data(), mask.dtype, static_cast<int>(args.key.sizes[2]), mask.strides[0], mask.strides[3]},
-        paddings);
-    unmasked.launch(args, queue, paddings, Gate::unless_holes);
-    shaped_.launch(args, queue, paddings, Gate::if_holes);
+        memory.paddings);
+    launch(unmasked, Gate::unless_holes);
+    launch(shaped_, Gate::if_holes);
   }
 
   const Variant& chosen_;

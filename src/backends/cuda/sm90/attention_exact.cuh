@@ -14,7 +14,6 @@ struct ExactParams {
   CUtensorMap value;
   float scale;
   float softcap;
-  const float* sinks;
   const void* mask;
   DType mask_dtype;
   int64_t mask_strides[4];
@@ -37,7 +36,7 @@ class ExactMath {
  public:
   static constexpr AttentionShape kShape = Shape;
   static constexpr tile::BlockOrigin kOrigin = tile::BlockOrigin::end;
-  static constexpr bool kLookAhead = false;
+  static constexpr bool kOneRing = false;
   static constexpr int kKeyBytes = Shape.keys * Shape.dim * 2;
   static constexpr int kValueBytes = kKeyBytes;
   using Params = ExactParams;
@@ -126,7 +125,8 @@ class ExactMath {
   }
 
   __device__ void start_sums() { summing_ = false; }
-  __device__ void continue_sums() {
+  __device__ void settle_weights_and_sums() {
+    settle_weights();
     summing_ = true;
     if (!rescale_) [[likely]]
       return;
@@ -138,11 +138,11 @@ class ExactMath {
 
   __device__ void finish(const Totals& totals, const tile::QueryTile& tile, tile::RowTotal (&rows)[2],
                          uint32_t address) {
-    const float* sink = params_.sinks == nullptr ? nullptr : params_.sinks + tile.head;
+    const float* sink = loop_.sinks == nullptr || tile.slot >= 0 ? nullptr : loop_.sinks + tile.head;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      rows[row] =
-          tile::RowTotal::of(totals.reference[row] * (Shaped ? 1.0F : tile::kLn2), totals.sum[row], sink);
+      rows[row] = tile::RowTotal::of(totals.reference[row] * (Shaped ? 1.0F : tile::kLn2),
+                                     tile::quad_sum(totals.sum[row]), sink);
     }
     store_rows<T>(sums_, rows, address);
   }

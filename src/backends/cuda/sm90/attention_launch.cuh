@@ -7,6 +7,7 @@
 #include "backends/cuda/runtime/launch.hpp"
 #include "backends/cuda/runtime/tensor_map.hpp"
 #include "backends/cuda/sm90/attention_loop.cuh"
+#include "backends/cuda/sm90/attention_parts.cuh"
 #include "core/error.hpp"
 
 namespace nb::gpu::sm90 {
@@ -35,29 +36,56 @@ inline std::string shape_name(const AttentionShape& shape) {
   return text("{}x{}", shape.tile_queries(), shape.keys);
 }
 
+// How a problem falls into tiles.
+struct Division {
+  int64_t tiles;
+  int64_t blocks;  // of keys, in the average tile
+  tile::SharedRound shared;
+
+  Division(const AttentionShape& shape, const AttentionProblem& problem, const Device& device) {
+    const int rows = shape.tile_queries();
+    const Visibility& seen = problem.visibility;
+    int64_t keys = problem.keys;
+    if (seen.causal) {
+      const int64_t square = std::min(problem.queries, keys);
+      keys = (seen.align == CausalAlign::top_left ? square : keys) -
+             (square - std::min<int64_t>(rows, square)) / 2;
+    }
+    if (seen.left != Visibility::kOpen && (seen.causal || seen.right != Visibility::kOpen)) {
+      keys =
+          std::min(keys, std::min(seen.left, keys) + (seen.causal ? 0 : std::min(seen.right, keys)) + rows);
+    }
+    tiles = problem.batch * problem.heads * ceil_div(problem.queries, rows);
+    blocks = ceil_div(keys, shape.keys);
+    // Causal rounds are even already.
+    if (seen.causal && tiles >= device.processors) return;
+    // The slots hold at most half as much as K and V.
+    const int64_t values =
+        problem.batch * problem.kv_heads * problem.keys * (problem.dim + problem.value_dim);
+    shared = tile::SharedRound::of(tiles, device.processors, blocks,
+                                   values / 2 / (rows * (problem.value_dim + 2)));
+  }
+};
+
 // `flops` is the shape's rate per SM on long sequences.
 inline Config loop_config(const AttentionShape& shape, double flops, const AttentionProblem& problem,
                           const Device& device) {
-  const int rows = shape.tile_queries();
-  const Visibility& seen = problem.visibility;
-  int64_t keys = problem.keys;
-  if (seen.causal) {
-    const int64_t square = std::min(problem.queries, keys);
-    keys = (seen.align == CausalAlign::top_left ? square : keys) -
-           (square - std::min<int64_t>(rows, square)) / 2;
-  }
-  if (seen.left != Visibility::kOpen && (seen.causal || seen.right != Visibility::kOpen)) {
-    keys = std::min(keys, std::min(seen.left, keys) + (seen.causal ? 0 : std::min(seen.right, keys)) + rows);
-  }
-  const int64_t tiles = problem.batch * problem.heads * ceil_div(problem.queries, rows);
-  const int workers = device.processors;
-  const double rounds =
-      seen.causal ? std::max(static_cast<double>(tiles) / workers, 1.0) : ceil_div(tiles, workers);
   constexpr double kBoundaryKeys = 48;  // what changing tiles costs, as keys
-  const double tile_flops = 4.0 * rows * shape.dim * (round_up(keys, shape.keys) + kBoundaryKeys);
+  constexpr double kLaunchSeconds = 4e-6;
+  constexpr double kBytesPerSecond = 2.7e12;
+  const auto [tiles, blocks, shared] = Division(shape, problem, device);
+  const int workers = device.processors;
+  double rounds = problem.visibility.causal ? std::max(static_cast<double>(tiles) / workers, 1.0)
+                                            : ceil_div(tiles, workers);
+  if (shared.workers > 0) rounds -= 1 - static_cast<double>(shared.tiles) / shared.workers;
+  const auto keys = static_cast<double>(blocks * shape.keys);
+  const double tile_flops = 4.0 * shape.tile_queries() * shape.dim * (keys + kBoundaryKeys);
+  const double bytes =
+      2 * keys * static_cast<double>(problem.batch * problem.kv_heads * (problem.dim + problem.value_dim));
   return {.name = shape_name(shape),
-          .seconds = 4e-6 + rounds * tile_flops / flops,
-          .tile = {rows, shape.keys, 1}};
+          .seconds = (shared.workers > 0 ? 3 : 1) * kLaunchSeconds +
+                     std::max(rounds * tile_flops / flops, bytes / kBytesPerSecond),
+          .tile = {shape.tile_queries(), shape.keys, 1}};
 }
 
 // A variant has a `shape` and its `flops`; `fits(variant, problem)` says whether it applies.
@@ -89,26 +117,62 @@ inline CUtensorMap panel_map(const TensorView& tensor, int rows) {
                           {tensor.sizes[0], tensor.pitch(0), 1}});
 }
 
+// What a launch has in the workspace, apart from its recipe's own.
+struct LoopMemory {
+  tile::SharedRound shared;
+  TensorView part_out;  // [1, slot, row, channel]
+  float* part_lse = nullptr;
+  tile::Padding* paddings = nullptr;
+};
+
+inline LoopMemory share_last_round(const AttentionShape& shape, const AttentionArgs& args,
+                                   const Device& device, Workspace& workspace) {
+  const tile::SharedRound shared = Division(shape, describe(args), device).shared;
+  const int64_t rows = int64_t{shared.slots()} * shape.tile_queries();
+  const int64_t dim = args.out.sizes[3];
+  return {shared,
+          TensorView::dense(workspace.take(rows * dim * 2), args.out.dtype,
+                            {1, shared.slots(), shape.tile_queries(), dim}),
+          workspace.take(rows * sizeof(float)).as<float>()};
+}
+
 template <class Math>
 void launch_loop(const AttentionArgs& args, const Queue& queue, const typename Math::Params& math,
-                 const tile::Padding* paddings = nullptr, Gate gate = Gate::open) {
+                 const LoopMemory& memory, Gate gate = Gate::open) {
   constexpr AttentionShape kShape = Math::kShape;
   using Loop = AttentionLoop<Math>;
   static_assert(sizeof(typename Loop::Shared) <= 227 * 1024);
+  const bool shares = memory.shared.workers > 0;
   LoopParams loop{
       .query = panel_map(args.query, 64),
       .out = panel_map(args.out, 64),
+      .part_out = shares ? panel_map(memory.part_out, 64) : CUtensorMap{},
       .schedule = tile::AttentionSchedule::of(args, kShape.tile_queries(), queue.device().cache_bytes / 3),
       .group = static_cast<uint32_t>(args.query.sizes[1] / args.key.sizes[1]),
+      .sinks = args.sinks ? args.sinks->data<const float>() : nullptr,
       .lse = args.lse ? args.lse->data<float>() : nullptr,
+      .part_lse = memory.part_lse,
       .gate = gate};
-  loop.schedule.paddings = paddings;
+  loop.schedule.paddings = memory.paddings;
+  loop.schedule.shared = memory.shared;
   queue.launch(attention_kernel<Math>,
-               {.grid = static_cast<unsigned>(std::min(loop.schedule.tiles, queue.device().processors)),
+               {.grid = static_cast<unsigned>(loop.schedule.workers(queue.device().processors)),
                 .block = kShape.threads(),
                 .shared_bytes = sizeof(typename Loop::Shared),
                 .overlap = true},
                {loop, math});
+  if (!shares) return;
+  constexpr unsigned kBlocksPerTile = kShape.tile_queries() * kShape.dim / (8 * kMergeThreads);
+  queue.launch(merge_parts_kernel<kShape.tile_queries(), kShape.dim>,
+               {.grid = {static_cast<unsigned>(memory.shared.tiles), kBlocksPerTile},
+                .block = kMergeThreads,
+                .overlap = true},
+               {loop,
+                memory.part_out.data(),
+                args.out.data(),
+                {args.out.pitch(0), args.out.pitch(1), args.out.pitch(2)},
+                static_cast<int>(args.out.sizes[3]),
+                args.out.dtype});
 }
 
 }  // namespace nb::gpu::sm90

@@ -1,7 +1,7 @@
 // The main loop that every attention recipe runs on Hopper: O = softmax(Q K^T) V, by blocks of keys.
 //
 // A persistent block takes tiles of 64 queries per consumer warpgroup. In the producer warpgroup,
-// warp 0 streams K and V through two rings, and warp 1 + c serves consumer c: it loads Q into one of
+// warp 0 streams K and V through rings, and warp 1 + c serves consumer c: it loads Q into one of
 // two buffers, and stores the O that the consumer later leaves in the same buffer.
 //
 // A consumer's step issues S = Q K^T for one block of keys and O += P V for the block before, then
@@ -47,11 +47,27 @@ enum class Gate : uint8_t { open, if_holes, unless_holes };
 struct LoopParams {
   CUtensorMap query;
   CUtensorMap out;
+  CUtensorMap part_out;  // a shared round's slots, as heads
   tile::AttentionSchedule schedule;
   uint32_t group;  // query heads per KV head
+  const float* sinks;
   float* lse;
+  float* part_lse;
   Gate gate;
+
+  __device__ float* head_lse(const tile::QueryTile& tile) const {
+    return lse + (int64_t{tile.batch} * schedule.heads + tile.head) * schedule.queries;
+  }
 };
+
+// By a whole block.
+__device__ inline bool gate_is_open(Gate gate, const tile::AttentionSchedule& schedule) {
+  if (gate == Gate::open) return true;
+  bool holes = false;
+  for (unsigned batch = threadIdx.x; batch < schedule.batch; batch += blockDim.x)
+    holes |= schedule.paddings[batch].holes;
+  return (__syncthreads_or(holes) != 0) == (gate == Gate::if_holes);
+}
 
 // Where a consumer thread stands.
 struct Seat {
@@ -103,6 +119,9 @@ class AttentionLoop {
   static constexpr int kPanels = kShape.dim / kPanelChannels;
   static constexpr int kQueryBytes = kPanels * kQueryPanelBytes;
   using Cursor = tile::Cursor<kShape.stages>;
+  using Ring = tile::Pipeline<kShape.stages>;
+  // Whether a step's K and V share a stage, which saves barriers, and needs a deeper ring.
+  static constexpr bool kOneRing = Math::kOneRing;
 
  public:
   struct Params {
@@ -113,11 +132,12 @@ class AttentionLoop {
   struct Shared {
     alignas(1024) std::byte queries[kShape.consumers][2][kQueryBytes];
     typename Math::Shared math;
-    tile::Pipeline<kShape.stages> keys;
-    tile::Pipeline<kShape.stages> values;
+    Ring keys;
+    Ring values;
     tile::QueryTile tiles[kShape.consumers][2];  // those in `queries`
     ptx::Barrier query_loaded[kShape.consumers][2];
     ptx::Barrier out_written[kShape.consumers][2];
+    int rounds;
   };
 
   __device__ AttentionLoop(const Params& params, Shared& shared) : params_(params), shared_(shared) {}
@@ -125,10 +145,11 @@ class AttentionLoop {
   __device__ __forceinline__ void run() {
     const int warp = ptx::uniform(static_cast<int>(threadIdx.x / 32));
     if (threadIdx.x == 0) init_barriers();
+    if (threadIdx.x == 32) shared_.rounds = schedule().rounds(blockIdx.x, gridDim.x);
     __syncthreads();
     ptx::wait_for_previous_grid();
     ptx::release_next_grid();
-    if (!gate_is_open()) return;
+    if (!gate_is_open(params_.loop.gate, schedule())) return;
     if (warp < 4) {
       ptx::lower_registers<kShape.consumers == 2 ? 40 : 32>();
       if (warp <= kShape.consumers && ptx::elect_one()) {
@@ -157,23 +178,12 @@ class AttentionLoop {
     ptx::publish_barriers();
   }
 
-  __device__ bool gate_is_open() const {
-    if (params_.loop.gate == Gate::open) return true;
-    bool holes = false;
-    for (int batch = static_cast<int>(threadIdx.x); batch < schedule().batch; batch += kShape.threads()) {
-      holes |= schedule().paddings[batch].holes;
-    }
-    return (__syncthreads_or(holes) != 0) == (params_.loop.gate == Gate::if_holes);
-  }
-
   __device__ static int first_row(int consumer) { return 64 * consumer; }
   __device__ const tile::AttentionSchedule& schedule() const { return params_.loop.schedule; }
-  __device__ static int index(int round) {
-    return tile::AttentionSchedule::index(round, blockIdx.x, gridDim.x);
-  }
-  __device__ bool has_tile(int round) const { return index(round) < schedule().tiles; }
+  __device__ bool has_tile(int round) const { return round < shared_.rounds; }
   __device__ tile::QueryTile tile_at(int round) const {
-    return schedule().template tile<kShape.tile_queries(), kShape.keys, Math::kOrigin>(index(round));
+    return schedule().template work<kShape.tile_queries(), kShape.keys, Math::kOrigin>(round, blockIdx.x,
+                                                                                       gridDim.x);
   }
 
   // In the order of use: a step needs one block's K and the V of the block before.
@@ -182,26 +192,28 @@ class AttentionLoop {
     Cursor value_at;
     int3 behind{};  // key, KV head, batch
     bool started = false;
-    const auto load_values = [&] {
-      Math::load_values(params_.math, shared_.math, value_at.stage, behind,
-                        shared_.values.acquire(value_at, Math::kValueBytes));
-      value_at.advance();
+    const auto load_values = [&](Ring& ring, Cursor place) {
+      Math::load_values(params_.math, shared_.math, place.stage, behind,
+                        ring.acquire(place, Math::kValueBytes));
     };
     for (int round = 0; has_tile(round); ++round) {
       const tile::QueryTile tile = tile_at(round);
       int3 block{tile.first_key, static_cast<int>(tile.head / params_.loop.group), tile.batch};
 #pragma unroll 1
       for (int left = tile.blocks; left > 0; --left) {
-        Math::load_keys(params_.math, shared_.math, at.stage, block,
-                        shared_.keys.acquire(at, Math::kKeyBytes));
+        const bool both = kOneRing && started;
+        ptx::Barrier& full = shared_.keys.acquire(at, Math::kKeyBytes + (both ? Math::kValueBytes : 0));
+        Math::load_keys(params_.math, shared_.math, at.stage, block, full);
+        if (both) Math::load_values(params_.math, shared_.math, at.stage, behind, full);
+        if (!kOneRing && started) load_values(shared_.values, value_at);
+        value_at = at;
         at.advance();
-        if (started) load_values();
         started = true;
         behind = block;
         block.x += kShape.keys;
       }
     }
-    if (started) load_values();
+    if (started) load_values(kOneRing ? shared_.keys : shared_.values, kOneRing ? at : value_at);
   }
 
   __device__ __forceinline__ void serve(int consumer) {
@@ -210,13 +222,14 @@ class AttentionLoop {
       std::byte* buffer = shared_.queries[consumer][round & 1];
       tile::QueryTile& tile = shared_.tiles[consumer][round & 1];
       if (round >= 0) {
-        shared_.out_written[consumer][round & 1].wait(round >> 1 & 1);
+        shared_.out_written[consumer][round & 1].wait_asleep(round >> 1 & 1, min(12 * tile.blocks, 400));
+        const bool whole = tile.slot < 0;
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel) {
-          ptx::tma_store(
-              params_.loop.out,
-              {panel * kPanelChannels, tile.first_query + first_row(consumer), tile.head, tile.batch},
-              buffer + panel * kQueryPanelBytes);
+          ptx::tma_store(whole ? params_.loop.out : params_.loop.part_out,
+                         {panel * kPanelChannels, (whole ? tile.first_query : 0) + first_row(consumer),
+                          whole ? tile.head : tile.slot, whole ? tile.batch : 0},
+                         buffer + panel * kQueryPanelBytes);
         }
         ptx::commit_stores();
         ptx::wait_for_store_reads();
@@ -234,7 +247,7 @@ class AttentionLoop {
     }
   }
 
-  __device__ static void release(tile::Pipeline<kShape.stages>& ring, Cursor at) {
+  __device__ static void release(Ring& ring, Cursor at) {
     if (threadIdx.x % 32 == 0) ring.release(at);
   }
 
@@ -254,44 +267,44 @@ class AttentionLoop {
     Cursor at;
     Cursor behind;
 
-    // Waits for later blocks go where the warp would be idle anyway, if the rings are deep enough.
-    constexpr bool kLookAhead = Math::kLookAhead;
-    const auto issue = [&](bool scores, bool followed) {
+    const auto issue = [&](bool scores) {
       await_turn(consumer);
       ptx::wgmma_fence();
       math.issue_scores(at.stage);
       ptx::wgmma_commit();
-      math.issue_values(behind.stage);
+      math.issue_values(kOneRing ? at.stage : behind.stage);
       ptx::wgmma_commit();
       pass_turn(consumer);
       if (scores) math.read_scales(at.stage);
-      if constexpr (kLookAhead) {
+      if constexpr (kOneRing) {  // the warp would be idle here anyway
         Cursor next = at;
         next.advance();
-        if (scores) shared_.values.wait(at);
-        if (followed) shared_.keys.wait(next);
+        if (scores) shared_.keys.wait(next);
       }
       ptx::wgmma_wait<1>();
       math.hold_scores();
-      __syncwarp();  // one lane frees the stage, and all have read from it
-      if (scores) release(shared_.keys, at);
+      if (!kOneRing && scores) release(shared_.keys, at);
     };
     const auto settle = [&](bool scores, bool values) {
       // The next step needs this. Here its loop also stops ptxas from hoisting the wait below over
       // the exponentials above.
-      if (!kLookAhead && scores) shared_.values.wait(at);
+      if (!kOneRing && scores) shared_.values.wait(at);
       ptx::wgmma_wait<0>();
       math.hold_sums();
-      if (values) release(shared_.values, behind);
+      if constexpr (kOneRing) {
+        __syncwarp();  // one lane frees the stage, and all have read its scales
+        release(shared_.keys, at);
+      } else if (values) {
+        release(shared_.values, behind);
+      }
       behind = at;
       at.advance();
-      math.settle_weights();
     };
 
     if (consumer + 1 == kShape.consumers) pass_turn(consumer);
 #pragma unroll 1
     for (int round = 0;; ++round) {
-      const bool more = has_tile(round);
+      const bool more = ptx::uniform(has_tile(round));
       const typename Math::Totals totals = math.totals();
       KeyBlock block{shared_.tiles[consumer][round & 1]};
       int end_key = 0;
@@ -306,20 +319,21 @@ class AttentionLoop {
         math.take_queries(tile, ptx::shared_address(shared_.queries[consumer][round & 1]));
         shared_.keys.wait(at);
       }
-      issue(more, block.first + kShape.keys < end_key);
+      issue(more);
       if (more) math.template weigh<true>(block);
       settle(more, round > 0);
+      math.settle_weights();
       if (round > 0) write_out(math, totals, seat, (round - 1) & 1);
       if (!more) return;
       math.start_sums();
 
 #pragma unroll 1
       while ((block.first += kShape.keys) < end_key) {
-        if constexpr (!kLookAhead) shared_.keys.wait(at);
-        issue(true, block.first + kShape.keys < end_key);
+        if constexpr (!kOneRing) shared_.keys.wait(at);
+        issue(true);
         math.template weigh<false>(block);
         settle(true, true);
-        math.continue_sums();
+        math.settle_weights_and_sums();
       }
     }
   }
@@ -333,8 +347,15 @@ class AttentionLoop {
     ptx::fence_async_shared();
     __syncwarp();
     if (threadIdx.x % 32 == 0) shared_.out_written[seat.consumer][buffer].arrive();
-    if (params_.loop.lse == nullptr || seat.column != 0) return;
-    float* lse = params_.loop.lse + (int64_t{tile.batch} * schedule().heads + tile.head) * schedule().queries;
+    if (seat.column != 0) return;
+    if (tile.slot >= 0) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row)
+        params_.loop.part_lse[tile.slot * kShape.tile_queries() + seat.row + 8 * row] = rows[row].lse;
+      return;
+    }
+    if (params_.loop.lse == nullptr) return;
+    float* lse = params_.loop.head_lse(tile);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int query = tile.first_query + seat.row + 8 * row;

@@ -11,6 +11,10 @@ namespace nb::gpu::tile {
 // Positions are ints. With this limit on tokens, a position plus or minus a window cannot overflow.
 constexpr int kMaxTokens = 1 << 29;
 
+// Unsigned division is much the shorter on a GPU.
+NB_HOST_DEVICE inline int divide(uint32_t a, uint32_t b) { return static_cast<int>(a / b); }
+NB_HOST_DEVICE inline int remainder(uint32_t a, uint32_t b) { return static_cast<int>(a % b); }
+
 struct KeySpan {
   int begin;
   int end;
@@ -30,7 +34,39 @@ struct QueryTile {
   KeySpan kept;  // the batch entry's keys, less padding
   int shift;     // from a query's index to its position
   int first_key;
-  int blocks;  // at least 1
+  int blocks;     // at least 1
+  int slot = -1;  // where the result goes, if this is only a part of the tile's keys
+};
+
+// The tiles of a last round that would leave workers idle. `workers` share their keys evenly, so each has a
+// part of one or two. Worker w leaves its part of tile t in slot w + t, and a later pass merges them.
+struct SharedRound {
+  int tiles = 0;
+  int workers = 0;  // more than `tiles`, or 0
+
+  // `blocks` is a tile's usual length. A worker's share must outweigh its extra start, and the merge.
+  static SharedRound of(int64_t tiles, int workers, int64_t blocks, int64_t max_slots) {
+    constexpr int kLeastShare = 4;
+    constexpr int kLeastSaving = 6;
+    tiles %= workers;
+    const int64_t sharing = std::min({int64_t{workers}, tiles * blocks / kLeastShare, max_slots - tiles});
+    if (sharing <= tiles || blocks - ceil_div(tiles * blocks, sharing) < kLeastSaving) return {};
+    return {static_cast<int>(tiles), static_cast<int>(sharing)};
+  }
+
+  int slots() const { return tiles + workers; }
+  NB_HOST_DEVICE int first_tile(int worker) const { return divide(worker * tiles, workers); }
+  NB_HOST_DEVICE int parts_of_worker(int worker) const {
+    return worker < workers ? divide((worker + 1) * tiles - 1, workers) - first_tile(worker) + 1 : 0;
+  }
+  NB_HOST_DEVICE int first_slot(int tile) const { return divide(tile * workers, tiles) + tile; }
+  NB_HOST_DEVICE int last_slot(int tile) const { return divide((tile + 1) * workers - 1, tiles) + tile; }
+
+  // The first of a tile's blocks that the workers before this one leave.
+  NB_HOST_DEVICE int first_block(int worker, int tile, int blocks) const {
+    return divide(std::clamp(worker * tiles - tile * workers, 0, workers) * static_cast<uint32_t>(blocks),
+                  workers);
+  }
 };
 
 enum class BlockOrigin : uint8_t {
@@ -51,6 +87,7 @@ struct AttentionSchedule {
   int section_tiles;  // 0 where all tiles cost the same
   const int32_t* lengths;
   const Padding* paddings = nullptr;
+  SharedRound shared;
 
   // `cached_bytes` is how much of K and V should be in use at once.
   static AttentionSchedule of(const AttentionArgs& args, int tile_queries, int64_t cached_bytes) {
@@ -76,10 +113,28 @@ struct AttentionSchedule {
             .lengths = args.kv_lengths ? args.kv_lengths->data<const int32_t>() : nullptr};
   }
 
-  // Workers take tiles in rounds, and every other round in reverse, which evens out a steady slope
-  // in their cost. A worker has finished once this reaches `tiles`.
-  NB_HOST_DEVICE static int index(int round, int worker, int workers) {
-    return round * workers + (round % 2 == 0 ? worker : workers - 1 - worker);
+  NB_HOST_DEVICE int whole_tiles() const { return tiles - shared.tiles; }
+  int workers(int processors) const { return std::min(std::max(tiles, shared.workers), processors); }
+
+  NB_HOST_DEVICE int rounds(int worker, int workers) const {
+    const int full = divide(whole_tiles(), workers);
+    return full + (index(full, worker, workers) < whole_tiles() ? 1 : shared.parts_of_worker(worker));
+  }
+
+  template <int Queries, int Keys, BlockOrigin Origin>
+  NB_HOST_DEVICE QueryTile work(int round, int worker, int workers) const {
+    const int own = index(round, worker, workers);
+    const bool whole = own < whole_tiles();
+    const int number = whole ? 0 : shared.first_tile(worker) + round - divide(whole_tiles(), workers);
+    QueryTile part = tile<Queries, Keys, Origin>(whole ? own : whole_tiles() + number);
+    if (whole) return part;
+    const int begin = shared.first_block(worker, number, part.blocks);
+    const int end = shared.first_block(worker + 1, number, part.blocks);
+    if (begin == end) part.kept = {0, 0};
+    part.first_key += begin * Keys;
+    part.blocks = std::max(end - begin, 1);
+    part.slot = worker + number;
+    return part;
   }
 
   NB_HOST_DEVICE int length(int entry) const {
@@ -92,13 +147,19 @@ struct AttentionSchedule {
     return {std::max(position - left, tile.kept.begin), std::min(position + right + 1, tile.kept.end)};
   }
 
-  template <int Queries, int Keys, BlockOrigin Origin>
-  NB_HOST_DEVICE QueryTile tile(int index) const {
+  // A tile's queries alone.
+  template <int Queries>
+  NB_HOST_DEVICE QueryTile place(int index) const {
     const Place place = section_tiles == 0 ? Place{divide(index, query_tiles), remainder(index, query_tiles)}
                                            : place_in_section(index);
-    QueryTile tile{.batch = divide(place.head, heads),
-                   .head = remainder(place.head, heads),
-                   .first_query = place.query_tile * Queries};
+    return {.batch = divide(place.head, heads),
+            .head = remainder(place.head, heads),
+            .first_query = place.query_tile * Queries};
+  }
+
+  template <int Queries, int Keys, BlockOrigin Origin>
+  NB_HOST_DEVICE QueryTile tile(int index) const {
+    QueryTile tile = place<Queries>(index);
     tile.kept = {0, length(tile.batch)};
     tile.shift = bottom_right ? tile.kept.end - queries : 0;
     if (paddings != nullptr) {
@@ -119,9 +180,11 @@ struct AttentionSchedule {
     int query_tile;
   };
 
-  // Unsigned division is much the shorter on a GPU.
-  NB_HOST_DEVICE static int divide(uint32_t a, uint32_t b) { return static_cast<int>(a / b); }
-  NB_HOST_DEVICE static int remainder(uint32_t a, uint32_t b) { return static_cast<int>(a % b); }
+  // Workers take tiles in rounds, and every other round in reverse, which evens out a steady slope
+  // in their cost.
+  NB_HOST_DEVICE static int index(int round, int worker, int workers) {
+    return round * workers + (round % 2 == 0 ? worker : workers - 1 - worker);
+  }
 
   // Causal tiles run in sections of heads whose K and V fit in L2, sorted by cost within each. The
   // direction alternates, so that cost never jumps, and the last section ends on its cheapest tiles.

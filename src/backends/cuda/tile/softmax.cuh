@@ -103,8 +103,7 @@ struct RowTotal {
   float lse;
 
   // The row's weights were exp(score - reference).
-  __device__ static RowTotal of(float reference, float thread_sum, const float* sink) {
-    float sum = quad_sum(thread_sum);
+  __device__ static RowTotal of(float reference, float sum, const float* sink) {
     float kept = 1;
     if (sink != nullptr) {
       const float raised = fmaxf(reference, *sink);
