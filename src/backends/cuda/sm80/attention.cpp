@@ -10,7 +10,7 @@ namespace sm80 {
 namespace {
 
 constexpr int kMaxDecodeRows = 64;
-constexpr int kStaticSharedBytes = 5 * 1024;
+constexpr int kStaticSharedBytes = 5 * 1024 + 256;
 constexpr double kBlockSeconds = 3e-6;  // before a block's first tile and after its last
 
 struct Tiling {
@@ -95,7 +95,7 @@ std::vector<Candidate> candidates(const AttentionProblem& problem, const Device&
     }
   }
   const AttentionShape shape{dim, int8, false};
-  for (const int stages : {2, 3}) add({shape, 4 * shape.warp_rows(), stages, 2});
+  add({shape, 4 * shape.warp_rows(), kManyRowsStages, 2});
   std::ranges::stable_sort(found, {}, &Candidate::seconds);
   return found;
 }

@@ -8,6 +8,7 @@
 // Lengths, causality, windows and the outline of a mask all become one range of keys per row. A block
 // visits only the union of its rows' ranges, which the splits share evenly, and reads the mask itself only
 // if some row's has holes or biases. Keys and values past that union are replaced by zeros, never read.
+// Tiles that every row sees whole, as most do, take a loop with none of these tests.
 #include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/sm80/attention_warp.cuh"
 #include "backends/cuda/tile/row_copy.cuh"
@@ -39,6 +40,17 @@ struct BlockPlace {
   }
 };
 
+struct Head {
+  const std::byte* keys;
+  const std::byte* values;
+  const float* key_scales;
+
+  __device__ static Head of(const AttentionParams& p, const BlockPlace& block) {
+    return {p.key.at(block.batch, block.kv_head, 0), p.value.at(block.batch, block.kv_head, 0),
+            p.key_scales.at<float>(block.batch, block.kv_head, 0)};
+  }
+};
+
 // Fills in a row's entry, and says whether its mask has to be read.
 __device__ inline bool describe_row(const AttentionParams& p, const BlockPlace& block, int2 place,
                                     RowInfo& info) {
@@ -53,11 +65,13 @@ __device__ inline bool describe_row(const AttentionParams& p, const BlockPlace& 
 }
 
 // The keys that any of some rows sees, and those that all of them see.
-struct Coverage {
+struct alignas(16) Coverage {
   KeyRange any;
   KeyRange all;
 
-  __device__ Coverage(const RowInfo* rows, int count) : any{kNoKeys.begin, kNoKeys.end}, all{0, INT_MAX} {
+  __device__ static Coverage of(const RowInfo* rows, int count) {
+    KeyRange any{kNoKeys.begin, kNoKeys.end};
+    KeyRange all{0, INT_MAX};
     for (int row = static_cast<int>(threadIdx.x % 32); row < count; row += 32) {
       const KeyRange keys = rows[row].keys;
       any = {min(any.begin, keys.begin), max(any.end, keys.end)};
@@ -65,6 +79,7 @@ struct Coverage {
     }
     any = {__reduce_min_sync(kAllLanes, any.begin), __reduce_max_sync(kAllLanes, any.end)};
     all = {__reduce_max_sync(kAllLanes, all.begin), __reduce_min_sync(kAllLanes, all.end)};
+    return {any, all};
   }
 };
 
@@ -129,7 +144,7 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
   constexpr AttentionShape kShape{Dim, Int8, Decode};
   constexpr int kTileKeys = kShape.tile_keys();
   constexpr int kCopiers = kShape.min_threads();
-  constexpr int kValuesOffset = kTileKeys * kShape.key_pitch();
+  constexpr int kValuesOffset = kShape.values_offset();
   constexpr int kStageBytes = kShape.stage_bytes();
   using KeyCopy = tile::RowCopy<kShape.key_bytes(), kShape.key_pitch()>;
   using ValueCopy = tile::RowCopy<2 * Dim, kShape.value_pitch()>;
@@ -137,6 +152,10 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
   __shared__ RowInfo rows[kMaxAttentionRows];
   __shared__ std::byte* row_data[kMaxAttentionRows];  // the query, and in the end the output
   __shared__ Mass masses[kMaxAttentionRows];
+  // Many rows leave no registers for these.
+  __shared__ Coverage coverages[kShape.max_threads() / 32];  // by warp
+  __shared__ KeyRange plains[kShape.max_threads() / 32];
+  __shared__ Head shared_head;
 
   const BlockPlace block = BlockPlace::of(p);
   const int2 place = block.locate(p, static_cast<int>(threadIdx.x));
@@ -147,11 +166,16 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
     row_data[threadIdx.x] = p.query.at(block.batch, place.x, place.y);
     own_row_masked = describe_row(p, block, place, rows[threadIdx.x]);
   }
+  if (!Decode && threadIdx.x == 0) shared_head = Head::of(p, block);
+  const Head own_head = Decode ? Head::of(p, block) : Head{};
+  const Head& head = Decode ? own_head : shared_head;
   const bool masked = __syncthreads_or(own_row_masked) != 0;
   const bool logits = masked || p.softcap != 0 || (!Int8 && p.scale < kLeastUnit);
-  const KeyRange keys = share_of<kTileKeys>(Coverage(rows, p.tile_rows).any, block.split, p.split.splits);
+  const Coverage whole = Coverage::of(rows, p.tile_rows);
+  const KeyRange keys = share_of<kTileKeys>(whole.any, block.split, p.split.splits);
 
-  const uint32_t queries = ptx::shared_address(shared);
+  // Behind a shuffle, or ptxas derives it again at every step.
+  const uint32_t queries = ptx::uniform(static_cast<int>(ptx::shared_address(shared)));
 #pragma unroll 1
   for (unsigned row = threadIdx.x / KeyCopy::kChunks; row < p.tile_rows && keys.begin < keys.end;
        row += blockDim.x / KeyCopy::kChunks) {
@@ -159,41 +183,76 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
                   KeyCopy::bytes_within(p.key_bytes), p.query.aligned);
   }
   const uint32_t ring = queries + p.tile_rows * kShape.key_pitch();
-  const std::byte* head_keys = p.key.at(block.batch, block.kv_head, 0);
-  const std::byte* head_values = p.value.at(block.batch, block.kv_head, 0);
+  const auto fetch_scales = [&](int key, int offset) {
+    if (Int8 && threadIdx.x < kTileKeys / 4) {
+      ptx::copy_16_async(ring + offset + kShape.scales_offset() + 16 * threadIdx.x,
+                         head.key_scales + key + 4 * threadIdx.x, 16);
+    }
+  };
   const auto fetch = [&](int key, int offset) {
     if (key < keys.end && (!Decode || threadIdx.x < kCopiers)) {
       KeyCopy::template fill<kCopiers, kTileKeys>(
-          ring + offset, {head_keys + key * p.key.token_pitch, p.key.token_pitch, keys.end - key, p.key_bytes,
+          ring + offset, {head.keys + key * p.key.token_pitch, p.key.token_pitch, keys.end - key, p.key_bytes,
                           p.key.aligned});
       ValueCopy::template fill<kCopiers, kTileKeys>(
-          ring + offset + kValuesOffset, {head_values + key * p.value.token_pitch, p.value.token_pitch,
+          ring + offset + kValuesOffset, {head.values + key * p.value.token_pitch, p.value.token_pitch,
                                           keys.end - key, 2 * p.value_dim, p.value.aligned});
+      fetch_scales(key, offset);
     }
     ptx::commit_copies();
   };
+  const int stages = Decode ? p.stages : kManyRowsStages;
 #pragma unroll 1
-  for (int slot = 0; slot < p.stages - 1; ++slot) fetch(keys.begin + slot * kTileKeys, slot * kStageBytes);
+  for (int slot = 0; slot < stages - 1; ++slot) fetch(keys.begin + slot * kTileKeys, slot * kStageBytes);
 
   const int warp = ptx::uniform(static_cast<int>(threadIdx.x / 32));
   const int warp_row = warp / kShape.key_warps() * kShape.warp_rows();
   const int warp_key = warp % kShape.key_warps() * kShape.warp_keys();
-  const Coverage coverage(rows + warp_row, min(kShape.warp_rows(), block.rows - warp_row));
-  const float* key_scales = Int8 ? p.key_scales.at<float>(block.batch, block.kv_head, 0) : nullptr;
+  const Coverage own_coverage = Coverage::of(rows + warp_row, min(kShape.warp_rows(), block.rows - warp_row));
+  if (!Decode && threadIdx.x % 32 == 0) coverages[warp] = own_coverage;
   WarpAttention<T, Dim, Int8, Decode> attention(rows + warp_row, queries + warp_row * kShape.key_pitch(),
                                                 logits);
-  const int last_offset = (p.stages - 1) * kStageBytes;
+  const int last_offset = (stages - 1) * kStageBytes;
   int offset = last_offset;
+  const bool whole_rows =
+      p.key.aligned && p.value.aligned && p.key_bytes == kShape.key_bytes() && p.value_dim == Dim;
+  // Every row sees the tiles that start in this range, and a whole tile follows each.
+  const KeyRange own_plain{whole.all.begin, Decode || logits || !whole_rows
+                                                ? 0
+                                                : min(whole.all.end, keys.end - kTileKeys) - kTileKeys + 1};
+  if (!Decode && threadIdx.x % 32 == 0) plains[warp] = own_plain;
+  __syncwarp();
   for (int key = keys.begin; key < keys.end; key += kTileKeys) {
-    ptx::wait_for_copies<kMaxAttentionStages - 2>(p.stages - 2);
+    const KeyRange plain = Decode ? own_plain : plains[threadIdx.x / 32];
+    if (!Decode && key >= plain.begin && key < plain.end) {
+      const std::byte* next_keys =
+          KeyCopy::source(head.keys + (key + kTileKeys) * p.key.token_pitch, p.key.token_pitch);
+      const std::byte* next_values =
+          ValueCopy::source(head.values + (key + kTileKeys) * p.value.token_pitch, p.value.token_pitch);
+#pragma unroll 1
+      do {
+        key += kTileKeys;
+        ptx::wait_for_copies<0>();
+        __syncthreads();
+        KeyCopy::template stream<kCopiers, kTileKeys>(ring + offset, next_keys, p.key.token_pitch);
+        ValueCopy::template stream<kCopiers, kTileKeys>(ring + offset + kValuesOffset, next_values,
+                                                        p.value.token_pitch);
+        fetch_scales(key, offset);
+        ptx::commit_copies();
+        offset ^= kStageBytes;
+        attention.score(ring + offset, kShape.key_bytes());
+        attention.template accumulate<true>(ring + offset + kValuesOffset, Dim);
+      } while (key < plain.end);
+    }
+    ptx::wait_for_copies<kMaxAttentionStages - 2>(stages - 2);
     __syncthreads();
-    fetch(key + (p.stages - 1) * kTileKeys, offset);
+    fetch(key + (stages - 1) * kTileKeys, offset);
     offset = offset == last_offset ? 0 : offset + kStageBytes;
 
+    const Coverage& coverage = Decode ? own_coverage : coverages[threadIdx.x / 32];
     const KeyRange own{key + warp_key, key + warp_key + kShape.warp_keys()};
     if (own.begin >= coverage.any.end || own.end <= coverage.any.begin) continue;
-    attention.score(ring + offset + warp_key * kShape.key_pitch(), p.key_bytes,
-                    Int8 ? key_scales + own.begin : nullptr);
+    attention.score(ring + offset + warp_key * kShape.key_pitch(), p.key_bytes);
     if (logits) attention.make_logits(p.softcap);
     if (masked) {
       if (p.mask.dtype == DType::boolean) {
@@ -205,7 +264,8 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
       }
     }
     if (own.begin < coverage.all.begin || own.end > coverage.all.end) attention.hide_unseen(own.begin);
-    attention.accumulate(ring + offset + kValuesOffset + warp_key * kShape.value_pitch(), p.value_dim);
+    attention.template accumulate<false>(ring + offset + kValuesOffset + warp_key * kShape.value_pitch(),
+                                         p.value_dim);
   }
 
   __syncthreads();

@@ -15,6 +15,7 @@ namespace nb::gpu::sm80 {
 
 constexpr int kMaxAttentionRows = 128;
 constexpr int kMaxAttentionStages = 4;
+constexpr int kManyRowsStages = 2;
 constexpr int kMaxTokens = 1 << 30;  // keys, and queries of all heads and batch entries together
 
 struct AttentionShape {
@@ -24,7 +25,7 @@ struct AttentionShape {
   bool decode;
 
   constexpr int key_warps() const { return decode ? (dim == 256 ? 2 : 4) : 1; }
-  constexpr int warp_keys() const { return decode ? 16 : (int8 ? 32 : 4096 / dim); }
+  constexpr int warp_keys() const { return decode ? 16 : 4096 / dim; }
   constexpr int warp_rows() const { return decode || dim == 256 ? 16 : 32; }
   constexpr int tile_keys() const { return key_warps() * warp_keys(); }
   constexpr int min_threads() const { return decode ? 32 * key_warps() : 128; }
@@ -34,7 +35,10 @@ struct AttentionShape {
   constexpr int key_bytes() const { return int8 ? dim : 2 * dim; }
   constexpr int key_pitch() const { return key_bytes() + 16; }
   constexpr int value_pitch() const { return 2 * dim + 16; }
-  constexpr int stage_bytes() const { return tile_keys() * (key_pitch() + value_pitch()); }
+  // A stage has keys, values and, for INT8, the keys' scales.
+  constexpr int values_offset() const { return tile_keys() * key_pitch(); }
+  constexpr int scales_offset() const { return values_offset() + tile_keys() * value_pitch(); }
+  constexpr int stage_bytes() const { return scales_offset() + (int8 ? 4 * tile_keys() : 0); }
   // In floats, of the sums that replace the queries and stages at the end.
   constexpr int sum_pitch() const { return dim + 8; }
   constexpr int shared_bytes(int rows, int stages) const {

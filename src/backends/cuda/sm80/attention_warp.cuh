@@ -42,19 +42,15 @@ class WarpAttention {
     }
   }
 
-  // `key_scales`, for INT8, are at the warp's first key.
-  __device__ void score(uint32_t keys, int key_bytes, const float* key_scales) {
+  // `keys` is the warp's first. INT8 has one warp to a tile of keys, so that is a stage's start.
+  __device__ void score(uint32_t keys, int key_bytes) {
     using Sum = std::conditional_t<Int8, int32_t, float>;
     Sum sums[kTiles][kGroups][4];
-    float2 scales[kGroups] = {};
     for_each_score([&](int row, int group, int i) {
       sums[row / 2][group][row % 2 * 2 + i] = Int8 ? ptx::kIntegerOriginBits : 0;
     });
-    if constexpr (Int8) {
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group)
-        scales[group] = reinterpret_cast<const float2*>(key_scales)[4 * group + lane() % 4];
-    }
+    const auto* scales =
+        static_cast<const float2*>(__cvta_shared_to_generic(keys + kShape.scales_offset())) + lane() % 4;
     keys += (lane() % 8 + lane() / 16 * 8) * kKeyPitch + lane() / 8 % 2 * 16;
 #pragma unroll
     for (int at = 0; at < kKeyBytes; at += 32) {
@@ -76,7 +72,7 @@ class WarpAttention {
     for_each_score([&](int row, int group, int i) {
       const Sum sum = sums[row / 2][group][row % 2 * 2 + i];
       if constexpr (Int8) {
-        const float scale = i == 0 ? scales[group].x : scales[group].y;
+        const float scale = i == 0 ? scales[4 * group].x : scales[4 * group].y;
         scores_[row][group][i] = fmaf(__int_as_float(sum), scale, -ptx::kIntegerOrigin * scale);
       } else {
         scores_[row][group][i] = sum;
@@ -112,11 +108,14 @@ class WarpAttention {
     });
   }
 
+  // `Plain` scores are in the product's own units, and all visible.
+  template <bool Plain>
   __device__ void accumulate(uint32_t values, int value_dim) {
     raise_maxima();
     for_each_score([&](int row, int group, int i) {
       float& score = scores_[row][group][i];
-      score = ptx::exp2((score - max_[row]) * factor(row));
+      score = ptx::exp2(Plain ? fmaf(score, factor(row), -max_[row] * factor(row))
+                              : (score - max_[row]) * factor(row));
       sum_[row] += score;
     });
     uint4 weights[kTiles][kGroups / 2];

@@ -84,6 +84,20 @@ struct RowCopy {
     }
   }
 
+  // For a block that copies one run of whole, aligned rows after another: where this thread starts, and
+  // the copy of `Count` rows, which moves `at` on.
+  __device__ static const std::byte* source(const std::byte* data, int64_t pitch) {
+    return data + threadIdx.x / kChunks * pitch + column();
+  }
+  template <int Threads, int Count>
+  __device__ static void stream(uint32_t to, const std::byte*& at, int64_t pitch) {
+    constexpr int kStep = Threads / kChunks;
+    to += threadIdx.x / kChunks * Pitch + column();
+#pragma unroll
+    for (int row = 0; row < Count; row += kStep, at += kStep * pitch)
+      ptx::copy_16_async(to + row * Pitch, at, 16);
+  }
+
   // The whole block fills `count` rows, with zeros if `from` ends sooner.
   __device__ static void fill(uint32_t to, const Rows& from, int count) {
     const auto step = static_cast<int>(blockDim.x / kChunks);
