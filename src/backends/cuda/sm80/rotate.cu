@@ -90,8 +90,6 @@ __global__ void __launch_bounds__(kVectorThreads) rotate_vectors(const __grid_co
     squares = team_sum(squares);
   }
 
-  const int reach = p.dim / (2 * kChunk);
-  const bool first_half = lane < reach;
 #pragma unroll
   for (int i = 0; i < kHeadsPerThread; ++i) {
     FloatChunk chunk = FloatChunk::unpack(Type, bits[i]);
@@ -101,22 +99,10 @@ __global__ void __launch_bounds__(kVectorThreads) rotate_vectors(const __grid_co
           FloatChunk::load(p.weight.data, p.weight.dtype, (holds(i) ? head(i) : 0) * p.weight.head + channel),
           [=](float value, float weight) { return value * factor * weight; });
     }
-    if (p.cos.data != nullptr) {
-      FloatChunk turned = chunk;
-      if (p.halves) {
-        turned.apply([&](float value) {
-          return __shfl_sync(0xffffffffU, first_half ? value : -value, lane + (first_half ? reach : -reach),
-                             p.head_lanes);
-        });
-      } else {
-#pragma unroll
-        for (int j = 0; j < kChunk; ++j)
-          turned.values[j] = j % 2 == 0 ? -chunk.values[j + 1] : chunk.values[j - 1];
-      }
-#pragma unroll
-      for (int j = 0; j < kChunk; ++j)
-        chunk.values[j] = fmaf(chunk.values[j], cos.values[j], turned.values[j] * sin.values[j]);
-    }
+    if (p.cos.data != nullptr)
+      chunk.turn(
+          cos, sin,
+          p.halves ? chunk.turned_halves(p.dim / (2 * kChunk), p.head_lanes) : chunk.turned_neighbours());
     if (holds(i)) *vector(p.out, i) = chunk.pack(Type);
   }
 }

@@ -34,12 +34,16 @@ sm90::KvSource source(const TensorView& tensor) {
 
 template <int Dim, class T, bool Integer>
 void pack(const AttentionArgs& args, const Queue& queue, const sm90::PackedKv<Dim>& packed) {
-  const sm90::PackParams<Dim> params{source(args.key), source(args.value), packed,
+  const sm90::PackParams<Dim> params{source(args.key),
+                                     source(args.value),
+                                     {args.key_rotation, args.key.sizes[3]},
+                                     packed,
                                      tile::AttentionSchedule::of(args, 1, 0)};
   const auto heads = static_cast<unsigned>(args.key.sizes[0] * packed.heads);
   queue.launch(sm90::sample_kernel<Dim, T>,
                {.grid = {heads, 2}, .block = sm90::kSampleThreads, .overlap = true}, params);
-  queue.launch(sm90::pack_kernel<Dim, T, Integer>,
+  queue.launch(params.rotation.empty() ? sm90::pack_kernel<Dim, T, Integer, false>
+                                       : sm90::pack_kernel<Dim, T, Integer, true>,
                {.grid = 2 * heads * packed.blocks, .block = sm90::kPackThreads, .overlap = true}, params);
 }
 
@@ -93,6 +97,8 @@ constexpr Variant kVariants[] = {
 Refusal refuses(const AttentionProblem& problem, const Device& device) {
   if (problem.recipe == Recipe::exact) return "computes the 8-bit recipes only";
   if (problem.mask || problem.softcap || problem.sinks) return "takes no mask tensor, soft cap or sinks";
+  if (!sm90::KeyRotation::takes(problem.key_rotation, problem.dim, sm90::padded_dim(problem)))
+    return "takes no norm across heads, and RoPE in halves only of an unpadded head";
   return sm90::loop_refuses(problem, device, 128);
 }
 
@@ -112,6 +118,7 @@ std::unique_ptr<Plan<Attention>> plan(const AttentionProblem& problem, const Dev
 
 }  // namespace
 
-extern const Kernel<Attention> sm90_attention_8bit{"sm90_attention_8bit", refuses, configs, plan};
+extern const Kernel<Attention> sm90_attention_8bit{
+    "sm90_attention_8bit", refuses, configs, plan, {.key_rotation = true}};
 
 }  // namespace nb::gpu

@@ -185,7 +185,7 @@ class EightBitMath {
 
  private:
   __device__ static int64_t block_index(const Params& params, int3 block) {
-    return params.packed.head_index(block.z, block.y) * params.packed.blocks + block.x / kPackedKeys;
+    return params.packed.block_index(block.z, block.y, block.x);
   }
 
   __device__ const HeadStatistics<kDim>& statistics(const tile::QueryTile& tile) const {
@@ -275,12 +275,11 @@ class EightBitMath {
       query_scale_[row] = ptx::max_or_nan(scale * fabsf(params_.scale) * tile::kLog2e, kLeastScale);
     }
     const auto word = [&](int i) {
-      return encode4<Integer>(values[i], values[i + 1], values[i + 4], values[i + 5],
+      return encode4<Integer>(values[i], values[i + 1], values[i + kDim / 4], values[i + kDim / 4 + 1],
                               inverse[tile::fragment_row(i)]);
     };
 #pragma unroll
-    for (int i = 0; i < kDim / 2; i += 16)
-      queries_[i / 16] = {word(i), word(i + 2), word(i + 8), word(i + 10)};
+    for (int i = 0; i < kDim / 4; i += 8) queries_[i / 8] = {word(i), word(i + 2), word(i + 4), word(i + 6)};
   }
 
   __device__ float4& flushed(int i) { return shared_.flushed[seat_.consumer][i / 4][threadIdx.x % 128]; }

@@ -217,12 +217,19 @@ class AttentionLoop {
   }
 
   __device__ __forceinline__ void serve(int consumer) {
+    constexpr int kLongTile = 8;
+    constexpr unsigned kNapNanoseconds = 400;
 #pragma unroll 1
     for (int round = -2; round < 0 || has_tile(round); ++round) {
       std::byte* buffer = shared_.queries[consumer][round & 1];
       tile::QueryTile& tile = shared_.tiles[consumer][round & 1];
       if (round >= 0) {
-        shared_.out_written[consumer][round & 1].wait_asleep(round >> 1 & 1, min(12 * tile.blocks, 400));
+        ptx::Barrier& written = shared_.out_written[consumer][round & 1];
+        if (tile.blocks < kLongTile) {
+          written.wait(round >> 1 & 1);
+        } else {
+          written.wait_asleep(round >> 1 & 1, kNapNanoseconds);
+        }
         const bool whole = tile.slot < 0;
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel) {

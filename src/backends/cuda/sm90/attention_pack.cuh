@@ -1,18 +1,19 @@
 // The 8-bit form of K and V that attention_8bit.cuh reads, and the two stages that write it.
 //
-// K becomes (K - mean) / spread per channel, which leaves the softmax as it is once Q is multiplied
-// by the spread, then codes with a scale per 16 keys: those that one thread holds of half a block.
-// V becomes e4m3 with a scale per channel. Any mean, spread and channel scale give the right answer,
-// so they come from a sample, and K and V are read once. A block of V that outgrows its channels'
-// scales is divided by a power of two, which the main loop puts back.
+// K, after its norm and RoPE if it has any, becomes (K - mean) / spread per channel, which leaves the softmax
+// as it is once Q is multiplied by the spread, then codes with a scale per 16 keys: those that one thread
+// holds of half a block. V becomes e4m3 with a scale per channel. Any mean, spread and channel scale give the
+// right answer, so they come from a sample, and K and V are read once. A block of V that outgrows its
+// channels' scales is divided by a power of two, which the main loop puts back.
 //
 // Each block of 128 keys is stored as its image in shared memory: K as [key][channel], V as
-// [channel][key], swizzled. Runs of 16 along a row are in the order in which a thread holds its 16-bit
-// fragments (0 1 8 9, 2 3 10 11, ...), so that Q and P become 8-bit operands without a shuffle.
+// [channel][key], swizzled. So that P and Q become 8-bit operands without a shuffle, a run of 16 along a row
+// takes pairs in turn from two runs of 8: neighbours for V, and one from each half of the head for K.
 #pragma once
 
 #include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/ptx/matrix_copy.cuh"
+#include "backends/cuda/sm90/attention_rotation.cuh"
 #include "backends/cuda/tile/element.cuh"
 #include "backends/cuda/tile/softmax.cuh"
 #include "backends/cuda/tile/swizzle.hpp"
@@ -54,6 +55,9 @@ struct PackedKv {
   bool power_of_two;  // scales, as the MX formats have them
 
   __device__ int64_t head_index(int batch, int head) const { return int64_t{batch} * heads + head; }
+  __device__ int64_t block_index(int batch, int head, uint32_t key) const {
+    return head_index(batch, head) * blocks + key / kPackedKeys;
+  }
 
   // A scale that takes `amax` to no more than `code`. NaN stays NaN, and infinity becomes NaN.
   __device__ float scale(float amax, float code) const {
@@ -95,6 +99,7 @@ template <int Dim>
 struct PackParams {
   KvSource key;
   KvSource value;
+  KeyRotation rotation;
   PackedKv<Dim> packed;
   tile::AttentionSchedule schedule;
 };
@@ -142,12 +147,21 @@ __global__ void __launch_bounds__(kSampleThreads)
   const int channel = static_cast<int>(threadIdx.x) % (Dim / 8) * 8;
   const int length = params.schedule.length(batch);
   const KvSource& source = blockIdx.y == 0 ? params.key : params.value;
+  // Steps of the golden ratio cover the keys evenly, and follow no period of an image or a video.
+  const auto key_of = [&](int row) {
+    return static_cast<int>(__umulhi((lane * kRows + row) * 0x9e3779b9U, length));
+  };
+  uint4 bits[kRows][1]{};
+  if (length > 0) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) bits[row][0] = source.load(batch, head, key_of(row), channel);
+    if (blockIdx.y == 0 && !params.rotation.empty())
+      params.rotation.template apply<T, Dim / 8, kRows / 2>(bits, batch, key_of);
+  }
   float sample[kRows][8];
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
-    // Steps of the golden ratio cover the keys evenly, and follow no period of an image or a video.
-    const int key = static_cast<int>(__umulhi((lane * kRows + row) * 0x9e3779b9U, length));
-    unpack8<T>(length > 0 ? source.load(batch, head, key, channel) : uint4{}, sample[row]);
+    unpack8<T>(bits[row][0], sample[row]);
 #pragma unroll
     for (float& value : sample[row]) value = isfinite(value) ? value : 0;
   }
@@ -211,20 +225,32 @@ struct PackBlock {
   int head;
   int first_key;
   int length;
-  int64_t index;
+
+  // Heads vary fastest, which follows memory when tokens are the outer axis, and costs nothing when not.
+  template <int Dim>
+  __device__ PackBlock(const PackParams<Dim>& params, uint32_t run, uint32_t kv_head)
+      : batch(static_cast<int>(run / params.packed.blocks)),
+        head(static_cast<int>(kv_head)),
+        first_key(static_cast<int>(run % params.packed.blocks) * kPackedKeys),
+        length(params.schedule.length(batch)) {}
+
+  template <int Dim>
+  __device__ int64_t index(const PackedKv<Dim>& packed) const {
+    return packed.block_index(batch, head, first_key);
+  }
+  __device__ bool is_read() const { return first_key < max(length, 1); }
 };
 
-// Each warp takes the 16 keys of one scale, and each lane 16 channels of some of them.
-template <int Dim, class T, bool Integer>
-__device__ inline void pack_keys(const PackParams<Dim>& params, const PackBlock& block) {
+// A warp takes the 16 keys of one scale, a block's `part`, and each lane 16 channels of some of them.
+template <int Dim, class T, bool Integer, bool Rotated>
+__device__ inline void pack_keys(const PackParams<Dim>& params, const PackBlock& block, int part) {
   constexpr int kLanesPerKey = Dim / 16;
   constexpr int kPasses = 16 * kLanesPerKey / 32;
-  const int warp = static_cast<int>(threadIdx.x / 32);
   const int lane = static_cast<int>(threadIdx.x % 32);
-  const int channel = lane % kLanesPerKey * 16;
+  const auto channel = [&](int i) { return i / 8 * (Dim / 2) + lane % kLanesPerKey * 8 + i % 8; };
   const auto key_of = [&](int pass) {
     const int member = pass * (32 / kLanesPerKey) + lane / kLanesPerKey;
-    return warp / 4 * 64 + member / 2 * 8 + warp % 4 * 2 + member % 2;
+    return part / 4 * 64 + member / 2 * 8 + part % 4 * 2 + member % 2;
   };
   const auto present = [&](int pass) { return block.first_key + key_of(pass) < block.length; };
 
@@ -232,9 +258,12 @@ __device__ inline void pack_keys(const PackParams<Dim>& params, const PackBlock&
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
     if (!present(pass)) continue;
-    bits[pass][0] = params.key.load(block.batch, block.head, block.first_key + key_of(pass), channel);
-    bits[pass][1] = params.key.load(block.batch, block.head, block.first_key + key_of(pass), channel + 8);
+    bits[pass][0] = params.key.load(block.batch, block.head, block.first_key + key_of(pass), channel(0));
+    bits[pass][1] = params.key.load(block.batch, block.head, block.first_key + key_of(pass), channel(8));
   }
+  if constexpr (Rotated)
+    params.rotation.template apply<T, kLanesPerKey, 1>(
+        bits, block.batch, [&](int pass) { return present(pass) ? block.first_key + key_of(pass) : 0; });
   ptx::wait_for_previous_grid();
 
   const HeadStatistics<Dim>& statistics =
@@ -243,9 +272,8 @@ __device__ inline void pack_keys(const PackParams<Dim>& params, const PackBlock&
   float narrow[16];
 #pragma unroll
   for (int i = 0; i < 16; i += 4) {
-    *reinterpret_cast<float4*>(mean + i) = *reinterpret_cast<const float4*>(statistics.mean + channel + i);
-    *reinterpret_cast<float4*>(narrow + i) =
-        *reinterpret_cast<const float4*>(statistics.spread + channel + i);
+    *reinterpret_cast<float4*>(mean + i) = *reinterpret_cast<const float4*>(statistics.mean + channel(i));
+    *reinterpret_cast<float4*>(narrow + i) = *reinterpret_cast<const float4*>(statistics.spread + channel(i));
   }
 #pragma unroll
   for (float& value : narrow) value = ptx::reciprocal(value);
@@ -267,9 +295,9 @@ __device__ inline void pack_keys(const PackParams<Dim>& params, const PackBlock&
     }
   }
   const float scale = params.packed.scale(warp_amax(larger_half<tile::bf16>(largest)), kLargestCode<Integer>);
-  if (lane == 0) params.packed.scales[block.index * 4 + warp % 4].keys[warp / 4] = scale;
+  if (lane == 0) params.packed.scales[block.index(params.packed) * 4 + part % 4].keys[part / 4] = scale;
 
-  std::byte* image = params.packed.keys + block.index * PackedKv<Dim>::kBlockBytes;
+  std::byte* image = params.packed.keys + block.index(params.packed) * PackedKv<Dim>::kBlockBytes;
   const float inverse = ptx::reciprocal(scale);
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
@@ -278,8 +306,8 @@ __device__ inline void pack_keys(const PackParams<Dim>& params, const PackBlock&
       const float2 high = tile::unpack2<tile::bf16>(smoothed[pass][i + 4]);
       return encode4<Integer>(low.x, low.y, high.x, high.y, inverse);
     };
-    *reinterpret_cast<uint4*>(image + tile::swizzled<Dim>(key_of(pass), channel)) = {word(0), word(1),
-                                                                                     word(2), word(3)};
+    *reinterpret_cast<uint4*>(image + tile::swizzled<Dim>(key_of(pass), 2 * channel(0))) = {word(0), word(1),
+                                                                                            word(2), word(3)};
   }
 }
 
@@ -335,9 +363,9 @@ __device__ inline void pack_values(const PackParams<Dim>& params, const PackBloc
   __syncthreads();
   amax = warp_amax(warp_amaxes[lane % (kPackThreads / 32)]);
   const float factor = isfinite(amax) ? PackedKv<Dim>::round_up_to_power(fmaxf(amax / 448, 1)) : NAN;
-  if (threadIdx.x < 4) params.packed.scales[block.index * 4 + threadIdx.x].values = factor;
+  if (threadIdx.x < 4) params.packed.scales[block.index(params.packed) * 4 + threadIdx.x].values = factor;
 
-  std::byte* image = params.packed.values + block.index * PackedKv<Dim>::kBlockBytes;
+  std::byte* image = params.packed.values + block.index(params.packed) * PackedKv<Dim>::kBlockBytes;
 #pragma unroll
   for (int octet = 0; octet < kOctets; ++octet) {
     const float multiplier = inverse[octet] * ptx::reciprocal(factor);
@@ -356,23 +384,20 @@ __device__ inline void pack_values(const PackParams<Dim>& params, const PackBloc
 
 // One block per tensor, KV head and 128 keys. sample_kernel lets it start only when the caller's
 // tensors are final, so it reads them at once, and waits for the statistics alone.
-template <int Dim, class T, bool Integer>
-__global__ void __launch_bounds__(kPackThreads, 3)
+template <int Dim, class T, bool Integer, bool Rotated>
+__global__ void __launch_bounds__(kPackThreads, Rotated ? 2 : 3)
     pack_kernel(const __grid_constant__ PackParams<Dim> params) {
   ptx::release_next_grid();
-  // Heads vary fastest, which follows memory when tokens are the outer axis, and costs nothing when not.
+  constexpr uint32_t kWarps = kPackThreads / 32;
   const uint32_t heads = params.packed.heads;
   const uint32_t run = blockIdx.x / 2 / heads;
-  PackBlock block{.batch = static_cast<int>(run / params.packed.blocks),
-                  .head = static_cast<int>(blockIdx.x / 2 % heads)};
-  const int number = static_cast<int>(run % params.packed.blocks);
-  block.first_key = number * kPackedKeys;
-  block.length = params.schedule.length(block.batch);
-  block.index = params.packed.head_index(block.batch, block.head) * params.packed.blocks + number;
-  if (block.first_key >= max(block.length, 1)) return;
+  const uint32_t head = blockIdx.x / 2 % heads;
   if (blockIdx.x % 2 == 0) {
-    pack_keys<Dim, T, Integer>(params, block);
-  } else {
+    // The warps take the same keys of several heads, and so find RoPE's angles in L1.
+    const uint32_t warp = head * kWarps + ptx::uniform(static_cast<int>(threadIdx.x / 32));
+    const PackBlock block(params, run, warp % heads);
+    if (block.is_read()) pack_keys<Dim, T, Integer, Rotated>(params, block, static_cast<int>(warp / heads));
+  } else if (const PackBlock block(params, run, head); block.is_read()) {
     pack_values<Dim, T>(params, block);
   }
 }

@@ -38,6 +38,29 @@ struct FloatChunk {
     return sum;
   }
 
+  // RoPE, given what each channel's pair holds of the other: -b for a, and a for b.
+  __device__ void turn(const FloatChunk& cos, const FloatChunk& sin, const FloatChunk& turned) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i)
+      values[i] = fmaf(values[i], cos.values[i], turned.values[i] * sin.values[i]);
+  }
+  __device__ FloatChunk turned_neighbours() const {
+    FloatChunk turned;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) turned.values[i] = i % 2 == 0 ? -values[i + 1] : values[i - 1];
+    return turned;
+  }
+  // By a whole warp, in which each `lanes` neighbours hold a head, whose halves are `reach` lanes apart.
+  __device__ FloatChunk turned_halves(int reach, int lanes) const {
+    const int lane = static_cast<int>(threadIdx.x) & (lanes - 1);
+    FloatChunk turned = *this;
+    turned.apply([=](float value) {
+      return __shfl_sync(0xffffffffU, lane < reach ? value : -value, lane + (lane < reach ? reach : -reach),
+                         lanes);
+    });
+    return turned;
+  }
+
   // Replaces each value by change(value), or by change(value, other's).
   template <class Change>
   __device__ void apply(Change change) {
