@@ -1,4 +1,4 @@
-"""Measures attention on padded keys, across batch sizes, in memory, and on the kernels for any card."""
+"""Measures what `narrowbit bench` cannot of attention: errors, padding, batches and FlashAttention-2."""
 
 import argparse
 import json
@@ -26,6 +26,23 @@ def contest(shape: tuple[int, ...], *functions: Callable[..., object]) -> Contes
     inputs = [normal(*shape) for _ in range(3)]
     calls: list[Call] = [partial(function, *inputs) for function in functions]
     return calls, 3 * inputs[0].nbytes
+
+
+def errors() -> None:
+    """Relative L2 error in percent against float64, on 4096 queries and keys of dim 128."""
+    torch.manual_seed(0)
+    plain = torch.randn(3, 1, 8, 4096, 128, device="cuda")
+    outliers = torch.where(torch.rand_like(plain) < 1e-3, 10 * plain, plain)
+    outliers[1] += 4 * torch.randn(8, 1, 128, device="cuda")
+    wide = plain.clone()
+    wide[0, ..., ::32] /= 30
+    wide[1, ..., ::32] *= 30
+    ways = [scaled_dot_product_attention, *(partial(attend, recipe=recipe) for recipe in RECIPES)]
+    print("| Inputs | PyTorch |", *(f"{recipe} |" for recipe in RECIPES), "\n|---|" + "---|" * len(ways))
+    for name, data in {"Normal": plain, "Outliers": outliers, "Wide channels": wide}.items():
+        inputs = data.bfloat16()
+        right = scaled_dot_product_attention(*inputs.double())
+        print(f"| {name} |", *(f"{100 * (way(*inputs) - right).norm() / right.norm():.2f} |" for way in ways))
 
 
 def padding() -> None:
@@ -61,20 +78,6 @@ def batches() -> None:
         print(f"| {recipe} |", *(f"{flops / time / 1e6:.0f} |" for time in times))
 
 
-def memory() -> None:
-    """The peak of a call, its output included, over the size of Q, K and V."""
-    print("| Tokens |", *(f"{recipe} |" for recipe in RECIPES), "\n|---|" + "---|" * len(RECIPES))
-    for tokens in (4096, 32768, 131072):
-        inputs = [normal(1, 4, tokens, 128) for _ in range(3)]
-        shares = []
-        for recipe in RECIPES:
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            attend(*inputs, recipe=recipe)
-            shares.append((torch.cuda.max_memory_allocated() - before) / (3 * inputs[0].nbytes))
-        print(f"| {tokens} |", *(f"{share:.2f} |" for share in shares))
-
-
 def any_card() -> None:
     """The mma.sync kernels, which only `narrowbit bench` can choose on Hopper, beside FlashAttention-2."""
     print("| Shape | FlashAttention-2, us | exact | int8 |\n|---|---|---|---|")
@@ -93,7 +96,7 @@ def main() -> None:
     """Prints a Markdown table for each measurement."""
     argparse.ArgumentParser(description=__doc__).parse_args()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    for measure in (padding, batches, memory, any_card):
+    for measure in (errors, padding, batches, any_card):
         print(f"\n{measure.__doc__}\n")
         measure()
 

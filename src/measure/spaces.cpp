@@ -263,6 +263,7 @@ Space<Attention> space_of(Attention /*op*/, const Backend& /*backend*/) {
                   attention_shape({0, 2}, {0, 5}),
                   attention_shape({0, 3}, {0, 0}),
                   attention_shape({0, 1}, {0, 777}),
+                  attention_shape({1, 5}, {14, 9}),
                   attention_shape({3, 7}, {0.5, 1}),
                   attention_shape({0, 397}, {0, 397}),
                   attention_shape({0, 4}, {0, 333}, Data::flat),
