@@ -50,13 +50,14 @@ struct LinearCall : Call {
   LinearCall() { std::fill_n(static_cast<int8_t*>(codes.raw.data), 4096, 4); }
   nb_status run() const { return nb_linear(&args, &context); }
   nb_status query(size_t* bytes) const { return nb_linear_workspace(&args, &context, bytes); }
-  std::vector<Slot*> slots() { return {&x, &codes, &scales, &bias, &out}; }
+  std::vector<Slot*> slots() const { return all; }
 
   Slot x{{2, 8}, 1};
   Slot codes{{4, 8}, 0, narrowbit::kI8};
   Slot scales{{4, 1}, 0.5};
   Slot bias{{4}, 1};
   Slot out{{2, 4}, -1};
+  std::vector<Slot*> all{&x, &codes, &scales, &bias, &out};
   nb_matrix input{.size = sizeof input, .data = &x.raw};
   nb_matrix weight{.size = sizeof weight,
                    .data = &codes.raw,
@@ -72,6 +73,7 @@ struct LinearCall : Call {
 struct GatedCall : LinearCall {
   GatedCall() {
     std::fill_n(static_cast<int8_t*>(up_codes.raw.data), 4096, -4);
+    all.insert(all.end(), {&up_codes, &up_scales, &up_bias});
     args.epilogue = "relu";
     args.up = &up;
     args.up_bias = &up_bias.raw;
@@ -86,7 +88,6 @@ struct GatedCall : LinearCall {
                .format = "int8_row",
                .rows = 4,
                .columns = 8};
-  std::vector<Slot*> slots() { return {&x, &codes, &up_codes, &up_scales, &up_bias}; }
 };
 
 // Four rows of (1, 7), with a scale of 1 for the first two and of 2 for the others, and a shift of 1.

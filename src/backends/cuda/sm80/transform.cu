@@ -24,10 +24,12 @@ constexpr int kAnyThreads = 256;
 struct Term {
   const void* data = nullptr;
   DType dtype = DType::f32;
-  int64_t stride = 0;
-  unsigned run = 1;  // the input's rows that share one of these
+  int64_t stride = 0;  // 0 where one row serves all
+  unsigned run = 1;    // the input's rows that share one of these
 
-  __device__ int64_t start(int64_t row) const { return static_cast<unsigned>(row) / run * stride; }
+  __device__ int64_t start(int64_t row) const {
+    return stride == 0 ? 0 : static_cast<unsigned>(row) / run * stride;
+  }
   __device__ float at(int64_t row, int64_t column) const {
     return tile::load_float(data, dtype, start(row) + column);
   }
@@ -46,11 +48,16 @@ struct TransformParams {
 struct Share {
   const TransformParams& p;
   Walk walk;
+  unsigned inside[kChunksPerThread];  // each chunk's column, or the row's last chunk's
 
   __device__ explicit Share(const TransformParams& p)
       : p(p),
         walk{int64_t{blockIdx.x} * blockDim.y + threadIdx.y, threadIdx.x * kChunk, 0,
-             static_cast<int>(blockDim.x) * kChunk} {}
+             static_cast<int>(blockDim.x) * kChunk} {
+#pragma unroll
+    for (int i = 0; i < kChunksPerThread; ++i)
+      inside[i] = max(min(column(i), static_cast<int>(p.matrix.columns) - kChunk), 0);
+  }
 
   __device__ int column(int i) const { return static_cast<int>(walk.column) + i * walk.column_step; }
   __device__ bool holds(int i) const { return column(i) < static_cast<int>(p.matrix.columns); }
@@ -64,13 +71,14 @@ struct Share {
   // The type is settled outside the loop, so that its loads are in flight together.
   template <class Change>
   __device__ void apply(const Term& term, FloatChunk (&chunks)[kChunksPerThread], Change change) const {
+    if (term.data == nullptr) return;
+    const int64_t start = term.start(walk.row);
     const auto apply_as = [&](DType dtype) {
-      const int64_t start = term.start(walk.row);
+      const std::byte* row = static_cast<const std::byte*>(term.data) + start * size_of(dtype);
 #pragma unroll
       for (int i = 0; i < kChunksPerThread; ++i)
-        chunks[i].apply(FloatChunk::load(term.data, dtype, start + (holds(i) ? column(i) : 0)), change);
+        chunks[i].apply(FloatChunk::load(row, dtype, inside[i]), change);
     };
-    if (term.data == nullptr) return;
     if (term.dtype == DType::bf16) return apply_as(DType::bf16);
     if (term.dtype == DType::f16) return apply_as(DType::f16);
     apply_as(DType::f32);
@@ -208,7 +216,7 @@ __global__ void __launch_bounds__(kAnyThreads) transform_any(const __grid_consta
 TransformParams params_of(const TransformArgs& args) {
   const auto term = [&](const std::optional<TensorView>& tensor) -> Term {
     if (!tensor) return {};
-    if (tensor->rank == 1) return {tensor->data(), tensor->dtype};
+    if (tensor->rank == 1 || tensor->sizes[0] == 1) return {tensor->data(), tensor->dtype};
     return {tensor->data(), tensor->dtype, tensor->strides[0],
             static_cast<unsigned>(args.out.rows / tensor->sizes[0])};
   };
