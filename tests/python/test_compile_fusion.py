@@ -185,6 +185,21 @@ def test_a_call_writes_into_the_end_of_a_concatenation(check, layers, join, fuse
     assert len(lowered.nodes("narrowbit::linear_after")) == fused
 
 
+@pytest.mark.parametrize(
+    ("view", "copied"),
+    [
+        (lambda x: x[..., :WIDTH], False),
+        (lambda x: x[:1, :3, :WIDTH], False),
+        (lambda x: x[:, :3, :WIDTH], True),
+        (lambda x: x[..., ::2], True),
+        (lambda x: x[..., :WIDTH].transpose(0, 1), True),
+    ],
+)
+def test_the_graph_lays_out_an_input_only_if_the_call_would(check, layers, view, copied):
+    lowered = check(lambda x: layers[0](view(x)), torch.randn(2, 5, 2 * WIDTH))
+    assert len(lowered.nodes("contiguous")) == copied
+
+
 def halves(x):
     return torch.cat((-x[..., WIDTH // 2 :], x[..., : WIDTH // 2]), dim=-1)
 

@@ -31,6 +31,7 @@ _PASSES = (
     linear.fuse_residual,
     quantization.share_quantization,
     quantization.fuse_prologue,
+    operands.lay_out_rows,
     linear.fuse_concatenation,
 )
 

@@ -1,4 +1,4 @@
-"""Strips an attention call's operands of work that the kernel does not need."""
+"""Strips a call's operands of work that the kernel does not need."""
 
 from typing import Any
 
@@ -109,3 +109,25 @@ def group_heads(call: Node) -> str | None:
     )
     _update(call, [], key=key, value=values, enable_gqa=True)
     return "lost its repeated key and value heads"
+
+
+def _has_rows(tensor: torch.Tensor) -> bool:
+    """Whether one stride steps through all leading axes, and the last is dense."""
+    *leading, (_, last) = zip(tensor.shape, tensor.stride(), strict=True)
+    leading = [(size, stride) for size, stride in leading if not same_sizes([size], [1])]
+    steps = [size * stride for size, stride in leading[1:]]
+    return same_sizes([last, *steps], [1, *(stride for _, stride in leading[:-1])])
+
+
+def lay_out_rows(call: Node) -> str | None:
+    """Has the graph make the rows that a call would copy, so that their producer can write them."""
+    if kind(call) not in ("narrowbit::linear", "narrowbit::quantize", "narrowbit::transform"):
+        return None
+    given = nodes.operands(call)
+    names = [
+        name for name in ("input", "multiplier") if given.get(name) and not _has_rows(value(given[name]))
+    ]
+    if not names or any(value(given[name]).requires_grad for name in names):
+        return None
+    _update(call, [], **{name: emit(call, aten.contiguous.default, given[name]) for name in names})
+    return f"has its {' and '.join(names)} laid out in rows"
