@@ -122,7 +122,7 @@ class Contender:
 
 
 class Remote:
-    """A compiled `Contender` in another process."""
+    """A `Contender` in another process."""
 
     def __init__(self, workload: str, label: str) -> None:
         self._pipe, theirs = multiprocessing.Pipe()
@@ -142,6 +142,7 @@ class Remote:
         torch.set_num_threads(1)
         torch._inductor.config.compile_threads = 1
         contender = Contender(workload, label, wait_for_turn)
+        wait_for_turn()
         while True:
             pipe.send(getattr(contender, pipe.recv())())
 
@@ -177,10 +178,10 @@ def compare(workload: str, labels: Sequence[str], remotes: dict[str, Remote], pr
         remote.stop()
 
 
-def compile_all(plan: dict[str, Sequence[str]]) -> dict[str, dict[str, Remote]]:
-    """Each workload's compiled contenders, ready for their first run."""
+def compile_all(plan: dict[str, Sequence[str]], profile: bool) -> dict[str, dict[str, Remote]]:
+    """The compiled contenders, ready to run. With `profile`, which can slow its process, the others too."""
     remotes = {
-        workload: {label: Remote(workload, label) for label in labels if is_compiled(label)}
+        workload: {label: Remote(workload, label) for label in labels if profile or is_compiled(label)}
         for workload, labels in plan.items()
     }
     for group in remotes.values():
@@ -209,7 +210,7 @@ def main() -> None:
         for name in arguments.models or WORKLOADS
     }
     torch.set_grad_enabled(False)
-    remotes = compile_all(plan)
+    remotes = compile_all(plan, arguments.profile)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, narrowbit {nb.__version__}")
     for name, labels in plan.items():
         compare(name, labels, remotes[name], arguments.profile)
