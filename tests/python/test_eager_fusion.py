@@ -12,6 +12,7 @@ from measures import error
 import narrowbit as nb
 from narrowbit.models import passes
 from narrowbit.models.normed import Normed
+from narrowbit.models.views import KnownCode
 
 
 def run(model, inputs, monkeypatch, devices):
@@ -29,6 +30,7 @@ FUSED = {
     "vit": [4, 0, 0, 0],
     "flux": [5, 0, 6, 4],
     "sd3": [7, 0, 8, 0],
+    "wan": [3, 0, 2, 2],
 }
 
 
@@ -133,6 +135,44 @@ def test_a_vit_block_keeps_its_mask_after_a_copy(monkeypatch):
     inputs["attn_mask"] = torch.rand(17, 17) > 0.5
     out = run(model, inputs, monkeypatch, ("cpu",))[0]
     assert torch.equal(out, run(model, inputs, monkeypatch, ())[0])
+
+
+def double(_module, _inputs, output):
+    return output * 2
+
+
+class OtherProcessor:
+    def __call__(self, _attention, hidden, _context, _mask, rope):
+        return hidden * rope[0][:, :, 0].repeat(1, 1, 2)
+
+
+# A change to the block or to the inputs, and how many norms and RoPEs are still fused.
+WAN_CHANGES = {
+    "a time per token": (lambda _, inputs: inputs.update(timestep=torch.arange(48)[None]), 3, 2),
+    "hooked norm": (lambda block, _: block.norm3.register_forward_hook(double), 0, 0),
+    "hooked attention": (lambda block, _: block.attn1.register_forward_hook(double), 3, 0),
+    "hooked key norm": (lambda block, _: block.attn1.norm_k.register_forward_hook(double), 3, 0),
+    "hooked feed-forward": (lambda block, _: block.ffn.register_forward_hook(double), 3, 2),
+    "another processor": (lambda block, _: block.attn1.set_processor(OtherProcessor()), 3, 0),
+}
+
+
+@pytest.mark.parametrize("name", WAN_CHANGES)
+def test_a_wan_block_that_was_changed_does_what_it_now_says(monkeypatch, name):
+    model, inputs = tiny.wan()
+    nb.optimize(model, input_format=None)
+    change, *expected = WAN_CHANGES[name]
+    change(model.blocks[0], inputs)
+    out, norms, _, _, ropes = run(model, inputs, monkeypatch, ("cpu",))
+    assert [norms, ropes] == expected
+    assert error(out, run(model, inputs, monkeypatch, ())[0]) < 1e-5
+
+
+def test_a_librarys_code_that_uses_a_new_name_is_not_known():
+    name = f"{__name__}.Mixer"
+    assert KnownCode(name, "flip roll").runs(Mixer())
+    assert not KnownCode(name, "roll").runs(Mixer())
+    assert not KnownCode(name, "flip").runs(type("Other", (Mixer,), {})())
 
 
 def test_a_backward_pass_still_raises(monkeypatch):

@@ -4,6 +4,7 @@ The parent's own `forward` runs on a view of it in which some children are repla
 repeated here.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
 from narrowbit.functional import linear
-from narrowbit.models import passes, vit
+from narrowbit.models import passes, vit, wan
 from narrowbit.models.layer import QuantizedLinear
 from narrowbit.models.normed import Normed, operand_of
 from narrowbit.models.views import LIBRARIES, Swap, is_unhooked, view_of
@@ -50,8 +51,9 @@ _NORMS = {
     "Qwen3Attention": ("q_norm", "k_norm"),
 }
 # By the class of a parent, or of its processor.
-_ROPE: dict[str, Swap] = {
+_SWAPS: dict[str, Swap] = {
     "FluxAttnProcessor": ("__call__", "apply_rotary_emb", passes.diffusers_rope),
+    "JointAttnProcessor2_0": ("__call__", "torch", passes.JoiningTokens),
     **{
         f"{name}Attention": ("forward", "apply_rotary_pos_emb", passes.transformers_rope)
         for name in passes.DECODERS
@@ -67,7 +69,7 @@ class Fusion:
     activated: str | None
     activation: str
     norms: tuple[tuple[str, str], ...]  # a child, and the norm within it unless it is one
-    vit_parts: tuple[type, type] | None = None
+    shortcut: Callable[..., Tensor | None] | None = None  # a forward that may stand for the parent's
 
 
 def find_fusion(parent: nn.Module) -> Fusion | None:
@@ -87,10 +89,10 @@ def find_fusion(parent: nn.Module) -> Fusion | None:
     for (layer, activation), parents in _ACTIVATED.items():
         if kind.__name__ in parents and layer in layers:
             return Fusion(sharing, layer, activation, norms)
-    parts = (type(parent.attn), type(parent.mlp)) if vit.is_known(parent) else None
-    fuses = sharing or norms or parts or kind.__name__ in _ROPE
+    shortcut = next((each.forward for each in (vit, wan) if each.BLOCK.runs(parent)), None)
+    fuses = sharing or norms or shortcut or kind.__name__ in _SWAPS
     if fuses and any(isinstance(inner, QuantizedLinear) for inner in parent.modules()):
-        return Fusion(sharing, None, "", norms, parts)
+        return Fusion(sharing, None, "", norms, shortcut)
     return None
 
 
@@ -208,9 +210,9 @@ def _fused_view(parent: nn.Module, fusion: Fusion) -> Any:
         elif is_unhooked(child) and (norm := child._modules.get(within)) is not None:
             replaced[name] = view_of(child, {within: passes.FusedNorm(norm)})
     processor = parent.__dict__.get("processor")
-    if type(processor).__module__.startswith(LIBRARIES) and (swap := _ROPE.get(type(processor).__name__)):
+    if type(processor).__module__.startswith(LIBRARIES) and (swap := _SWAPS.get(type(processor).__name__)):
         replaced["processor"] = view_of(processor, {}, swap)
-    swap = _ROPE.get(type(parent).__name__)
+    swap = _SWAPS.get(type(parent).__name__)
     return view_of(parent, replaced, swap) if replaced or swap else parent
 
 
@@ -218,8 +220,7 @@ def fused_forward(parent: nn.Module, fusion: Fusion, /, *args: Any, **kwargs: An
     """`parent`'s forward, with its fusions."""
     if hooks._global_forward_hooks or hooks._global_forward_pre_hooks or torch._C._is_any_autocast_enabled():
         return type(parent).forward(parent, *args, **kwargs)
-    alone = len(args) == 1 and all(each is None or each is False for each in kwargs.values())
-    if fusion.vit_parts and alone and (out := vit.forward(parent, fusion.vit_parts, *args)) is not None:
+    if fusion.shortcut and (out := fusion.shortcut(parent, *args, **kwargs)) is not None:
         return out
     view = _fused_view(parent, fusion)
     return type(view).forward(view, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ _EPILOGUES = {
 # A class's kind of norm, and the attribute that holds its epsilon.
 _NORMS = {
     "LayerNorm": ("layer", "eps"),
+    "FP32LayerNorm": ("layer", "eps"),
     "RMSNorm": ("rms", "eps"),
     **{f"{name}RMSNorm": ("rms", "variance_epsilon") for name in DECODERS},
 }
@@ -82,7 +84,10 @@ def norm_of(module: Any, input: Tensor) -> Norm | None:
     if not (described := _described(kind)) or not is_unhooked(module):
         return None
     state, weight, bias = module.__dict__, module._parameters.get("weight"), module._parameters.get("bias")
-    fits = weight is None or (weight.dtype == input.dtype and weight.shape == input.shape[-1:])
+    dtypes = (
+        _FLOATS if kind.__name__ == "FP32LayerNorm" else (input.dtype,)
+    )  # else it would promote, or raise
+    fits = weight is None or (weight.dtype in dtypes and weight.shape == input.shape[-1:])
     if not fits or state[described[1]] is None or len(state.get("normalized_shape", ())) > 1:
         return None
     return (described[0], state[described[1]], weight, bias) if ops.is_direct(weight, bias) else None
@@ -124,6 +129,17 @@ def _fit(heads: Tensor, cos: Any, sin: Any) -> bool:
     return alike and cos.dtype in _FLOATS and dim % 2 == 0 and cos.shape in shapes
 
 
+def _standing_in(ours: Callable[..., Any]) -> Callable[[Any], Any]:
+    """A swap that calls `ours` with the library's function first, unless the user has replaced that."""
+
+    def swap(found: Any) -> Any:
+        known = type(found) is FunctionType and found.__globals__["__name__"].startswith(LIBRARIES)
+        return functools.partial(ours, found) if known else found
+
+    return swap
+
+
+@_standing_in
 def transformers_rope(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """Stands for `apply_rotary_pos_emb`."""
     if len(args) == 4 and not options:
@@ -138,6 +154,7 @@ def transformers_rope(original: Callable[..., Any], *args: Any, **options: Any) 
     return original(*args, **options)
 
 
+@_standing_in
 def diffusers_rope(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """Stands for `apply_rotary_emb` on [batch, tokens, heads, dim]."""
     if len(args) == 2 and options == {"sequence_dim": 1} and type(args[1]) in (tuple, list):
@@ -146,3 +163,23 @@ def diffusers_rope(original: Callable[..., Any], *args: Any, **options: Any) -> 
             if _fit(heads, cos, sin) and cos.ndim == 2:
                 return ops.rotate(heads, None, None, cos, sin, "interleaved").transpose(1, 2)
     return original(*args, **options)
+
+
+class JoiningTokens:
+    """Stands for `torch` where heads that lie token by token are joined along their tokens.
+
+    The result lies so too. Then the parts are copied in long runs, and attention's output needs no copy.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def cat(self, parts: Any, dim: int = 0) -> Any:
+        """`torch.cat`, in another memory order."""
+        with torch._C.DisableTorchFunction():
+            if dim == 2 and all(are_plain(part) and part.ndim == 4 for part in parts):
+                return self._module.cat([part.transpose(1, 2) for part in parts], 1).transpose(1, 2)
+        return self._module.cat(parts, dim)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)

@@ -1,4 +1,4 @@
-"""Views of an object, on which its own code runs with some children or one global function replaced."""
+"""Views of an object, on which its own code runs with some children or one global name replaced."""
 
 import functools
 from collections.abc import Callable
@@ -10,8 +10,8 @@ from torch import nn
 LIBRARIES = ("transformers.", "diffusers.", "timm.")
 """Only their modules are fused, since the data flow must be known."""
 
-Swap = tuple[str, str, Callable[..., Any]]
-"""A method, a global function that it calls, and what is called instead, with that function first."""
+Swap = tuple[str, str, Callable[[Any], Any]]
+"""A method, a global name that it uses, and what turns that name's value into the one that it gets."""
 
 
 def is_unhooked(module: nn.Module) -> bool:
@@ -26,6 +26,21 @@ def is_bare(module: nn.Module) -> bool:
     return ours and not (module._forward_hooks or module._forward_pre_hooks)
 
 
+class KnownCode:
+    """A library's class whose code a fusion relies on, with every name that its method then used."""
+
+    def __init__(self, name: str, used: str, method: str = "forward") -> None:
+        self._name, self._used, self._method = name, frozenset(used.split()), method
+
+    def runs(self, target: object) -> bool:
+        """Whether `target` is of that class, in a version that has gained nothing."""
+        kind = type(target)
+        if f"{kind.__module__}.{kind.__name__}" != self._name:
+            return False
+        code = getattr(getattr(kind, self._method), "__code__", None)
+        return code is not None and self._used.issuperset(code.co_names)
+
+
 class _Globals(dict[str, Any]):
     """Reads through to a module's, so that a user's later patches still hold."""
 
@@ -35,13 +50,7 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         found = self._real[name]
-        if (
-            name == self._name
-            and type(found) is FunctionType
-            and found.__globals__["__name__"].startswith(LIBRARIES)
-        ):
-            return functools.partial(self._ours, found)
-        return found
+        return self._ours(found) if name == self._name else found
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """timm's ViT block as seven calls.
 
-Its kernels are so short that a GPU waits for the Python of the block's twenty modules. So this is the one
-forward that is repeated here. It runs only while the library's own would do nothing else.
+Its kernels are so short that a GPU waits for the Python of the block's twenty modules. So its forward is
+repeated here, and runs only while the library's own would do nothing else.
 """
 
 from typing import Any
@@ -12,34 +12,23 @@ from torch import Tensor, nn
 from narrowbit.models import passes
 from narrowbit.models.attention import attend_with
 from narrowbit.models.normed import Normed
-from narrowbit.models.views import is_bare, is_unhooked
+from narrowbit.models.views import KnownCode, is_bare, is_unhooked
 
-# Every name that each class's forward used when this file was written.
-_KNOWN = {
-    "timm.models.vision_transformer.Block": "drop_path1 ls1 attn norm1 drop_path2 ls2 mlp norm2",
-    "timm.layers.attention.Attention": (
-        "shape gate sigmoid qkv reshape num_heads head_dim permute unbind q_norm k_norm fused_attn F"
-        " scaled_dot_product_attention training attn_drop p scale transpose resolve_self_attn_mask"
-        " maybe_add_mask softmax attn_dim norm proj proj_drop"
-    ),
-    "timm.layers.mlp.Mlp": "fc1 act drop1 norm fc2 drop2",
-}
+BLOCK = KnownCode(
+    "timm.models.vision_transformer.Block", "drop_path1 ls1 attn norm1 drop_path2 ls2 mlp norm2"
+)
+_ATTENTION = KnownCode(
+    "timm.layers.attention.Attention",
+    "shape gate sigmoid qkv reshape num_heads head_dim permute unbind q_norm k_norm fused_attn F"
+    " scaled_dot_product_attention training attn_drop p scale transpose resolve_self_attn_mask"
+    " maybe_add_mask softmax attn_dim norm proj proj_drop",
+)
+_MLP = KnownCode("timm.layers.mlp.Mlp", "fc1 act drop1 norm fc2 drop2")
 _IDLE = (
     ("drop_path1", "drop_path2"),
     ("gate", "q_norm", "k_norm", "attn_drop", "norm", "proj_drop"),
     ("drop1", "norm", "drop2"),
 )
-
-
-def is_known(block: nn.Module) -> bool:
-    """Whether `block` is timm's, in a version whose code is what `forward` repeats."""
-
-    def known(module: Any, name: str) -> bool:
-        kind = type(module)
-        used = getattr(getattr(getattr(kind, "forward", None), "__code__", None), "co_names", ("",))
-        return f"{kind.__module__}.{kind.__name__}" == name and set(used) <= set(_KNOWN[name].split())
-
-    return all(map(known, (block, block._modules.get("attn"), block._modules.get("mlp")), _KNOWN))
 
 
 def _is_idle(module: Any) -> bool:
@@ -58,13 +47,16 @@ def _add(residual: Tensor, layer: Any, input: Tensor, scale: nn.Module) -> Tenso
     return residual + scale(layer.product(input, bias))  # type: ignore[no-any-return]
 
 
-def forward(block: nn.Module, kinds: tuple[type, type], x: Any) -> Tensor | None:
-    """The block's result, or None if its own code must run. `kinds` are its two parts' known classes."""
+def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Tensor | None:
+    """The block's result, or None if its own code must run."""
+    if len(args) != 1 or any(each is not None and each is not False for each in kwargs.values()):
+        return None
+    (x,) = args
     children: dict[str, Any] = block._modules
     attention, mlp = children["attn"], children["mlp"]
-    if (type(attention), type(mlp)) != kinds or not (
-        attention.fused_attn and passes.are_plain(x) and x.ndim == 3
-    ):
+    if not (_ATTENTION.runs(attention) and _MLP.runs(mlp) and attention.fused_attn):
+        return None
+    if not passes.are_plain(x) or x.ndim != 3:
         return None
     for module, names in zip((block, attention, mlp), _IDLE, strict=True):
         if not all(_is_idle(module._modules.get(name)) for name in names):
