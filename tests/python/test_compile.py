@@ -108,6 +108,9 @@ LEFT_ALONE = {
     "do not weigh": lambda q, k, v: v.mT @ (q @ k.mT).softmax(-1),
     "pair axes": lambda q, k, v: torch.einsum("bhij,bhid->bhjd", (q @ k.mT).softmax(-1), v),
     "broadcast": lambda q, k, v: (q @ k[:1].mT).softmax(-1) @ v[:1],
+    "not from a product": lambda q, k, v: (
+        (q.flatten(0, 1) @ k.flatten(0, 1).mT).view(2, 4, TOKENS, -1).softmax(-1) @ v
+    ),
     "float64": lambda q, k, v: F.scaled_dot_product_attention(q.double(), k.double(), v.double()),
 }
 
@@ -261,7 +264,7 @@ def test_models_make_one_call_per_attention_with_no_mask_or_scores(make, dynamic
     if dynamic and make not in (tiny.flux, uncached_llama):
         pytest.skip("tracing takes long")
     model, inputs = make()
-    nb.optimize(model, attention=None)
+    nb.optimize(model, attention="exact" if make in (tiny.wan, tiny.qwen3) else None)
     with torch.no_grad():
         lowered = Lowered("dynamo", lambda **inputs: tiny.run(model, inputs), dynamic=dynamic, **inputs)
     assert error(lowered.result, tiny.run(model, inputs)) < 5e-3  # rounding moves some of the inputs' codes

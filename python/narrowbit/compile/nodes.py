@@ -89,7 +89,7 @@ def kind(node: object) -> str:
 
 def may_write(node: Node) -> bool:
     """Whether a node may change a tensor, or a mode such as autocast."""
-    if not node.op.startswith("call"):
+    if not node.op.startswith("call") or node.target is torch._C._log_api_usage_once:
         return False
     name = _spelling(node)
     if inspect.isfunction(node.target) and node.target.__module__ == "torch.nn.functional":
@@ -164,8 +164,10 @@ def same_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 
 def readers(node: Node) -> list[Node]:
-    """A node's users, but for export's checks of its type."""
-    return [user for user in node.users if kind(user) != "_assert_tensor_metadata"]
+    """A node's users, but for export's checks of its type and for unused looks at its attributes."""
+    return [
+        user for user in node.users if user.users or kind(user) not in ("_assert_tensor_metadata", "getattr")
+    ]
 
 
 def is_identity(node: Node) -> bool:

@@ -31,6 +31,9 @@ def drop_mask(call: Node) -> str | None:
     if parts == masks.Parts():
         _update(call, [], attn_mask=None)
         return "lost a mask that changes nothing"
+    if parts and not (parts.causal_align or parts.rest_per_query or same_sizes(value(mask).shape[2:3], [1])):
+        _update(call, [], attn_mask=emit(call, aten.slice.Tensor, mask, 2, -1))
+        return "has a mask of keys in place of its mask"
     options = [given[name] for name in ("is_causal", "window_left", "window_right", "kv_lengths")]
     if parts is None or parts.causal_align is None or options != [False, -1, -1, None]:
         raise LeftAloneError("its mask cannot be proved to be causal, or to hide nothing")

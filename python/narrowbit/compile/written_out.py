@@ -130,7 +130,11 @@ def _follows_product(node: Node) -> bool:
     name = kind(node)
     if scaling := _scaling(node):
         return _follows_product(scaling[0])
-    if name in ("add", "masked_fill", "tanh") or name in nodes.CASTS or nodes.is_identity(node):
+    if (
+        name in ("add", "masked_fill", "tanh")
+        or name in nodes.CASTS | nodes.RESHAPES
+        or nodes.is_identity(node)
+    ):
         return any(is_tensor(each) and _follows_product(each) for each in node.all_input_nodes[:2])
     return name in _PRODUCTS
 
