@@ -8,15 +8,16 @@ import tiny
 import torch
 import torch.nn.functional as F
 from measures import error
+from torch import nn
 
 import narrowbit as nb
-from narrowbit.models import passes
+from narrowbit.models import stand_ins
 from narrowbit.models.normed import Normed
 from narrowbit.models.views import KnownCode
 
 
 def run(model, inputs, monkeypatch, devices):
-    monkeypatch.setattr(passes, "DEVICES", devices)
+    monkeypatch.setattr(stand_ins, "DEVICES", devices)
     with nb.trace() as calls:
         out = tiny.run(model, inputs)
     words = ("transform .* norm=", "gated", "rotate .* norm=", "rope=")
@@ -59,6 +60,30 @@ def test_hooks_run_and_see_the_right_values(monkeypatch):
     assert max(error(out, expected), error(seen[2], seen[0]), error(seen[3], seen[1])) < 1e-5
 
 
+@pytest.mark.parametrize(("part", "fused"), [("mlp", [4, 0]), ("input_layernorm", [0, 2])])
+def test_a_forward_that_the_user_patches_in_runs(monkeypatch, part, fused):
+    model, inputs = tiny.llama()
+    nb.optimize(model, input_format=None)
+    module = model.model.layers[0].get_submodule(part)
+    patch = (
+        (lambda mlp, x: mlp.down_proj(mlp.gate_proj(x) + mlp.up_proj(x)))
+        if part == "mlp"
+        else (lambda _, x: x * 9)
+    )
+    monkeypatch.setattr(type(module), "forward", patch)
+    out, *counts = run(model, inputs, monkeypatch, ("cpu",))
+    assert counts[:2] == fused
+    assert error(out, run(model, inputs, monkeypatch, ())[0]) < 1e-5
+
+
+@pytest.mark.parametrize("keep", [nn.Buffer, torch.clone])
+def test_a_norms_weight_need_not_be_a_parameter(keep):
+    norm = nn.LayerNorm(64, bias=False)
+    del norm.weight
+    norm.weight = keep(torch.randn(64))
+    assert stand_ins.norm_of(norm, torch.ones(5, 64))[2] is norm.weight
+
+
 def test_a_rope_that_the_user_patches_in_runs(monkeypatch):
     model, inputs = tiny.llama()
     nb.optimize(model, input_format=None)
@@ -74,14 +99,14 @@ def test_a_rope_that_the_user_patches_in_runs(monkeypatch):
 @pytest.mark.parametrize(
     "norm",
     [
-        torch.nn.RMSNorm(64),
-        torch.nn.LayerNorm((5, 64)),
-        type("LayerNorm", (torch.nn.LayerNorm,), {})(64),
+        nn.RMSNorm(64),
+        nn.LayerNorm((5, 64)),
+        type("LayerNorm", (nn.LayerNorm,), {})(64),
         None,
     ],
 )
 def test_norms_that_are_not_known_run_as_they_are(norm):
-    assert passes.norm_of(norm, torch.ones(5, 64)) is None
+    assert stand_ins.norm_of(norm, torch.ones(5, 64)) is None
 
 
 def hooked(name):
@@ -95,22 +120,22 @@ def wrapped(block):
 
 # A change to each block, and whether the blocks still take their short way.
 VIT_CHANGES = {
-    "layer scale": (lambda block: setattr(block, "ls1", torch.nn.Tanh()), True),
+    "layer scale": (lambda block: setattr(block, "ls1", nn.Tanh()), True),
     "hooked identity": (hooked("ls2"), True),
     "hooked attention": (hooked("attn"), False),
     "hooked norm": (hooked("norm2"), False),
     "hooked layer": (hooked("mlp.fc2"), False),
     "hooked dropout": (hooked("attn.proj_drop"), False),
     "wrapped forward": (wrapped, False),
-    "query norm": (lambda block: setattr(block.attn, "q_norm", torch.nn.Tanh()), False),
-    "gate": (lambda block: setattr(block.attn, "gate", torch.nn.Linear(192, 192)), False),
-    "another activation": (lambda block: setattr(block.mlp, "act", torch.nn.Tanh()), False),
+    "query norm": (lambda block: setattr(block.attn, "q_norm", nn.Tanh()), False),
+    "gate": (lambda block: setattr(block.attn, "gate", nn.Linear(192, 192)), False),
+    "another activation": (lambda block: setattr(block.mlp, "act", nn.Tanh()), False),
     "another attention": (lambda block: setattr(block, "attn", Mixer()), False),
-    "live dropout": (lambda block: setattr(block.mlp, "drop2", torch.nn.Dropout(1)), False),
+    "live dropout": (lambda block: setattr(block.mlp, "drop2", nn.Dropout(1)), False),
 }
 
 
-class Mixer(torch.nn.Module):
+class Mixer(nn.Module):
     def forward(self, x, **_):
         return x.flip(1)
 
@@ -176,7 +201,7 @@ def test_a_librarys_code_that_uses_a_new_name_is_not_known():
 
 
 def test_a_backward_pass_still_raises(monkeypatch):
-    monkeypatch.setattr(passes, "DEVICES", ("cpu",))
+    monkeypatch.setattr(stand_ins, "DEVICES", ("cpu",))
     model, inputs = tiny.vit()
     nb.optimize(model)
     with pytest.raises(RuntimeError, match="inference"):
@@ -203,7 +228,7 @@ def test_a_deferred_norm_acts_as_its_values(use):
 
 
 def test_a_layer_reads_a_deferred_norm_as_it_was_last_written():
-    layer, input = torch.nn.Linear(64, 16), torch.randn(2, 5, 64)
+    layer, input = nn.Linear(64, 16), torch.randn(2, 5, 64)
     nb.optimize(layer)
     normed = Normed(input, ("rms", 0.5, None, None))
     with torch.no_grad():

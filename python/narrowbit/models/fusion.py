@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
 from narrowbit.functional import linear
-from narrowbit.models import passes, vit, wan
+from narrowbit.models import stand_ins, vit, wan
 from narrowbit.models.layer import QuantizedLinear
 from narrowbit.models.normed import Normed, operand_of
-from narrowbit.models.views import LIBRARIES, Swap, is_unhooked, view_of
+from narrowbit.models.views import LIBRARIES, Swap, is_original, is_unhooked, view_of
 from narrowbit.quantized import QuantizedTensor, quantize
 
+_NATIVE = (None, "cuda", "cpu")  # the back ends that have fused kernels
 # Parents that call this activation on this layer's result, and use neither in any other way.
 _ACTIVATED = {
     ("fc1", "act"): ("Mlp",),
@@ -45,18 +46,18 @@ _NORMS = {
     "FluxTransformerBlock": _MODULATED,
     "FluxSingleTransformerBlock": ("norm.norm",),
     "JointTransformerBlock": _MODULATED,
-    **{f"{name}DecoderLayer": ("input_layernorm", "post_attention_layernorm") for name in passes.DECODERS},
+    **{f"{name}DecoderLayer": ("input_layernorm", "post_attention_layernorm") for name in stand_ins.DECODERS},
     "FluxAttention": _OF_HEADS,
     "diffusers.models.attention_processor.Attention": _OF_HEADS,
     "Qwen3Attention": ("q_norm", "k_norm"),
 }
 # By the class of a parent, or of its processor.
 _SWAPS: dict[str, Swap] = {
-    "FluxAttnProcessor": ("__call__", "apply_rotary_emb", passes.diffusers_rope),
-    "JointAttnProcessor2_0": ("__call__", "torch", passes.JoiningTokens),
+    "FluxAttnProcessor": ("__call__", "apply_rotary_emb", stand_ins.diffusers_rope),
+    "JointAttnProcessor2_0": ("__call__", "torch", stand_ins.JoiningTokens),
     **{
-        f"{name}Attention": ("forward", "apply_rotary_pos_emb", passes.transformers_rope)
-        for name in passes.DECODERS
+        f"{name}Attention": ("forward", "apply_rotary_pos_emb", stand_ins.transformers_rope)
+        for name in stand_ins.DECODERS
     },
 }
 
@@ -91,7 +92,12 @@ def find_fusion(parent: nn.Module) -> Fusion | None:
             return Fusion(sharing, layer, activation, norms)
     shortcut = next((each.forward for each in (vit, wan) if each.BLOCK.runs(parent)), None)
     fuses = sharing or norms or shortcut or kind.__name__ in _SWAPS
-    if fuses and any(isinstance(inner, QuantizedLinear) for inner in parent.modules()):
+    backends = (
+        {inner.settings.backend for inner in parent.modules() if isinstance(inner, QuantizedLinear)}
+        if fuses
+        else set()
+    )
+    if backends and backends <= set(_NATIVE):
         return Fusion(sharing, None, "", norms, shortcut)
     return None
 
@@ -99,7 +105,7 @@ def find_fusion(parent: nn.Module) -> Fusion | None:
 def _can_share(layer: QuantizedLinear) -> bool:
     # Kernels make int8_group inputs themselves, at next to no cost.
     settings = layer.settings
-    return settings.input_format not in (None, "int8_group") and settings.backend in (None, "cuda", "cpu")
+    return settings.input_format not in (None, "int8_group") and settings.backend in _NATIVE
 
 
 class _SharedInput:
@@ -175,8 +181,8 @@ def _can_gate(gate: Any, up: Any) -> bool:
             getattr(layer._parameters["bias"], "dtype", None),
         )
 
-    native = gate.settings.backend in (None, "cuda", "cpu") and gate.codes.device.type in passes.DEVICES
-    return native and passes.is_bypassable(up) and signature(gate) == signature(up)
+    native = gate.settings.backend in _NATIVE and gate.codes.device.type in stand_ins.DEVICES
+    return native and stand_ins.is_bypassable(up) and signature(gate) == signature(up)
 
 
 def _unchanged(tensor: Tensor) -> Tensor:
@@ -190,13 +196,13 @@ def _fused_view(parent: nn.Module, fusion: Fusion) -> Any:
     replaced: dict[str, Any] = {
         name: _FusedLayer(children[name], shared)
         for name in fusion.sharing
-        if passes.is_bypassable(children.get(name))
+        if stand_ins.is_bypassable(children.get(name))
     }
     name = fusion.activated
     if (
         name
-        and passes.is_bypassable(children.get(name))
-        and (epilogue := passes.epilogue_of(parent, fusion.activation))
+        and stand_ins.is_bypassable(children.get(name))
+        and (epilogue := stand_ins.epilogue_of(parent, fusion.activation))
     ):
         replaced[name] = _FusedLayer(children[name], shared if name in fusion.sharing else None, epilogue)
         replaced[fusion.activation] = _unchanged
@@ -206,9 +212,9 @@ def _fused_view(parent: nn.Module, fusion: Fusion) -> Any:
         if (child := children.get(name)) is None:
             continue
         if not within:
-            replaced[name] = passes.FusedNorm(child)
+            replaced[name] = stand_ins.FusedNorm(child)
         elif is_unhooked(child) and (norm := child._modules.get(within)) is not None:
-            replaced[name] = view_of(child, {within: passes.FusedNorm(norm)})
+            replaced[name] = view_of(child, {within: stand_ins.FusedNorm(norm)})
     processor = parent.__dict__.get("processor")
     if type(processor).__module__.startswith(LIBRARIES) and (swap := _SWAPS.get(type(processor).__name__)):
         replaced["processor"] = view_of(processor, {}, swap)
@@ -218,8 +224,10 @@ def _fused_view(parent: nn.Module, fusion: Fusion) -> Any:
 
 def fused_forward(parent: nn.Module, fusion: Fusion, /, *args: Any, **kwargs: Any) -> Any:
     """`parent`'s forward, with its fusions."""
-    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks or torch._C._is_any_autocast_enabled():
-        return type(parent).forward(parent, *args, **kwargs)
+    own = type(parent).forward
+    hooked = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
+    if hooked or torch._C._is_any_autocast_enabled() or not is_original(own):
+        return own(parent, *args, **kwargs)
     if fusion.shortcut and (out := fusion.shortcut(parent, *args, **kwargs)) is not None:
         return out
     view = _fused_view(parent, fusion)

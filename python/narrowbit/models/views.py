@@ -14,6 +14,13 @@ Swap = tuple[str, str, Callable[[Any], Any]]
 """A method, a global name that it uses, and what turns that name's value into the one that it gets."""
 
 
+def is_original(function: Any) -> bool:
+    """Whether a function is a library's or PyTorch's, and not one that a user has patched in."""
+    return type(function) is FunctionType and function.__globals__["__name__"].startswith(
+        ("torch.", *LIBRARIES)
+    )
+
+
 def is_unhooked(module: nn.Module) -> bool:
     """Whether calling a module runs its class's `forward` and nothing else."""
     return not (module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)

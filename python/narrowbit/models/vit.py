@@ -9,7 +9,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from narrowbit.models import passes
+from narrowbit.models import stand_ins
 from narrowbit.models.attention import attend_with
 from narrowbit.models.normed import Normed
 from narrowbit.models.views import KnownCode, is_bare, is_unhooked
@@ -56,7 +56,7 @@ def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Tensor | None:
     attention, mlp = children["attn"], children["mlp"]
     if not (_ATTENTION.runs(attention) and _MLP.runs(mlp) and attention.fused_attn):
         return None
-    if not passes.are_plain(x) or x.ndim != 3:
+    if not stand_ins.are_plain(x) or x.ndim != 3:
         return None
     for module, names in zip((block, attention, mlp), _IDLE, strict=True):
         if not all(_is_idle(module._modules.get(name)) for name in names):
@@ -64,11 +64,11 @@ def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Tensor | None:
     qkv, out = attention._modules["qkv"], attention._modules["proj"]
     first, second = mlp._modules["fc1"], mlp._modules["fc2"]
     if not (
-        is_bare(attention) and is_bare(mlp) and all(map(passes.is_bypassable, (qkv, out, first, second)))
+        is_bare(attention) and is_bare(mlp) and all(map(stand_ins.is_bypassable, (qkv, out, first, second)))
     ):
         return None
-    norms = [passes.norm_of(children[name], x) for name in ("norm1", "norm2")]
-    if not (norms[0] and norms[1] and (epilogue := passes.epilogue_of(mlp, "act"))):
+    norms = [stand_ins.norm_of(children[name], x) for name in ("norm1", "norm2")]
+    if not (norms[0] and norms[1] and (epilogue := stand_ins.epilogue_of(mlp, "act"))):
         return None
 
     batch, tokens, _ = x.shape

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from narrowbit import ops
-from narrowbit.models import passes
+from narrowbit.models import stand_ins
 from narrowbit.models.attention import AttentionScope
 from narrowbit.models.normed import Norm, Normed
 from narrowbit.models.views import KnownCode, is_bare, is_unhooked, view_of
@@ -32,7 +32,7 @@ _PROCESSOR = KnownCode(
 
 def _rotate(norm: Norm, heads: int, cos: Tensor, sin: Tensor, tokens: Tensor) -> Tensor:
     _, epsilon, weight, _ = norm
-    split = tokens.unflatten(2, (heads, -1)).transpose(1, 2)
+    split = torch.unflatten(tokens, 2, (heads, -1)).transpose(1, 2)
     return ops.rotate(split, weight, epsilon, cos, sin, "interleaved").transpose(1, 2).flatten(2)
 
 
@@ -47,10 +47,10 @@ def _attend_to_itself(attention: Any, normed: Normed, rope: Any) -> Any:
         or not all(is_unhooked(attention._modules[name]) for name in ("to_q", "to_k"))
     ):
         return attention(normed, None, None, rope)
-    norms = {name: passes.norm_of(attention._modules[name], normed) for name in ("norm_q", "norm_k")}
+    norms = {name: stand_ins.norm_of(attention._modules[name], normed) for name in ("norm_q", "norm_k")}
     cos, sin = rope
     shape = 1, normed.shape[1], 1, normed.shape[2] // attention.heads
-    fit = passes.are_plain(cos, sin) and (cos.shape, sin.shape, cos.dtype) == (shape, shape, sin.dtype)
+    fit = stand_ins.are_plain(cos, sin) and (cos.shape, sin.shape, cos.dtype) == (shape, shape, sin.dtype)
     if not fit or not all(
         norm and norm[0] == "rms" and norm[2] is not None and norm[3] is None for norm in norms.values()
     ):
@@ -77,10 +77,10 @@ def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Tensor | None:
     hidden, context, embedding, rope = args
     children: dict[str, Any] = block._modules
     table: Any = block.scale_shift_table
-    if not (passes.are_plain(hidden, embedding, table) and hidden.ndim == 3):
+    if not (stand_ins.are_plain(hidden, embedding, table) and hidden.ndim == 3):
         return None
     batch, tokens, width = hidden.shape
-    first, second, third = (passes.norm_of(children[name], hidden) for name in ("norm1", "norm2", "norm3"))
+    first, second, third = (stand_ins.norm_of(children[name], hidden) for name in ("norm1", "norm2", "norm3"))
     if not (first and second and third) or embedding.shape not in (
         (batch, 6, width),
         (batch, tokens, 6, width),

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from narrowbit import ops
 from narrowbit.models.layer import QuantizedLinear
 from narrowbit.models.normed import Norm, Normed
-from narrowbit.models.views import LIBRARIES, is_unhooked
+from narrowbit.models.views import LIBRARIES, is_original, is_unhooked
 
 DECODERS = ("Llama", "Mistral", "Qwen2", "Qwen3")
 DEVICES = ("cuda",)
@@ -78,15 +77,19 @@ def _described(kind: type) -> tuple[str, str] | None:
     return _NORMS.get(kind.__name__) if known else None
 
 
+def _term(module: nn.Module, name: str) -> Any:
+    """As `getattr` with a default of None, in a fraction of its time."""
+    return module.__dict__.get(name, module._parameters.get(name, module._buffers.get(name)))
+
+
 def norm_of(module: Any, input: Tensor) -> Norm | None:
     """What a module does to a plain `input`, if it is a norm that may be bypassed."""
-    kind: type = type(module)
-    if not (described := _described(kind)) or not is_unhooked(module):
+    kind: Any = type(module)
+    if not ((described := _described(kind)) and is_unhooked(module) and is_original(kind.forward)):
         return None
-    state, weight, bias = module.__dict__, module._parameters.get("weight"), module._parameters.get("bias")
-    dtypes = (
-        _FLOATS if kind.__name__ == "FP32LayerNorm" else (input.dtype,)
-    )  # else it would promote, or raise
+    state, weight, bias = module.__dict__, _term(module, "weight"), _term(module, "bias")
+    # With a weight of another type, the other norms would promote or raise.
+    dtypes = _FLOATS if kind.__name__ == "FP32LayerNorm" else (input.dtype,)
     fits = weight is None or (weight.dtype in dtypes and weight.shape == input.shape[-1:])
     if not fits or state[described[1]] is None or len(state.get("normalized_shape", ())) > 1:
         return None
@@ -119,12 +122,7 @@ def _fit(heads: Tensor, cos: Any, sin: Any) -> bool:
     if not (type(cos) is type(sin) is Tensor and are_plain(heads, cos, sin) and heads.ndim == 4):
         return False
     batch, _, tokens, dim = heads.shape
-    alike = (sin.shape, sin.dtype, sin.device, cos.device) == (
-        cos.shape,
-        cos.dtype,
-        heads.device,
-        heads.device,
-    )
+    alike = sin.shape == cos.shape and sin.dtype == cos.dtype and sin.device == cos.device == heads.device
     shapes = (tokens, dim), (1, tokens, dim), (batch, tokens, dim)
     return alike and cos.dtype in _FLOATS and dim % 2 == 0 and cos.shape in shapes
 
@@ -132,11 +130,7 @@ def _fit(heads: Tensor, cos: Any, sin: Any) -> bool:
 def _standing_in(ours: Callable[..., Any]) -> Callable[[Any], Any]:
     """A swap that calls `ours` with the library's function first, unless the user has replaced that."""
 
-    def swap(found: Any) -> Any:
-        known = type(found) is FunctionType and found.__globals__["__name__"].startswith(LIBRARIES)
-        return functools.partial(ours, found) if known else found
-
-    return swap
+    return lambda found: functools.partial(ours, found) if is_original(found) else found
 
 
 @_standing_in
