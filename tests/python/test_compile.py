@@ -301,7 +301,7 @@ def test_a_model_compiles_for_every_size(cuda, make, mode):
     compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True, mode=mode)
     name = next(iter(inputs))
     for repeat in (1, 1, 1, 2, 2, 2):
-        given = inputs | {name: inputs[name].roll(repeat, 1).repeat_interleave(repeat, 1)}
+        given = inputs | {name: inputs[name].roll(repeat, 1).repeat_interleave(repeat, 1).clone()}
         if "img_ids" in inputs:
             given["img_ids"] = inputs["img_ids"].repeat(repeat, 1)
         with torch.compiler.set_stance("default" if repeat == 1 else "fail_on_recompile"):
