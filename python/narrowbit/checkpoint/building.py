@@ -125,8 +125,9 @@ def from_pretrained(
     except (ImportError, OSError):
         raise
     except Exception as error:  # a model's constructor may raise anything at a bad value
+        cause = f"{type(error).__name__}: {error}"
         raise ValueError(
-            f"{checkpoint.path}: no model can be built from its configuration: {type(error).__name__}: {error}"
+            f"{checkpoint.path}: no model can be built from its configuration: {cause}"
         ) from error
     contents = read_contents(checkpoint, model, input_scales)
     if checkpoint.manifest is None:
