@@ -10,7 +10,7 @@ from torch import Tensor
 from narrowbit import _C, ops
 from narrowbit.errors import allow_tensors, require_tensors
 from narrowbit.quantized import QuantizedTensor
-from narrowbit.storage import DEFAULT_GROUP_SIZE, PLAIN, RESIDENT
+from narrowbit.storage import DEFAULT_GROUP_SIZE, FLOATS, PLAIN, RESIDENT
 
 _OPEN = -1  # a window's side
 _is_compiling = torch.compiler.is_dynamo_compiling
@@ -23,8 +23,7 @@ def _autocast(*tensors: Any) -> tuple[Any, ...]:
     if device == "meta" or not torch.is_autocast_enabled(device):
         return tensors
     dtype = torch.get_autocast_dtype(device)
-    eligible = (torch.float32, torch.float16, torch.bfloat16)
-    return tuple(t.to(dtype) if isinstance(t, Tensor) and t.dtype in eligible else t for t in tensors)
+    return tuple(t.to(dtype) if isinstance(t, Tensor) and t.dtype in FLOATS else t for t in tensors)
 
 
 def _broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from narrowbit import _C
 
 DEFAULT_GROUP_SIZE = 128
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 PLAIN = "plain"
 RESIDENT = "vulkan"
 """The layout of a weight on the Vulkan device, whose `data` and `scales` only name its buffers."""

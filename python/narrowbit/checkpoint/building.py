@@ -16,8 +16,7 @@ from narrowbit.checkpoint import files
 from narrowbit.checkpoint.loading import Device, Installation, read_contents
 from narrowbit.checkpoint.native import dtype_named
 from narrowbit.quantized import CUDA_BACKENDS
-
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+from narrowbit.storage import FLOATS
 
 
 def _locate(name: files.Location, subfolder: str, revision: str | None) -> Path:
@@ -87,7 +86,7 @@ def _to_one_dtype(model: Any, tensors: dict[str, Tensor]) -> torch.dtype:
     counts = Counter[torch.dtype]()
     for tensor in tensors.values():
         counts[tensor.dtype] += tensor.numel()
-    dtype = max(_FLOATS, key=counts.__getitem__)
+    dtype = max(FLOATS, key=counts.__getitem__)
     kept = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     if not hasattr(model, "base_model_prefix") or dtype == torch.float16:
         kept = (*kept, *(getattr(model, "_keep_in_fp32_modules", None) or ()))

@@ -11,7 +11,7 @@ from narrowbit.checkpoint.contents import Contents, StoredLayer, prefix_of
 from narrowbit.checkpoint.names import as_named_in
 from narrowbit.checkpoint.saving import as_module, require_whole
 from narrowbit.errors import UnsupportedError, require_choice
-from narrowbit.models.layer import QuantizedLinear
+from narrowbit.models.layer import CORRECTION, QuantizedLinear
 from narrowbit.models.rewire import Changes
 from narrowbit.models.settings import AUTO, RECIPES, AttentionSettings, choose_settings
 from narrowbit.models.static_layer import StaticLinear
@@ -19,7 +19,6 @@ from narrowbit.models.survey import Site, Survey, is_conv1d
 from narrowbit.quantized import BACKENDS, CUDA_BACKENDS, QuantizedTensor, pack
 
 Device = torch.device | str | int | None
-_CORRECTION = ("correction_up", "correction_down")
 
 
 def read_contents(checkpoint: files.Checkpoint, model: nn.Module, input_scales: str) -> Contents:
@@ -118,8 +117,8 @@ class Installation:
         else:
             layer = QuantizedLinear(*parts, dtype=dtype, settings=settings)
 
-        if all(prefix + part in self._stored for part in _CORRECTION):
-            up, down = (self._stored.pop(prefix + part).to(home, dtype, copy=True) for part in _CORRECTION)
+        if all(prefix + part in self._stored for part in CORRECTION):
+            up, down = (self._stored.pop(prefix + part).to(home, dtype, copy=True) for part in CORRECTION)
             if up.ndim != 2 or [up.shape, down.shape] != [(shape[0], up.shape[1]), (up.shape[1], shape[1])]:
                 raise ValueError(f"{prefix}correction_up and correction_down do not make a {shape} matrix")
             layer._set_correction((up, down))
@@ -135,7 +134,7 @@ class Installation:
         replaced = {
             prefix_of(name) + part
             for name in self._layers
-            for part in ("weight", "codes", "scales", "input_scale", *_CORRECTION)
+            for part in ("weight", "codes", "scales", "input_scale", *CORRECTION)
         }
         state = {
             name: each

@@ -16,10 +16,11 @@ from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
+from narrowbit.storage import FLOATS
+
 CASTS = frozenset({"to", "_to_copy", "type", "type_as", "float", "half", "bfloat16", "bool"})
 RESHAPES = frozenset({"view", "reshape", "_unsafe_view", "flatten", "unsqueeze", "squeeze"})
 EXPANDS = frozenset({"expand", "expand_as", "broadcast_to"})
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 KERNEL_FLOATS = {"cuda": FLOATS[:2], "cpu": FLOATS}
 
 _MODULES = (

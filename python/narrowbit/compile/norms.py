@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from narrowbit.compile import nodes
 from narrowbit.compile.nodes import argument, before_casts, factors, kind, same_sizes, source, value
+from narrowbit.storage import FLOATS
 
 _MOST_STEPS = 4  # a weight, a bias, a scale and a shift
 _DEFAULT_LAYER_EPSILON = 1e-5
@@ -32,7 +33,7 @@ class Norm:
 
 def _is_term(term: Any, input: Node) -> bool:
     fake = value(term)
-    return nodes.is_fake(fake) and fake.dtype in nodes.FLOATS and fake.device == value(input).device
+    return nodes.is_fake(fake) and fake.dtype in FLOATS and fake.device == value(input).device
 
 
 def _is_per_column(term: Any, input: Node) -> bool:

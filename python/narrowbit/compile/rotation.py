@@ -14,6 +14,7 @@ from torch.fx.node import map_arg
 
 from narrowbit.compile import nodes, norms
 from narrowbit.compile.nodes import LeftAloneError, argument, emit, factors, kind, same_sizes, source, value
+from narrowbit.storage import FLOATS
 
 aten = torch.ops.aten
 _SHUFFLES = nodes.CASTS | nodes.RESHAPES | {
@@ -119,7 +120,7 @@ def _pairing(turned: Any, heads: Node, steps: list[Node]) -> str | None:
 def _are_tables(cos: Any, sin: Any, like: Node, head_axis: int) -> bool:
     """Whether both have an entry for each of `like`'s channels, which all heads share."""
     for fake in map(value, (cos, sin)):
-        if not nodes.is_fake(fake) or fake.dtype not in nodes.FLOATS or fake.device != value(like).device:
+        if not nodes.is_fake(fake) or fake.dtype not in FLOATS or fake.device != value(like).device:
             return False
         shape = [1] * (4 - fake.ndim) + list(fake.shape)
         if not same_sizes([shape[head_axis], shape[3]], [1, value(like).shape[3]]):

@@ -14,10 +14,10 @@ from narrowbit import ops
 from narrowbit.errors import UnsupportedError, require_choice
 from narrowbit.functional import attend
 from narrowbit.models.settings import RECIPES, AttentionSettings
+from narrowbit.storage import FLOATS
 
 SDPA = torch._C._nn.scaled_dot_product_attention
 _SDPA_WITH_LSE = torch.ops.aten._scaled_dot_product_cudnn_attention
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class _Override(threading.local):
@@ -45,7 +45,7 @@ def goes_to_pytorch(settings: AttentionSettings, query: Tensor, dropout_p: float
     """Whether a call has something that only PyTorch handles. If so, warns or raises."""
     if dropout_p != 0:
         reason = "dropout is on; call model.eval()"
-    elif query.dtype not in _DTYPES or not (query.is_cuda or query.is_cpu):
+    elif query.dtype not in FLOATS or not (query.is_cuda or query.is_cpu):
         reason = f"no kernel takes {query.dtype} on {query.device.type}"
     elif query.is_nested or hasattr(query, "device_mesh") or F.scaled_dot_product_attention is not SDPA:
         # PyTorch's context_parallel patches the function. Our kernels would see only this rank's keys.

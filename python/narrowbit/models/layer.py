@@ -15,7 +15,7 @@ from narrowbit.models.weight import WeightView, factorize
 from narrowbit.quantized import QuantizedTensor, pack, quantize
 from narrowbit.storage import PLAIN, RESIDENT, geometry
 
-_CORRECTION = ("correction_up", "correction_down")
+CORRECTION = ("correction_up", "correction_down")
 _OWN_TYPES = (Tensor, Normed)
 
 
@@ -182,7 +182,7 @@ class QuantizedLinear(nn.Linear):
         self._set_correction(factorize(correction, given, self.weight_dtype))
 
     def _set_correction(self, factors: tuple[Tensor, Tensor] | None) -> None:
-        for name, factor in zip(_CORRECTION, factors or (None, None), strict=True):
+        for name, factor in zip(CORRECTION, factors or (None, None), strict=True):
             self.register_parameter(name, None if factor is None else _frozen(factor))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -214,7 +214,7 @@ class QuantizedLinear(nn.Linear):
             if self.layout == RESIDENT:
                 self.set_weight(weight)
             _store(weight, state_dict, prefix)
-            up, down = (state_dict.get(prefix + name) for name in _CORRECTION)
+            up, down = (state_dict.get(prefix + name) for name in CORRECTION)
             target = self.codes.device, self.weight_dtype
             whole = up is not None and down is not None
             self._set_correction((up.to(*target, copy=True), down.to(*target, copy=True)) if whole else None)  # type: ignore[union-attr]

@@ -6,6 +6,7 @@ import torch
 
 from narrowbit import _C
 from narrowbit.errors import UnsupportedError
+from narrowbit.storage import FLOATS
 
 AUTO = "auto"
 RECIPES = ("exact", "int8", "fp8", "mxfp8", AUTO)
@@ -44,7 +45,7 @@ class AttentionSettings:
 
 
 def _like_input(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if device.type not in ("cpu", "cuda") or dtype not in (torch.float32, torch.float16, torch.bfloat16):
+    if device.type not in ("cpu", "cuda") or dtype not in FLOATS:
         raise UnsupportedError(f"no kernel takes {dtype} on {device.type}")
     return torch.empty(0, dtype=dtype, device=device)
 

@@ -11,12 +11,12 @@ from narrowbit import ops
 from narrowbit.models.layer import QuantizedLinear
 from narrowbit.models.normed import Norm, Normed
 from narrowbit.models.views import LIBRARIES, is_original, is_unhooked
+from narrowbit.storage import FLOATS
 
 DECODERS = ("Llama", "Mistral", "Qwen2", "Qwen3")
 DEVICES = ("cuda",)
 """Where gates, norms and RoPE are fused: they save a GPU's memory traffic and launches."""
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _EPILOGUES = {
     "ReLU": "relu",
     "SiLU": "silu",
@@ -55,7 +55,7 @@ def epilogue_of(parent: nn.Module, name: str) -> str | None:
 
 def are_plain(input: Any, *others: Any) -> bool:
     """Whether a direct call can take these tensors, on a device where fusing pays."""
-    return bool(ops.is_direct(input, *others) and input.dtype in _FLOATS and input.device.type in DEVICES)
+    return bool(ops.is_direct(input, *others) and input.dtype in FLOATS and input.device.type in DEVICES)
 
 
 def _rms_of_heads(heads: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -89,7 +89,7 @@ def norm_of(module: Any, input: Tensor) -> Norm | None:
         return None
     state, weight, bias = module.__dict__, _term(module, "weight"), _term(module, "bias")
     # With a weight of another type, the other norms would promote or raise.
-    dtypes = _FLOATS if kind.__name__ == "FP32LayerNorm" else (input.dtype,)
+    dtypes = FLOATS if kind.__name__ == "FP32LayerNorm" else (input.dtype,)
     fits = weight is None or (weight.dtype in dtypes and weight.shape == input.shape[-1:])
     if not fits or state[described[1]] is None or len(state.get("normalized_shape", ())) > 1:
         return None
@@ -124,7 +124,7 @@ def _fit(heads: Tensor, cos: Any, sin: Any) -> bool:
     batch, _, tokens, dim = heads.shape
     alike = sin.shape == cos.shape and sin.dtype == cos.dtype and sin.device == cos.device == heads.device
     shapes = (tokens, dim), (1, tokens, dim), (batch, tokens, dim)
-    return alike and cos.dtype in _FLOATS and dim % 2 == 0 and cos.shape in shapes
+    return alike and cos.dtype in FLOATS and dim % 2 == 0 and cos.shape in shapes
 
 
 def _standing_in(ours: Callable[..., Any]) -> Callable[[Any], Any]:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from narrowbit.errors import require_tensors
 from narrowbit.functional import attention, merge_attention
+from narrowbit.storage import FLOATS
 
 _HEADS, _TOKENS = 1, 2
-_DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 _PARTS_PER_MERGE = 8  # each merge rounds once; each waiting part costs an output's memory
 
 
@@ -22,7 +22,10 @@ def _token_counts(
     """Every rank's queries and keys. All ranks see a fault in any rank's shapes, so none is left waiting."""
     require_tensors(query=query, key=key, value=value)
     mine = [
-        [*(tensor.shape if tensor.ndim == 4 else [-1] * 4), _DTYPES.get(tensor.dtype, -1)]
+        [
+            *(tensor.shape if tensor.ndim == 4 else [-1] * 4),
+            FLOATS.index(tensor.dtype) if tensor.dtype in FLOATS else -1,
+        ]
         for tensor in (query, key, value)
     ]
     gathered = torch.empty(dist.get_world_size(group) * 3, 5, dtype=torch.int64, device=query.device)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import _functional_collectives as collectives
 
-from narrowbit.models.layer import QuantizedLinear
+from narrowbit.models.layer import CORRECTION, QuantizedLinear
 from narrowbit.quantized import QuantizedTensor, pack
 from narrowbit.storage import PLAIN, RESIDENT, geometry
 
@@ -81,7 +81,7 @@ def _slice_layer(layer: nn.Linear, share: _Slice) -> None:
     names = ["weight"]
     if isinstance(layer, QuantizedLinear):
         _slice_codes(layer, share)
-        names = [("correction_up", "correction_down")[share.axis]]
+        names = [CORRECTION[share.axis]]
     if share.axis == 0:
         layer.out_features //= share.ranks
         names.append("bias")
