@@ -5,6 +5,8 @@
 #include <cstring>
 #include <limits>
 
+#include "backends/vulkan/runtime/traits.hpp"
+
 namespace nb::vulkan {
 namespace {
 
@@ -206,7 +208,21 @@ Replay CommandStream::record(const std::function<void()>& work) {
     throw;
   }
   held_ = nullptr;
-  return [recording] { return guarded([&] { return recording->stream->replay(*recording); }); };
+  return [recording] { return guarded([&] { return recording->stream->replay_awake(*recording); }); };
+}
+
+// Graphics drivers lower the clocks of a device that has been idle, as it is while pipelines compile, and
+// raise them after up to 0.1 s of load. So once idle time has added up, a recording first runs unmeasured.
+double CommandStream::replay_awake(const Recording& recording) {
+  using namespace std::chrono_literals;
+  using Seconds = std::chrono::duration<double>;
+  const auto now = std::chrono::steady_clock::now;
+  Seconds taken{replay(recording)};
+  busy_ += taken;
+  if (taken < 500us || now() - woken_ - busy_ < 500ms || traits_of(gpu_.description).software)
+    return taken.count();  // a short recording is no load
+  for (woken_ = now(), busy_ = {}; busy_ < 150ms; busy_ += taken) taken = Seconds{replay(recording)};
+  return taken.count();
 }
 
 double CommandStream::replay(const Recording& recording) {

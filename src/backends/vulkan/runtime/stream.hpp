@@ -1,6 +1,7 @@
 // A stream: commands gathered into submissions of bounded work, or into an application's buffer.
 #pragma once
 
+#include <chrono>
 #include <deque>
 #include <memory>
 #include <set>
@@ -45,6 +46,7 @@ class CommandStream final : public Commands, public std::enable_shared_from_this
   void barrier(vk::PipelineStageFlags next);
   void close();
   void retire_oldest();
+  double replay_awake(const Recording& recording);
   double replay(const Recording& recording);
 
   Gpu& gpu_;
@@ -58,6 +60,8 @@ class CommandStream final : public Commands, public std::enable_shared_from_this
   double operations_ = 0;               // in the open batch
   vk::PipelineStageFlags last_stage_;
   vk::DescriptorSet texels_;
+  std::chrono::steady_clock::time_point woken_;
+  std::chrono::duration<double> busy_{};  // in replays since then
 };
 
 }  // namespace nb::vulkan
