@@ -47,8 +47,8 @@ typedef struct nb_vulkan_device_info {
   uint32_t api_version; /* the instance's: VK_API_VERSION_1_2 or later */
   struct VkPhysicalDevice_T* physical_device;
   struct VkDevice_T* device;
-  /* What `device` was created with. Kernels use only the features that its
-   * VkPhysicalDeviceVulkan1xFeatures and extensions' structs enable. */
+  /* What `device` was created with. Kernels use only the features that it enables, in
+   * VkPhysicalDeviceFeatures, VkPhysicalDeviceVulkan1xFeatures and extensions' structs. */
   const struct VkDeviceCreateInfo* create_info;
   /* For copies and for streams that narrowbit submits: leave it alone during those calls. */
   struct VkQueue_T* queue;

@@ -115,10 +115,29 @@ TEST_F(VulkanAttention, OffsetKeysKeepTheOffsetInTheLse) {
   expect_reference(args);
 }
 
+TEST_F(VulkanAttention, LogitsThatKeepRisingAtAnyScale) {
+  AttentionArgs args = call(1, 20, 400);
+  for (int row = 0; row < 20; ++row) store(args.query, int64_t{row} * kDim, row - 10);
+  for (int key = 0; key < 400; ++key) store(args.key, int64_t{key} * kDim, key / 8.0);
+  for (const float scale : {0.25F, 1.F, 0.F, -0.25F}) {
+    args.scale = scale;
+    expect_reference(args);
+  }
+}
+
 TEST_F(VulkanAttention, ValuesNarrowerThanKeys) {
   const AttentionArgs args = call(1, 5, 40, 192, 128);
   set(args.value, 1);
   expect_all(args, 1);
+}
+
+TEST_F(VulkanAttention, HugeEqualLogitsShareTheWeight) {
+  AttentionArgs args = call(1, 3, 200);
+  args.scale = 0.3;
+  set(args.query, 60000);
+  set(args.key, 60000);
+  fill(args.value, [](int64_t i) { return i / kDim % 2; });
+  expect_all(args, 0.5);
 }
 
 TEST_F(VulkanAttention, SoftcapBoundsTheLogits) {

@@ -65,6 +65,12 @@ TEST(DevicelessSelection, TexturesAreOfferedOnlyWithinTheLimit) {
   EXPECT_THAT(offers<Linear>(line + "256", least_device()).front(), Not(testing::EndsWith("texture")));
 }
 
+TEST(DevicelessSelection, MatrixTilesShrinkToFitSharedMemory) {
+  const std::string line = "linear m=4096 n=4096 k=4096 weight=int8_row input=";
+  EXPECT_EQ(offers<Linear>(line + "bf16", large_device()).front(), "linear_matrix 128x256x64-g2x4");
+  EXPECT_EQ(offers<Linear>(line + "f32", large_device()).front(), "linear_matrix 128x256x32-g2x4");
+}
+
 TEST(DevicelessSelection, TilesFollowTheRows) {
   for (const std::string input : {"f16", "int8_group"}) {
     const auto first = [&](int rows) {
@@ -72,12 +78,11 @@ TEST(DevicelessSelection, TilesFollowTheRows) {
       return offers<Linear>(line, large_device()).front();
     };
     EXPECT_EQ(first(1), "linear_vector 1x4-t128");
-    EXPECT_THAT(first(8), MatchesRegex("linear_matrix 16x64x.*-split"));
-    EXPECT_THAT(first(16), MatchesRegex("linear_matrix 16x64x.*-split"));
-    EXPECT_THAT(first(32), MatchesRegex("linear_matrix 32x64x.*-split"));
+    EXPECT_THAT(first(8), MatchesRegex("linear_matrix 16x128x.*-split"));
+    EXPECT_THAT(first(16), MatchesRegex("linear_matrix 16x128x.*-split"));
+    EXPECT_THAT(first(32), MatchesRegex("linear_matrix 32x128x.*-split"));
     EXPECT_THAT(first(64), MatchesRegex("linear_matrix 64x128x.*-split"));
-    EXPECT_EQ(first(4096),
-              input == "f16" ? "linear_matrix 128x128x32-g2x2" : "linear_matrix 128x128x128-g4x4");
+    EXPECT_THAT(first(4096), MatchesRegex("linear_matrix 128x128x.*-g2x4"));
   }
 }
 

@@ -1,26 +1,34 @@
-# Compiles shaders/<source>.comp into the list of words that kernels/spirv.cpp includes as <name>.inc.
+# Compiles shaders/<source>.comp, with and without 64-bit integers, into kernels/spirv.hpp's `name`.
 function(narrowbit_shader name source)
-  set(output ${CMAKE_CURRENT_BINARY_DIR}/${name}.inc)
   set(input ${CMAKE_CURRENT_SOURCE_DIR}/shaders/${source}.comp)
-  add_custom_command(OUTPUT ${output}
-    COMMAND ${NARROWBIT_GLSLC} --target-env=vulkan1.2 -Werror -mfmt=num ${ARGN} -MD -MF ${output}.d ${input} -o ${output}
-    DEPENDS ${input} DEPFILE ${output}.d VERBATIM)
-  set(shaders ${shaders} ${output} PARENT_SCOPE)
+  foreach(integers INT32 INT64)
+    set(output ${CMAKE_CURRENT_BINARY_DIR}/${name}.${integers}.inc)
+    add_custom_command(OUTPUT ${output}
+      COMMAND ${NARROWBIT_GLSLC} --target-env=vulkan1.2 -Werror -mfmt=c -D${integers} ${ARGN}
+        -MD -MF ${output}.d ${input} -o ${output}
+      DEPENDS ${input} DEPFILE ${output}.d VERBATIM)
+    list(APPEND shaders ${output})
+    string(APPEND definitions "constexpr uint32_t ${name}${integers}[] =\n#include \"${output}\"\n;\n")
+  endforeach()
+  set(shaders ${shaders} PARENT_SCOPE)
+  set(definitions "${definitions}constinit const SpirV ${name}{${name}INT32, ${name}INT64};\n" PARENT_SCOPE)
 endfunction()
 
-narrowbit_shader(quantize quantize)
-narrowbit_shader(linear_vector linear_vector)
-narrowbit_shader(linear_vector_dot linear_vector -DINTEGER_DOT)
-narrowbit_shader(linear_tiled linear_tiled)
-narrowbit_shader(linear_tiled_dot linear_tiled -DINTEGER_DOT)
-narrowbit_shader(linear_matrix_f16 linear_matrix -DOPERAND_F16)
-narrowbit_shader(linear_matrix_bf16 linear_matrix -DOPERAND_BF16)
-narrowbit_shader(linear_matrix_i8 linear_matrix -DOPERAND_I8)
-narrowbit_shader(linear_reduce linear_reduce)
-narrowbit_shader(attention_tiled attention_tiled)
-narrowbit_shader(attention_matrix_f16 attention_matrix -DOPERAND_F16)
-narrowbit_shader(attention_matrix_bf16 attention_matrix -DOPERAND_BF16)
-narrowbit_shader(merge merge)
+narrowbit_shader(kQuantize quantize)
+narrowbit_shader(kLinearVector linear_vector)
+narrowbit_shader(kLinearVectorDot linear_vector -DINTEGER_DOT)
+narrowbit_shader(kLinearTiled linear_tiled)
+narrowbit_shader(kLinearTiledDot linear_tiled -DINTEGER_DOT)
+narrowbit_shader(kLinearMatrixF16 linear_matrix -DOPERAND_F16)
+narrowbit_shader(kLinearMatrixBf16 linear_matrix -DOPERAND_BF16)
+narrowbit_shader(kLinearMatrixI8 linear_matrix -DOPERAND_I8)
+narrowbit_shader(kLinearReduce linear_reduce)
+narrowbit_shader(kAttentionTiled attention_tiled)
+narrowbit_shader(kAttentionMatrixF16 attention_matrix -DOPERAND_F16)
+narrowbit_shader(kAttentionMatrixBf16 attention_matrix -DOPERAND_BF16)
+narrowbit_shader(kMerge merge)
+file(CONFIGURE OUTPUT spirv.cpp CONTENT
+  "#include \"backends/vulkan/kernels/spirv.hpp\"\nnamespace nb::vulkan::spirv {\n${definitions}}\n")
 
 narrowbit_component(vulkan
   backend.cpp
@@ -34,13 +42,12 @@ narrowbit_component(vulkan
   kernels/merge.cpp
   kernels/merger.cpp
   kernels/quantize.cpp
-  kernels/spirv.cpp
   runtime/adapter.cpp
   runtime/gpu.cpp
   runtime/runtime.cpp
   runtime/stream.cpp
   runtime/traits.cpp
   runtime/vma.cpp
+  ${CMAKE_CURRENT_BINARY_DIR}/spirv.cpp
   ${shaders})
-target_include_directories(narrowbit_vulkan PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(narrowbit_vulkan PUBLIC ${CMAKE_DL_LIBS})

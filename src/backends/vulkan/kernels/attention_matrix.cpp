@@ -9,13 +9,13 @@ namespace {
 
 struct Shape {
   int subgroups;
-  int matrices;  // down each subgroup's rows
   int keys;
 };
-constexpr std::array kShapes{Shape{12, 1, 32}, Shape{8, 1, 32}, Shape{4, 1, 32}, Shape{2, 1, 32}};
+constexpr std::array kShapes{Shape{8, 64}, Shape{8, 32}, Shape{4, 32}, Shape{2, 32}};
+constexpr double kRoundClocks = 300;  // for its barriers
 
-int64_t shared_bytes(int rows, int keys, int dim, int value_dim) {
-  return keys * 2 * (dim + value_dim + kQuadBytes) + rows * (4 * keys + kQuadBytes + 4);
+int64_t shared_bytes(const MatrixShape& matrix, int rows, int keys, int dim, int value_dim) {
+  return keys * 2 * (dim + value_dim + kQuadBytes) + rows * 4 * (matrix.n + 2) + kQuadBytes;
 }
 
 std::vector<AttentionVariant> variants(const AttentionProblem& problem, const Device& device) {
@@ -23,20 +23,20 @@ std::vector<AttentionVariant> variants(const AttentionProblem& problem, const De
   std::vector<AttentionVariant> list;
   if (!traits.matrices.contains(problem.dtype)) return list;
   const MatrixShape matrix = traits.matrices.at(problem.dtype);
-  if (kPiece % matrix.n != 0 || kPiece % matrix.k != 0 || std::min(matrix.n, matrix.k) < 8) return list;
+  // Lanes share a matrix's rows evenly, in quads, and bf16 can number its elements.
+  if (matrix.n != matrix.k || kPiece % matrix.n != 0 || matrix.n < 8 || matrix.m > kPiece ||
+      traits.subgroup_size % matrix.m != 0 || matrix.m * matrix.n % (4 * traits.subgroup_size) != 0)
+    return list;
   const int dim = padded_dim(problem.dim, kPiece);
   const int value_dim = padded_dim(problem.value_dim, kPiece);
 
-  for (const auto& [subgroups, matrices, keys] : kShapes) {
-    const int subgroup_rows = matrices * matrix.m;
-    const int rows = subgroups * subgroup_rows;
+  for (const auto& [subgroups, keys] : kShapes) {
+    const int rows = subgroups * matrix.m;
     const int threads = subgroups * traits.subgroup_size;
-    // Each lane takes a multiple of eight scores, all from one row.
-    if (traits.subgroup_size % subgroup_rows != 0 || keys * subgroup_rows % (8 * traits.subgroup_size) != 0 ||
-        threads > traits.max_threads || shared_bytes(rows, keys, dim, value_dim) > device.shared_memory) {
+    if (threads > traits.max_threads ||
+        shared_bytes(matrix, rows, keys, dim, value_dim) > device.shared_memory)
       continue;
-    }
-    const double products = rows * keys * (dim + value_dim) / (traits.software ? 10.0 : 1000.0);
+    const double products = rows * keys * (dim + value_dim) / (traits.software ? 1.0 : 1000.0);
     const double shared_traffic = (subgroups + 4) * keys * (dim + value_dim) * 2 / 128.0;
     AttentionVariant variant{
         .config = {.name = text("{}x{}-g{}", rows, keys, subgroups), .tile = {rows, keys, 1}},
@@ -46,7 +46,7 @@ std::vector<AttentionVariant> variants(const AttentionProblem& problem, const De
         // shaders/matrices.glsl's constants start at 12.
         .constants = words(0, 0, 0, 0, 0, matrix.m, matrix.n, matrix.k, traits.subgroup_size),
         .full_subgroups = true};
-    add_splits(list, variant, problem, device, products + shared_traffic);
+    add_splits(list, variant, problem, device, products + shared_traffic + kRoundClocks);
   }
   return list;
 }

@@ -44,8 +44,10 @@ int64_t splits_of(const AttentionVariant& variant, const AttentionProblem& probl
 }
 
 Program program_of(const AttentionProblem& problem, const AttentionVariant& variant) {
-  const Access access = std::min(access_of(problem.alignment, 16, problem.dim),
-                                 access_of(problem.alignment, 16, problem.value_dim));
+  const auto access_for = [&](int64_t dim) {
+    return access_of(problem.alignment, 16, dim, variant.dim_step);
+  };
+  const Access access = std::min(access_for(problem.dim), access_for(problem.value_dim));
   Program program{
       variant.code,
       words(variant.threads, element_of(problem.dtype), access, padded_dim(problem.dim, variant.dim_step),

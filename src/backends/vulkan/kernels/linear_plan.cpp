@@ -15,9 +15,8 @@ constexpr int kEpilogueRounds = 2;
 constexpr int kLeastRounds = 4;         // of a split's loop
 constexpr double kRoundLatency = 1200;  // clocks
 
-// These three are as in shaders/linear.glsl.
+// These two are as in shaders/linear.glsl.
 enum class Scaling : uint32_t { none, per_row, per_group, per_group_e8m0 };
-constexpr uint32_t kNoTexels = ~0U;
 struct Parameters {
   uint32_t first_group, m, n, k;
   Address input, input_scales, weight, weight_scales, out, bias, residual, partials;
@@ -42,8 +41,8 @@ int bits_of(const Operand& operand) {
   return operand.format ? operand.format->code_bits() : 8 * size_of(operand.dtype);
 }
 
-Access access_of(const Operand& operand, int64_t k) {
-  return vulkan::access_of(operand.alignment, bits_of(operand), k);
+Access access_of(const Operand& operand, int64_t k, int tile_k = 0) {
+  return vulkan::access_of(operand.alignment, bits_of(operand), k, tile_k);
 }
 
 uint32_t block_of(const std::optional<Format>& format) {
@@ -71,12 +70,13 @@ int64_t splits_of(const LinearVariant& variant, const LinearProblem& problem, co
   return wanted <= 1 ? 1 : ceil_div(rounds, ceil_div(rounds, std::min<int64_t>(wanted, kMaxSplits)));
 }
 
-Program product_program(const LinearProblem& problem, const LinearVariant& variant) {
-  Program program{variant.code,
-                  words(variant.threads, element_of(problem.input), scaling_of(problem.input),
-                        access_of(problem.input, problem.k), element_of(problem.weight),
-                        scaling_of(problem.weight), access_of(problem.weight, problem.k), variant.texture),
-                  variant.full_subgroups};
+Program product_program(const LinearProblem& problem, const LinearVariant& variant, bool texture) {
+  Program program{
+      variant.code,
+      words(variant.threads, element_of(problem.input), scaling_of(problem.input),
+            access_of(problem.input, problem.k, variant.config.tile[2]), element_of(problem.weight),
+            scaling_of(problem.weight), access_of(problem.weight, problem.k), texture),
+      variant.full_subgroups};
   program.constants.insert(program.constants.end(), variant.constants.begin(), variant.constants.end());
   return program;
 }
@@ -93,8 +93,10 @@ int Staging::step(const LinearProblem& problem, int limit) const {
 }
 
 int64_t Staging::shared_bytes(const LinearProblem& problem, int step, int64_t extra_bytes) const {
-  const int64_t operands = (terms * m + n) * (k * element_bytes + kQuadBytes);
-  return std::max(operands, extra_bytes) + (has_groups(problem) ? k / step * (m + n) * 4 : kQuadBytes);
+  const int weight_bytes = element_bytes == 4 ? 4 : 1;
+  const int64_t operands = terms * m * (k * element_bytes + kQuadBytes) + n * (k * weight_bytes + kQuadBytes);
+  const int scales = (scaling_of(problem.input) >= Scaling::per_group ? m : 0) + n + 4;
+  return std::max(operands, extra_bytes) + (has_groups(problem) ? k / step * scales * 4 : kQuadBytes);
 }
 
 Refusal refuses_linear(const LinearProblem& problem) {
@@ -141,7 +143,7 @@ void add_splits(std::vector<LinearVariant>& list, LinearVariant variant, const L
 }
 
 void add_textures(std::vector<LinearVariant>& list, const LinearProblem& problem, const Traits& traits) {
-  if (problem.k == 0 || access_of(problem.weight, problem.k) != Access::whole) return;
+  if (access_of(problem.weight, problem.k) != Access::whole) return;
   if (problem.n * (problem.k / kPiece) > traits.max_texels) return;
   for (LinearVariant twin : std::vector(list)) {
     twin.texture = true;
@@ -155,8 +157,9 @@ LinearPlan::LinearPlan(const LinearProblem& problem, const Device& device, const
     : device_(device.index),
       tile_(variant.config.tile),
       splits_(splits_of(variant, problem, device)),
-      max_texels_(variant.texture ? traits_of(device).max_texels : 0),
-      product_(compile(device, product_program(problem, variant))) {
+      max_texels_(traits_of(device).max_texels),
+      product_(compile(device, product_program(problem, variant, false))) {
+  if (variant.texture) textured_ = &compile(device, product_program(problem, variant, true));
   if (splits_ == 1) return;
   const auto row_scaling = [](const Operand& operand) { return scaling_of(operand) == Scaling::per_row; };
   reduce_ = &compile(device, {spirv::kLinearReduce, words(kReduceThreads, 0, row_scaling(problem.input), 0, 0,
@@ -187,7 +190,6 @@ void LinearPlan::launch(const LinearArgs& args, const Context& context) const {
                  byte(args.epilogue, 2);
   call.splits = splits_;
   call.split_columns = round_up(ceil_div(k, splits_), tile_[2]);
-  call.first_texel = kNoTexels;
 
   enqueue(device_, context, [&](Commands& commands) {
     call.input = commands.address(args.input.data);
@@ -202,11 +204,11 @@ void LinearPlan::launch(const LinearArgs& args, const Context& context) const {
     // Padded rows can take a weight past the texture's limit, and then it is read as a buffer.
     const int texel_bytes = args.weight.format->row_bytes(kPiece);
     const int64_t extent = args.weight.data.extent_bytes();
-    if (extent + kTexelViewAlignment <= max_texels_ * texel_bytes) {
-      call.first_texel = commands.bind_texels(args.weight.data.memory, extent, texel_bytes);
-    }
+    const bool textured = textured_ != nullptr && extent + kTexelViewAlignment <= max_texels_ * texel_bytes;
+    if (textured) call.first_texel = commands.bind_texels(args.weight.data.memory, extent, texel_bytes);
     const int64_t tiles = tiles_of(tile_, m, n);
-    commands.dispatch(product_, call, tiles * splits_, 2.0 * tiles * std::max(tile_[0], 8) * tile_[1] * k);
+    commands.dispatch(textured ? *textured_ : product_, call, tiles * splits_,
+                      2.0 * tiles * std::max(tile_[0], 8) * tile_[1] * k);
     if (reduce_ != nullptr)
       commands.dispatch(*reduce_, call, m * ceil_div(n, 4 * kReduceThreads), 8.0 * splits_ * m * n);
   });

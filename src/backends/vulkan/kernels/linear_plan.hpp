@@ -55,8 +55,9 @@ class LinearPlan final : public Plan<Linear> {
   int device_;
   std::array<int, 3> tile_;
   int64_t splits_;
-  int64_t max_texels_;  // 0 for weights in a buffer
+  int64_t max_texels_;
   const Pipeline& product_;
+  const Pipeline* textured_ = nullptr;  // the same, with the weight in a texture
   const Pipeline* reduce_ = nullptr;
 };
 

@@ -20,7 +20,7 @@ inline constexpr int64_t kMaxSize = int64_t{1} << 28;
 
 // As in shaders/elements.glsl and shaders/pieces.glsl.
 enum class Element : uint32_t { f32, f16, bf16, e4m3, e2m1, int8, int4, boolean };
-enum class Access : uint32_t { unaligned, aligned, whole };
+enum class Access : uint32_t { unaligned, aligned, whole, whole_tiles };
 
 constexpr Element element_of(DType dtype) {
   if (dtype == DType::f32) return Element::f32;
@@ -34,9 +34,11 @@ constexpr Element element_of(CodeType code) {
   return code == CodeType::int8 ? Element::int8 : Element::int4;
 }
 
-constexpr Access access_of(int alignment, int element_bits, int64_t columns) {
+// `tile_columns` is 0 for a shader that makes no use of whole tiles.
+constexpr Access access_of(int alignment, int element_bits, int64_t columns, int tile_columns = 0) {
   if (alignment < std::min(kQuadBytes, kPiece * element_bits / 8)) return Access::unaligned;
-  return columns % kPiece == 0 ? Access::whole : Access::aligned;
+  if (columns == 0 || columns % kPiece != 0) return Access::aligned;
+  return tile_columns != 0 && columns % tile_columns == 0 ? Access::whole_tiles : Access::whole;
 }
 
 template <class... Values>

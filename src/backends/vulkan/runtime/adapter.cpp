@@ -25,13 +25,14 @@ constexpr const char* kRequirements =
 
 // The structs that hold the features of `Abilities`, linked as far as a device knows them.
 struct FeatureChain {
+  vk::PhysicalDeviceFeatures2 v10;
   vk::PhysicalDeviceVulkan11Features v11;
   vk::PhysicalDeviceVulkan12Features v12;
   vk::PhysicalDeviceVulkan13Features v13;
   vk::PhysicalDeviceCooperativeMatrixFeaturesKHR matrix;
   vk::PhysicalDeviceShaderBfloat16FeaturesKHR bf16;
 
-  void* link(bool with_v13, bool with_matrix, bool with_bf16) {
+  vk::PhysicalDeviceFeatures2* link(bool with_v13, bool with_matrix, bool with_bf16) {
     void* head = nullptr;
     const auto push = [&](auto& features) { features.pNext = std::exchange(head, &features); };
     push(v11);
@@ -39,7 +40,8 @@ struct FeatureChain {
     if (with_v13) push(v13);
     if (with_matrix) push(matrix);
     if (with_bf16) push(bf16);
-    return head;
+    push(v10);
+    return &v10;
   }
 };
 
@@ -69,19 +71,23 @@ std::set<std::string> extensions_of(const Adapter& adapter) {
   return names;
 }
 
-Abilities abilities_in(const void* chain, const Adapter& adapter) {
+// Vulkan 1.0's features are in the chain unless they are `given`.
+Abilities abilities_in(const void* chain, const Adapter& adapter,
+                       const vk::PhysicalDeviceFeatures* given = nullptr) {
   using Subgroup = vk::SubgroupFeatureFlagBits;
   const auto operations = properties_of<vk::PhysicalDeviceSubgroupProperties>(adapter).supportedOperations;
+  const auto v10 = given ? *given : find_in<vk::PhysicalDeviceFeatures2>(chain).features;
   const auto v11 = find_in<vk::PhysicalDeviceVulkan11Features>(chain);
   const auto v12 = find_in<vk::PhysicalDeviceVulkan12Features>(chain);
   const auto v13 = find_in<vk::PhysicalDeviceVulkan13Features>(chain);
   const auto bf16 = find_in<vk::PhysicalDeviceShaderBfloat16FeaturesKHR>(chain);
   const bool matrices = find_in<vk::PhysicalDeviceCooperativeMatrixFeaturesKHR>(chain).cooperativeMatrix &&
-                        v12.vulkanMemoryModel && v12.shaderFloat16 && v12.shaderInt8 &&
+                        v10.shaderInt16 && v12.vulkanMemoryModel && v12.shaderFloat16 && v12.shaderInt8 &&
                         v13.computeFullSubgroups && (operations & Subgroup::eShuffle) &&
                         (operations & Subgroup::eVote);
   return {.required = v11.storageBuffer16BitAccess && v12.storageBuffer8BitAccess &&
                       v12.bufferDeviceAddress && (operations & Subgroup::eArithmetic),
+          .int64 = v10.shaderInt64 != 0,
           .integer_dot = v13.shaderIntegerDotProduct != 0,
           .matrices = matrices,
           .bf16_matrices = matrices && bf16.shaderBFloat16Type && bf16.shaderBFloat16CooperativeMatrix};
@@ -92,12 +98,11 @@ Abilities supported_abilities(const Adapter& adapter) {
   if (version < vk::ApiVersion12) return {};
   const auto extensions = extensions_of(adapter);
   FeatureChain chain;
-  vk::PhysicalDeviceFeatures2 head{.pNext =
-                                       chain.link(version >= vk::ApiVersion13,
-                                                  extensions.contains(vk::KHRCooperativeMatrixExtensionName),
-                                                  extensions.contains(vk::KHRShaderBfloat16ExtensionName))};
-  adapter.physical.getFeatures2(&head, adapter.functions);
-  return abilities_in(head.pNext, adapter);
+  vk::PhysicalDeviceFeatures2* head =
+      chain.link(version >= vk::ApiVersion13, extensions.contains(vk::KHRCooperativeMatrixExtensionName),
+                 extensions.contains(vk::KHRShaderBfloat16ExtensionName));
+  adapter.physical.getFeatures2(head, adapter.functions);
+  return abilities_in(head, adapter);
 }
 
 std::optional<uint32_t> compute_family(const Adapter& adapter) {
@@ -138,6 +143,10 @@ std::map<DType, MatrixShape> matrices_of(const Adapter& adapter) {
   using Type = vk::ComponentTypeKHR;
   std::map<DType, MatrixShape> shapes;
   if (!adapter.abilities.matrices) return shapes;
+  // lavapipe offers matrices at every subgroup size, but computes them only at 8.
+  const auto v11 = properties_of<vk::PhysicalDeviceVulkan11Properties>(adapter);
+  const auto v12 = properties_of<vk::PhysicalDeviceVulkan12Properties>(adapter);
+  if (v12.driverID == vk::DriverId::eMesaLlvmpipe && v11.subgroupSize != 8) return shapes;
   for (const auto& offer : adapter.physical.getCooperativeMatrixPropertiesKHR(adapter.functions)) {
     const auto take = [&](DType operand, Type type, Type sum) {
       if (offer.AType != type || offer.BType != type || offer.CType != sum || offer.ResultType != sum) return;
@@ -195,7 +204,8 @@ Adapter adopt_adapter(const nb_vulkan_device_info& info) {
                   .adopted_queue{info.queue}};
   if (std::min(info.api_version, adapter.physical.getProperties(adapter.functions).apiVersion) >=
       vk::ApiVersion12) {
-    adapter.abilities = abilities_in(info.create_info->pNext, adapter);
+    const auto& created = reinterpret_cast<const vk::DeviceCreateInfo&>(*info.create_info);
+    adapter.abilities = abilities_in(created.pNext, adapter, created.pEnabledFeatures);
   }
   if (!adapter.abilities.required) {
     fail(NB_UNSUPPORTED, "vulkan: an adopted device must be created with {}", kRequirements);
@@ -239,10 +249,12 @@ vk::Device create_device(const Adapter& adapter) {
   FeatureChain chain;
   chain.v11.storageBuffer16BitAccess = chain.v12.storageBuffer8BitAccess = chain.v12.bufferDeviceAddress =
       true;
+  chain.v10.features.shaderInt64 = abilities.int64;
   chain.v13.shaderIntegerDotProduct = abilities.integer_dot;
   chain.v12.vulkanMemoryModel = chain.v12.shaderFloat16 = chain.v12.shaderInt8 = abilities.matrices;
   chain.v13.computeFullSubgroups = chain.matrix.cooperativeMatrix = abilities.matrices;
   chain.bf16.shaderBFloat16Type = chain.bf16.shaderBFloat16CooperativeMatrix = abilities.bf16_matrices;
+  chain.v10.features.shaderInt16 = abilities.matrices;
   std::vector<const char*> extensions;
   if (abilities.matrices) extensions.push_back(vk::KHRCooperativeMatrixExtensionName);
   if (abilities.bf16_matrices) extensions.push_back(vk::KHRShaderBfloat16ExtensionName);

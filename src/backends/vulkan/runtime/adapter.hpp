@@ -13,6 +13,7 @@ namespace nb::vulkan {
 // The groups of Vulkan features that kernels use.
 struct Abilities {
   bool required = false;  // buffer addresses, and 8-bit and 16-bit storage
+  bool int64 = false;
   bool integer_dot = false;
   bool matrices = false;
   bool bf16_matrices = false;

@@ -18,7 +18,12 @@
 namespace nb::vulkan {
 
 using Address = uint64_t;
-using SpirV = std::span<const uint32_t>;
+
+// One shader, for devices without and with 64-bit integers.
+struct SpirV {
+  std::span<const uint32_t> int32;
+  std::span<const uint32_t> int64;
+};
 
 inline constexpr size_t kPushConstantBytes = 128;  // the most that every device takes
 inline constexpr int64_t kTexelViewAlignment = 256;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backends/vulkan/runtime/traits.hpp"
+
 namespace nb::vulkan {
 namespace {
 
@@ -10,6 +12,18 @@ namespace {
 double submission_budget(vk::PhysicalDeviceType type) {
   if (type == vk::PhysicalDeviceType::eDiscreteGpu) return 5e11;
   return type == vk::PhysicalDeviceType::eCpu ? 5e8 : 2e10;
+}
+
+// Takes the requests to unroll out of a module. A software device needs minutes to compile unrolled
+// products of cooperative matrices.
+void keep_loops(std::span<uint32_t> code) {
+  constexpr size_t kHeaderWords = 5;
+  constexpr uint32_t kOpLoopMerge = 246;
+  constexpr uint32_t kUnroll = 1;
+  constexpr uint32_t kDontUnroll = 2;
+  for (size_t at = kHeaderWords; at < code.size(); at += code[at] >> 16) {
+    if ((code[at] & 0xffff) == kOpLoopMerge && code[at + 3] == kUnroll) code[at + 3] = kDontUnroll;
+  }
 }
 
 }  // namespace
@@ -90,7 +104,8 @@ Gpu::Gpu(const Adapter& adapter, const Device& description)
     : description(description),
       functions(adapter.functions),
       device(adapter.adopted_device ? adapter.adopted_device : create_device(adapter)),
-      queue_family(adapter.queue_family) {
+      queue_family(adapter.queue_family),
+      int64_(adapter.abilities.int64) {
   functions.init(device);
   queue_ = adapter.adopted_queue ? adapter.adopted_queue : device.getQueue(queue_family, 0, functions);
 
@@ -133,11 +148,14 @@ Gpu::Gpu(const Adapter& adapter, const Device& description)
 
 const Pipeline& Gpu::compile(const Program& program) {
   std::unique_lock lock(pipelines_mutex_);
-  Pipeline& pipeline = pipelines_[{program.code.data(), program.constants}];
+  const std::span<const uint32_t> words = int64_ ? program.code.int64 : program.code.int32;
+  Pipeline& pipeline = pipelines_[{words.data(), program.constants}];
   lock.unlock();
   std::call_once(pipeline.compiled, [&] {
+    std::vector code(words.begin(), words.end());
+    if (program.full_subgroups && traits_of(description).software) keep_loops(code);
     const auto module = device.createShaderModuleUnique(
-        {.codeSize = program.code.size_bytes(), .pCode = program.code.data()}, nullptr, functions);
+        {.codeSize = words.size_bytes(), .pCode = code.data()}, nullptr, functions);
     std::vector<vk::SpecializationMapEntry> entries;
     entries.reserve(program.constants.size());
     for (uint32_t id = 0; id < program.constants.size(); ++id) entries.push_back({id, 4 * id, 4});

@@ -80,6 +80,7 @@ class Gpu {
   vk::DescriptorSet no_texels;        // for shaders whose texture is switched off
 
  private:
+  bool int64_;
   vk::Queue queue_;
   std::mutex queue_mutex_;
   std::unique_ptr<Allocation> placeholder_;

@@ -16,9 +16,9 @@ const uint THREADS = gl_WorkGroupSize.x;
 
 layout(buffer_reference, buffer_reference_align = 8) readonly buffer Tensors {
   Heads query, key, value, result, mask;
-  uvec2 mask_key_pitch;
+  Pitch mask_key_pitch;
   Address lse, lengths, sinks;
-  uvec2 result_split_pitch, lse_split_pitch;
+  Pitch result_split_pitch, lse_split_pitch;
 };
 
 layout(push_constant) uniform Parameters {
@@ -35,7 +35,7 @@ struct Work {
   int kv_length, offset;    // query i sits at position i + offset
   int open_from, open_to;  // keys that every row's window holds
   Address keys, values;
-  uvec2 key_pitch, value_pitch;
+  Pitch key_pitch, value_pitch;
 };
 
 uint row_count() { return call.queries * call.group_heads; }
@@ -82,21 +82,21 @@ Row find_row(Work work, uint tile_row) {
              row == work.first_row + tile_row);
 }
 
-Piece load_query(Work work, uint tile_row, uint column) {
+Piece load_query(Work work, uint tile_row, uint column, uint count) {
   const Row row = find_row(work, tile_row);
   return load_piece(ELEMENT, ACCESS, row_of(call.tensors.query, work.batch, row.head, row.query), column,
-                    call.dim);
+                    call.dim, count);
 }
 
-// Keys and values past the end come back as zeros, whatever is stored there.
-Piece load_key(Work work, uint key, uint column) {
-  return load_piece(ELEMENT, ACCESS, advance(work.keys, key, work.key_pitch), column,
-                    key < work.end_key ? call.dim : 0);
-}
-
-Piece load_value(Work work, uint key, uint column) {
-  return load_piece(ELEMENT, ACCESS, advance(work.values, key, work.value_pitch), column,
-                    key < work.end_key ? call.value_dim : 0);
+// Keys past the end repeat the last one. A dim that needs no padding needs no branch, as in linear.glsl.
+Piece load_token(Work work, bool value, uint key, uint column, uint count) {
+  const Address start = value ? work.values : work.keys;
+  const Pitch pitch = value ? work.value_pitch : work.key_pitch;
+  key = min(key, work.end_key - 1);
+  if (ACCESS == WHOLE_TILES)
+    return read_piece(ELEMENT, advance(advance(start, column, BITS(ELEMENT) / 8), key, pitch), count);
+  const uint dim = value ? call.value_dim : call.dim;
+  return load_piece(ELEMENT, ACCESS, advance(start, key, pitch), column, dim, count);
 }
 
 // Whether a tile of keys needs more than the scale.

@@ -21,8 +21,7 @@ uint piece_quad(uint at) { return at / 2 * PITCH + piece_column(at) / 4; }
 
 void stage_keys(Work work, uint first_key, uint column, bool values) {
   for (uint at = gl_LocalInvocationIndex; at < 2 * TILE_KEYS; at += THREADS) {
-    const Piece piece = values ? load_value(work, first_key + at / 2, column + piece_column(at))
-                               : load_key(work, first_key + at / 2, column + piece_column(at));
+    const Piece piece = load_token(work, values, first_key + at / 2, column + piece_column(at), PIECE);
     [[unroll]] for (uint i = 0; i < 4; ++i) key_tile[piece_quad(at) + i] = decode(ELEMENT, piece, i);
   }
 }
@@ -33,7 +32,7 @@ void find_scores(Work work, uint first_key) {
   [[unroll]] for (uint i = 0; i < ROWS; ++i) scores[i] = vec4(0);
   [[dont_unroll]] for (uint column = 0; column < PADDED_DIM; column += CHUNK) {
     for (uint at = gl_LocalInvocationIndex; at < 2 * TILE_ROWS; at += THREADS) {
-      const Piece piece = load_query(work, at / 2, column + piece_column(at));
+      const Piece piece = load_query(work, at / 2, column + piece_column(at), PIECE);
       [[unroll]] for (uint i = 0; i < 4; ++i) row_tile[piece_quad(at) + i] = decode(ELEMENT, piece, i);
     }
     stage_keys(work, first_key, column, false);

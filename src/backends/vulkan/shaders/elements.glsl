@@ -46,7 +46,7 @@ void store_floats(uint element, Address row, uint first, uint step, uint count, 
   const Address start = advance(row, first, bytes);
   uvec4 bits;
   [[unroll]] for (uint i = 0; i < 4; ++i) bits[i] = encode_float(element, values[i]);
-  if (step != 1 || count < 4 || start.x % (4 * bytes) != 0) {
+  if (step != 1 || count < 4 || !is_aligned(start, 4 * bytes)) {
     [[dont_unroll]] for (uint i = 0; i < min(count, 4); ++i, bits = bits.yzwx)
       store_bits(8 * bytes, start, i * step, bits.x);
   } else if (element == F32) {

@@ -3,7 +3,7 @@
 
 struct Heads {
   Address data;
-  uvec2 batch_pitch, head_pitch, token_pitch;
+  Pitch batch_pitch, head_pitch, token_pitch;
 };
 
 Address row_of(Heads tensor, uint batch, uint head, uint token) {

@@ -21,7 +21,6 @@ const bool INPUT_GROUPED = INPUT_SCALING >= PER_GROUP, WEIGHT_GROUPED = WEIGHT_S
 const bool GROUPED = INPUT_GROUPED || WEIGHT_GROUPED;
 
 const uint GELU = 1, GELU_TANH = 2, SILU = 3, RELU = 4;
-const uint NO_TEXELS = ~0u;
 
 layout(push_constant) uniform Parameters {
   uint first_group, m, n, k;
@@ -45,34 +44,35 @@ struct Fetched {
 };
 
 uint load_group_scale(uint scaling, Address scales, uint block, uint row, uint column) {
-  const uint bits = scaling == PER_GROUP_E8M0 ? 8 : 32;
-  const uint last = (call.k - 1) >> byte_of(block, 1);
-  return load_bits(bits, advance(scales, row >> byte_of(block, 0), (last + 1) * (bits / 8)),
-                   min(column >> byte_of(block, 1), last));
+  if (scaling < PER_GROUP) return 0;
+  const uint bytes = scaling == PER_GROUP_E8M0 ? 1 : 4, groups = ((call.k - 1) >> byte_of(block, 1)) + 1;
+  const Address first = advance(scales, column >> byte_of(block, 1), bytes);
+  return load_bits(8 * bytes, advance(first, row >> byte_of(block, 0), groups * bytes), 0);
 }
 
-// Rows past the end repeat the last one. Columns past the end give zeros in the input, and finite
-// values in the weight.
+// `column` is below K, and rows past the end repeat the last one. So whole pieces need no branch, after
+// which compilers copy what was loaded, and wait for it.
+Piece fetch_piece(uint element, uint access, Address data, uint pitch, uint row, uint column) {
+  if (access < WHOLE) return load_piece(element, access, advance(data, row, pitch), column, call.k, PIECE);
+  return read_piece(element, advance(advance(data, column / PIECE, 2 * BITS(element)), row, pitch), PIECE);
+}
+
 Fetched fetch_input(uint row, uint column) {
   row = min(row, call.m - 1);
-  return Fetched(
-      load_piece(INPUT, INPUT_ACCESS, advance(call.input_data, row, call.input_pitch), column, call.k),
-      INPUT_GROUPED ? load_group_scale(INPUT_SCALING, call.input_scales, call.input_block, row, column) : 0);
+  return Fetched(fetch_piece(INPUT, INPUT_ACCESS, call.input_data, call.input_pitch, row, column),
+                 load_group_scale(INPUT_SCALING, call.input_scales, call.input_block, row, column));
 }
 
 Fetched fetch_weight(uint row, uint column) {
   row = min(row, call.n - 1);
-  Fetched fetched = Fetched(NO_PIECE, 0);
-  if (!TEXTURE || call.first_texel == NO_TEXELS) {
-    fetched.piece =
-        load_piece(WEIGHT, WEIGHT_ACCESS, advance(call.weight_data, row, call.weight_pitch), column, call.k);
-  } else if (column < call.k) {
+  Piece piece = NO_PIECE;
+  if (TEXTURE) {
     const uint texel = call.first_texel + row * (call.weight_pitch / (2 * BITS(WEIGHT))) + column / PIECE;
-    fetched.piece.quads[0] = texelFetch(weight_texels, int(texel));
+    piece.quads[0] = texelFetch(weight_texels, int(texel));
+  } else {
+    piece = fetch_piece(WEIGHT, WEIGHT_ACCESS, call.weight_data, call.weight_pitch, row, column);
   }
-  if (WEIGHT_GROUPED)
-    fetched.scale = load_group_scale(WEIGHT_SCALING, call.weight_scales, call.weight_block, row, column);
-  return fetched;
+  return Fetched(piece, load_group_scale(WEIGHT_SCALING, call.weight_scales, call.weight_block, row, column));
 }
 
 // Devices may flush 2^-127 to zero, so byte 0 of e8m0 counts as 2^-126 and halves the codes instead.
@@ -85,9 +85,7 @@ float group_scale(uint scaling, Fetched fetched) {
 }
 
 // What `decode`'s results must be multiplied by to go with `group_scale`.
-float code_unit(uint element, uint scaling, Fetched fetched) {
-  return unit_of(element) * (halves_codes(scaling, fetched) ? 0.5 : 1.0);
-}
+float code_unit(uint element, bool halves) { return unit_of(element) * (halves ? 0.5 : 1.0); }
 
 // Integer products. 4-bit weights unpack as the even elements of eight and then the odd ones, so the
 // input is put in that order too. MXFP4's codes become whole numbers by a factor of 4.
@@ -101,15 +99,20 @@ uvec4 input_integers(Fetched fetched) {
   return uvec4((low & 0xffffu) | (high << 16), (low >> 16) | (high & 0xffff0000u)).xzyw;
 }
 
-uvec4 weight_integers(Fetched fetched) {
-  const uvec4 words = fetched.piece.quads[0];
+// A piece of 4-bit codes, one in the low half of each byte.
+uvec4 nibbles_of(uvec4 words) { return uvec4(words.x, words.x >> 4, words.y, words.y >> 4); }
+
+// By how much each E2M1 code's magnitude bits exceed 4, if they do.
+uvec4 above_four(uvec4 nibbles) { return nibbles & (((nibbles >> 2) & 0x01010101u) * 3); }
+
+uvec4 weight_integers(Fetched fetched, bool halves) {
+  const uvec4 words = fetched.piece.quads[0], nibbles = nibbles_of(words);
   if (WEIGHT == INT8) return words;
-  const uvec4 nibbles = uvec4(words.x, words.x >> 4, words.y, words.y >> 4);
   if (WEIGHT == INT4) return ((nibbles & 0x0f0f0f0fu) + 0x78787878u) ^ 0x80808080u;
   // Twice the magnitudes are 0, 1, 2, 3, 4, 6, 8, 12: the code, plus 0, 1, 2, 5 from code 4 on.
-  const uvec4 above_four = nibbles & (((nibbles >> 2) & 0x01010101u) * 3);
-  const uvec4 twice = (nibbles & 0x07070707u) + above_four + (above_four & (above_four << 1) & 0x02020202u);
-  const uvec4 magnitudes = twice * (halves_codes(WEIGHT_SCALING, fetched) ? 1u : 2u);
+  const uvec4 excess = above_four(nibbles);
+  const uvec4 twice = (nibbles & 0x07070707u) + excess + (excess & (excess << 1) & 0x02020202u);
+  const uvec4 magnitudes = twice * (halves ? 1u : 2u);
   const uvec4 negative = (nibbles >> 3) & 0x01010101u;
   return ((magnitudes ^ (negative * 0x7fu)) + negative) ^ (negative << 7);
 }

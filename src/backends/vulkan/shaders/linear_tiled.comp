@@ -5,6 +5,7 @@
 
 #ifdef INTEGER_DOT
 #extension GL_EXT_integer_dot_product : require
+#define STAGES_INTEGERS
 #define Partial int
 const uint STAGED = INT8;
 #else
@@ -26,6 +27,23 @@ float sums[ROWS * COLUMNS];
 uint row_of(uint i) { return gl_LocalInvocationIndex / ACROSS + i * DOWN; }
 uint column_of(uint j) { return gl_LocalInvocationIndex % ACROSS + j * ACROSS; }
 
+#ifndef INTEGER_DOT
+void stage_floats(uint element, Fetched fetched, bool halves, uint at) {
+  const float unit = code_unit(element, halves);
+  [[unroll]] for (uint i = 0; i < 4; ++i)
+    tile[at + i] = floatBitsToUint(decode(element, fetched.piece, i) * unit);
+}
+
+void stage_input(Fetched fetched, uint row, uint piece) {
+  stage_floats(INPUT, fetched, halves_codes(INPUT_SCALING, fetched), row + 4 * piece);
+}
+
+float stage_weight(Fetched fetched, bool halves, uint row, uint piece) {
+  stage_floats(WEIGHT, fetched, halves, row + 4 * piece);
+  return group_scale(WEIGHT_SCALING, fetched);
+}
+#endif
+
 Partial multiply_add(uvec4 inputs, uvec4 weights, Partial sum) {
   [[unroll]] for (uint i = 0; i < 4; ++i) {
 #ifdef INTEGER_DOT
@@ -45,9 +63,9 @@ void multiply_tile() {
     [[dont_unroll]] for (uint quad = step * QUADS_PER_STEP; quad < (step + 1) * QUADS_PER_STEP; ++quad) {
       uvec4 weights[COLUMNS];
       [[unroll]] for (uint j = 0; j < COLUMNS; ++j)
-        weights[j] = tile[(FIRST_WEIGHT_ROW + column_of(j)) * PITCH + quad];
+        weights[j] = tile[weight_row(column_of(j)) + quad];
       [[unroll]] for (uint i = 0; i < ROWS; ++i) {
-        const uvec4 inputs = tile[row_of(i) * PITCH + quad];
+        const uvec4 inputs = tile[input_row(row_of(i)) + quad];
         [[unroll]] for (uint j = 0; j < COLUMNS; ++j) {
           partials[i * COLUMNS + j] = multiply_add(inputs, weights[j], partials[i * COLUMNS + j]);
         }

@@ -31,8 +31,9 @@ float int4_sum(Piece inputs, Piece weights) {
 }
 
 float product(Fetched inputs, Fetched weights) {
+  const bool halves = halves_codes(WEIGHT_SCALING, weights);
 #ifdef INTEGER_DOT
-  const ivec4 left = ivec4(input_integers(inputs)), right = ivec4(weight_integers(weights));
+  const ivec4 left = ivec4(input_integers(inputs)), right = ivec4(weight_integers(weights, halves));
   int sum = 0;
   [[unroll]] for (uint i = 0; i < 4; ++i) sum += dotPacked4x8EXT(left[i], right[i]);
   const float unit = INTEGER_UNIT;
@@ -42,7 +43,7 @@ float product(Fetched inputs, Fetched weights) {
     const vec4 left = decode(INPUT, inputs.piece, i), right = decode(WEIGHT, weights.piece, i);
     [[unroll]] for (uint j = 0; j < 4; ++j) sum += left[j] * right[j];
   }
-  const float unit = code_unit(INPUT, INPUT_SCALING, inputs) * code_unit(WEIGHT, WEIGHT_SCALING, weights);
+  const float unit = code_unit(INPUT, halves_codes(INPUT_SCALING, inputs)) * code_unit(WEIGHT, halves);
 #endif
   // Kept in this order: the unit times a large scale would overflow.
   precise float codes = float(sum) * unit;
@@ -55,11 +56,12 @@ void main() {
 
   float sums[ROWS * COLUMNS];
   [[unroll]] for (uint i = 0; i < ROWS * COLUMNS; ++i) sums[i] = 0;
-  [[dont_unroll]] for (uint first = gl_LocalInvocationIndex * PIECE; first < call.k;
-                       first += THREADS * PIECE) {
+  const uint mine = gl_LocalInvocationIndex;
+  [[dont_unroll]] for (uint first = mine * PIECE; first < call.k; first += THREADS * PIECE) {
     Fetched inputs[ROWS], weights[COLUMNS];
     [[unroll]] for (uint j = 0; j < COLUMNS; ++j) weights[j] = fetch_weight(column + j, first);
     [[unroll]] for (uint i = 0; i < ROWS; ++i) inputs[i] = fetch_input(row + i, first);
+    subgroupMemoryBarrierBuffer();  // or compilers move each load down to its use
     [[unroll]] for (uint i = 0; i < ROWS * COLUMNS; ++i)
       sums[i] += product(inputs[i / COLUMNS], weights[i % COLUMNS]);
   }
@@ -69,7 +71,6 @@ void main() {
     if (subgroupElect()) subgroup_sums[gl_SubgroupID * QUADS + i] = four;
   }
   barrier();
-  const uint mine = gl_LocalInvocationIndex;
   if (mine >= QUADS) return;
   vec4 four = vec4(0);
   for (uint subgroup = 0; subgroup < gl_NumSubgroups; ++subgroup)

@@ -1,4 +1,6 @@
 // Cooperative matrices of the operand type that the build names, in the shape that the device offers.
+#extension GL_EXT_shader_explicit_arithmetic_types_int16 : require
+#extension GL_EXT_shader_explicit_arithmetic_types_int8 : require
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_shader_subgroup_basic : require
@@ -8,13 +10,16 @@
 #define Operand float16_t
 #define Product float
 const uint STAGED = F16;
+Operand rounded_operand(float value) { return Operand(value); }
 #elif defined(OPERAND_BF16)
 #extension GL_EXT_bfloat16 : require
 #define Operand bfloat16_t
 #define Product float
 const uint STAGED = BF16;
+Operand rounded_operand(float value) {
+  return uintBitsToBFloat16EXT(uint16_t((floatBitsToUint(value) + 0x8000u) >> 16));
+}
 #else
-#extension GL_EXT_shader_explicit_arithmetic_types_int8 : require
 #define Operand int8_t
 #define Product int
 const uint STAGED = INT8;

@@ -3,8 +3,8 @@
 
 const uint PIECE = 16;
 
-// As `Access` in kernels/shader.hpp: rows start anywhere, on a vector, or also end on a piece.
-const uint UNALIGNED = 0, ALIGNED = 1, WHOLE = 2;
+// As `Access` in kernels/shader.hpp: rows start anywhere, on a vector, also end on a piece, or on a tile.
+const uint UNALIGNED = 0, ALIGNED = 1, WHOLE = 2, WHOLE_TILES = 3;
 
 struct Piece {
   uvec4 quads[4];  // those that the element type does not fill cost nothing
@@ -12,19 +12,35 @@ struct Piece {
 
 const Piece NO_PIECE = Piece(uvec4[4](uvec4(0), uvec4(0), uvec4(0), uvec4(0)));
 
-uint word_of(Piece piece, uint index) { return piece.quads[index / 4][index % 4]; }
+// Selected and not indexed: a compiler that unrolls the caller's loop late would keep the piece in memory.
+uvec4 quad_of(Piece piece, uint index) {
+  if (index < 2) return index == 0 ? piece.quads[0] : piece.quads[1];
+  return index == 2 ? piece.quads[2] : piece.quads[3];
+}
 
-// `first` is a multiple of PIECE. Elements from `columns` on come back as zero bits.
-Piece load_piece(uint element, uint access, Address row, uint first, uint columns) {
+uint word_of(Piece piece, uint index) { return quad_of(piece, index / 4)[index % 4]; }
+
+// `count` aligned elements: 8 or PIECE.
+Piece read_piece(uint element, Address start, uint count) {
+  const uint bits = count * BITS(element);
+  Piece piece = NO_PIECE;
+  if (bits == 64) piece.quads[0].xy = Pairs(start).at[0];
+  if (bits >= 128) piece.quads[0] = Quads(start).at[0];
+  if (bits >= 256) piece.quads[1] = Quads(start).at[1];
+  if (bits == 512) piece.quads[2] = Quads(start).at[2];
+  if (bits == 512) piece.quads[3] = Quads(start).at[3];
+  return piece;
+}
+
+// `first` is a multiple of `count`. Elements from `columns` on come back as zero bits.
+Piece load_piece(uint element, uint access, Address row, uint first, uint columns, uint count) {
   const uint bits = BITS(element);
   Piece piece = NO_PIECE;
-  if (access == WHOLE ? first < columns : access == ALIGNED && first + PIECE <= columns) {
-    const Address start = advance(row, first / PIECE, 2 * bits);
-    if (bits == 4) piece.quads[0].xy = Pairs(start).at[0];
-    [[unroll]] for (uint i = 0; i < bits / 8; ++i) piece.quads[i] = Quads(start).at[i];
-  } else if (access != WHOLE && first < columns) {
+  if (access >= WHOLE ? first < columns : access == ALIGNED && first + count <= columns) {
+    piece = read_piece(element, advance(row, first / count, count * bits / 8), count);
+  } else if (access < WHOLE && first < columns) {
     const uint unit = max(bits, 8), per_unit = unit / bits;
-    [[unroll]] for (uint i = 0; i < PIECE / per_unit; ++i) {
+    [[unroll]] for (uint i = 0; i < count / per_unit; ++i) {
       const uint column = first + i * per_unit;
       // Reading the last element again costs less than a branch around each load.
       uint value = load_bits(unit, row, min(column, columns - 1) / per_unit);
@@ -46,12 +62,13 @@ float field(uint word, uint shift, uint bits, float bias) {
 }
 
 // The top byte or nibble of each half of `word`, moved into an f16 without changing the bias.
-vec2 e4m3_pair(uint word) {
+uint e4m3_halves(uint word) {
   const uint magnitude = (word >> 1) & 0x3f803f80u;
   const uint nan = (magnitude + 0x00800080u) & 0x40004000u;
-  return unpackHalf2x16((word & 0x80008000u) | magnitude | nan);
+  return (word & 0x80008000u) | magnitude | nan;
 }
 
+vec2 e4m3_pair(uint word) { return unpackHalf2x16(e4m3_halves(word)); }
 vec2 e2m1_pair(uint word) { return unpackHalf2x16((word & 0x80008000u) | ((word >> 3) & 0x0e000e00u)); }
 
 // What `decode`'s results must be multiplied by.
@@ -59,7 +76,7 @@ float unit_of(uint element) { return element == E4M3 ? 256.0 : element == E2M1 ?
 
 // Elements 4 * index to 4 * index + 3.
 vec4 decode(uint element, Piece piece, uint index) {
-  if (element == F32) return uintBitsToFloat(piece.quads[index]);
+  if (element == F32) return uintBitsToFloat(quad_of(piece, index));
   if (BITS(element) == 16) {
     const uint low = word_of(piece, 2 * index), high = word_of(piece, 2 * index + 1);
     if (element == F16) return vec4(unpackHalf2x16(low), unpackHalf2x16(high));

@@ -17,7 +17,7 @@ const uint FLOOR = 0, EVEN = 1, CEIL = 2, F32_SCALE = 3;
 layout(push_constant) uniform Parameters {
   uint first_group, pass, rows, columns;
   Address input_data, codes, scales, given_scales, band_maxima;
-  uvec2 input_pitch, codes_pitch;
+  Pitch input_pitch, codes_pitch;
   uint block_rows, block_columns, blocks_down, blocks_across;
   uint team;  // a power of two
   uint rule, amax_limit;
@@ -76,7 +76,8 @@ uint encode(uint value, uint scale) {
 }
 
 Piece load_input(uint row, uint column) {
-  return load_piece(INPUT, ACCESS, advance(call.input_data, row, call.input_pitch), column, call.columns);
+  return load_piece(INPUT, ACCESS, advance(call.input_data, row, call.input_pitch), column, call.columns,
+                    PIECE);
 }
 
 // Element `index` as f32 bits, which do not pass through a float unless they must.
