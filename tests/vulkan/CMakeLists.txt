@@ -22,12 +22,12 @@ function(vulkan_device_test name subgroup_size)
 endfunction()
 
 vulkan_device_test(All 8 vulkan_test --gtest_filter=-Deviceless*)
-# Not at size 16, where lavapipe 26.2's own compiler crashes on these shaders (in lp_build_pack).
-vulkan_device_test(Sums 4 vulkan_test --gtest_filter=*EachColumn*:*OffsetKeys*:*TheEnvironment*)
-
-# One configuration per kernel, bar attention_matrix, whose wide heads take lavapipe minutes to compile.
-# `narrowbit check --backend vulkan` takes them all.
-foreach(size 4 8)
-  vulkan_device_test(Check ${size} narrowbit_cli check --backend vulkan --quick
-    --config teams --config 1x4-t128 --config 4x3-texture --config 8x32x32-g1x4 --config 16x32)
+foreach(size 4 16)
+  vulkan_device_test(Sums ${size} vulkan_test --gtest_filter=*EachColumn*:*OffsetKeys*:*TheEnvironment*)
+  vulkan_device_test(Check ${size} narrowbit_cli check --backend vulkan --quick)
 endforeach()
+
+# lavapipe has working matrices only at size 8, and is slow to compile them, so each kernel takes a few configurations.
+vulkan_device_test(Check 8 narrowbit_cli check --backend vulkan --quick
+  --config teams --config 1x4-t128 --config 4x3-texture --config 16x32
+  --config 8x32x64-g1x4 --config 32x64x32-g1x4-split --config 16x32-g2 --config 64x64-g8)

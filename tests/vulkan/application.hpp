@@ -1,4 +1,4 @@
-// An application's own Vulkan device, which counts its submissions and can pretend to be lost.
+// An application's own Vulkan device, which counts its submissions and can pretend to be lost or full.
 #pragma once
 
 #define VK_NO_PROTOTYPES
@@ -18,6 +18,7 @@ namespace nb::vulkan_test {
 struct Application {
   static inline int submissions = 0;
   static inline bool lost = false;
+  static inline bool full = false;
   static inline VkInstance instance = nullptr;
 
   static PFN_vkGetInstanceProcAddr loader() {
@@ -30,7 +31,13 @@ struct Application {
     return lost ? VK_ERROR_DEVICE_LOST : VULKAN(vkQueueSubmit)(queue, count, work, fence);
   }
 
+  static VkResult allocate(VkDevice device, const VkMemoryAllocateInfo* size,
+                           const VkAllocationCallbacks* host, VkDeviceMemory* memory) {
+    return full ? VK_ERROR_OUT_OF_DEVICE_MEMORY : VULKAN(vkAllocateMemory)(device, size, host, memory);
+  }
+
   static PFN_vkVoidFunction device_function(VkDevice device, const char* name) {
+    if (std::string_view(name) == "vkAllocateMemory") return reinterpret_cast<PFN_vkVoidFunction>(allocate);
     if (std::string_view(name) == "vkQueueSubmit") return reinterpret_cast<PFN_vkVoidFunction>(submit);
     if (std::string_view(name) == "vkGetDeviceProcAddr")
       return reinterpret_cast<PFN_vkVoidFunction>(device_function);
@@ -45,7 +52,7 @@ struct Application {
 
   // Enables only the features that narrowbit requires.
   Application() {
-    lost = false;
+    lost = full = false;
     const VkApplicationInfo application{.sType = VK_STRUCTURE_TYPE_APPLICATION_INFO,
                                         .apiVersion = VK_API_VERSION_1_2};
     const VkInstanceCreateInfo instance_info{.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,

@@ -230,6 +230,18 @@ TEST_F(VulkanAdopted, CutsALongCallIntoSubmissions) {
   EXPECT_GT(Application::submissions, 1);
 }
 
+TEST_F(VulkanAdopted, AFullDeviceIsAnErrorAndStaysUsable) {
+  const auto buffer = make_buffer(index_, Accumulator::kBytes);
+  Application::full = true;
+  nb_vulkan_buffer large = nullptr;
+  EXPECT_EQ(nb_vulkan_buffer_create(index_, size_t{300} << 20, &large), NB_OUT_OF_MEMORY);
+  EXPECT_THAT(nb_error_message(), HasSubstr("OutOfDeviceMemory"));
+  Application::full = false;
+  Accumulator accumulator(index_, buffer.get(), nullptr);
+  accumulator.add();
+  EXPECT_THAT(accumulator.sums(), Each(Accumulator::kK));
+}
+
 TEST_F(VulkanAdopted, LosingTheDeviceIsAnError) {
   const auto buffer = make_buffer(index_, Accumulator::kBytes);
   const auto stream = make_stream(index_);
