@@ -42,7 +42,7 @@ struct Pick {
 Pick pick(const LinearProblem& problem, const Device& device = h100()) {
   Pick best;
   for (const Kernel<Linear>* kernel : cuda_backend().kernels<Linear>()) {
-    if (!kernel->name.starts_with("linear_wgmma")) continue;
+    if (!kernel->name.starts_with("linear_")) continue;
     if (const Refusal refusal = kernel->refuses(key_of(problem), device)) {
       best.reasons += *refusal + "\n";
       continue;
@@ -64,9 +64,9 @@ TEST(HopperLinear, SplitsKOnlyWhenTilesAreFew) {
 }
 
 TEST(HopperLinear, RewritesWeightsOnlyForManyTokens) {
-  EXPECT_THAT(pick(product(mxfp4, mxfp4, 128, 28672, 4096)).name, StartsWith("linear_wgmma_swapped"));
+  EXPECT_THAT(pick(product(mxfp4, mxfp4, 128, 28672, 4096)).name, StartsWith("linear_swapped"));
   EXPECT_THAT(pick(product(mxfp4, mxfp4, 4096, 28672, 4096)).name, StartsWith("linear_wgmma_folded"));
-  EXPECT_THAT(pick(product({}, int4_group, 64, 28672, 4096)).name, StartsWith("linear_wgmma_swapped"));
+  EXPECT_THAT(pick(product({}, int4_group, 64, 28672, 4096)).name, StartsWith("linear_swapped"));
   EXPECT_THAT(pick(product({}, int4_group, 8192, 28672, 4096)).name, StartsWith("linear_wgmma_widened"));
 }
 

@@ -1,7 +1,7 @@
 narrowbit_component(cuda backend.cpp
   runtime/launch.cpp runtime/runtime.cpp runtime/status.cpp runtime/tensor_map.cpp)
 target_sources(narrowbit_cuda PRIVATE sm90/linear/codes.cpp sm90/linear/kernels.cpp sm90/linear/product.cpp
-  sm90/linear/swapped_product.cpp sm90/linear/tiling.cpp)
+  sm90/linear/swapped_kernel.cpp sm90/linear/swapped_tiling.cpp sm90/linear/tiling.cpp)
 target_link_libraries(narrowbit_cuda PUBLIC CUDA::cudart_static)
 
 # ptxas only warns about spills and about serialised wgmma, and either can halve a kernel's speed. Only
@@ -42,5 +42,6 @@ narrowbit_kernels("${hopper}"
   sm90/attention_8bit.cu
   sm90/attention_exact.cu
   sm90/linear/deferred.cu sm90/linear/finish.cu sm90/linear/fold.cu sm90/linear/gemm_8bit.cu
-  sm90/linear/gemm_16bit.cu sm90/linear/swapped.cu sm90/linear/widen.cu
+  sm90/linear/gemm_16bit.cu sm90/linear/swapped_mma.cu sm90/linear/swapped_wgmma.cu
+  sm90/linear/widen.cu
 )

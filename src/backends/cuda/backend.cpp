@@ -12,7 +12,7 @@ extern const Kernel<Transform> sm80_transform, sm80_transform_any;
 extern const Kernel<Rotate> sm80_rotate;
 
 // Linear layers on Hopper.
-extern const Kernel<Linear> kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaWidened, kLinearWgmmaSwapped;
+extern const Kernel<Linear> kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaWidened, kLinearSwapped;
 
 // Linear layers on any card.
 extern const Kernel<Linear> sm80_linear;
@@ -40,7 +40,7 @@ const Backend& cuda_backend() {
                                        &kLinearWgmma,
                                        &kLinearWgmmaFolded,
                                        &kLinearWgmmaWidened,
-                                       &kLinearWgmmaSwapped,
+                                       &kLinearSwapped,
                                        &sm80_linear,
                                    },
                                    KernelList<Attention>{

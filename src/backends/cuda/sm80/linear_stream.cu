@@ -79,9 +79,6 @@ class Stream {
     uint4 vectors[kGroups][kInputPerByte];
   };
 
-  // The largest MX scale byte whose product with the decoder's 2^126 fits bf16.
-  static constexpr uint32_t kLargestJoined = 128;
-
   __device__ static int quad() { return static_cast<int>(threadIdx.x % 32 / 4); }
   __device__ bool in_row(int at) const { return at < static_cast<int>(p_.weight.row_bytes); }
   __device__ bool exists(int row, int at) const { return row < rows_left_ && in_row(at); }
@@ -203,7 +200,7 @@ class Stream {
         }
       }
     }
-    return !kMx || __all_sync(0xffffffffU, largest <= kLargestJoined);
+    return !kMx || __all_sync(0xffffffffU, largest <= tile::kLargestJoinedScale);
   }
 
   const LinearParams& p_;

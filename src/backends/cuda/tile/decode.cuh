@@ -54,6 +54,12 @@ __device__ inline uint32_t low_nibbles_to_int4(uint32_t halves) {
                  twice(kIsBf16<T> ? 0xc308 : 0xe408));
 }
 
+// Only seven bits fit, so the eighth chooses between taking away 128 and 256.
+__device__ inline uint32_t low_bytes_to_int8_in_bf16(uint32_t halves) {
+  return add2<bf16>(mask_or(halves, twice(0x007f), twice(0x4300)),
+                    mask_or(halves, twice(0x0080), twice(0xc300)));
+}
+
 }  // namespace detail
 
 template <class T>
@@ -80,10 +86,7 @@ __device__ inline uint32_t decode_pair(uint32_t word, uint32_t index) {
     return low_nibbles_to_int4<T>(permute(word, word >> 4, 0x0400 + 0x0101 * index));
   } else if constexpr (Code == CodeType::int8) {
     if constexpr (kIsBf16<T>) {
-      // Only seven bits fit, so the eighth chooses between taking away 128 and 256.
-      const uint32_t bytes = permute(word, 0, 0x4140 + 0x0202 * index);
-      return add2<T>(mask_or(bytes, twice(0x007f), twice(0x4300)),
-                     mask_or(bytes, twice(0x0080), twice(0xc300)));
+      return low_bytes_to_int8_in_bf16(permute(word, 0, 0x4140 + 0x0202 * index));
     } else {
       return add2<T>(permute(word ^ 0x80808080U, 0x64, 0x4140 + 0x0202 * index), twice(0xe480));
     }
@@ -136,15 +139,36 @@ __device__ inline uint4 decode_int4_interleaved(uint32_t word) {
           low_nibbles_to_int4<T>(word >> 12)};
 }
 
-// To bf16, times an MX scale whose byte is at most 128.
-__device__ inline uint4 decode_e2m1_interleaved(uint32_t word, uint32_t scale_byte) {
+// One half of a pair, twice over. A product takes it from there with no instruction of its own.
+__device__ inline uint32_t both_halves(uint32_t pair, int half) {
+  uint32_t bits = 0;
+  if (half == 0) {
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low};}" : "=r"(bits) : "r"(pair));
+  } else {
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high};}" : "=r"(bits) : "r"(pair));
+  }
+  return bits;
+}
+
+// To bf16, times 2^-126.
+__device__ inline uint4 spread_e2m1_interleaved(uint32_t word) {
   using namespace detail;
   // Each of these has two codes per half with the sign 9 bits above the rest, as in bf16, and 4 bits apart.
   const uint32_t low = select_bits(twice(0x8800), word << 8, word << 2);
   const uint32_t high = select_bits(twice(0x8800), word, word >> 6);
   constexpr uint32_t kUsed = twice(0x81c0);
-  return multiply8<bf16>({low << 4 & kUsed, low & kUsed, high << 4 & kUsed, high & kUsed},
-                         (scale_byte + 126) * twice(0x80));
+  return {low << 4 & kUsed, low & kUsed, high << 4 & kUsed, high & kUsed};
+}
+
+// 2^126 times the MX scale in each half, which fits bf16 up to this byte.
+constexpr uint32_t kLargestJoinedScale = 128;
+__device__ inline uint32_t joined_factors(uint32_t scale_bytes) {
+  return (scale_bytes + detail::twice(126)) << 7;
+}
+
+// To bf16, times an MX scale that can be joined.
+__device__ inline uint4 decode_e2m1_interleaved(uint32_t word, uint32_t scale_byte) {
+  return multiply8<bf16>(spread_e2m1_interleaved(word), (scale_byte + 126) * detail::twice(0x80));
 }
 
 }  // namespace nb::gpu::tile

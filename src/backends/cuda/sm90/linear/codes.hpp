@@ -42,7 +42,8 @@ constexpr int kPassColumns = 32;
 constexpr int64_t widened_bytes(const MatrixView& matrix) {
   return round_up(matrix.rows * matrix.columns * 2, Workspace::kAlignment);
 }
-Codes widen(const Queue& queue, const Codes& codes, DType type, Memory scratch);
+// If `interleaved`, element 8t + 4h + p of each 32 goes to place 8p + 2t + h, which suits 4-bit weights.
+Codes widen(const Queue& queue, const Codes& codes, DType type, Memory scratch, bool interleaved = false);
 
 // A block-scaled matrix as dense rows, each with a power of two for a factor.
 struct Fold {

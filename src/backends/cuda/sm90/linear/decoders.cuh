@@ -12,9 +12,7 @@ enum class Scaling : uint8_t { none, e8m0, f32 };
 
 template <class T, CodeType Code, Scaling Scale>
 struct Decoder {
-  using Element = T;
   static constexpr int kBits = tile::code_bits(Code);
-  static constexpr bool kScaled = Scale != Scaling::none;
 
   // The stored scale of the element at (row, column), which may lie past the matrix's edges.
   __device__ static uint32_t load_scale(const Codes& codes, int row, int column) {
@@ -29,7 +27,7 @@ struct Decoder {
   }
 
   // An MX scale twice over, or an f32 one as the sum of two bf16, so that a value is rounded only once.
-  __device__ static uint32_t pack_scale(uint32_t stored, float /*row_factor*/ = 1) {
+  __device__ static uint32_t pack_scale(uint32_t stored) {
     if constexpr (Scale == Scaling::e8m0) {
       const float scale = decode_e8m0(stored);
       return tile::pack2<T>(scale, scale);
@@ -59,17 +57,11 @@ struct Decoder {
 };
 
 // MXFP4 codes as e4m3, under the scale of their block over the factor of their row.
-struct Fp4AsFp8 : Decoder<tile::bf16, CodeType::e2m1, Scaling::e8m0> {
-  using Element = uint8_t;
-
+struct Fp4AsFp8 {
   // The eight magnitudes, where the code for 1 stands for `one`.
   __device__ static uint2 table(float one) {
     return {tile::pack4_e4m3(0, 0.5F * one, one, 1.5F * one),
             tile::pack4_e4m3(2 * one, 3 * one, 4 * one, 6 * one)};
-  }
-  // A factor is a power of two, so negating its exponent inverts it.
-  __device__ static uint2 pack_scale(uint32_t stored, float row_factor) {
-    return table(decode_e8m0(stored) * __uint_as_float(0x7f000000U - __float_as_uint(row_factor)));
   }
 
   // The low four nibbles. A nibble's top bit makes prmt spread the chosen byte's sign, which gives 0xff for
@@ -79,34 +71,25 @@ struct Fp4AsFp8 : Decoder<tile::bf16, CodeType::e2m1, Scaling::e8m0> {
     return tile::detail::mask_or(signs, 0x80808080U,
                                  tile::detail::permute(table.x, table.y, nibbles & 0x7777));
   }
-  // Four from each word.
-  __device__ static void eight(uint32_t (&quads)[2], uint2 words, uint2 table) {
-    quads[0] = four(words.x, table);
-    quads[1] = four(words.y, table);
-  }
 };
 
 // Calls `use` with the format's Decoder.
 template <class T, class Use>
 __device__ inline void with_decoder(const Format& format, Use use) {
-  if constexpr (sizeof(T) == 1) {
-    return use(Fp4AsFp8());
-  } else {
-    if constexpr (std::is_same_v<T, tile::bf16>) {
-      if (format.scale == ScaleType::e8m0) {
-        if (format.code == CodeType::e2m1) return use(Decoder<T, CodeType::e2m1, Scaling::e8m0>());
-        return use(Decoder<T, CodeType::e4m3, Scaling::e8m0>());
-      }
-      if (format.block_columns != Format::kWhole) {
-        if (format.code == CodeType::int4) return use(Decoder<T, CodeType::int4, Scaling::f32>());
-        if (format.code == CodeType::int8) return use(Decoder<T, CodeType::int8, Scaling::f32>());
-        return use(Decoder<T, CodeType::e4m3, Scaling::f32>());
-      }
+  if constexpr (std::is_same_v<T, tile::bf16>) {
+    if (format.scale == ScaleType::e8m0) {
+      if (format.code == CodeType::e2m1) return use(Decoder<T, CodeType::e2m1, Scaling::e8m0>());
+      return use(Decoder<T, CodeType::e4m3, Scaling::e8m0>());
     }
-    if (format.code == CodeType::int4) return use(Decoder<T, CodeType::int4, Scaling::none>());
-    if (format.code == CodeType::int8) return use(Decoder<T, CodeType::int8, Scaling::none>());
-    use(Decoder<T, CodeType::e4m3, Scaling::none>());
+    if (format.block_columns != Format::kWhole) {
+      if (format.code == CodeType::int4) return use(Decoder<T, CodeType::int4, Scaling::f32>());
+      if (format.code == CodeType::int8) return use(Decoder<T, CodeType::int8, Scaling::f32>());
+      return use(Decoder<T, CodeType::e4m3, Scaling::f32>());
+    }
   }
+  if (format.code == CodeType::int4) return use(Decoder<T, CodeType::int4, Scaling::none>());
+  if (format.code == CodeType::int8) return use(Decoder<T, CodeType::int8, Scaling::none>());
+  use(Decoder<T, CodeType::e4m3, Scaling::none>());
 }
 
 }  // namespace nb::gpu::linear

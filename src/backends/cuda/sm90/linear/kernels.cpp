@@ -1,7 +1,6 @@
 // The linear kernels for Hopper: which formats each takes, and the stages that it runs.
 #include "backends/cuda/sm90/linear/product.hpp"
 #include "backends/cuda/sm90/linear/rates.hpp"
-#include "backends/cuda/sm90/linear/swapped_product.hpp"
 
 namespace nb::gpu::linear {
 namespace {
@@ -83,10 +82,6 @@ class Direct final : public DevicePlan<Linear> {
 
   Product product_;
 };
-
-Refusal refuses_swapping(const LinearProblem& problem) {
-  return problem.m > 4096 || problem.n > 1 << 21 ? "takes M up to 4096 and N up to 2^21" : Refusal();
-}
 
 // Block-scaled operands are folded to row-scaled FP8 or f16 in the workspace; rows that do not fit are
 // computed apart.
@@ -189,40 +184,6 @@ class Widened final : public DevicePlan<Linear> {
   Product product_;
 };
 
-// With fewer tokens, weights are read once, as stored. The input of an MX pair is widened to bf16.
-class Swapped final : public DevicePlan<Linear> {
- public:
-  static Refusal refuses(const LinearProblem& problem) {
-    if (Refusal refusal = refuses_swapping(problem)) return refusal;
-    if (has_mx_pair(problem)) return refuses_pass(problem);
-    if (is_weight_only(problem)) return {};
-    return "takes MX pairs, a bf16 input with any weight, or an f16 input with one scale per row or tensor";
-  }
-  static std::vector<Config> configs(const LinearProblem& problem, const Device& device) {
-    const double pass =
-        has_mx_pair(problem) ? kLaunchSeconds + pass_seconds(problem.input, problem.m, problem.k, 2) : 0;
-    return swapped_configs(DType::bf16, problem, device, pass);
-  }
-
-  Swapped(const LinearProblem& problem, const Device& device, std::string_view config)
-      : DevicePlan(device),
-        product_(has_mx_pair(problem) ? DType::bf16 : problem.input.dtype, problem, device, config) {}
-
-  int64_t workspace_bytes(const LinearArgs& args) const override {
-    return (args.input.format ? widened_bytes(args.input) : 0) + product_.workspace_bytes(args);
-  }
-
- private:
-  void run(const LinearArgs& args, const Queue& queue, Memory workspace) const override {
-    Workspace pieces(workspace);
-    Codes input = codes_of(args.input);
-    if (args.input.format) input = widen(queue, input, DType::bf16, pieces.take(widened_bytes(args.input)));
-    product_.run(queue, input, codes_of(args.weight), output_of(args), pieces.take(0));
-  }
-
-  SwappedProduct product_;
-};
-
 template <class Stages>
 constexpr Kernel<Linear> kernel(std::string_view name, Fusions fuses = {.gate = true}) {
   return {name,
@@ -244,7 +205,5 @@ namespace nb::gpu {
 extern constexpr Kernel<Linear> kLinearWgmma = linear::kernel<linear::Direct>("linear_wgmma");
 extern constexpr Kernel<Linear> kLinearWgmmaFolded = linear::kernel<linear::Folded>("linear_wgmma_folded");
 extern constexpr Kernel<Linear> kLinearWgmmaWidened = linear::kernel<linear::Widened>("linear_wgmma_widened");
-extern constexpr Kernel<Linear> kLinearWgmmaSwapped =
-    linear::kernel<linear::Swapped>("linear_wgmma_swapped", {});
 
 }  // namespace nb::gpu

@@ -81,6 +81,18 @@ class QuadWriter {
     }
   }
 
+  // Most outputs are 16-bit floats with only factors and a bias, which take far fewer instructions.
+  __device__ static bool is_plain(const Output& output, int end_column) {
+    return output.aligned && end_column <= output.columns && output.dtype != DType::f32 &&
+           output.activation == Epilogue::none && !output.residual && !output.gated && !output.defers;
+  }
+  __device__ void write_plain(int row, float factor, float4 sums) const {
+    const auto value = [&](float sum, int index) { return sum * factor * terms_[index].x + terms_[index].y; };
+    *reinterpret_cast<uint2*>(static_cast<uint16_t*>(output_.data) + row * output_.stride + column_) = {
+        tile::pack2(output_.dtype, value(sums.x, 0), value(sums.y, 1)),
+        tile::pack2(output_.dtype, value(sums.z, 2), value(sums.w, 3))};
+  }
+
  private:
   __device__ int within(int index) const { return min(column_ + index, output_.columns - 1); }
 

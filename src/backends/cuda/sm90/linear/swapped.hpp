@@ -7,37 +7,63 @@
 
 namespace nb::gpu::linear {
 
-constexpr int kSwappedStep = 128;      // elements along K
-constexpr int kSwappedStages = 8;      // at most
-constexpr int kSwappedMostRows = 256;  // of weights, in a tile
-constexpr int kSwappedHeader = 1024;   // bytes of shared memory before the first stage
-constexpr int kSumPadding = 4;         // floats after each token's sums, against bank conflicts
+constexpr int kSwappedStages = 24;    // at most
+constexpr int kSwappedHeader = 1024;  // bytes of shared memory before the first stage
 
-// A consumer warpgroup takes this many slices of 64 rows. With two it needs a whole warpgroup's registers
-// from the producer, and so a tile of the most rows.
-constexpr int swapped_slices(int tokens) { return tokens > 64 ? 2 : 1; }
-constexpr int swapped_threads(int tokens, int rows) {
-  return swapped_slices(tokens) == 2 ? rows + 128 : 2 * rows + 32;
-}
+// With mma.sync, a step is this many bytes of each row of weights. A token's bytes in a stage are those of
+// the step, and an eighth more, which puts the next token on other banks.
+constexpr int kMmaStepBytes = 128;
+constexpr int kMmaWarpRows = 32;
+constexpr int kMmaWarps = 8;  // consumers, at most
+constexpr int mma_input_pitch(int step_bytes) { return step_bytes + step_bytes / 8; }
+
+// With wgmma, it is this many elements, and the input is in swizzled slabs.
+constexpr int kWgmmaStep = 128;
+constexpr int kSlabPitch = 128;
+constexpr int kWgmmaSlabs = 2;
+constexpr int kWgmmaWarpRows = 16;
+constexpr int wgmma_tokens(int code_bits) { return code_bits == 4 ? 256 : 128; }  // at most
+constexpr int wgmma_warps(int tokens) { return tokens > 128 ? 8 : 16; }
+
+// With many tokens the producer has a whole warpgroup, so that it can give its registers away.
+constexpr int producer_threads(int tokens) { return tokens > 64 ? 128 : 32; }
+
+// The shape of a block's work and of its shared memory.
+struct SwappedLayout {
+  int row_warps = 0;     // in a team
+  int teams = 0;         // divides kSwappedStages
+  int halves = 0;        // 2 if it is gated
+  int columns = 0;       // of the output: the rows of a half
+  int steps = 0;         // of the whole of K
+  int weight_step = 0;   // bytes of a row
+  int map_step = 0;      // elements of the input's map
+  int tokens = 0;        // of a block; TMA is slow to make up absent ones, so the tiles are made even
+  int step_bytes = 0;    // that its copies bring
+  int weight_stage = 0;  // bytes
+  int input_stage = 0;
+  int stages = 0;
+  int share = 0;  // quads of a tile's columns that one block of a cluster finishes
+  int ahead = 0;  // steps drawn into L2 before the previous kernel has ended
+};
 
 struct SwappedParams {
   CUtensorMap input_map;
-  CUtensorMap weight_map;
+  CUtensorMap weight_maps[2];  // the second is the up weight's
+  Codes input;
   Codes weight;
+  const void* up_scales;
   Output output;
-  Partials partials;
-  int rows = 0;   // of a tile
-  int slabs = 0;  // of input in a stage: the bytes of an element
-  int steps = 0;
-  int split_steps = 0;
-  int stages = 0;
-  int stage_bytes = 0;
+  SwappedLayout layout;
+  bool interleaved;  // the input, as `widen` can make it; only for wgmma and MXFP4 weights
 };
 
+// The grid is [splits, token tiles, row tiles], and the splits are a cluster.
 using SwappedKernel = void (*)(SwappedParams);
 
-// `input` is bf16, f16, or e4m3 beside MXFP4 with folded factors; `tokens` is 16, 32, 64 or 128. The grid is
-// [token tiles, row tiles, splits].
-SwappedKernel swapped_kernel(DType input, int tokens);
+// `input` is bf16, f16, or that of the weights' codes; `tokens` is 8 or, unless they are MXFP4, 16.
+SwappedKernel swapped_mma_kernel(DType input, int tokens);
+
+// `input` is bf16 or f16; `tokens` is a power of two from 32.
+SwappedKernel swapped_wgmma_kernel(DType input, int tokens);
 
 }  // namespace nb::gpu::linear

@@ -1,5 +1,6 @@
 // Rewrites a quantized matrix as 16-bit floats. A warp takes a stretch of one row, and a lane eight
 // elements at a time, so that loads and stores are both contiguous.
+#include "backends/cuda/ptx/async_copy.cuh"
 #include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/sm90/linear/decoders.cuh"
 
@@ -12,7 +13,7 @@ constexpr int kSweep = 32 * 8;
 constexpr int kStretch = kBatch * kSweep;
 
 template <class Decoder>
-__device__ void widen_stretch(const Codes& codes, int row, int first, uint4* to) {
+__device__ void widen_stretch(const Codes& codes, int row, int first, uint4* to, bool interleaved) {
   const uint8_t* from = codes.data + row * codes.pitch;
   uint2 words[kBatch] = {};
   uint32_t scales[kBatch];
@@ -31,30 +32,51 @@ __device__ void widen_stretch(const Codes& codes, int row, int first, uint4* to)
     uint32_t pairs[4];
     Decoder::eight(pairs, words[index], Decoder::pack_scale(scales[index]));
     const int column = first + index * kSweep;
-    if (column < codes.columns) to[column / 8] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    if (column >= codes.columns) break;
+    const uint4 octet{pairs[0], pairs[1], pairs[2], pairs[3]};
+    if (interleaved) {
+      const uint4 mixed = tile::interleave_halves(octet);
+      uint32_t* place = reinterpret_cast<uint32_t*>(to + column / 32 * 4) + threadIdx.x % 4;
+      place[0] = mixed.x;
+      place[4] = mixed.y;
+      place[8] = mixed.z;
+      place[12] = mixed.w;
+    } else {
+      to[column / 8] = octet;
+    }
   }
 }
 
 template <class T>
-__global__ void __launch_bounds__(kWarps * 32) widen_rows(const __grid_constant__ Codes codes, uint4* to) {
+__global__ void __launch_bounds__(kWarps * 32)
+    widen_rows(const __grid_constant__ Codes codes, uint4* to, bool interleaved) {
   const uint32_t stretches = ceil_div(codes.columns, kStretch);
   const uint32_t warp = blockIdx.x * kWarps + threadIdx.x / 32;
   const int row = warp / stretches;
+  const int first = warp % stretches * kStretch;
   ptx::release_next_grid();
+  if (const int column = first + threadIdx.x % 32 * (kStretch / 32);
+      row < codes.rows && column < codes.columns) {
+    ptx::prefetch_to_l2(codes.data + row * codes.pitch + column / 8 * tile::code_bits(codes.format.code));
+    if (codes.format.scale == ScaleType::e8m0)
+      ptx::prefetch_to_l2(static_cast<const uint8_t*>(codes.scales) + int64_t{row} * codes.row_scales +
+                          column / 32);
+  }
   ptx::wait_for_previous_grid();
   if (row >= codes.rows) return;
   with_decoder<T>(codes.format, [&](auto decoder) {
-    widen_stretch<decltype(decoder)>(codes, row, warp % stretches * kStretch + threadIdx.x % 32 * 8,
-                                     to + int64_t{row} * (codes.columns / 8));
+    widen_stretch<decltype(decoder)>(codes, row, first + threadIdx.x % 32 * 8,
+                                     to + int64_t{row} * (codes.columns / 8), interleaved);
   });
 }
 
 }  // namespace
 
-Codes widen(const Queue& queue, const Codes& codes, DType type, Memory scratch) {
+Codes widen(const Queue& queue, const Codes& codes, DType type, Memory scratch, bool interleaved) {
   const unsigned blocks = ceil_div(int64_t{codes.rows} * ceil_div(codes.columns, kStretch), kWarps);
   queue.launch(type == DType::bf16 ? widen_rows<tile::bf16> : widen_rows<tile::f16>,
-               {.grid = blocks, .block = kWarps * 32, .overlap = true}, codes, scratch.as<uint4>());
+               {.grid = blocks, .block = kWarps * 32, .overlap = true}, codes, scratch.as<uint4>(),
+               interleaved);
   return {scratch.as<uint8_t>(), int64_t{codes.columns} * 2, codes.rows, codes.columns};
 }
 

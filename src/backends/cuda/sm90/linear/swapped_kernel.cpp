@@ -1,0 +1,123 @@
+// The kernel with swapped operands: what it takes, and its launch.
+#include "backends/cuda/runtime/tensor_map.hpp"
+#include "backends/cuda/sm90/linear/product.hpp"
+#include "backends/cuda/sm90/linear/swapped_tiling.hpp"
+#include "core/error.hpp"
+
+namespace nb::gpu::linear {
+namespace {
+
+constexpr int kMostTokens = 1024;
+constexpr int kMostMmaTokens = 128;
+
+SwappedWork work_of(const LinearProblem& problem) {
+  return {problem.input, *problem.weight.format, problem.m, problem.n, problem.k, problem.gated ? 2 : 1};
+}
+
+bool takes_operands(const Operand& input, const Format& weight) {
+  const auto whole = [](const Format& format) { return format.block_columns == Format::kWhole; };
+  if (!input.format)
+    return input.dtype == DType::bf16 || (input.dtype == DType::f16 && weight.code != CodeType::e2m1);
+  if (weight.scale == ScaleType::e8m0)
+    return input.format->scale == ScaleType::e8m0 ||
+           (whole(*input.format) && input.format->code == CodeType::e4m3);
+  return whole(weight) && whole(*input.format) && weight.code_bits() == 8 &&
+         input.format->code == weight.code;
+}
+
+Refusal refuses(const LinearProblem& problem, const Device& device) {
+  if (Refusal refusal = refuses_product(problem, device)) return refusal;
+  if (!problem.weight.format || !takes_operands(problem.input, *problem.weight.format)) {
+    return "takes MX pairs, like 8-bit codes scaled by row or tensor, a bf16 input with any weight, "
+           "or an f16 input with any but mxfp4";
+  }
+  const SwappedWork work = work_of(problem);
+  if (problem.k % kPassColumns != 0 && (work.is_mx_pair() || !work.suits_wgmma()))
+    return "needs K to be a multiple of 32";
+  const int most = work.suits_wgmma() ? kMostTokens : kMostMmaTokens;
+  if (problem.m > most || problem.n > 1 << 19) return text("takes M up to {} and N up to 2^19", most);
+  return {};
+}
+
+std::vector<Config> configs(const LinearProblem& problem, const Device& device) {
+  std::vector<Config> configs;
+  for (const auto& [name, tiling, seconds] : rank_swapped(work_of(problem), device)) {
+    configs.push_back(
+        {name,
+         seconds,
+         {tiling.tokens, tiling.rows / (problem.gated ? 2 : 1), tiling.step(*problem.weight.format)}});
+  }
+  return configs;
+}
+
+class SwappedPlan final : public DevicePlan<Linear> {
+ public:
+  SwappedPlan(const LinearProblem& problem, const Device& device, const SwappedTiling& tiling)
+      : DevicePlan(device), work_(work_of(problem)), tiling_(tiling) {}
+
+  int64_t workspace_bytes(const LinearArgs& args) const override {
+    return tiling_.widens(work_) ? widened_bytes(args.input) : 0;
+  }
+
+ private:
+  // A box is at most 256 elements wide, so a wider one counts in words.
+  CUtensorMap input_map(const Codes& input, const SwappedLayout& layout) const {
+    const int64_t bytes = tiling_.input_bytes(work_, work_.k);
+    if (tiling_.wgmma) return map_rows(input, bytes, kSlabPitch, layout.tokens);
+    return make_tensor_map(
+        input.data, 4, 0,
+        {{bytes / 4, 0, mma_input_pitch(layout.map_step)}, {input.rows, input.pitch, layout.tokens}});
+  }
+
+  void run(const LinearArgs& args, const Queue& queue, Memory workspace) const override {
+    const bool interleaves = tiling_.interleaves(work_);
+    const Codes input = tiling_.widens(work_)
+                            ? widen(queue, codes_of(args.input), DType::bf16, workspace, interleaves)
+                            : codes_of(args.input);
+    const auto [weight, up] = weights_of(args);
+    SwappedWork work = work_;
+    work.m = input.rows;
+    const SwappedLayout layout = lay_out(tiling_, work, device());
+    const auto weight_map = [&](const Codes& codes) {
+      return map_rows(codes, work.weight.row_bytes(work.k), layout.weight_step, layout.columns);
+    };
+    const SwappedParams params{.input_map = input_map(input, layout),
+                               .weight_maps = {weight_map(weight), args.up ? weight_map(up) : CUtensorMap()},
+                               .input = input,
+                               .weight = weight,
+                               .up_scales = up.scales,
+                               .output = output_of(args),
+                               .layout = layout,
+                               .interleaved = interleaves};
+    queue.launch(
+        (tiling_.wgmma ? swapped_wgmma_kernel : swapped_mma_kernel)(tiling_.input_type(work), tiling_.tokens),
+        {.grid = dim3(tiling_.splits, ceil_div(input.rows, tiling_.tokens),
+                      ceil_div(weight.rows, layout.columns)),
+         .block = 32 * tiling_.warps() + producer_threads(tiling_.tokens),
+         .shared_bytes = static_cast<size_t>(tiling_.shared_bytes(device())),
+         .cluster = tiling_.splits,
+         .overlap = true},
+        params);
+  }
+
+  SwappedWork work_;
+  SwappedTiling tiling_;
+};
+
+std::unique_ptr<Plan<Linear>> plan(const LinearProblem& problem, const Device& device,
+                                   std::string_view config) {
+  for (const SwappedEstimate& estimate : rank_swapped(work_of(problem), device)) {
+    if (estimate.name == config) return std::make_unique<SwappedPlan>(problem, device, estimate.tiling);
+  }
+  fail(NB_INVALID_VALUE, "linear: this kernel has no configuration {} for this problem", config);
+}
+
+}  // namespace
+}  // namespace nb::gpu::linear
+
+namespace nb::gpu {
+
+extern constexpr Kernel<Linear> kLinearSwapped{
+    "linear_swapped", linear::refuses, linear::configs, linear::plan, {.gate = true}};
+
+}  // namespace nb::gpu

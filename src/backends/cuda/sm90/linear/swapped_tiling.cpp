@@ -1,0 +1,190 @@
+#include "backends/cuda/sm90/linear/swapped_tiling.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "backends/cuda/sm90/linear/rates.hpp"
+#include "core/text.hpp"
+
+namespace nb::gpu::linear {
+namespace {
+
+constexpr int kMostSplits = 8;       // the largest portable cluster
+constexpr int kBlockReserve = 1024;  // shared memory that the driver keeps for each block
+constexpr int kMostTokenTiles = 16;
+constexpr int kAheadBytes = 64 << 10;
+
+// The SMs that clusters of this size can fill. A cluster stays within a group of SMs, whose sizes are an
+// H100 SXM's, and the last few SMs take only pairs.
+int usable_processors(int cluster, const Device& device) {
+  if (cluster <= 2) return device.processors;
+  const int clusters = 2 * (18 / cluster) + 5 * (16 / cluster) + 8 / cluster;
+  return std::max(1, clusters * device.processors / 132) * cluster;
+}
+
+// A scheduler's cycles for eight weights in each lane of a warp.
+double word_cycles(const SwappedTiling& tiling, const SwappedWork& work) {
+  const DType input = tiling.input_type(work);
+  const double e4m3 = work.weight.code == CodeType::e4m3 && input != DType::e4m3 ? 3 : 0;
+  if (!tiling.wgmma)
+    return (size_of(input) == 2 ? 22.5 : (input == DType::u8 ? 28 : 14.5)) + e4m3 + tiling.tokens;
+  const bool scaled = work.weight.block_columns != Format::kWhole;
+  const double decoding = work.weight.code_bits() == 8 ? 38 + e4m3 + (scaled ? 20 : 0)
+                                                       : (tiling.interleaves(work) || !scaled ? 32 : 46);
+  return std::max(decoding + 0.34 * tiling.tokens, 0.53 * tiling.tokens);
+}
+
+// If the busiest SM gets `load` blocks. The constants are fitted to timings on an H100 SXM.
+double seconds_at(int64_t load, int64_t blocks, const SwappedTiling& tiling, const SwappedLayout& layout,
+                  const SwappedWork& work) {
+  const int together = static_cast<int>(std::min<int64_t>(load, tiling.resident));
+  const double rounds = 1.0 * load / together;
+  const int steps = ceil_div(layout.steps, tiling.splits);
+  const double words =
+      1.0 * ceil_div(steps, tiling.teams) * tiling.step(work.weight) / (tiling.wgmma ? 16 : 8);
+  const double cycles = word_cycles(tiling, work);
+  const double lone_warp = cycles + (tiling.wgmma ? 21 + 0.26 * tiling.tokens : 0);
+  const double block_bytes = 1.0 * steps * layout.step_bytes;
+  const int64_t row_bytes =
+      work.weight.row_bytes(work.k) + work.weight.scale_columns(work.k) * size_of(work.weight.scale_dtype());
+  // Blocks that all stand at one place along K use the memory's channels unevenly.
+  const bool in_step = work.weight.code_bits() == 8 && tiling.splits == 1 && load < tiling.resident;
+  const double main =
+      overlapped({rounds * words * ceil_div(tiling.warps() * together, 4) * cycles / kCyclesPerSecond,
+                  rounds * words * lone_warp / kCyclesPerSecond,
+                  rounds * steps * 0.19e-6,  // the producer
+                  1.0 * work.halves * work.n * row_bytes / (in_step ? 2.8e12 : 2.98e12),
+                  load * block_bytes / 140e9, blocks * block_bytes / 10.5e12});
+  const double sum_bytes = 4.0 * layout.tokens * tiling.rows;
+  const double adding = tiling.splits == 1
+                            ? sum_bytes * 20e-12
+                            : 0.3e-6 + sum_bytes * (84e-12 + 135e-12 / (tiling.splits * tiling.warps()));
+  const double ends = 2.3e-6 + 28e-9 * tiling.splits + adding + sum_bytes * 3e-12 * (tiling.teams - 1);
+  // Only a block with half of an SM to spare hides the next kernel's start.
+  return (together == tiling.resident ? 1.15e-6 : 0) + main + rounds * ends;
+}
+
+double estimate_seconds(const SwappedTiling& tiling, const SwappedLayout& layout, const SwappedWork& work,
+                        const Device& device) {
+  const int64_t blocks =
+      std::max<int64_t>(ceil_div(work.m, tiling.tokens) * ceil_div(work.n, layout.columns), 1) *
+      tiling.splits;
+  const int processors = usable_processors(tiling.splits, device);
+  const int64_t load = ceil_div(blocks, processors);
+  const bool widens = tiling.widens(work);
+  // Blocks may be placed two to an SM while others are idle: most of all large clusters, behind a small
+  // kernel.
+  const double fill = std::pow(1.0 * blocks / processors, 4);
+  const double chance = tiling.splits > 2 ? (widens ? 0.7 : 0.17) * fill : (widens ? 0.12 : 0);
+  const double widening = widens ? 0.9e-6 + 1.1e-12 * work.m * work.k : 0;
+  return widening + std::lerp(seconds_at(load, blocks, tiling, layout, work),
+                              seconds_at(2 * load, blocks, tiling, layout, work),
+                              load < tiling.resident ? chance : 0);
+}
+
+// Tiles that the kernels have, and that are not far too large or too small for the tokens.
+std::vector<SwappedTiling> tiles_for(const SwappedWork& work) {
+  std::vector<SwappedTiling> tiles;
+  const auto add = [&](bool wgmma, int tokens, int least_rows, int most_rows) {
+    for (int rows = least_rows; rows <= most_rows; rows += least_rows) tiles.push_back({wgmma, tokens, rows});
+  };
+  for (int tokens = 8; work.suits_mma() && tokens <= 16; tokens *= 2) {
+    const int64_t most_tiles = work.suits_wgmma() ? 4 : kMostTokenTiles;
+    if ((tokens == 8 || tokens < 2 * work.m) && work.m <= most_tiles * tokens)
+      add(false, tokens, kMmaWarpRows, kMmaWarps * kMmaWarpRows);
+  }
+  for (int tokens = 32; work.suits_wgmma() && tokens <= wgmma_tokens(work.weight.code_bits()); tokens *= 2) {
+    if ((tokens == 32 || tokens < 2 * work.m) && work.m <= kMostTokenTiles * tokens)
+      add(true, tokens, 4 * kWgmmaWarpRows, wgmma_warps(tokens) * kWgmmaWarpRows);
+  }
+  return tiles;
+}
+
+// The ways to run a tile: its teams and its share of an SM. Half an SM has registers for nine warps.
+std::vector<SwappedTiling> ways_for(SwappedTiling tile) {
+  std::vector<SwappedTiling> ways;
+  for (const int teams : {1, 2, 4, 8}) {
+    tile.teams = teams;
+    if (tile.warps() > (tile.wgmma ? wgmma_warps(tile.tokens) : kMmaWarps)) break;
+    if (!tile.wgmma && 2 * tile.warps() <= kMmaWarps) continue;
+    for (tile.resident = 1; tile.resident <= 2; ++tile.resident) {
+      if (tile.resident == 1 || 32 * tile.warps() + producer_threads(tile.tokens) <= 32 * 9)
+        ways.push_back(tile);
+    }
+  }
+  return ways;
+}
+
+// With whole tiles of tokens, since a plan also serves fewer, which may be cut into larger tiles.
+bool fits(const SwappedTiling& tiling, SwappedWork work, const Device& device) {
+  work.m = std::min<int64_t>(work.m, tiling.tokens);
+  const SwappedLayout layout = lay_out(tiling, work, device);
+  const int sum_bytes = layout.halves * tiling.splits * layout.tokens * (layout.share | 1) * 16;
+  return layout.stages > tiling.teams && kSwappedHeader + sum_bytes <= tiling.shared_bytes(device);
+}
+
+// A name says whether K is split, not how often, so that it stays good as sizes change.
+std::string name_of(const SwappedTiling& tiling) {
+  return text("{}_{}x{}{}", tiling.wgmma ? "wgmma" : "mma", tiling.tokens, tiling.rows,
+              tiling.splits > 1 ? "_split" : "");
+}
+
+}  // namespace
+
+bool SwappedWork::suits_mma() const { return k % 32 == 0; }
+
+bool SwappedWork::suits_wgmma() const {
+  return is_mx_pair() || input.dtype == DType::bf16 ||
+         (input.dtype == DType::f16 && weight.block_columns == Format::kWhole);
+}
+
+int SwappedTiling::shared_bytes(const Device& device) const {
+  return static_cast<int>(device.shared_memory + kBlockReserve) / resident - kBlockReserve;
+}
+
+SwappedLayout lay_out(const SwappedTiling& tiling, const SwappedWork& work, const Device& device) {
+  const int step = tiling.step(work.weight);
+  const int input_step = static_cast<int>(tiling.input_bytes(work, step));
+  const int64_t tokens = std::max<int64_t>(work.m, 1);
+  SwappedLayout layout{.row_warps = tiling.warps() / tiling.teams,
+                       .teams = tiling.teams,
+                       .halves = work.halves,
+                       .columns = tiling.rows / work.halves,
+                       .steps = static_cast<int>(ceil_div(work.k, step)),
+                       .weight_step = static_cast<int>(work.weight.row_bytes(step)),
+                       .map_step = tiling.wgmma ? input_step : input_step / 4,
+                       .tokens = static_cast<int>(ceil_div(tokens, ceil_div(tokens, tiling.tokens)))};
+  const int input_bytes = layout.tokens * (tiling.wgmma ? input_step : mma_input_pitch(input_step));
+  layout.weight_stage = tiling.rows * layout.weight_step;
+  layout.step_bytes = layout.weight_stage + input_bytes;
+  layout.input_stage = tiling.wgmma ? tiling.tokens * input_step : round_up(input_bytes, 128);
+  layout.stages = std::min(kSwappedStages, (tiling.shared_bytes(device) - kSwappedHeader) /
+                                               (layout.weight_stage + layout.input_stage));
+  layout.share = ceil_div(layout.columns / 4, tiling.splits);
+  // With small boxes and a long K, asking ahead only delays the real copies.
+  layout.ahead = tiling.rows <= 64 && tiling.splits <= 2 ? 0 : kAheadBytes / layout.weight_stage;
+  return layout;
+}
+
+std::vector<SwappedEstimate> rank_swapped(const SwappedWork& work, const Device& device) {
+  std::vector<SwappedEstimate> ranked;
+  for (const SwappedTiling& tile : tiles_for(work)) {
+    SwappedEstimate whole{.seconds = INFINITY};
+    SwappedEstimate split = whole;
+    for (SwappedTiling tiling : ways_for(tile)) {
+      for (tiling.splits = 1; tiling.splits <= kMostSplits; ++tiling.splits) {
+        if (!fits(tiling, work, device)) continue;
+        const double seconds = estimate_seconds(tiling, lay_out(tiling, work, device), work, device);
+        SwappedEstimate& best = tiling.splits == 1 ? whole : split;
+        if (seconds < best.seconds) best = {name_of(tiling), tiling, seconds};
+      }
+    }
+    for (const SwappedEstimate& best : {whole, split}) {
+      if (std::isfinite(best.seconds)) ranked.push_back(best);
+    }
+  }
+  std::ranges::stable_sort(ranked, {}, &SwappedEstimate::seconds);
+  return ranked;
+}
+
+}  // namespace nb::gpu::linear

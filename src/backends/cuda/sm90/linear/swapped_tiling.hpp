@@ -1,0 +1,62 @@
+// How the product with swapped operands cuts up a problem, and what each way costs.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "backends/cuda/sm90/linear/swapped.hpp"
+
+namespace nb::gpu::linear {
+
+// A product as the kernel sees it.
+struct SwappedWork {
+  Operand input;
+  Format weight;
+  int64_t m;
+  int64_t n;
+  int64_t k;
+  int halves;  // 2 if it is gated
+
+  bool is_mx_pair() const { return input.format && weight.scale == ScaleType::e8m0; }
+  bool suits_mma() const;
+  bool suits_wgmma() const;
+};
+
+struct SwappedTiling {
+  bool wgmma = false;
+  int tokens = 0;
+  int rows = 0;
+  int splits = 1;
+  int teams = 1;
+  int resident = 1;  // blocks that fit on an SM
+
+  // Elements along K.
+  int step(const Format& weight) const { return wgmma ? kWgmmaStep : kMmaStepBytes * 8 / weight.code_bits(); }
+  int warps() const { return rows / (wgmma ? kWgmmaWarpRows : kMmaWarpRows) * teams; }
+  // The input of an MX pair is widened to bf16 first, unless it is MXFP4 on both sides and small.
+  bool widens(const SwappedWork& work) const {
+    return work.is_mx_pair() &&
+           (tokens > 8 || work.input.format != work.weight || work.weight.code_bits() != 4);
+  }
+  bool interleaves(const SwappedWork& work) const {
+    return wgmma && widens(work) && work.weight.code_bits() == 4;
+  }
+  DType input_type(const SwappedWork& work) const { return widens(work) ? DType::bf16 : work.input.dtype; }
+  int64_t input_bytes(const SwappedWork& work, int64_t elements) const {
+    return work.input.format && !widens(work) ? work.input.format->row_bytes(elements) : 2 * elements;
+  }
+  int shared_bytes(const Device& device) const;
+};
+
+struct SwappedEstimate {
+  std::string name;
+  SwappedTiling tiling;
+  double seconds = 0;
+};
+
+// Fastest first.
+std::vector<SwappedEstimate> rank_swapped(const SwappedWork& work, const Device& device);
+
+SwappedLayout lay_out(const SwappedTiling& tiling, const SwappedWork& work, const Device& device);
+
+}  // namespace nb::gpu::linear

@@ -1,0 +1,56 @@
+// How the product with swapped operands cuts up problems, on a described H100.
+#include <gmock/gmock.h>
+
+#include "backends/cuda/sm90/linear/swapped_tiling.hpp"
+
+namespace nb::gpu::linear {
+namespace {
+
+const Device kH100{
+    .kind = DeviceKind::cuda, .architecture = 90, .processors = 132, .shared_memory = 227 << 10};
+
+void expect_fit(const SwappedWork& work) {
+  const std::vector<SwappedEstimate> ranked = rank_swapped(work, kH100);
+  ASSERT_FALSE(ranked.empty()) << name(work.weight) << " m=" << work.m << " k=" << work.k;
+  for (const auto& [name, tiling, seconds] : ranked) {
+    SCOPED_TRACE(name);
+    const SwappedLayout layout = lay_out(tiling, work, kH100);
+    const int room = tiling.shared_bytes(kH100) - kSwappedHeader;
+    EXPECT_GT(layout.stages, layout.teams);
+    EXPECT_EQ(kSwappedStages % layout.teams, 0);
+    EXPECT_LE(layout.stages * (layout.weight_stage + layout.input_stage), room);
+    EXPECT_LE((layout.teams - 1) * tiling.rows * tiling.tokens * 4, room);  // the later teams' sums
+    EXPECT_GE(layout.share * tiling.splits * 4, layout.columns);
+    EXPECT_GE(32 * tiling.warps(), layout.share);              // a thread finishes one quad
+    EXPECT_EQ(layout.columns * layout.weight_step % 1024, 0);  // each half starts a swizzle pattern
+    EXPECT_GT(seconds, 0);
+    EXPECT_LT(seconds, 1);
+  }
+}
+
+TEST(SwappedTiling, FitsForEveryFormatAndSize) {
+  for (const Format& weight : all_formats()) {
+    for (const int halves : {1, 2}) {
+      for (const int64_t m : {1, 9, 17, 100, 1024}) {
+        expect_fit({{DType::bf16}, weight, m, 1, 48, halves});
+        expect_fit({{DType::bf16}, weight, m, 28672, 4096, halves});
+        if (weight.scale == ScaleType::e8m0)
+          expect_fit({{weight.data_dtype(), weight}, weight, m, 1280, 8192, halves});
+        if (m <= 128) expect_fit({{DType::f16}, weight, m, 2736, 2880, halves});
+      }
+    }
+  }
+}
+
+TEST(SwappedTiling, SplitsKOnlyWhenTilesAreFew) {
+  const auto best = [](int64_t m, int64_t n, int64_t k) {
+    return rank_swapped({{DType::bf16}, format_of(FormatId::int4_group), m, n, k, 1}, kH100).front().tiling;
+  };
+  EXPECT_GT(best(16, 1024, 8192).splits, 1);
+  EXPECT_EQ(best(128, 32768, 4096).splits, 1);
+  EXPECT_FALSE(best(1, 32768, 4096).wgmma);
+  EXPECT_TRUE(best(64, 32768, 4096).wgmma);
+}
+
+}  // namespace
+}  // namespace nb::gpu::linear
