@@ -68,6 +68,16 @@ TEST(Schedule, GivesEveryStepOfEveryTileOnce) {
   EXPECT_GT(with_narrow_tiles, 20);
 }
 
+TEST(Schedule, TurnsTheClusterToSaveAWave) {
+  // 99 rows of 8 tiles are six waves of 132, but pairs of rows would need a seventh.
+  const Tiling turns{.width = 128, .teams = 2, .cluster_rows = 2};
+  const Extent extent{99 * 128, 1024, 32};
+  const Schedule schedule = make_schedule(turns, extent, 66);
+  EXPECT_EQ(schedule.items, 6 * 66);
+  EXPECT_EQ(std::ranges::count(steps_given(schedule, extent), extent.steps), 99 * 2 * 16);
+  EXPECT_EQ(make_schedule(turns, {132 * 128, 1024, 32}, 66).cluster_rows, 2);
+}
+
 TEST(Schedule, FillsTheLastWaveWithNarrowTiles) {
   // 216 items of full width would take four waves of 66.
   const Schedule schedule = make_schedule({.cluster_rows = 2}, {4608, 3072, 24}, 66);

@@ -14,7 +14,13 @@ using Cursor = tile::Cursor<kMaxStages>;
 
 // A tile's place, factors and bias, staged while its main loop runs.
 struct alignas(16) Terms {
-  float2 columns[kMaxWidth];  // factor, bias
+  // A thread's four columns among 16 lie together.
+  __device__ static int place_of(int column) {
+    return (column & ~14) | (column & 6) << 1 | (column & 8) >> 2;
+  }
+
+  float factors[kMaxWidth];
+  float bias[kMaxWidth];
   float rows[kMaxRows];
   Tile tile;
 };

@@ -1,149 +1,65 @@
-// From a warp's sums to global memory, two chunks of 16 rows by 64 columns at a time: factors, bias,
-// activation, gate or residual, then swizzled buffers and TMA stores. Warps never wait for each other.
+// From a warp's sums to its results: factors, bias, activation, then gate or residual.
 #pragma once
 
-#include "backends/cuda/ptx/matrix_copy.cuh"
+#include "backends/cuda/ptx/async_copy.cuh"
 #include "backends/cuda/sm90/linear/main_loop.cuh"
 #include "backends/cuda/tile/activation.cuh"
-#include "backends/cuda/tile/element.cuh"
-#include "backends/cuda/tile/swizzle.hpp"
 
 namespace nb::gpu::linear {
 
-// Values are in the order of wgmma's sums. One warp per scheduler runs this, beside the other team's
-// products, so every instruction counts. It loops over halves, so that the activations are compiled once.
-class Storer {
+// Either the tensor cores wait for this, or their operands take most of shared memory's bandwidth. So each
+// stage covers all chunks in one run of instructions, and reads as few terms as it can.
+class Finisher {
  public:
-  __device__ explicit Storer(const Reader& reader) : reader_(reader), output_(reader.block.params.output) {}
+  __device__ Finisher(const Reader& reader, bool tall)
+      : reader_(reader),
+        params_(reader.block.params),
+        output_(params_.output),
+        terms_(reader.block.header().terms),
+        tall_(tall),
+        lane_(fresh_lane()) {}
 
-  // With `holds`, a plain output's results stay in registers, until the next main loop has started.
-  __device__ void store(float (&sums)[kSums], bool tall, bool holds) {
-    const Terms& terms = reader_.block.header().terms;
-    if (!reader_.block.params.plain) {
-      const Tile tile{.row = ptx::uniform(terms.tile.row),
-                      .column = ptx::uniform(terms.tile.column),
-                      .width = ptx::uniform(terms.tile.width),
-                      .split = terms.tile.split};
-      store_any(sums, {tile, terms, tall});
-      held_ = {};
-      return;
+  // With `later`, a 16-bit output stays in the storer until the next main loop.
+  __device__ void run(Sums& sums, Storer& storer, int width, bool later) const {
+    const Places places = find_places(width);
+    storer.aim(places);
+    if (params_.partials.data) {
+      store_partials(sums, places);
+      release_terms();
+      return storer.hold_nothing();
     }
-    held_.row = terms.tile.row + reader_.first_row + reader_.warp % 4 * kWarpRows;
-    held_.column = terms.tile.column;
-    held_.width = terms.tile.width;
-    held_.tall = tall;
-    find_lane();
-    output_.dtype == DType::bf16 ? hold<tile::bf16>(sums, terms) : hold<tile::f16>(sums, terms);
+    const bool narrow = output_.dtype != DType::f32;
+    if (narrow && output_.residual) prefetch_residual(places);
+    if (output_.bias) {
+      tall_ ? scale<true, true>(sums) : scale<true, false>(sums);
+    } else {
+      tall_ ? scale<false, true>(sums) : scale<false, false>(sums);
+    }
+    if (output_.residual && output_.defers) clear_deferred(sums);
     release_terms();
-    if (holds) return;
-    send_held<0>();
-    send_held<1>();
-    held_.width = 0;
-  }
+    if (output_.activation != Epilogue::none) activate(sums);
+    if (output_.gated) apply_gate(sums);
 
-  template <int Index>
-  __device__ void send_held() {
-    const int across = held_.tall ? 0 : Index * 2 * kChunk;
-    if (across >= held_.width) return;
-    find_lane();
-    write_matrices(held_.halves[Index]);
-    send(held_.row + (held_.tall ? Index * kGroupRows : 0), held_.column + across, kChunk,
-         across + kChunk < held_.width);
+    if (!narrow) {
+      if (output_.residual) add_f32_residual(sums, places);
+      storer.send_f32(sums);
+      return storer.hold_nothing();
+    }
+    if (output_.residual) add_residual(sums, places, storer);
+    output_.dtype == DType::bf16 ? storer.hold<tile::bf16>(sums) : storer.hold<tile::f16>(sums);
+    later ? storer.send_later() : storer.send_now();
   }
-
-  // Shared memory must outlive the stores that read it.
-  __device__ static void drain() { ptx::wait_for_store_reads(); }
 
  private:
-  static constexpr int kValues = kChunk / 2;  // of a chunk, per thread
-  static constexpr int kHalf = 2 * kValues;
-  static constexpr int kChunks = kSums / kValues;
+  using Residual = uint4[kChunks][4];
 
-  struct Work {
-    const Tile& tile;
-    const Terms& terms;
-    bool tall;
-  };
-  struct Place {
-    int down;  // from the tile's corner
-    int across;
-    int row;  // the warp's first
-    int column;
-    bool present;
-  };
-  using Places = Place[2];
-  using Half = float[kHalf];
-  using Residual = uint4[2][4];
-  using Packed = uint32_t[kValues];
-
-  struct Held {
-    Packed halves[2];
-    int row;  // the warp's first
-    int column;
-    int width;  // 0 where nothing is held
-    bool tall;
-  };
-
-  // Tensor cores may be waiting for this, so it is one run of instructions.
-  template <class T>
-  __device__ void hold(const float (&sums)[kSums], const Terms& terms) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto* columns =
-          reinterpret_cast<const float4*>(terms.columns + (held_.tall ? 0 : half * 2 * kChunk)) + lane_ % 4;
-#pragma unroll
-      for (int pair = 0; pair < kValues; ++pair) {
-        const float4 two = columns[pair / 2 * 4];
-        const float* from = sums + half * kHalf + 2 * pair;
-        held_.halves[half][pair] = tile::pack2<T>(from[0] * two.x + two.y, from[1] * two.z + two.w);
-      }
-      ptx::pin(held_.halves[half]);
-    }
-  }
-
-  __device__ void store_any(float (&sums)[kSums], const Work& work) {
-    find_lane();
-    if (reader_.block.params.partials.data) {
-      store_partials(sums, work);
-      return release_terms();
-    }
-    // Terms mark the elements to leave, and are otherwise needed only for scaling.
-    const bool defers = output_.residual && output_.defers;
-    const bool narrow = output_.dtype != DType::f32;
-    bool holds_terms = true;
-    Half& values = part<kHalf>(sums, 0);
-#pragma unroll 1
-    for (int half = 0; half < 2; ++half) {
-      const Places places = {place_of(work, 2 * half), place_of(work, 2 * half + 1)};
-      if (!places[0].present) break;
-      find_lane();
-      Residual residual = {};
-      if (narrow && output_.residual) fetch_residual(residual, places);
-      if (half == 0) {
-        scale(values, values, work, places);
-      } else {
-        scale(values, part<kHalf>(sums, kHalf), work, places);
-        holds_terms = defers;
-        if (!defers) release_terms();
-      }
-      if (output_.activation != Epilogue::none) activate(values);
-      if (output_.gated) apply_gate(values);
-      if (defers) clear_deferred(values, work, places);
-      if (!narrow) {
-        store_f32(values, places);
-      } else if (output_.dtype == DType::bf16) {
-        store_narrow<tile::bf16>(values, residual, places);
-      } else {
-        store_narrow<tile::f16>(values, residual, places);
-      }
-    }
-    if (holds_terms) release_terms();
-  }
-
-  // Read afresh, or the addresses that follow from it would be hoisted out of loops, into registers.
-  __device__ void find_lane() {
-    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane_));
-    lane_ &= 31;
+  // A gated product leaves its results in the first chunk of each pair.
+  __device__ Places find_places(int width) const {
+    const uint32_t across = (1U << width / kChunk) - 1;
+    const int gated = output_.gated;
+    return {terms_.tile.row + reader_.first_row + reader_.warp % 4 * kWarpRows, terms_.tile.column >> gated,
+            tall_ ? kGroupRows : 0, tall_ ? 0 : 2 * kChunk >> gated,
+            (tall_ ? across * 0b101 : across) & (gated ? 0b101 : 0b1111)};
   }
 
   __device__ void release_terms() const {
@@ -151,199 +67,163 @@ class Storer {
     if (lane_ == 0) reader_.block.header().terms_used.arrive();
   }
 
-  __device__ Place place_of(const Work& work, int chunk) const {
-    const int down = work.tall ? chunk / 2 * kGroupRows : 0;
-    const int across = (work.tall ? chunk % 2 : chunk) * kChunk;
-    const int row = work.tile.row + down + reader_.first_row + reader_.warp % 4 * kWarpRows;
-    const int column = (work.tile.column + across) >> output_.gated;
-    const bool up = output_.gated && chunk % 2 != 0;
-    return {down, across, row, column,
-            !up && across < work.tile.width && row < output_.rows && column < output_.columns};
-  }
-
-  // The factor and bias of both columns of this thread's pair `index`.
-  __device__ float4 column_terms(const Work& work, const Place& place, int index) const {
-    return reinterpret_cast<const float4*>(work.terms.columns + place.across)[4 * index + lane_ % 4];
-  }
-
   // Sums go out as they lie in registers, which needs no staging.
-  __device__ void store_partials(const float (&sums)[kSums], const Work& work) const {
-    const Partials& partials = reader_.block.params.partials;
+  __device__ void store_partials(const Sums& sums, const Places& places) const {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const Place place = place_of(work, chunk);
-      if (!place.present) continue;
-      float4* to = partials.patch(work.tile.split, place.row / kWarpRows, place.column / kChunk) + lane_;
+      const int row = places.row(chunk);
+      const int column = places.column(chunk);
+      if (!places.has(chunk) || row >= output_.rows || column >= output_.columns) continue;
+      float4* to = params_.partials.patch(terms_.tile.split, row / kWarpRows, column / kChunk) + lane_;
 #pragma unroll
       for (int index = 0; index < kValues / 4; ++index) {
-        const float* from = sums + chunk * kValues + 4 * index;
+        const float* from = sums[chunk] + 4 * index;
         to[32 * index] = {from[0], from[1], from[2], from[3]};
       }
     }
   }
 
-  // The barrier to the compiler keeps the two halves' branches apart, since registers cannot be indexed.
-  __device__ void scale(Half& values, const Half& sums, const Work& work, const Places& places) const {
-#pragma unroll
-    for (int index = 0; index < kHalf; index += 2) {
-      const float4 terms = column_terms(work, places[index / kValues], index % kValues / 4);
-      values[index] = sums[index] * terms.x + terms.y;
-      values[index + 1] = sums[index + 1] * terms.z + terms.w;
-    }
-    ptx::pin(values);
+  // The terms of this thread's four columns among 16.
+  __device__ float4 own_terms(const float* terms, int chunk, int part) const {
+    return reinterpret_cast<const float4*>(terms + chunk * kChunk + part * 16)[lane_ % 4];
+  }
+  __device__ static float term_of(float4 terms, int index) {
+    return index & 4 ? (index & 1 ? terms.w : terms.z) : (index & 1 ? terms.y : terms.x);
   }
 
-  // In a gated half, the second chunk is the first's multiplier.
-  template <Epilogue Kind>
-  __device__ void activate_if(Half& values) const {
-    if (output_.activation != Kind) return;
+  template <bool Biased, bool Tall>
+  __device__ void scale(Sums& sums) const {
+    constexpr int kAcross = Tall ? 2 : kChunks;
 #pragma unroll
-    for (int index = 0; index < kValues; ++index) values[index] = tile::activate(Kind, values[index]);
-    if (output_.gated) return;
+    for (int part = 0; part < 4 * kAcross; ++part) {
+      const float4 factors = own_terms(terms_.factors, part / 4, part % 4);
+      const float4 bias = Biased ? own_terms(terms_.bias, part / 4, part % 4) : float4{};
 #pragma unroll
-    for (int index = kValues; index < kHalf; ++index) values[index] = tile::activate(Kind, values[index]);
-  }
-  __device__ static void apply_gate(Half& values) {
+      for (int chunk = part / 4; chunk < kChunks; chunk += kAcross) {
 #pragma unroll
-    for (int index = 0; index < kValues; ++index) values[index] *= values[kValues + index];
-    ptx::pin(values);
-  }
-  __device__ void activate(Half& values) const {
-    activate_if<Epilogue::gelu>(values);
-    activate_if<Epilogue::gelu_tanh>(values);
-    activate_if<Epilogue::silu>(values);
-    activate_if<Epilogue::relu>(values);
-  }
-
-  __device__ void clear_deferred(Half& values, const Work& work, const Places& places) const {
-    const float* rows = work.terms.rows + places[0].down + reader_.thread_row();
-    const float row_factors[2] = {rows[0], rows[8]};
-#pragma unroll
-    for (int index = 0; index < kHalf; ++index) {
-      const float4 terms = column_terms(work, places[index / kValues], index % kValues / 4);
-      values[index] =
-          isnan(row_factors[index / 2 % 2]) | isnan(index % 2 ? terms.z : terms.x) ? 0 : values[index];
-    }
-  }
-
-  // A 16-bit residual is loaded in whole rows, and reordered through the store buffers. Past the
-  // output's edges any value will do.
-  __device__ void fetch_residual(Residual& residual, const Places& places) const {
-#pragma unroll
-    for (int index = 0; index < 4; ++index) {
-      const int row = min(places[0].row + 4 * index + lane_ / 8, output_.rows - 1);
-      const auto* from = static_cast<const uint16_t*>(output_.residual) + row * output_.residual_stride;
-#pragma unroll
-      for (int chunk = 0; chunk < 2; ++chunk) {
-        const int column = min(places[chunk].column + lane_ % 8 * 8, output_.columns - 8);
-        residual[chunk][index] = __ldcg(reinterpret_cast<const uint4*>(from + column));
+        for (int index = 0; index < 8; ++index) {
+          float& sum = sums[chunk][part % 4 * 8 + index];
+          sum = sum * term_of(factors, index) + term_of(bias, index);
+        }
       }
     }
   }
-  template <class T>
-  __device__ void add_residual(Half& values, const Residual& residual) const {
-    acquire();
+
+  // Every activation keeps a zero.
+  __device__ void clear_deferred(Sums& sums) const {
 #pragma unroll
-    for (int index = 0; index < 8; ++index) {
-      *reinterpret_cast<uint4*>(buffer(index / 4) +
-                                tile::swizzled<128>(index % 2 * 4 + lane_ / 8, lane_ % 8 * 16) +
-                                (index & 2) * 4 * 128) = residual[index / 4][index % 4];
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const float* rows = terms_.rows + (tall_ ? chunk / 2 * kGroupRows : 0) + reader_.thread_row();
+      const float row_factors[2] = {rows[0], rows[8]};
+#pragma unroll
+      for (int index = 0; index < kValues; ++index) {
+        const float factor = term_of(own_terms(terms_.factors, tall_ ? chunk % 2 : chunk, index / 8), index);
+        sums[chunk][index] = isnan(row_factors[index / 2 % 2]) | isnan(factor) ? 0 : sums[chunk][index];
+      }
     }
-    __syncwarp();
+  }
+
+  template <Epilogue Kind>
+  __device__ void activate_if(Sums& sums) const {
+    if (output_.activation != Kind) return;
 #pragma unroll
-    for (int index = 0; index < 8; ++index) {
-      const uint4 matrices = ptx::load_matrices(matrix_address(index));
+    for (int side = 0; side < 2; ++side) {
+      if (side == 1 && output_.gated) return;
+#pragma unroll
+      for (int index = 0; index < 2 * kValues; ++index) {
+        float& value = sums[index / kValues * 2 + side][index % kValues];
+        value = tile::activate(Kind, value);
+      }
+    }
+  }
+  __device__ void activate(Sums& sums) const {
+    activate_if<Epilogue::gelu>(sums);
+    activate_if<Epilogue::gelu_tanh>(sums);
+    activate_if<Epilogue::silu>(sums);
+    activate_if<Epilogue::relu>(sums);
+  }
+
+  __device__ static void apply_gate(Sums& sums) {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; chunk += 2) {
+#pragma unroll
+      for (int index = 0; index < kValues; ++index) sums[chunk][index] *= sums[chunk + 1][index];
+      ptx::pin(sums[chunk]);
+    }
+  }
+
+  // Of a 16-bit residual. Past the output's edges any value will do.
+  __device__ const uint4* residual_at(int row, int column) const {
+    const uint32_t down = min(row, output_.rows - 1);
+    const uint32_t across = min(column, output_.columns - 8);
+    return reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(output_.residual) + across +
+                                          down * output_.residual_stride);
+  }
+  // Registers are too few to load it this early.
+  __device__ void prefetch_residual(const Places& places) const {
+#pragma unroll
+    for (int pair = 0; pair < 2; ++pair) {
+      const int chunk = 2 * pair + lane_ / 16;
+      if (places.has(chunk))
+        ptx::prefetch_to_l2(residual_at(places.row(chunk) + lane_ % 16, places.column(chunk)));
+    }
+  }
+  __device__ void add_residual(Sums& sums, const Places& places, const Storer& storer) const {
+    Residual residual;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+#pragma unroll
+      for (int load = 0; load < 4; ++load) {
+        const uint4* from =
+            residual_at(places.row(chunk) + 4 * load + lane_ / 8, places.column(chunk) + lane_ % 8 * 8);
+        residual[chunk][load] = places.has(chunk) ? __ldcg(from) : uint4{};
+      }
+    }
+    Storer::acquire();
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) storer.reorder(residual[chunk], chunk % 2, lane_);
+    output_.dtype == DType::bf16 ? add<tile::bf16>(sums, residual) : add<tile::f16>(sums, residual);
+  }
+  template <class T>
+  __device__ static void add(Sums& sums, const Residual& residual) {
+#pragma unroll
+    for (int part = 0; part < 4 * kChunks; ++part) {
+      const uint4 matrices = residual[part / 4][part % 4];
       const uint32_t pairs[4] = {matrices.x, matrices.y, matrices.z, matrices.w};
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
         const float2 addends = tile::unpack2<T>(pairs[pair]);
-        values[8 * index + 2 * pair] += addends.x;
-        values[8 * index + 2 * pair + 1] += addends.y;
+        sums[part / 4][part % 4 * 8 + 2 * pair] += addends.x;
+        sums[part / 4][part % 4 * 8 + 2 * pair + 1] += addends.y;
       }
     }
   }
 
-  template <class T>
-  __device__ void store_narrow(Half& values, const Residual& residual, const Places& places) const {
-    if (output_.residual) add_residual<T>(values, residual);
-    Packed packed;
+  __device__ void add_f32_residual(Sums& sums, const Places& places) const {
 #pragma unroll
-    for (int index = 0; index < kValues; ++index) {
-      packed[index] = tile::pack2<T>(values[2 * index], values[2 * index + 1]);
-    }
-    write_matrices(packed);
-    send(places[0].row, places[0].column, kChunk, places[1].present);
-  }
-
-  __device__ void write_matrices(const Packed& packed) const {
-    acquire();
-#pragma unroll
-    for (int index = 0; index < 8; ++index) {
-      ptx::store_matrices(matrix_address(index), {packed[4 * index], packed[4 * index + 1],
-                                                  packed[4 * index + 2], packed[4 * index + 3]});
-    }
-  }
-
-  __device__ void add_f32_residual(Half& values, const Places& places) const {
-#pragma unroll
-    for (int index = 0; index < kHalf; index += 2) {
-      const int row = min(places[0].row + lane_ / 4 + index % 4 * 4, output_.rows - 1);
-      const int column = min(places[0].column + index / 4 * 8 + lane_ % 4 * 2, output_.columns - 2);
-      const float2 addends = *reinterpret_cast<const float2*>(static_cast<const float*>(output_.residual) +
-                                                              row * output_.residual_stride + column);
-      values[index] += addends.x;
-      values[index + 1] += addends.y;
-    }
-  }
-
-  // One chunk fills both buffers.
-  __device__ void store_f32(Half& values, const Places& places) const {
-    if (output_.residual) add_f32_residual(values, places);
-#pragma unroll
-    for (int chunk = 0; chunk < 2; ++chunk) {
-      if (!places[chunk].present) return;
-      acquire();
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (!places.has(chunk)) continue;
+      const int column = places.column(chunk) + lane_ % 4 * 2;
 #pragma unroll
       for (int index = 0; index < kValues; index += 2) {
-        const uint32_t offset =
-            tile::swizzled<128>(lane_ / 4, index / 4 % 4 * 32 + lane_ % 4 * 8) + index % 4 * 4 * 128;
-        const float* pair = values + chunk * kValues + index;
-        *reinterpret_cast<float2*>(buffer(index / (kValues / 2)) + offset) = {pair[0], pair[1]};
+        const int row = min(places.row(chunk) + lane_ / 4 + index % 4 * 4, output_.rows - 1);
+        const float* from =
+            static_cast<const float*>(output_.residual) + row * output_.residual_stride + column;
+        const float2 addends = column + index / 4 * 8 < output_.columns
+                                   ? *reinterpret_cast<const float2*>(from + index / 4 * 8)
+                                   : float2{};
+        sums[chunk][index] += addends.x;
+        sums[chunk][index + 1] += addends.y;
       }
-      send(places[chunk].row, places[chunk].column, kChunk / 2, true);
     }
-  }
-
-  __device__ uint8_t* buffer(int index) const {
-    return reader_.block.store_buffers(reader_.warp) + index * kStoreBytes;
-  }
-
-  // Of 16 columns; a buffer holds four such.
-  __device__ uint32_t matrix_address(int index) const {
-    return ptx::shared_address(buffer(index / 4)) +
-           (tile::swizzled<128>(lane_ % 16, lane_ / 16 * 16) ^ index % 4 * 32);
-  }
-
-  __device__ static void acquire() {
-    ptx::wait_for_store_reads();
-    __syncwarp();
-  }
-
-  // The first buffer, which holds `width` columns, and the second beside it if `both`.
-  __device__ void send(int row, int column, int width, bool both) const {
-    ptx::fence_async_shared();
-    __syncwarp();
-    if (!ptx::elect_one()) return;
-    const CUtensorMap& map = reader_.block.params.output_map;
-    ptx::tma_store(map, {column, row}, buffer(0));
-    if (both) ptx::tma_store(map, {column + width, row}, buffer(1));
-    ptx::commit_stores();
   }
 
   const Reader& reader_;
+  const GemmParams& params_;
   const Output& output_;
-  int lane_ = 0;
-  Held held_{};
+  const Terms& terms_;
+  const bool tall_;
+  const int lane_;
 };
 
 }  // namespace nb::gpu::linear

@@ -1,11 +1,11 @@
-// The Hopper product: out = activation(input @ weight^T * factors + bias) + residual.
+// The Hopper product of input @ weight^T, and of input @ up^T if it is gated, into an `Output`.
 //
 // Tile: 64 or 128 rows by 64 to 256 columns, stepping 128 bytes along K. The tile, the cluster and the
 // ring's length are parameters, so one kernel per kind of sum serves every configuration.
 //
 // Warps: a `Loader` fills the ring, and stages each tile's factors and bias. Two consumer warpgroups
-// run a `Loop` and store its sums. As one team they take 64 rows each of every tile. As two teams they
-// take whole tiles in turn, and one's epilogue hides behind the other's main loop.
+// run a `Loop`, and a `Finisher` hands its sums to a `Storer`. As one team they take 64 rows each of every
+// tile. As two teams they take whole tiles in turn, and one's epilogue hides behind the other's main loop.
 //
 // Barriers: a stage is full when its bytes have landed, and free when every warp that reads it, in the
 // whole cluster, has arrived. The terms have one slot, with barriers of the same kinds. Named barriers 1 and
@@ -21,8 +21,7 @@
 namespace nb::gpu::linear {
 
 template <class Loop>
-__device__ inline void multiply(float (&sums)[kSums], Reader& reader, Storer& storer, Span span, int turn,
-                                bool tall) {
+__device__ inline void multiply(Sums& sums, Reader& reader, Storer& storer, Span span, int turn, bool tall) {
   const auto [width, steps] = span;
   if constexpr (Loop::kTakesTallTiles) {
     if (tall && width == 128) return Loop::template run<128, 2>(sums, reader, storer, steps, turn);
@@ -39,17 +38,18 @@ __device__ inline void consume(const Block& block, int warp) {
   const int teams = block.params.teams;
   const bool tall = Loop::kTakesTallTiles && teams == 2 && block.params.schedule.rows == kMaxRows;
   Reader reader(block, warp);
-  Storer storer(reader);
+  Storer storer(block, warp);
   ptx::wait_for_previous_grid();
   ptx::release_next_grid();
   for (int turn = warp / 4 & (teams - 1); block.has_turn(turn); turn += teams) {
     const Span span = block.span(turn);
     reader.take_turn(turn);
-    float sums[kSums];
+    Sums sums = {};
     multiply<Loop>(sums, reader, storer, span, turn, tall);
-    storer.store(sums, tall, Loop::kSendsHeld && teams == 1 && block.has_turn(turn + 1));
+    const bool later = Loop::kSendsHeld && block.params.store_steps > 0 && block.has_turn(turn + 1);
+    Finisher(reader, tall).run(sums, storer, span.width, later);
   }
-  Storer::drain();
+  Storer::acquire();
 }
 
 template <class Loop>

@@ -26,7 +26,7 @@ struct GemmParams {
   Schedule schedule;
   int teams = 1;  // 1: both consumer warpgroups share each tile; 2: they take tiles in turn
   bool gated = false;
-  bool plain = false;  // the output has 16 bits, and takes only factors and a bias
+  int store_steps = 0;  // from one held chunk's store to the next; under 1 if none may be held
   int stages = 0;
   int stage_bytes = 0;
   Output output;

@@ -13,23 +13,26 @@ __device__ inline void stage_terms(const Block& block, int turn, int thread) {
   constexpr int kRows = ceil_div(kMaxRows, Threads);
   const Output& output = block.params.output;
   const Tile tile = block.tile(turn);
-  float2 columns[kColumns];
   float rows[kRows];
-#pragma unroll
-  for (int index = 0; index < kColumns; ++index) {
-    const WeightRow source = weight_row(tile.column + thread + index * Threads, output.gated);
-    columns[index] = column_terms(output, min(source.row, output.columns - 1), source.up);
-  }
+  float2 columns[kColumns] = {};
 #pragma unroll
   for (int index = 0; index < kRows; ++index) {
     rows[index] = output.row_factors[min(tile.row + thread + index * Threads, output.rows - 1)];
+  }
+#pragma unroll
+  for (int index = 0; index < kColumns; ++index) {
+    if (thread + index * Threads >= tile.width) break;
+    const WeightRow source = weight_row(tile.column + thread + index * Threads, output.gated);
+    columns[index] = column_terms(output, min(source.row, output.columns - 1), source.up);
   }
 
   block.header().terms_used.wait((turn + 1) % 2);
   Terms& terms = block.header().terms;
 #pragma unroll
   for (int index = 0; index < kColumns; ++index) {
-    if (thread + index * Threads < kMaxWidth) terms.columns[thread + index * Threads] = columns[index];
+    if (thread + index * Threads >= tile.width) break;
+    terms.factors[Terms::place_of(thread + index * Threads)] = columns[index].x;
+    terms.bias[Terms::place_of(thread + index * Threads)] = columns[index].y;
   }
 #pragma unroll
   for (int index = 0; index < kRows; ++index) {
@@ -46,7 +49,7 @@ struct Loader {
 
   __device__ static void run(const Block& block, int warp) {
     if (warp == 0) {
-      if (ptx::elect_one()) copy_operands(block);
+      if (ptx::elect_one()) block.params.gated ? copy_operands<true>(block) : copy_operands<false>(block);
     } else {
       ptx::wait_for_previous_grid();
       for (int turn = 0; block.has_turn(turn); ++turn) {
@@ -58,14 +61,18 @@ struct Loader {
  private:
   // Calls `use` with the place in the tile, the map and the row of each box of weights that this block
   // fetches.
-  template <class Use>
+  template <bool Gated, class Use>
   __device__ static void for_each_box(const GemmParams& params, const Tile& tile, Use use) {
     const int slice = params.schedule.regions[tile.region].slice;
+    const int first = slice * Block::down();
+    if constexpr (!Gated) {
+      use(first, params.weight_maps[tile.region], tile.column + first);
+    } else {
 #pragma unroll 1
-    for (int place = 0; place < slice; place += params.gated ? kChunk : slice) {
-      const int across = slice * Block::down() + place;
-      const WeightRow source = weight_row(tile.column + across, params.gated);
-      use(across, params.weight_maps[params.gated ? source.up : tile.region], source.row);
+      for (int across = first; across < first + slice; across += kChunk) {
+        const WeightRow source = weight_row(tile.column + across, true);
+        use(across, params.weight_maps[source.up], source.row);
+      }
     }
   }
 
@@ -79,6 +86,7 @@ struct Loader {
     }
   }
 
+  template <bool Gated>
   __device__ static void copy_operands(const Block& block) {
     const GemmParams& params = block.params;
     const Schedule& schedule = params.schedule;
@@ -92,7 +100,7 @@ struct Loader {
     const Tile first = block.tile(0);
     ptx::prefetch_map(params.input_map);
     for (int step = 0; step < min(first.steps, params.stages); ++step) {
-      for_each_box(params, first, [&](int /*across*/, const CUtensorMap& map, int row) {
+      for_each_box<Gated>(params, first, [&](int /*across*/, const CUtensorMap& map, int row) {
         ptx::tma_prefetch(map, (first.first_step + step) * kStepBytes, row);
       });
     }
@@ -105,7 +113,7 @@ struct Loader {
 #pragma unroll 1
       for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step) {
         ptx::Barrier& full = ring.acquire(at, (schedule.rows + tile.width) * kStepBytes);
-        for_each_box(params, tile, [&](int across, const CUtensorMap& map, int row) {
+        for_each_box<Gated>(params, tile, [&](int across, const CUtensorMap& map, int row) {
           copy_slice(block.weight(at) + across * kStepBytes, map, step, row, height, weight_mask, full);
         });
         copy_slice(block.input(at) + input_slice * kStepBytes, params.input_map, step, tile.row + input_slice,

@@ -3,18 +3,11 @@
 #pragma once
 
 #include "backends/cuda/ptx/wgmma.cuh"
-#include "backends/cuda/sm90/linear/block.cuh"
+#include "backends/cuda/sm90/linear/store.cuh"
 
 namespace nb::gpu::linear {
 
-constexpr int kSums = kMaxWidth / 2;  // per thread
 constexpr int kWgmmaBytes = 32;
-
-// `Count` of a thread's sums, from `first` on.
-template <int Count, class T, int Size>
-__device__ inline T (&part(T (&sums)[Size], int first))[Count] {
-  return reinterpret_cast<T(&)[Count]>(sums[first]);
-}
 
 // A consumer warp's side of the ring.
 class Reader {
@@ -74,23 +67,24 @@ class Reader {
 // A loop ends by multiplying its own registers by the rows' factors into the common `sums`. If shapes
 // shared the registers that wgmma writes, ptxas would serialise it.
 template <class T, int Count>
-__device__ inline void scale_rows(float (&sums)[Count], const T (&own)[Count], float2 factors) {
+__device__ inline void scale_rows(Sums& sums, int first_chunk, const T (&own)[Count], float2 factors) {
 #pragma unroll
   for (int index = 0; index < Count; ++index) {
-    sums[index] = static_cast<float>(own[index]) * (index & 2 ? factors.y : factors.x);
+    sums[first_chunk + index / kValues][index % kValues] =
+        static_cast<float>(own[index]) * (index & 2 ? factors.y : factors.x);
   }
 }
 
 // Keeps one step in flight while the next is issued. A tall tile gives its warpgroup two groups of
-// 64 rows, with their sums in the two halves of the registers. The previous tile's results leave behind the
-// first steps.
+// 64 rows, with their sums in the two halves of the registers. The previous tile's results are
+// sent between its steps.
 template <ptx::Mma Kind>
 struct DirectLoop {
   static constexpr bool kTakesTallTiles = true;
   static constexpr bool kSendsHeld = true;
 
-  template <int Width, int Groups = 1, class Storer>
-  __device__ static void run(float (&sums)[kSums], Reader& reader, Storer& storer, int steps, int turn) {
+  template <int Width, int Groups = 1>
+  __device__ static void run(Sums& sums, Reader& reader, Storer& storer, int steps, int turn) {
     ptx::Accumulator<Kind> own[Groups][Width / 2];
     Cursor previous;
     const auto issue = [&](bool add) {
@@ -115,23 +109,21 @@ struct DirectLoop {
       reader.block.advance(reader.at);
     };
     issue(false);
-    if constexpr (Groups == 1) storer.template send_held<0>();
 #pragma unroll 1
-    for (int step = 1;; ++step) {
-      if (Groups == 1 && step == min(steps, 2)) storer.template send_held<1>();
-      if (step == steps) break;
+    for (int step = 1; step < steps; ++step) {
+      // The other team needs about a step to get going.
+      if (Groups == 2 && step == steps - 1) reader.pass_turn(turn);
       issue(true);
+      if constexpr (Groups == 1) storer.after_step(step);
     }
-    reader.pass_turn(turn);
+    if (Groups == 1 || steps == 1) reader.pass_turn(turn);
     const float2 factors[2] = {reader.row_factors(turn, 0), reader.row_factors(turn, Groups - 1)};
     ptx::wgmma_wait<0>();
     reader.release(previous);
 #pragma unroll
-    for (float& sum : sums) sum = 0;
-#pragma unroll
     for (int group = 0; group < Groups; ++group) {
       ptx::pin(own[group]);
-      scale_rows(part<Width / 2>(sums, group * kSums / 2), own[group], factors[group]);
+      scale_rows(sums, 2 * group, own[group], factors[group]);
     }
   }
 };
@@ -209,8 +201,8 @@ struct PromotingLoop {
   static constexpr bool kTakesTallTiles = false;
   static constexpr bool kSendsHeld = false;
 
-  template <int Width, class Storer>
-  __device__ static void run(float (&sums)[kSums], Reader& reader, Storer& /*storer*/, int steps, int turn) {
+  template <int Width>
+  __device__ static void run(Sums& sums, Reader& reader, Storer& /*storer*/, int steps, int turn) {
     constexpr int kSpan = Width == kMaxWidth ? Width / 2 : Width;
     Scales<Width / kChunk> scales(reader, reader.block.tile(turn));
     float partial[kSpan / 2];
@@ -255,9 +247,7 @@ struct PromotingLoop {
       }
     }
     reader.pass_turn(turn);
-#pragma unroll
-    for (float& sum : sums) sum = 0;
-    scale_rows(part<Width / 2>(sums, 0), own, reader.row_factors(turn, 0));
+    scale_rows(sums, 0, own, reader.row_factors(turn, 0));
   }
 };
 

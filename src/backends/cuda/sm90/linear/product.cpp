@@ -97,6 +97,7 @@ void Product::run(const Queue& queue, const Codes& input, const Weights& weights
                     .weight_scales = static_cast<const float*>(weights.main.scales),
                     .up_scales = static_cast<const float*>(weights.up.scales),
                     .weight_rows = weights.main.rows};
+  params.store_steps = tiling_.teams == 1 ? (extent.steps - 2) / 3 : 0;
   params.stages =
       std::min<int>(kMaxStages, (queue.device().shared_memory - kFirstStage) / params.stage_bytes);
   const dim3 cluster(tiling_.cluster_rows, tiling_.cluster_columns);
@@ -107,10 +108,11 @@ void Product::run(const Queue& queue, const Codes& input, const Weights& weights
                 .overlap = true};
   const int clusters = queue.resident_clusters(engine_.kernel, launch);
   params.schedule = make_schedule(tiling_, extent, clusters);
-  launch.grid.z = std::min(clusters, params.schedule.items);
+  launch.cluster = dim3(params.schedule.cluster_rows, params.schedule.cluster_columns);
+  launch.grid = dim3(launch.cluster.x, launch.cluster.y, std::min(clusters, params.schedule.items));
 
   const int64_t row_bytes = int64_t{input.columns} * engine_.input_bytes;
-  params.input_map = map_rows(input, row_bytes, kStepBytes, tiling_.rows / tiling_.cluster_columns);
+  params.input_map = map_rows(input, row_bytes, kStepBytes, tiling_.rows / params.schedule.cluster_columns);
   const auto& [wide, narrow] = params.schedule.regions;
   params.weight_maps[0] = map_rows(weights.main, row_bytes, kStepBytes, output.gated ? kChunk : wide.slice);
   if (output.gated) {
@@ -123,8 +125,6 @@ void Product::run(const Queue& queue, const Codes& input, const Weights& weights
     params.partials = Partials::of(tiling_.splits, extent.rows, extent.columns, workspace);
   } else {
     params.output = output;
-    params.plain = output.dtype != DType::f32 && output.activation == Epilogue::none && !output.gated &&
-                   !output.residual;
     params.output_map = output_map(output);
   }
   queue.launch(engine_.kernel, launch, params);

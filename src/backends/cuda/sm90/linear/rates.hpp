@@ -19,6 +19,6 @@ inline double overlapped(std::initializer_list<double> limits) {
 }
 
 // Writing this many partial sums, and the stage that adds them.
-inline double finish_seconds(double sums) { return 1.2e-6 + sums * 4 / 1.9e12; }
+inline double finish_seconds(double sums) { return 0.5e-6 + sums * 4 / 1.76e12; }
 
 }  // namespace nb::gpu::linear

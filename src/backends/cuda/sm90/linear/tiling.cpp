@@ -11,11 +11,12 @@ namespace nb::gpu::linear {
 namespace {
 
 // Two splits stand for the best number from two up.
-constexpr std::array<Tiling, 13> kTilings{{
+constexpr std::array<Tiling, 14> kTilings{{
     {128, 256, 1, 2, 1, 1},
     {128, 256, 1, 1, 2, 1},
     {128, 192, 1, 2, 1, 1},
     {128, 128, 2, 2, 1, 1},
+    {128, 128, 2, 1, 2, 1},
     {128, 128, 1, 1, 1, 1},
     {128, 64, 1, 1, 1, 1},
     {64, 128, 2, 1, 1, 1},
@@ -34,10 +35,13 @@ constexpr int64_t kBandBytes = 12 << 20;  // of input, kept in L2 while the weig
 // ask for the same input, which is markedly faster.
 bool goes_along_rows(const Tiling& tiling) { return tiling.teams == 2 && tiling.rows == kMaxRows; }
 
-// A step waits for the tensor cores, or for 64 bytes a cycle to enter the SM.
-double tile_cycles(const Tiling& tiling, int width, int steps) {
-  const double step = std::max(tiling.rows * width / 32, (tiling.rows + width) * kStepBytes / 64);
-  return steps * step + (tiling.teams == 1 ? 600 + 7 * width : 100);
+// A step waits for the tensor cores, or for 72 bytes a cycle to enter the SM. `effort` is the epilogue's,
+// over a plain one's. One team stops for it. Two hide it, slowed by each other's products, if it is short
+// enough.
+double tile_cycles(const Tiling& tiling, int width, int steps, double effort) {
+  const double main = steps * std::max(tiling.rows * width / 32.0, (tiling.rows + width) * kStepBytes / 72.0);
+  if (tiling.teams == 1) return main + 1400 + 7 * effort * width;
+  return std::max(main + 400, (main + (13 + 7 * effort) * width * tiling.rows / 64) / 2);
 }
 
 // When the last cluster ends, if they take `wide` items and then `narrow` ones in turn.
@@ -55,12 +59,12 @@ struct Partition {
   double cycles = 0;
 };
 
-Partition partition(const Tiling& tiling, const Extent& extent, int clusters) {
+Partition partition(const Tiling& tiling, const Extent& extent, int clusters, double effort = 1) {
   const int height = ceil_div(extent.rows, tiling.rows * tiling.cluster_rows) * tiling.splits;
   const int steps = ceil_div(extent.steps, tiling.splits);
   const int span = tiling.width * tiling.cluster_columns;
   const int all = ceil_div(extent.columns, span);
-  const double wide_cost = tile_cycles(tiling, tiling.width, steps);
+  const double wide_cost = tile_cycles(tiling, tiling.width, steps, effort);
   Partition best{.wide = all, .cycles = makespan(all * height, wide_cost, 0, 0, clusters)};
   if (tiling.splits > 1) return best;
 
@@ -70,7 +74,7 @@ Partition partition(const Tiling& tiling, const Extent& extent, int clusters) {
     for (int width = tiling.width - extent.grain; width > 0; width -= extent.grain) {
       const int narrow = ceil_div(extent.columns - wide * span, width * tiling.cluster_columns);
       // Narrow tiles read the input from memory once more, in less time.
-      const double narrow_cost = tile_cycles(tiling, width, steps) * (1 + 32.0 / width);
+      const double narrow_cost = tile_cycles(tiling, width, steps, effort) * (1 + 32.0 / width);
       const double cycles = makespan(wide * height, wide_cost, narrow * height, narrow_cost, clusters);
       if (cycles < best.cycles) best = {wide, narrow, width, cycles};
     }
@@ -88,24 +92,38 @@ double estimate_seconds(const Tiling& tiling, const Workload& work, const Device
   const double elements = 1.0 * extent.rows * extent.columns;
   const bool staged = tiling.splits > 1 || work.staged;
 
+  const bool shares_input = goes_along_rows(tiling) && tiling.cluster_rows == 2;
   const double cache_bytes =
-      (extent.rows * across * (goes_along_rows(tiling) ? 0.6 : 1) + extent.columns * down) * depth;
-  const double memory_bytes = (extent.rows + extent.columns) * depth + elements * work.output_bytes;
+      (extent.rows * across * (shares_input ? 0.75 : 1) + extent.columns * down) * depth;
+  // Going along the rows, weights that outgrow half of L2 come from memory again and again.
+  const double weight_bytes = extent.columns * depth;
+  const double rereads = goes_along_rows(tiling) ? std::max(0.0, weight_bytes / 25e6 - 1) * down * 0.075 : 0;
+  const double memory_bytes =
+      extent.rows * depth + weight_bytes * (1 + rereads) + elements * work.output_bytes;
   // Long products run at the power limit, where work costs its energy.
-  const double power = std::max(0.0, 2 * elements * depth / 1.55e15 + cache_bytes / 30e12 - 3e-6);
+  const double power = std::max(0.0, 2 * elements * depth / 2.2e15 + cache_bytes / 28e12 - 3e-6);
+  const double effort = work.slow_epilogue && !staged ? 3.5 : 1;
   const double main =
-      overlapped({partition(tiling, extent, clusters).cycles / kCyclesPerSecond,
+      overlapped({partition(tiling, extent, clusters, effort).cycles / kCyclesPerSecond,
                   cache_bytes / kCacheBytesPerSecond, memory_bytes / kMemoryBytesPerSecond, power});
 
-  // Two teams hide all epilogues but the last.
-  const double area = tiling.rows * tiling.width;
-  const double slow_epilogue =
-      work.slow_epilogue && !staged ? area * 6e-11 * (tiling.teams == 1 ? waves : 2) : 0;
-  const double last_epilogue = tiling.teams == 2 ? area * 3e-11 : 0;
+  const double start = kLaunchSeconds + (tiling.cluster_rows * tiling.cluster_columns > 1 ? 1.2e-6 : 0.9e-6);
+  const double last_epilogue = tiling.teams == 2 ? tiling.rows * tiling.width * effort * 3e-11 : 0;
   const double absent_rows = std::max(0.0, tiling.rows - 1.0 * extent.rows / tiling.cluster_rows);
   const double zero_fill = waves * ceil_div(extent.steps, tiling.splits) * absent_rows * 2.5e-10;
-  return kLaunchSeconds + main + slow_epilogue + last_epilogue + zero_fill +
-         (staged ? finish_seconds(elements * tiling.splits) : 0);
+  return start + main + last_epilogue + zero_fill + (staged ? finish_seconds(elements * tiling.splits) : 0);
+}
+
+// A plan serves many sizes. Where this one's rows would leave half a cluster idle for one more wave, and the
+// weights are small, the cluster lies across instead.
+Tiling orient(const Tiling& tiling, const Extent& extent, int clusters) {
+  if (!goes_along_rows(tiling) || tiling.cluster_rows != 2) return tiling;
+  if (int64_t{extent.columns} * extent.steps * kStepBytes > kBandBytes / 2) return tiling;
+  Tiling across = tiling;
+  std::swap(across.cluster_rows, across.cluster_columns);
+  const bool gains =
+      partition(across, extent, clusters).cycles < 0.97 * partition(tiling, extent, clusters).cycles;
+  return gains ? across : tiling;
 }
 
 // A name says whether K is split, not how often, so that it stays good as sizes change.
@@ -116,7 +134,8 @@ std::string name_of(const Tiling& tiling) {
 
 }  // namespace
 
-Schedule make_schedule(const Tiling& tiling, const Extent& extent, int clusters) {
+Schedule make_schedule(const Tiling& planned, const Extent& extent, int clusters) {
+  const Tiling tiling = orient(planned, extent, clusters);
   const Partition columns = partition(tiling, extent, clusters);
   const int cluster_height = tiling.rows * tiling.cluster_rows;
   const int height = ceil_div(extent.rows, cluster_height);

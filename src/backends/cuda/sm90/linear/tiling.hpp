@@ -36,8 +36,8 @@ constexpr bool uses_every_split(int64_t steps, int splits) {
   return ceil_div(steps, ceil_div(steps, splits)) == splits;
 }
 
-// `clusters` is how many run at once.
-Schedule make_schedule(const Tiling& tiling, const Extent& extent, int clusters);
+// `clusters` is how many run at once. The schedule may turn the cluster on its side.
+Schedule make_schedule(const Tiling& planned, const Extent& extent, int clusters);
 
 struct Workload {
   Extent extent;
