@@ -1,7 +1,9 @@
 """The eager fusions of norms, gates and RoPE. They are for GPUs, and are switched on for the CPU here."""
 
 import copy
+import functools
 import re
+import types
 
 import pytest
 import tiny
@@ -13,7 +15,7 @@ from torch import nn
 import narrowbit as nb
 from narrowbit.models import stand_ins
 from narrowbit.models.normed import Normed
-from narrowbit.models.views import KnownCode
+from narrowbit.models.views import KnownCode, view_of
 
 
 def run(model, inputs, monkeypatch, devices):
@@ -191,6 +193,23 @@ def test_a_wan_block_that_was_changed_does_what_it_now_says(monkeypatch, name):
     out, norms, _, _, ropes = run(model, inputs, monkeypatch, ("cpu",))
     assert [norms, ropes] == expected
     assert error(out, run(model, inputs, monkeypatch, ())[0]) < 1e-5
+
+
+def test_a_swap_reaches_through_a_decorator_and_changes_only_the_view():
+    def decorate(function):
+        @functools.wraps(function)
+        def doubled(*args):
+            return 2 * function(*args)
+
+        return doubled
+
+    class Parent:
+        @decorate
+        def forward(self):
+            return torch.pi
+
+    view = view_of(parent := Parent(), {}, ("forward", "torch", lambda _: types.SimpleNamespace(pi=3)))
+    assert (view.forward(), parent.forward()) == (6, 2 * torch.pi)
 
 
 def test_a_librarys_code_that_uses_a_new_name_is_not_known():

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from narrowbit.compile import masks, nodes, written_out
 from narrowbit.compile.nodes import LeftAloneError, argument, emit, kind, same_sizes, value
@@ -19,7 +20,7 @@ def _sdpa(node: Node) -> Found:
     query, key, values = (
         Viewed.plain(argument(node, i, name)) for i, name in enumerate(("query", "key", "value"))
     )
-    if argument(node, 4, "dropout_p", 0) != 0:
+    if guard_or_true(value(argument(node, 4, "dropout_p", 0)) != 0):  # Dynamo may have made it symbolic
         raise LeftAloneError("its dropout is live")
     mask, is_causal, scale = (
         argument(node, 3, "attn_mask"),

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 from torch import nn
@@ -10,15 +10,15 @@ from torch import nn
 LIBRARIES = ("transformers.", "diffusers.", "timm.")
 """Only their modules are fused, since the data flow must be known."""
 
+_AUTHORS = (*LIBRARIES, "torch.", "kernels.")
+
 Swap = tuple[str, str, Callable[[Any], Any]]
 """A method, a global name that it uses, and what turns that name's value into the one that it gets."""
 
 
 def is_original(function: Any) -> bool:
-    """Whether a function is a library's or PyTorch's, and not one that a user has patched in."""
-    return type(function) is FunctionType and function.__globals__["__name__"].startswith(
-        ("torch.", *LIBRARIES)
-    )
+    """Whether a function is a library's, or its decorator's, and not one that a user has patched in."""
+    return type(function) is FunctionType and function.__globals__["__name__"].startswith(_AUTHORS)
 
 
 def is_unhooked(module: nn.Module) -> bool:
@@ -60,15 +60,24 @@ class _Globals(dict[str, Any]):
         return self._ours(found) if name == self._name else found
 
 
+def _swapped(function: FunctionType, swap: Swap) -> FunctionType:
+    """A copy of a function, or of the decorators around it too, that sees the swapped name."""
+    scope, cells = function.__globals__, function.__closure__
+    if type(inner := getattr(function, "__wrapped__", None)) is FunctionType and cells:
+        cells = tuple(CellType(_swapped(inner, swap)) if cell == CellType(inner) else cell for cell in cells)
+    else:
+        scope = _Globals(scope, *swap[1:])
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
 @functools.cache
 def _view_type(kind: type, names: tuple[str, ...], swap: Swap | None, method: Any) -> type:
     # Slots take precedence over the dictionary, which the view shares.
     members: dict[str, Any] = {"__slots__": names, "__module__": __name__}
     if swap and type(method) is FunctionType:
-        scope = _Globals(method.__globals__, *swap[1:])
-        copy = FunctionType(method.__code__, scope, method.__name__, method.__defaults__, method.__closure__)
-        copy.__kwdefaults__ = method.__kwdefaults__
-        members[swap[0]] = copy
+        members[swap[0]] = _swapped(method, swap)
     return type(kind.__name__, (kind,), members)
 
 
