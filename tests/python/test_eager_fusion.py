@@ -208,7 +208,7 @@ def test_a_swap_reaches_through_a_decorator_and_changes_only_the_view():
         def forward(self):
             return torch.pi
 
-    view = view_of(parent := Parent(), {}, ("forward", "torch", lambda _: types.SimpleNamespace(pi=3)))
+    view = view_of(parent := Parent(), {}, ("forward", (("torch", lambda _: types.SimpleNamespace(pi=3)),)))
     assert (view.forward(), parent.forward()) == (6, 2 * torch.pi)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -122,3 +122,13 @@ class AttentionScope(TorchFunctionMode):
         if func is Tensor.unflatten:
             return torch.unflatten(*args, **kwargs)  # Dynamo cannot follow the method's super()
         return func(*args, **kwargs)
+
+
+def run_within(
+    scope: AttentionSettings | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Calls a function within an `AttentionScope`, if there are settings for one."""
+    if scope is None:
+        return function(*args, **kwargs)
+    with AttentionScope(scope):
+        return function(*args, **kwargs)

@@ -4,6 +4,7 @@ The parent's own `forward` runs on a view of it in which some children are repla
 repeated here.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +15,10 @@ from torch.nn.modules import module as hooks
 
 from narrowbit.functional import linear
 from narrowbit.models import stand_ins, vit, wan
+from narrowbit.models.attention import run_within
 from narrowbit.models.layer import QuantizedLinear
 from narrowbit.models.normed import Normed, operand_of
+from narrowbit.models.settings import AttentionSettings
 from narrowbit.models.views import LIBRARIES, Swap, is_original, is_unhooked, view_of
 from narrowbit.quantized import QuantizedTensor, quantize
 
@@ -51,14 +54,14 @@ _NORMS = {
     "diffusers.models.attention_processor.Attention": _OF_HEADS,
     "Qwen3Attention": ("q_norm", "k_norm"),
 }
-# By the class of a parent, or of its processor.
 _SWAPS: dict[str, Swap] = {
-    "FluxAttnProcessor": ("__call__", "apply_rotary_emb", stand_ins.diffusers_rope),
-    "JointAttnProcessor2_0": ("__call__", "torch", stand_ins.JoiningTokens),
-    **{
-        f"{name}Attention": ("forward", "apply_rotary_pos_emb", stand_ins.transformers_rope)
-        for name in stand_ins.DECODERS
-    },
+    f"{name}Attention": ("forward", (("apply_rotary_pos_emb", stand_ins.transformers_rope),))
+    for name in stand_ins.DECODERS
+}
+# For each processor, a global name with its stand-in, and the one through which it reaches attention.
+_PROCESSORS: dict[str, tuple[tuple[str, Callable[[Any], Any]], str]] = {
+    "FluxAttnProcessor": (("apply_rotary_emb", stand_ins.diffusers_rope), "dispatch_attention_fn"),
+    "JointAttnProcessor2_0": (("torch", stand_ins.JoiningTokens), "F"),
 }
 
 
@@ -189,7 +192,17 @@ def _unchanged(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _fused_view(parent: nn.Module, fusion: Fusion) -> Any:
+@functools.cache
+def _processor_swap(kind: type, call: Any, scope: AttentionSettings | None) -> Swap | None:
+    """It narrows the scope to the attention call, since a scope sends every operation through Python."""
+    if not is_original(call) or kind.__name__ not in _PROCESSORS or scope is None:
+        return None
+    swapped, attention = _PROCESSORS[kind.__name__]
+    scoped = attention, functools.partial(stand_ins.Scoped, scope)
+    return ("__call__", (swapped, scoped)) if attention in call.__code__.co_names else None
+
+
+def _fused_view(parent: nn.Module, fusion: Fusion, processor: Any) -> Any:
     """`parent` with those fusions that are safe at this moment, for one call."""
     children: dict[str, Any] = parent._modules
     shared = _SharedInput()
@@ -215,20 +228,22 @@ def _fused_view(parent: nn.Module, fusion: Fusion) -> Any:
             replaced[name] = stand_ins.FusedNorm(child)
         elif is_unhooked(child) and (norm := child._modules.get(within)) is not None:
             replaced[name] = view_of(child, {within: stand_ins.FusedNorm(norm)})
-    processor = parent.__dict__.get("processor")
-    if type(processor).__module__.startswith(LIBRARIES) and (swap := _SWAPS.get(type(processor).__name__)):
-        replaced["processor"] = view_of(processor, {}, swap)
+    if processor is not None:
+        replaced["processor"] = processor
     swap = _SWAPS.get(type(parent).__name__)
     return view_of(parent, replaced, swap) if replaced or swap else parent
 
 
-def fused_forward(parent: nn.Module, fusion: Fusion, /, *args: Any, **kwargs: Any) -> Any:
-    """`parent`'s forward, with its fusions."""
-    own = type(parent).forward
+def fused_forward(parent: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`parent`'s forward, with its fusions and its scope."""
+    own, fusion, scope = type(parent).forward, parent.narrowbit_fusion, parent.narrowbit_scope
     hooked = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
     if hooked or torch._C._is_any_autocast_enabled() or not is_original(own):
-        return own(parent, *args, **kwargs)
-    if fusion.shortcut and (out := fusion.shortcut(parent, *args, **kwargs)) is not None:
+        return run_within(scope, own, parent, *args, **kwargs)
+    if fusion.shortcut and (out := run_within(scope, fusion.shortcut, parent, *args, **kwargs)) is not None:
         return out
-    view = _fused_view(parent, fusion)
-    return type(view).forward(view, *args, **kwargs)
+    processor = parent.__dict__.get("processor")
+    kind: Any = type(processor)
+    swap = None if processor is None else _processor_swap(kind, kind.__call__, scope)
+    view = _fused_view(parent, fusion, swap and view_of(processor, {}, swap))
+    return run_within(None if swap else scope, type(view).forward, view, *args, **kwargs)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from narrowbit.models.attention import AttentionScope
+from narrowbit.models.attention import run_within
 from narrowbit.models.distributed import style_and_mesh, wrap_again
 from narrowbit.models.fusion import find_fusion, fused_forward
 from narrowbit.models.layer import QuantizedLinear
@@ -94,13 +94,8 @@ def _managed_forward(
 
     Dynamo cannot look `own` up on a class that is marked with `allow_in_graph`, as diffusers' blocks are.
     """
-    forward = earlier
-    if forward is None:
-        if module.narrowbit_fusion is None or torch.compiler.is_compiling():
-            forward, args = own, (module, *args)
-        else:
-            forward, args = fused_forward, (module, module.narrowbit_fusion, *args)
-    if module.narrowbit_scope is None:
-        return forward(*args, **kwargs)
-    with AttentionScope(module.narrowbit_scope):
-        return forward(*args, **kwargs)
+    if earlier is not None:
+        return run_within(module.narrowbit_scope, earlier, *args, **kwargs)
+    if module.narrowbit_fusion is None or torch.compiler.is_compiling():
+        return run_within(module.narrowbit_scope, own, module, *args, **kwargs)
+    return fused_forward(module, *args, **kwargs)

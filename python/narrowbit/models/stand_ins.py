@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from narrowbit import ops
+from narrowbit.models.attention import run_within
 from narrowbit.models.layer import QuantizedLinear
 from narrowbit.models.normed import Norm, Normed
+from narrowbit.models.settings import AttentionSettings
 from narrowbit.models.views import LIBRARIES, is_original, is_unhooked
 from narrowbit.storage import FLOATS
 
@@ -177,3 +179,18 @@ class JoiningTokens:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
+
+
+class Scoped:
+    """Stands for a function, or a module of functions, that then runs within an attention scope."""
+
+    def __init__(self, settings: AttentionSettings, target: Any) -> None:
+        self._settings, self._target = settings, target
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The function's result."""
+        return run_within(self._settings, self._target, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._target, name)
+        return Scoped(self._settings, found) if callable(found) else found

@@ -1,4 +1,4 @@
-"""Views of an object, on which its own code runs with some children or one global name replaced."""
+"""Views of an object, on which its own code runs with some children or global names replaced."""
 
 import functools
 from collections.abc import Callable
@@ -12,8 +12,8 @@ LIBRARIES = ("transformers.", "diffusers.", "timm.")
 
 _AUTHORS = (*LIBRARIES, "torch.", "kernels.")
 
-Swap = tuple[str, str, Callable[[Any], Any]]
-"""A method, a global name that it uses, and what turns that name's value into the one that it gets."""
+Swap = tuple[str, tuple[tuple[str, Callable[[Any], Any]], ...]]
+"""A method, and global names that it uses, each with what turns its value into a stand-in."""
 
 
 def is_original(function: Any) -> bool:
@@ -51,22 +51,22 @@ class KnownCode:
 class _Globals(dict[str, Any]):
     """Reads through to a module's, so that a user's later patches still hold."""
 
-    def __init__(self, real: dict[str, Any], name: str, ours: Callable[..., Any]) -> None:
+    def __init__(self, real: dict[str, Any], swap: Swap) -> None:
         super().__init__(__builtins__=real["__builtins__"], __name__=real["__name__"])
-        self._real, self._name, self._ours = real, name, ours
+        self._real, self._ours = real, dict(swap[1])
 
     def __missing__(self, name: str) -> Any:
         found = self._real[name]
-        return self._ours(found) if name == self._name else found
+        return self._ours[name](found) if name in self._ours else found
 
 
 def _swapped(function: FunctionType, swap: Swap) -> FunctionType:
-    """A copy of a function, or of the decorators around it too, that sees the swapped name."""
+    """A copy of a function, or of the decorators around it too, that sees the swapped names."""
     scope, cells = function.__globals__, function.__closure__
     if type(inner := getattr(function, "__wrapped__", None)) is FunctionType and cells:
         cells = tuple(CellType(_swapped(inner, swap)) if cell == CellType(inner) else cell for cell in cells)
     else:
-        scope = _Globals(scope, *swap[1:])
+        scope = _Globals(scope, swap)
     copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy

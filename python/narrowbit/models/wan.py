@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from narrowbit import ops
 from narrowbit.models import stand_ins
-from narrowbit.models.attention import AttentionScope
+from narrowbit.models.attention import run_within
 from narrowbit.models.normed import Norm, Normed
 from narrowbit.models.views import KnownCode, is_bare, is_unhooked, view_of
 
@@ -42,7 +42,6 @@ def _attend_to_itself(attention: Any, normed: Normed, rope: Any) -> Any:
     scope = attention.__dict__.get("narrowbit_scope")
     if (
         not known
-        or scope is None
         or rope is None
         or not all(is_unhooked(attention._modules[name]) for name in ("to_q", "to_k"))
     ):
@@ -62,8 +61,7 @@ def _attend_to_itself(attention: Any, normed: Normed, rope: Any) -> Any:
         for name, norm in norms.items()
         if norm
     }
-    with AttentionScope(scope):
-        return type(attention).forward(view_of(attention, rotations), normed, None, None, None)
+    return run_within(scope, type(attention).forward, view_of(attention, rotations), normed, None, None, None)
 
 
 def _add_gated(hidden: Tensor, change: Tensor, gate: Tensor) -> Tensor:
