@@ -27,6 +27,7 @@ struct GemmParams {
   int teams = 1;  // 1: both consumer warpgroups share each tile; 2: they take tiles in turn
   bool gated = false;
   int store_steps = 0;  // from one held chunk's store to the next; under 1 if none may be held
+  int input_rows = 0;   // that are copied into a stage
   int stages = 0;
   int stage_bytes = 0;
   Output output;

@@ -185,7 +185,7 @@ class Widened final : public DevicePlan<Linear> {
 };
 
 template <class Stages>
-constexpr Kernel<Linear> kernel(std::string_view name, Fusions fuses = {.gate = true}) {
+constexpr Kernel<Linear> kernel(std::string_view name) {
   return {name,
           [](const LinearProblem& problem, const Device& device) {
             const Refusal refusal = refuses_product(problem, device);
@@ -194,7 +194,7 @@ constexpr Kernel<Linear> kernel(std::string_view name, Fusions fuses = {.gate = 
           Stages::configs,
           [](const LinearProblem& problem, const Device& device, std::string_view config)
               -> std::unique_ptr<Plan<Linear>> { return std::make_unique<Stages>(problem, device, config); },
-          fuses};
+          {.gate = true}};
 }
 
 }  // namespace

@@ -112,7 +112,7 @@ struct Loader {
       const Tile tile = block.tile(turn);
 #pragma unroll 1
       for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step) {
-        ptx::Barrier& full = ring.acquire(at, (schedule.rows + tile.width) * kStepBytes);
+        ptx::Barrier& full = ring.acquire(at, (params.input_rows + tile.width) * kStepBytes);
         for_each_box<Gated>(params, tile, [&](int across, const CUtensorMap& map, int row) {
           copy_slice(block.weight(at) + across * kStepBytes, map, step, row, height, weight_mask, full);
         });

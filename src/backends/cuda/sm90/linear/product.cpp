@@ -112,7 +112,10 @@ void Product::run(const Queue& queue, const Codes& input, const Weights& weights
   launch.grid = dim3(launch.cluster.x, launch.cluster.y, std::min(clusters, params.schedule.items));
 
   const int64_t row_bytes = int64_t{input.columns} * engine_.input_bytes;
-  params.input_map = map_rows(input, row_bytes, kStepBytes, tiling_.rows / params.schedule.cluster_columns);
+  // The TMA unit is slow to fill absent rows. Whatever lies in their place gives sums that are never stored.
+  params.input_rows = params.schedule.cluster_size() == 1 ? std::min(tiling_.rows, input.rows) : tiling_.rows;
+  params.input_map =
+      map_rows(input, row_bytes, kStepBytes, params.input_rows / params.schedule.cluster_columns);
   const auto& [wide, narrow] = params.schedule.regions;
   params.weight_maps[0] = map_rows(weights.main, row_bytes, kStepBytes, output.gated ? kChunk : wide.slice);
   if (output.gated) {

@@ -107,10 +107,12 @@ double estimate_seconds(const Tiling& tiling, const Workload& work, const Device
       overlapped({partition(tiling, extent, clusters, effort).cycles / kCyclesPerSecond,
                   cache_bytes / kCacheBytesPerSecond, memory_bytes / kMemoryBytesPerSecond, power});
 
-  const double start = kLaunchSeconds + (tiling.cluster_rows * tiling.cluster_columns > 1 ? 1.2e-6 : 0.9e-6);
+  const bool clustered = tiling.cluster_rows * tiling.cluster_columns > 1;
+  const double start = kLaunchSeconds + (clustered ? 1.2e-6 : 0.9e-6);
   const double last_epilogue = tiling.teams == 2 ? tiling.rows * tiling.width * effort * 3e-11 : 0;
-  const double absent_rows = std::max(0.0, tiling.rows - 1.0 * extent.rows / tiling.cluster_rows);
-  const double zero_fill = waves * ceil_div(extent.steps, tiling.splits) * absent_rows * 2.5e-10;
+  const double absent_rows =
+      clustered ? std::max(0.0, tiling.rows - 1.0 * extent.rows / tiling.cluster_rows) : 0;
+  const double zero_fill = waves * ceil_div(extent.steps, tiling.splits) * absent_rows * 1e-9;
   return start + main + last_epilogue + zero_fill + (staged ? finish_seconds(elements * tiling.splits) : 0);
 }
 
