@@ -39,18 +39,15 @@ class SwappedBlock {
     uint32_t stage;
   };
 
-  // By all threads. Each barrier expects its first step from the start.
+  // By all threads. Barriers set up from many lanes would each cost a fence.
   __device__ explicit SwappedBlock(const SwappedParams& params) : params(params), layout(params.layout) {
-    if (threadIdx.x < kSwappedStages) {
-      ring().full[threadIdx.x].init(1);
-      ring().empty[threadIdx.x].init(layout.row_warps);
-      ring().full[threadIdx.x].arrive_expecting(layout.step_bytes);
-    } else if (threadIdx.x == 32) {
+    if (threadIdx.x == 0) {
+      ring().init(layout.row_warps);
       header().gathered.init(1);
       header().gathered.arrive_expecting(layout.halves * splits() * tokens() * owned_quads() *
                                          sizeof(float4));
+      ptx::publish_barriers();
     }
-    ptx::publish_barriers();
     __syncthreads();
   }
 
@@ -94,6 +91,7 @@ class SwappedBlock {
     const uint64_t policy = ptx::evict_first();
     const auto copy = [&](int step, uint32_t stage, ptx::Barrier& full) {
       const int byte = step * layout.weight_step;
+      full.arrive_expecting(layout.step_bytes);
       ptx::tma_load(weights(stage), params.weight_maps[0], byte, first_column(), full, policy);
       if (layout.halves == 2)
         ptx::tma_load(weights(stage) + layout.weight_stage / 2, params.weight_maps[1], byte, first_column(),
@@ -117,7 +115,6 @@ class SwappedBlock {
       // Any sooner, and what the next kernel draws into L2 would be evicted before its use.
       if (step + 1 == end) ptx::release_next_grid();
       ring().empty[freed.stage].wait(freed.lap);
-      if (step - first >= kSwappedStages) ring().full[at.stage].arrive_expecting(layout.step_bytes);
       copy(step, buffer.stage, ring().full[at.stage]);
       at.advance();
       freed.advance();

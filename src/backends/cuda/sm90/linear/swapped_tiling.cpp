@@ -27,7 +27,7 @@ double word_cycles(const SwappedTiling& tiling, const SwappedWork& work) {
   const DType input = tiling.input_type(work);
   const double e4m3 = work.weight.code == CodeType::e4m3 && input != DType::e4m3 ? 3 : 0;
   if (!tiling.wgmma)
-    return (size_of(input) == 2 ? 22.5 : (input == DType::u8 ? 28 : 14.5)) + e4m3 + tiling.tokens;
+    return (size_of(input) == 2 ? 22.5 : (input == DType::u8 ? 32 : 14.5)) + e4m3 + tiling.tokens;
   const bool scaled = work.weight.block_columns != Format::kWhole;
   const double decoding = work.weight.code_bits() == 8 ? 38 + e4m3 + (scaled ? 20 : 0)
                                                        : (tiling.interleaves(work) || !scaled ? 32 : 46);
@@ -58,7 +58,7 @@ double seconds_at(int64_t load, int64_t blocks, const SwappedTiling& tiling, con
   const double sum_bytes = 4.0 * layout.tokens * tiling.rows;
   const double adding = tiling.splits == 1
                             ? sum_bytes * 20e-12
-                            : 0.3e-6 + sum_bytes * (84e-12 + 135e-12 / (tiling.splits * tiling.warps()));
+                            : 0.5e-6 + sum_bytes * (84e-12 + 135e-12 / (tiling.splits * tiling.warps()));
   const double ends = 2.3e-6 + 28e-9 * tiling.splits + adding + sum_bytes * 3e-12 * (tiling.teams - 1);
   // Only a block with half of an SM to spare hides the next kernel's start.
   return (together == tiling.resident ? 1.15e-6 : 0) + main + rounds * ends;
