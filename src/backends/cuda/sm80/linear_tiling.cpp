@@ -40,7 +40,8 @@ Demand demand_of(const LinearTiling& tiling, const LinearProblem& problem, const
     const int depth = kStreamStepBytes * 8 / shape.weight_bits;
     const int ahead = 64 / tiling.rows;
     const int64_t steps = round_up(ceil_div(problem.k, depth * tiling.warps * tiling.splits), ahead);
-    const double decoding = shape.weight_bits == 4 ? 310 : (shape.input_bits == 8 ? 100 : 215);
+    const double nibbles = tiling.tokens == 8 ? 310 : 265;
+    const double decoding = shape.weight_bits == 4 ? nibbles : (shape.input_bits == 8 ? 100 : 215);
     const double input_bytes = as_double(tokens * depth * shape.input_bits / 8);
     const double start_and_end = 350 / as_double(std::max<int64_t>(steps, 1));
     constexpr double kMissesL1 = 0.75;
