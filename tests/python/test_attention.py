@@ -87,11 +87,11 @@ def test_the_same_values_at_another_stride(target, recipe):
     assert torch.equal(target.attention(*tensors, recipe=recipe), target.attention(*spread, recipe=recipe))
 
 
-def test_offsets_past_32_bits(native):
+def test_offsets_past_32_bits(target):
     # Untouched pages cost nothing on the CPU.
-    tokens = torch.empty(1, 1, 513, 1 << 23, dtype=torch.bfloat16, device=native.device)[..., :64]
+    tokens = torch.empty(1, 1, 513, 1 << 23, dtype=torch.bfloat16, device=target.device)[..., :64]
     dense = tokens.normal_().contiguous()
-    assert torch.equal(nb.attention(tokens, tokens, tokens), nb.attention(dense, dense, dense))
+    assert torch.equal(target.attention(tokens, tokens, tokens), target.attention(dense, dense, dense))
 
 
 def test_padding_may_hold_nan(target, recipe):

@@ -43,14 +43,14 @@ def test_a_pipeline_saves_its_denoiser(tmp_path):
 
 
 def test_a_checkpoint_moves_between_back_ends_with_its_fused_lora(target, tmp_path):
-    original, x = two_layers(), torch.randn(3, 64)
+    original, x = two_layers().to(target.dtype), torch.randn(3, 64, dtype=target.dtype)
     nb.optimize(original, weight_format="int4_group", group_size=32, input_format=None)
-    original[0].weight.data += torch.randn(48, 2) @ torch.randn(2, 64)
+    original[0].weight.data += (torch.randn(48, 2) @ torch.randn(2, 64)).to(target.dtype)
     nb.save(original, tmp_path)
     with torch.device("meta"):
         loaded = two_layers()
     nb.load(loaded, tmp_path, device=target.device, backend=target.backend)
-    assert error(loaded.to(target.dtype)(target.put(x)), original(x)) < 4 * target.tolerance
+    assert error(loaded(target.put(x)), original(x)) < 4 * target.tolerance
 
 
 def test_version_1_still_loads():
