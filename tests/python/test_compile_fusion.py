@@ -150,6 +150,7 @@ NO_PROLOGUE = {
     "multiplier that broadcasts": lambda x, column, _: F.silu(x) * column,
     "in place": lambda x, *_: x.add_(layer_norm(x)),
     "activation in place": lambda x, *_: F.silu(x, inplace=True),
+    "one added in place": lambda x, _, entry: layer_norm(x) * entry.add_(1),
     "norm reused": norm_reused,
     "input overwritten": input_overwritten,
     "scale overwritten": scale_overwritten,
@@ -159,6 +160,14 @@ NO_PROLOGUE = {
 @pytest.mark.parametrize("name", NO_PROLOGUE)
 def test_what_is_not_a_prologue(check, layers, name):
     assert not prologue(check, layers, NO_PROLOGUE[name]).nodes("narrowbit::transform")
+
+
+def test_a_scale_that_gains_its_one_in_place_gains_it_once(check, layers):
+    def modulate(x, scale):
+        scale += 1
+        return layers[0](layer_norm(x) * scale) + scale
+
+    check(modulate, torch.randn(2, 5, WIDTH), torch.randn(2, 1, WIDTH))
 
 
 def test_a_quantization_with_options_stays(check):

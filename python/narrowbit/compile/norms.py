@@ -120,7 +120,7 @@ def find(last: Any, dtype: torch.dtype, steps: int = _MOST_STEPS) -> Norm | None
     casts: list[Node] = []
     node = before_casts(last, dtype, casts)
     norm = _ending_in(node, dtype, steps) if nodes.is_tensor(node) else None
-    if norm is None or any(map(nodes.may_write, norm.joined)):
+    if norm is None or any(map(nodes.may_write, [*norm.joined, *norm.read])):
         return None
     norm.joined += casts
     return norm if all(value(step).dtype in (dtype, torch.float32) for step in norm.joined) else None
