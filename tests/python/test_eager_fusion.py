@@ -15,7 +15,7 @@ from torch import nn
 import narrowbit as nb
 from narrowbit.models import stand_ins
 from narrowbit.models.normed import Normed
-from narrowbit.models.views import KnownCode, view_of
+from narrowbit.models.views import KnownCode, is_sealed, view_of
 
 
 def run(model, inputs, monkeypatch, devices):
@@ -60,6 +60,98 @@ def test_hooks_run_and_see_the_right_values(monkeypatch):
     out, *counts = run(model, inputs, monkeypatch, ("cpu",))
     assert counts == [3, 1, 0, 4]
     assert max(error(out, expected), error(seen[2], seen[0]), error(seen[3], seen[1])) < 1e-5
+
+
+class Watcher(nn.Module):
+    def __init__(self, inner, see):
+        super().__init__()
+        self.inner, self.see = inner, see
+
+    def forward(self, x):
+        self.see(x)
+        return self.inner(x)
+
+
+def watch(how, attention, name, see):
+    layer = getattr(attention, name)
+    if how == "hook":
+        layer.register_forward_hook(lambda _, given, __: see(given[0]))
+    elif how == "pre-hook":
+        layer.register_forward_pre_hook(lambda _, given: see(given[0]))
+    elif how == "forward":
+        layer.forward = Watcher(layer.forward, see).forward
+    elif how == "wrapper":
+        setattr(attention, name, Watcher(layer, see))
+    else:
+        earlier = attention.processor
+        attention.processor = lambda own, x, *rest, **more: see(x) or earlier(own, x, *rest, **more)
+
+
+WATCHED = {
+    "llama": ("model.layers.0.self_attn", "q_proj"),
+    "sd3": ("transformer_blocks.0.attn", "to_q"),
+    "wan": ("blocks.0.attn1", "to_q"),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [(name, how) for name in WATCHED for how in ("hook", "pre-hook", "forward", "wrapper")]
+    + [("wan", "processor")],
+)
+def test_a_users_code_gets_ordinary_tensors(monkeypatch, name, how):
+    model, inputs = getattr(tiny, name)()
+    nb.optimize(model)
+    seen = []
+    watch(how, model.get_submodule(WATCHED[name][0]), WATCHED[name][1], seen.append)
+    for devices in ((), ("cpu",)):
+        run(model, inputs, monkeypatch, devices)
+    assert type(seen[1]) is torch.Tensor
+    assert error(torch.from_numpy(seen[1].numpy()), seen[0]) < 1e-5
+
+
+def test_a_part_of_a_block_can_be_compiled(monkeypatch):
+    model, inputs = tiny.llama()
+    nb.optimize(model, input_format=None)
+    expected = run(model, inputs, monkeypatch, ())[0]
+    model.model.layers[0].mlp.compile(backend="eager", fullgraph=True)
+    assert error(run(model, inputs, monkeypatch, ("cpu",))[0], expected) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "flux", "sd3", "wan"])
+def test_the_libraries_own_blocks_are_sealed(name):
+    model = getattr(tiny, name)()[0]
+    nb.optimize(model)
+    blocks = [each for each in model.modules() if type(each).__name__.endswith(("Block", "DecoderLayer"))]
+    assert blocks
+    assert all(map(is_sealed, blocks))
+
+
+class GELU(nn.Module):
+    def forward(self, x):
+        return x * torch.sigmoid(x)
+
+
+@pytest.mark.parametrize("devices", [(), ("cpu",)])
+@pytest.mark.parametrize("part", ["attn", "mlp", "mlp.act", "a GELU of its own"])
+def test_a_vit_whose_classes_were_patched_runs_the_patches(monkeypatch, part, devices):
+    plain, inputs = tiny.vit()
+    model = copy.deepcopy(plain)
+    nb.optimize(model, input_format=None)
+    plain.load_state_dict(
+        {
+            f"{name}.weight": each.dense_weight()
+            for name, each in model.named_modules()
+            if hasattr(each, "codes")
+        },
+        strict=False,
+    )
+    if part == "a GELU of its own":
+        for block in (*plain.blocks, *model.blocks):
+            block.mlp.act = GELU()
+    else:
+        monkeypatch.setattr(type(plain.blocks[0].get_submodule(part)), "forward", lambda _, x, **__: x * x)
+    assert error(run(model, inputs, monkeypatch, devices)[0], tiny.run(plain, inputs)) < 1e-4
 
 
 @pytest.mark.parametrize(("part", "fused"), [("mlp", [4, 0]), ("input_layernorm", [0, 2])])

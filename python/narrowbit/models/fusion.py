@@ -184,7 +184,7 @@ def _can_gate(gate: Any, up: Any) -> bool:
             getattr(layer._parameters["bias"], "dtype", None),
         )
 
-    native = gate.settings.backend in _NATIVE and gate.codes.device.type in stand_ins.DEVICES
+    native = gate.settings.backend in _NATIVE and stand_ins.pays(gate._parameters["codes"])
     return native and stand_ins.is_bypassable(up) and signature(gate) == signature(up)
 
 
@@ -221,13 +221,14 @@ def _fused_view(parent: nn.Module, fusion: Fusion, processor: Any) -> Any:
         replaced[fusion.activation] = _unchanged
         if name == _GATE and _can_gate(children[name], children.get(_UP)):
             replaced |= {name: _Gate(children[name], children[_UP], epilogue), _UP: _unchanged}
+    deferral = stand_ins.Deferral(parent)
     for name, within in fusion.norms:
         if (child := children.get(name)) is None:
             continue
         if not within:
-            replaced[name] = stand_ins.FusedNorm(child)
+            replaced[name] = stand_ins.FusedNorm(child, deferral)
         elif is_unhooked(child) and (norm := child._modules.get(within)) is not None:
-            replaced[name] = view_of(child, {within: stand_ins.FusedNorm(norm)})
+            replaced[name] = view_of(child, {within: stand_ins.FusedNorm(norm, deferral)})
     if processor is not None:
         replaced["processor"] = processor
     swap = _SWAPS.get(type(parent).__name__)

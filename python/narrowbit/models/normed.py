@@ -18,7 +18,8 @@ Norm = tuple[str, float, Tensor | None, Tensor | None]
 class Normed(Tensor):
     """Stands for `(norm(input) * weight + bias) * (1 + scale) + shift`. Its operands must not change.
 
-    It takes in a modulation's product and sum. Any other operation gets the floats.
+    It takes in a modulation's product and sum. Any other operation gets the floats. It has no memory of its
+    own, so it must not reach a user's code: see `views.is_sealed`.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

@@ -96,6 +96,8 @@ def _managed_forward(
     """
     if earlier is not None:
         return run_within(module.narrowbit_scope, earlier, *args, **kwargs)
-    if module.narrowbit_fusion is None or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
         return run_within(module.narrowbit_scope, own, module, *args, **kwargs)
+    if module.narrowbit_fusion is None:  # its class may have been patched or swapped since
+        return run_within(module.narrowbit_scope, type(module).forward, module, *args, **kwargs)
     return fused_forward(module, *args, **kwargs)

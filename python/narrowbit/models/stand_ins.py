@@ -12,7 +12,7 @@ from narrowbit.models.attention import run_within
 from narrowbit.models.layer import QuantizedLinear
 from narrowbit.models.normed import Norm, Normed
 from narrowbit.models.settings import AttentionSettings
-from narrowbit.models.views import LIBRARIES, is_original, is_unhooked
+from narrowbit.models.views import LIBRARIES, is_original, is_sealed, is_stock, is_unhooked
 from narrowbit.storage import FLOATS
 
 DECODERS = ("Llama", "Mistral", "Qwen2", "Qwen3")
@@ -49,15 +49,22 @@ def epilogue_of(parent: nn.Module, name: str) -> str | None:
     activation = parent._modules.get(name, parent)
     if activation is None or (activation is not parent and not is_unhooked(activation)):
         return None
-    if type(activation).__name__ == "GELU":
+    kind: Any = type(activation)
+    if not is_stock(kind, kind.forward):
+        return None
+    if kind.__name__ == "GELU":
         return "gelu_tanh" if getattr(activation, "approximate", None) == "tanh" else "gelu"
-    known = type(activation).__module__.startswith(("torch.", *LIBRARIES))
-    return _EPILOGUES.get(type(activation).__name__) if known else None
+    return _EPILOGUES.get(kind.__name__)
+
+
+def pays(tensor: Tensor) -> bool:
+    """Whether a tensor is on one of `DEVICES`. Reading `device.type` would take several times as long."""
+    return ("cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else None) in DEVICES
 
 
 def are_plain(input: Any, *others: Any) -> bool:
     """Whether a direct call can take these tensors, on a device where fusing pays."""
-    return bool(ops.is_direct(input, *others) and input.dtype in FLOATS and input.device.type in DEVICES)
+    return bool(ops.is_direct(input, *others) and input.dtype in FLOATS and pays(input))
 
 
 def _rms_of_heads(heads: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -98,11 +105,25 @@ def norm_of(module: Any, input: Tensor) -> Norm | None:
     return (described[0], state[described[1]], weight, bias) if ops.is_direct(weight, bias) else None
 
 
+class Deferral:
+    """Hands out the results of one parent's norms, for one call."""
+
+    def __init__(self, parent: nn.Module) -> None:
+        self._parent = parent
+        self._sealed: bool | None = None
+
+    def result(self, normed: Normed) -> Tensor:
+        """`normed` itself, or its floats if a hook or other unknown code might get it."""
+        if self._sealed is None:
+            self._sealed = is_sealed(self._parent)
+        return normed if self._sealed else normed.floats()
+
+
 class FusedNorm:
     """A norm as its parent's view has it."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, deferral: Deferral) -> None:
+        self._module, self._deferral = module, deferral
 
     def __call__(self, input: Any, *args: Any, **kwargs: Any) -> Any:
         """A norm of tokens is deferred, and an RMSNorm of heads takes one pass."""
@@ -110,7 +131,7 @@ class FusedNorm:
             if not (args or kwargs) and are_plain(input) and (norm := norm_of(self._module, input)):
                 kind, epsilon, weight, bias = norm
                 if input.ndim < 4:
-                    return Normed(input, norm)
+                    return self._deferral.result(Normed(input, norm))
                 if input.ndim == 4 and kind == "rms" and weight is not None and bias is None:
                     return _rms_of_heads(input, weight, epsilon)
         return self._module(input, *args, **kwargs)

@@ -11,6 +11,7 @@ LIBRARIES = ("transformers.", "diffusers.", "timm.")
 """Only their modules are fused, since the data flow must be known."""
 
 _AUTHORS = (*LIBRARIES, "torch.", "kernels.")
+_TRUSTED = (*_AUTHORS, "narrowbit.", "peft.")
 
 Swap = tuple[str, tuple[tuple[str, Callable[[Any], Any]], ...]]
 """A method, and global names that it uses, each with what turns its value into a stand-in."""
@@ -33,6 +34,38 @@ def is_bare(module: nn.Module) -> bool:
     return ours and not (module._forward_hooks or module._forward_pre_hooks)
 
 
+@functools.cache
+def is_stock(kind: type, method: Any) -> bool:
+    """Whether a class and its method are both a library's."""
+    home = getattr(method, "__globals__", {}).get("__name__", "")
+    return bool(kind.__module__.startswith(_TRUSTED) and home.startswith(_TRUSTED))
+
+
+def is_sealed(parent: nn.Module) -> bool:
+    """Whether only the libraries' code, uncompiled, sees the tensors that pass within `parent`."""
+    pending: list[Any] = [parent]
+    for module in pending:
+        if module is None:
+            continue
+        state = module.__dict__
+        kind: Any = type(module)
+        if module is not parent and (
+            state["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or ("forward" in state and state["forward"] is not state.get("narrowbit_forward"))
+            or "_compiled_call_impl" in state
+            or not is_stock(kind, kind.forward)
+        ):
+            return False
+        if "processor" in state:
+            processor: Any = type(state["processor"])
+            if not is_stock(processor, processor.__call__):
+                return False
+        if state["_modules"]:
+            pending += state["_modules"].values()
+    return True
+
+
 class KnownCode:
     """A library's class whose code a fusion relies on, with every name that its method then used."""
 
@@ -40,12 +73,13 @@ class KnownCode:
         self._name, self._used, self._method = name, frozenset(used.split()), method
 
     def runs(self, target: object) -> bool:
-        """Whether `target` is of that class, in a version that has gained nothing."""
+        """Whether `target` is of that class, unpatched, in a version that has gained nothing."""
         kind = type(target)
         if f"{kind.__module__}.{kind.__name__}" != self._name:
             return False
-        code = getattr(getattr(kind, self._method), "__code__", None)
-        return code is not None and self._used.issuperset(code.co_names)
+        method = getattr(kind, self._method)
+        own = type(method) is FunctionType and method.__globals__["__name__"] == kind.__module__
+        return own and self._used.issuperset(method.__code__.co_names)
 
 
 class _Globals(dict[str, Any]):

@@ -36,7 +36,7 @@ def _rotate(norm: Norm, heads: int, cos: Tensor, sin: Tensor, tokens: Tensor) ->
     return ops.rotate(split, weight, epsilon, cos, sin, "interleaved").transpose(1, 2).flatten(2)
 
 
-def _attend_to_itself(attention: Any, normed: Normed, rope: Any) -> Any:
+def _attend_to_itself(attention: Any, normed: Tensor, rope: Any) -> Any:
     """Where it can, it has the norms of the queries and keys apply RoPE too, and gives the processor none."""
     known = _ATTENTION.runs(attention) and _PROCESSOR.runs(attention.processor) and is_bare(attention)
     scope = attention.__dict__.get("narrowbit_scope")
@@ -91,7 +91,9 @@ def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Tensor | None:
         .unbind(2)
     )
     shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = terms
-    attended = _attend_to_itself(children["attn1"], Normed(hidden, first, (scale, shift)), rope)
+    result = stand_ins.Deferral(block).result
+    attended = _attend_to_itself(children["attn1"], result(Normed(hidden, first, (scale, shift))), rope)
     hidden = _add_gated(hidden, attended, gate)
-    hidden = hidden + children["attn2"](Normed(hidden, second), context, None, None)
-    return _add_gated(hidden, children["ffn"](Normed(hidden, third, (ffn_scale, ffn_shift))), ffn_gate)
+    hidden = hidden + children["attn2"](result(Normed(hidden, second)), context, None, None)
+    normed = result(Normed(hidden, third, (ffn_scale, ffn_shift)))
+    return _add_gated(hidden, children["ffn"](normed), ffn_gate)
