@@ -27,9 +27,9 @@ struct Weights {
   Codes up;  // no rows unless the product is gated
 };
 
-// Scales that belong to a whole row or tensor become factors of the output; the rest stay with the codes.
 Codes codes_of(const MatrixView& matrix);
 Weights weights_of(const LinearArgs& args);
+// Scales that belong to a whole row or tensor become its factors.
 Output output_of(const LinearArgs& args);
 
 // Boxes are swizzled by their width.

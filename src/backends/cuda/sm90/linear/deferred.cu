@@ -84,7 +84,12 @@ __global__ void __launch_bounds__(kThreads)
     return isnan(output.column_factors[line - output.rows] + output.up_factors[line - output.rows]);
   };
   ptx::release_next_grid();
-  const bool alarmed = __syncthreads_or(threadIdx.x == 0 && __ldcg(alarm) == Folds::kAlarm);
+  bool raised = threadIdx.x == 0 && __ldcg(alarm) == Folds::kAlarm;
+  // An input with f32 scales is not folded, so its NaN rows have raised no alarm.
+  if (input.scales && input.format.scale == ScaleType::f32) {
+    for (int row = threadIdx.x; row < output.rows; row += kThreads) raised |= deferred(row);
+  }
+  const bool alarmed = __syncthreads_or(raised);
   ptx::wait_for_previous_grid();
   if (!alarmed) return;
 
