@@ -55,7 +55,7 @@ def linear(
     Args:
         input: A float or quantized tensor of shape [..., K].
         weight: A quantized or packed matrix of shape [N, K].
-        bias: Of shape [N], or one that broadcasts to the result.
+        bias: Of shape [N] or, unless the call is gated, one that broadcasts to the result.
         input_format: Quantizes a float input first. None leaves it as it is.
         epilogue: "gelu", "gelu_tanh", "silu" or "relu".
         residual: Of the result's type. It may be `out` itself.
