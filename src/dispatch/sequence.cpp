@@ -116,7 +116,7 @@ Calls<Transform, Quantize> quantize_output(const TransformArgs& args, Workspace&
           rest};
 }
 
-template <TensorView AttentionArgs::*kTensor, Rotation AttentionArgs::*kRotation>
+template <TensorView AttentionArgs::* kTensor, Rotation AttentionArgs::* kRotation>
 Calls<Attention, Rotate> rotate(const AttentionArgs& args, Workspace& workspace) {
   AttentionArgs rest = args;
   rest.*kTensor = take_like(args.*kTensor, workspace);

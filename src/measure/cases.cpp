@@ -79,7 +79,7 @@ bool Draft<Op>::change(const std::function<void(Problem&)>& edit) {
 }
 
 template <class Op>
-bool Draft<Op>::resize(int64_t Problem::*size, int64_t value) {
+bool Draft<Op>::resize(int64_t Problem::* size, int64_t value) {
   // A configuration that is only for long axes still gets a ragged one.
   for (const int64_t wanted : {value, test.problem.*size + value % 128}) {
     for (const int multiple : {1, 8, 16, 32, 128}) {

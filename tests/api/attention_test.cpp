@@ -64,39 +64,19 @@ TEST(CAttention, RefusalsNameTheArgument) {
   static const int64_t kWindow[] = {-2, 0};
   expect_refusals<C>({
       {[](C& c) { c.key.raw.dtype = narrowbit::kF16; }, "key has type f16; expected f32", NB_INVALID_TYPE},
-      {[](C& c) {
-         c.q.reshape({2, 2, 4});
-       },
-       "query has shape [2, 2, 4]; expected 4 dimensions"},
-      {[](C& c) {
-         c.q.reshape({1, 1, 2, 2, 4});
-       },
-       "query has shape [1, 1, 2, 2, 4]"},
-      {[](C& c) {
-         c.q.reshape({1, 4, 2, 4});
-       },
+      {[](C& c) { c.q.reshape({2, 2, 4}); }, "query has shape [2, 2, 4]; expected 4 dimensions"},
+      {[](C& c) { c.q.reshape({1, 1, 2, 2, 4}); }, "query has shape [1, 1, 2, 2, 4]"},
+      {[](C& c) { c.q.reshape({1, 4, 2, 4}); },
        "key has 2 heads and query has 4; expected equal counts, or enable_gqa"},
-      {[](C& c) {
-         c.value.reshape({1, 2, 4, 1});
-       },
-       "value has shape [1, 2, 4, 1]; expected [1, 2, 5, 1]"},
-      {[](C& c) {
-         c.mask.reshape({3, 5});
-       },
-       "attn_mask has shape [3, 5]"},
+      {[](C& c) { c.value.reshape({1, 2, 4, 1}); }, "value has shape [1, 2, 4, 1]; expected [1, 2, 5, 1]"},
+      {[](C& c) { c.mask.reshape({3, 5}); }, "attn_mask has shape [3, 5]"},
       {[](C& c) { c.mask.raw.dtype = narrowbit::kI32; }, "attn_mask has type i32", NB_INVALID_TYPE},
       {[](C& c) { c.args.kv_lengths = &c.mask.raw; }, "kv_lengths has type f32; expected i32",
        NB_INVALID_TYPE},
       {[](C& c) { c.args.sinks = &c.mask.raw; }, "sinks has shape [5]; expected [2]"},
-      {[](C& c) {
-         c.lse.reshape({1, 2, 2}, {8, 4, 1});
-       },
-       "expected a contiguous tensor"},
+      {[](C& c) { c.lse.reshape({1, 2, 2}, {8, 4, 1}); }, "expected a contiguous tensor"},
       {[](C& c) { c.lse.raw.data = c.out.raw.data; }, "lse overlaps out"},
-      {[](C& c) {
-         c.out.reshape({1, 2, 2, 1}, {4, 0, 1, 1});
-       },
-       "expected elements that do not overlap"},
+      {[](C& c) { c.out.reshape({1, 2, 2, 1}, {4, 0, 1, 1}); }, "expected elements that do not overlap"},
       {[](C& c) { c.args.scale = &kNumbers[0]; }, "scale is nan"},
       {[](C& c) { c.args.softcap = &kNumbers[1]; }, "softcap is 0"},
       {[](C& c) { c.args.softcap = &kNumbers[2]; }, "softcap is -1"},

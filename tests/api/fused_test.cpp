@@ -66,10 +66,7 @@ TEST(CTransform, RefusalsNameTheArgument) {
   using C = TransformCall;
   static constexpr float kNegative = -1;
   expect_refusals<C>({
-      {[](C& c) {
-         c.scale.reshape({3, 2});
-       },
-       "scale has 3 rows; expected a divisor of input's 4"},
+      {[](C& c) { c.scale.reshape({3, 2}); }, "scale has 3 rows; expected a divisor of input's 4"},
       {[](C& c) { c.shift.reshape({3}); }, "shift has shape [1, 3]; expected [1, 2]"},
       {[](C& c) { c.args.weight = &c.scale.raw; }, "weight has shape [2, 2]; expected [2]"},
       {[](C& c) { c.args.activation = "silu"; }, "expected only one of the two kinds"},
@@ -103,10 +100,7 @@ TEST(CRotate, RefusalsNameTheArgument) {
   expect_refusals<C>({
       {[](C& c) { c.rotation.sin = nullptr; }, "rotation has only one of cos and sin"},
       {[](C& c) { c.weight.reshape({5}); }, "norm_weight has shape [5]"},
-      {[](C& c) {
-         c.cos.reshape({2, 4});
-       },
-       "cos has shape [2, 4]; expected [1, 1, 4]"},
+      {[](C& c) { c.cos.reshape({2, 4}); }, "cos has shape [2, 4]; expected [1, 1, 4]"},
       {[](C& c) { c.rotation.pairing = "thirds"; }, "pairing is \"thirds\""},
       {[](C& c) { c.args.rotation = nullptr; }, "rotation is NULL"},
       {[](C& c) { c.out.raw.data = c.x.raw.data; }, "out overlaps input"},

@@ -60,22 +60,18 @@ inline constexpr Kernel<Quantize> kQuantizer{
     [](const QuantizeProblem& p, const Device&) {
       return p.format.id == FormatId::mxfp4 ? Refusal("no mxfp4") : Refusal();
     },
-    [](const QuantizeProblem&, const Device&) {
-      return std::vector<Config>{{"only", 1}};
-    },
+    [](const QuantizeProblem&, const Device&) { return std::vector<Config>{{"only", 1}}; },
     [](const QuantizeProblem&, const Device&, std::string_view) -> std::unique_ptr<Plan<Quantize>> {
       return std::make_unique<QuantizePlan>();
     }};
 
-inline constexpr Kernel<Linear> kTiled{"tiled",
-                                       [](const LinearProblem& p, const Device&) {
-                                         return p.input.format ? Refusal()
-                                                               : Refusal("needs a quantized input");
-                                       },
-                                       [](const LinearProblem&, const Device&) {
-                                         return std::vector<Config>{{"slow", 5}, {"fast", 3}};
-                                       },
-                                       plan_linear};
+inline constexpr Kernel<Linear> kTiled{
+    "tiled",
+    [](const LinearProblem& p, const Device&) {
+      return p.input.format ? Refusal() : Refusal("needs a quantized input");
+    },
+    [](const LinearProblem&, const Device&) { return std::vector<Config>{{"slow", 5}, {"fast", 3}}; },
+    plan_linear};
 
 // It quantizes by itself, and takes longer with more rows.
 inline constexpr Kernel<Linear> kFused{"fused",
@@ -88,15 +84,12 @@ inline constexpr Kernel<Linear> kFused{"fused",
                                        },
                                        plan_linear};
 
-inline constexpr Kernel<Linear> kVendors{"library",
-                                         [](const LinearProblem& p, const Device&) {
-                                           return p.input_format || p.k == 7 ? Refusal("not this one")
-                                                                             : Refusal();
-                                         },
-                                         [](const LinearProblem&, const Device&) {
-                                           return std::vector<Config>{{"first", 0.001}};
-                                         },
-                                         plan_linear};
+inline constexpr Kernel<Linear> kVendors{
+    "library",
+    [](const LinearProblem& p, const Device&) {
+      return p.input_format || p.k == 7 ? Refusal("not this one") : Refusal();
+    },
+    [](const LinearProblem&, const Device&) { return std::vector<Config>{{"first", 0.001}}; }, plan_linear};
 
 struct NoRuntime : Runtime {
   std::span<const Device> devices() override { return {}; }
