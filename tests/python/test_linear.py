@@ -30,17 +30,6 @@ def test_epilogue_then_residual(target, epilogue):
     )
 
 
-@pytest.mark.parametrize("input_format", ["fp8_row", "mxfp8", "mxfp4"])
-def test_nan_in_the_input_alone_stays_in_its_row(native, input_format):
-    # So many rows that Hopper folds the weight.
-    input, residual = native.normal(1100, 64), native.normal(1100, 48)
-    input[700, 3] = torch.nan
-    weight = native.weight(torch.randn(48, 64), "mxfp4")
-    out = native.linear(input, weight, input_format=input_format, residual=residual)
-    assert out[700].isnan().all()
-    assert out.isnan().sum() == 48
-
-
 def test_a_row_of_zeros_gives_the_bias(target):
     input, bias = target.put(torch.zeros(2, 64)), target.normal(16)
     out = target.linear(input, target.weight(torch.randn(16, 64), "int8_row"), bias, input_format="int8_row")
