@@ -67,6 +67,12 @@ __device__ inline uint32_t multiply2(uint32_t a, uint32_t b) {
   return detail::fma2<T>(a, b, detail::twice(0x8000));
 }
 
+// An f32 scale as the sum of two bf16, the smaller in the low half, so that a value is rounded only once.
+__device__ inline uint32_t split_scale(uint32_t bits) {
+  const float high = __uint_as_float(bits & 0xffff0000U);
+  return pack2<bf16>(__uint_as_float(bits) - high, high);
+}
+
 // Pair `index` (0 or 1) of a word of 8-bit codes, or (0 to 3) of a word of 4-bit codes.
 //
 // A float code's exponent and mantissa are moved to the foot of T's exponent, where subnormals line up,

@@ -26,14 +26,13 @@ struct Decoder {
     return 0;
   }
 
-  // An MX scale twice over, or an f32 one as the sum of two bf16, so that a value is rounded only once.
+  // An MX scale twice over, or an f32 one split in two.
   __device__ static uint32_t pack_scale(uint32_t stored) {
     if constexpr (Scale == Scaling::e8m0) {
       const float scale = decode_e8m0(stored);
       return tile::pack2<T>(scale, scale);
     }
-    const float high = __uint_as_float(stored & 0xffff0000U);
-    return tile::pack2<T>(__uint_as_float(stored) - high, high);
+    return tile::split_scale(stored);
   }
 
   // Eight codes: all of `words` if they have 8 bits, else its first word.

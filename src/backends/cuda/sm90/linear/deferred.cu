@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kThreads)
   bool raised = threadIdx.x == 0 && __ldcg(alarm) == Folds::kAlarm;
   // An input with f32 scales is not folded, so its NaN rows have raised no alarm.
   if (input.scales && input.format.scale == ScaleType::f32) {
-    for (int row = threadIdx.x; row < output.rows; row += kThreads) raised |= deferred(row);
+    for (int row = threadIdx.x; row < output.rows; row += kThreads) raised |= isnan(output.row_factors[row]);
   }
   const bool alarmed = __syncthreads_or(raised);
   ptx::wait_for_previous_grid();

@@ -24,7 +24,7 @@ struct Bytes {};
 struct Mxfp4 {};
 
 // A run of 128 elements. `Input` is one of those, or a 16-bit float.
-template <class Input, int Tokens, CodeType Code, Span Kind>
+template <class Input, int Tokens, CodeType Code, ScaleSpan Kind>
 class Run {
   static constexpr bool kMxInput = std::is_same_v<Input, Mxfp4>;
   static constexpr bool kCoded = kMxInput || std::is_same_v<Input, Bytes>;
@@ -32,9 +32,9 @@ class Run {
   static constexpr int kGroups = Tokens / 8;
   static constexpr int kChunks = kNibbles ? 4 : 8;
   static constexpr int kRuns = kMmaStepBytes / 16 / kChunks;  // in a step
-  static constexpr int kScales = Kind == Span::part ? kRows : 1;
+  static constexpr int kScales = Kind == ScaleSpan::part ? kRows : 1;
   static constexpr bool kUnrolls =
-      Kind != Span::part && (Kind != Span::run || Tokens == 8);  // as registers allow
+      Kind != ScaleSpan::part && (Kind != ScaleSpan::run || Tokens == 8);  // as registers allow
   using T = std::conditional_t<kMxInput, tile::bf16, std::conditional_t<kCoded, tile::f16, Input>>;
   using Piece = std::conditional_t<kCoded, uint32_t, std::conditional_t<kNibbles, uint4, uint2>>;
   using Sums = Block<Tokens>::Sums;
@@ -89,13 +89,13 @@ class Run {
   __device__ static auto scales_of_input(const Block<Tokens>& block) {
     const Codes& input = block.params.input;
     const int token = min(block.first_token() + static_cast<int>(threadIdx.x % 32 / 4), input.rows - 1);
-    return StepScales<kMxInput ? Span::mx : Span::row, kRuns, kRows>(input, input.scales, token);
+    return StepScales<kMxInput ? ScaleSpan::mx : ScaleSpan::row, kRuns, kRows>(input, input.scales, token);
   }
 
   __device__ void add(Sums& sums) const {
     if constexpr (Code == CodeType::e2m1) {
       add_mxfp4(sums);
-    } else if constexpr (Kind != Span::row) {
+    } else if constexpr (Kind != ScaleSpan::row) {
       add_scaled(sums);
     } else {
 #pragma unroll
@@ -104,13 +104,13 @@ class Run {
   }
 
   __device__ float scale(int row, int part) const {
-    if constexpr (Kind == Span::part) return __uint_as_float(from_quad(scales[row], part));
+    if constexpr (Kind == ScaleSpan::part) return __uint_as_float(from_quad(scales[row], part));
     const uint32_t word = from_quad(scales[0], row);
-    return Kind == Span::run ? __uint_as_float(word) : decode_e8m0(word >> 8 * part & 255);
+    return Kind == ScaleSpan::run ? __uint_as_float(word) : decode_e8m0(word >> 8 * part & 255);
   }
 
   __device__ void add_scaled(Sums& sums) const {
-    constexpr int kParts = Kind == Span::run ? 1 : 4;
+    constexpr int kParts = Kind == ScaleSpan::run ? 1 : 4;
 #pragma unroll 1
     for (int part = 0; part < kParts; ++part) {
       Sums unscaled;
@@ -198,17 +198,17 @@ class Run {
 template <class Input, int Tokens>
 __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Block<Tokens>::Walk walk,
                                          typename Block<Tokens>::Sums& sums) {
-  const auto use = [&]<CodeType Code, Span Kind>() {
+  const auto use = [&]<CodeType Code, ScaleSpan Kind>() {
     Run<Input, Tokens, Code, Kind>::add_all(block, walk, sums);
   };
   if constexpr (sizeof(Input) == 2) {
     with_format<Input>(block.params.weight.format, use);
   } else if constexpr (std::is_same_v<Input, Mxfp4>) {
-    use.template operator()<CodeType::e2m1, Span::mx>();
+    use.template operator()<CodeType::e2m1, ScaleSpan::mx>();
   } else if (block.params.weight.format.code == CodeType::int8) {
-    use.template operator()<CodeType::int8, Span::row>();
+    use.template operator()<CodeType::int8, ScaleSpan::row>();
   } else {
-    use.template operator()<CodeType::e4m3, Span::row>();
+    use.template operator()<CodeType::e4m3, ScaleSpan::row>();
   }
 }
 

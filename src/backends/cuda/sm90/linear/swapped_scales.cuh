@@ -10,28 +10,28 @@
 namespace nb::gpu::linear {
 
 // What a scale holds for. The epilogue applies those of whole rows. The last two are f32.
-enum class Span : uint8_t { row, mx, run, part };
+enum class ScaleSpan : uint8_t { row, mx, run, part };
 
-// Calls `use.operator()<Code, Span>()` for a format. f16 lacks the range to decode MXFP4.
+// Calls `use.operator()<Code, ScaleSpan>()` for a format. f16 lacks the range to decode MXFP4.
 template <class T, class Use>
 __device__ __forceinline__ void with_format(const Format& format, Use use) {
   const bool whole = format.block_columns == Format::kWhole;
   const bool runs = format.block_columns == 128;
   if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    if (format.code == CodeType::e2m1) return use.template operator()<CodeType::e2m1, Span::mx>();
+    if (format.code == CodeType::e2m1) return use.template operator()<CodeType::e2m1, ScaleSpan::mx>();
   }
   if (format.code == CodeType::int4) {
-    if (whole) return use.template operator()<CodeType::int4, Span::row>();
-    if (runs) return use.template operator()<CodeType::int4, Span::run>();
-    return use.template operator()<CodeType::int4, Span::part>();
+    if (whole) return use.template operator()<CodeType::int4, ScaleSpan::row>();
+    if (runs) return use.template operator()<CodeType::int4, ScaleSpan::run>();
+    return use.template operator()<CodeType::int4, ScaleSpan::part>();
   }
   if (format.code == CodeType::int8) {
-    if (whole) return use.template operator()<CodeType::int8, Span::row>();
-    return use.template operator()<CodeType::int8, Span::part>();
+    if (whole) return use.template operator()<CodeType::int8, ScaleSpan::row>();
+    return use.template operator()<CodeType::int8, ScaleSpan::part>();
   }
-  if (whole) return use.template operator()<CodeType::e4m3, Span::row>();
-  if (runs) return use.template operator()<CodeType::e4m3, Span::run>();
-  use.template operator()<CodeType::e4m3, Span::mx>();
+  if (whole) return use.template operator()<CodeType::e4m3, ScaleSpan::row>();
+  if (runs) return use.template operator()<CodeType::e4m3, ScaleSpan::run>();
+  use.template operator()<CodeType::e4m3, ScaleSpan::mx>();
 }
 
 // The weights of a quad: `first` is the row of its warp's first.
@@ -53,7 +53,7 @@ struct Words {
 };
 
 // `fetch` may be given a step past the end. `take` returns the lane's share of the step last fetched.
-template <Span Kind, int Runs, int Rows>
+template <ScaleSpan Kind, int Runs, int Rows>
 class StepScales {
  public:
   template <class... Unused>
@@ -64,7 +64,7 @@ class StepScales {
 
 // A word for each run, of the row that has the lane's place in the quad.
 template <int Runs, int Rows>
-class StepScales<Span::run, Runs, Rows> {
+class StepScales<ScaleSpan::run, Runs, Rows> {
  public:
   __device__ explicit StepScales(const QuadWeights<Rows>& weights)
       : codes_(weights.codes),
@@ -88,7 +88,7 @@ class StepScales<Span::run, Runs, Rows> {
 // Likewise, with a byte for each part. They are cut from aligned words, unless one would cross an end of the
 // array.
 template <int Runs, int Rows>
-class StepScales<Span::mx, Runs, Rows> {
+class StepScales<ScaleSpan::mx, Runs, Rows> {
  public:
   __device__ explicit StepScales(const QuadWeights<Rows>& weights)
       : StepScales(weights.codes, weights.scales, weights.row(threadIdx.x % Rows)) {}
@@ -138,7 +138,7 @@ class StepScales<Span::mx, Runs, Rows> {
 
 // For each run and row, the word of the part that has the lane's place.
 template <int Runs, int Rows>
-class StepScales<Span::part, Runs, Rows> {
+class StepScales<ScaleSpan::part, Runs, Rows> {
  public:
   __device__ explicit StepScales(const QuadWeights<Rows>& weights)
       : codes_(weights.codes), from_(static_cast<const uint32_t*>(weights.scales)) {

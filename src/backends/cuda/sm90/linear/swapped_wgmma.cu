@@ -21,35 +21,33 @@ template <int Tokens>
 using Block = SwappedBlock<Tokens, kRows>;
 
 // A step's scales as bf16. An MXFP4 scale joins the factor that decoding needs anyway, as far as their
-// product fits. An f32 scale becomes the sum of two, so that a value is rounded only once.
-template <CodeType Code, Span Kind>
+// product fits. An f32 scale is split in two.
+template <CodeType Code, ScaleSpan Kind>
 class StepFactors {
  public:
   template <int Count>
   __device__ explicit StepFactors(const Words<Count>& stored) : bytes_(stored.words[0]) {
     if constexpr (Code == CodeType::e2m1) {
       has_rest_ = !__all_sync(~0U, can_join(bytes_));
-    } else if constexpr (Kind != Span::mx) {
+    } else if constexpr (Kind != ScaleSpan::mx) {
 #pragma unroll
-      for (int index = 0; index < Count; ++index) {
-        const float high = __uint_as_float(stored.words[index] & 0xffff0000U);
-        own_[index] = tile::pack2<tile::bf16>(__uint_as_float(stored.words[index]) - high, high);
-      }
+      for (int index = 0; index < Count; ++index) own_[index] = tile::split_scale(stored.words[index]);
     }
   }
 
   // For each part in turn.
   __device__ void apply(uint32_t (&pairs)[4], int row, int part) {
     using tile::bf16;
-    if constexpr (Kind == Span::row) return;
-    if (Kind == Span::part) present_[row] = from_quad(own_[row], part);
-    if (Kind == Span::run && part == 0) present_[row] = from_quad(own_[0], row);
-    if (Kind == Span::mx && part % 2 == 0) present_[row] = from_quad(mx_factors(part / 2), row);
+    if constexpr (Kind == ScaleSpan::row) return;
+    if (Kind == ScaleSpan::part) present_[row] = from_quad(own_[row], part);
+    if (Kind == ScaleSpan::run && part == 0) present_[row] = from_quad(own_[0], row);
+    if (Kind == ScaleSpan::mx && part % 2 == 0) present_[row] = from_quad(mx_factors(part / 2), row);
 #pragma unroll
     for (uint32_t& pair : pairs) {
       const auto half = [&](int index) { return tile::both_halves(present_[row], index); };
-      pair = Kind == Span::mx ? tile::multiply2<bf16>(pair, half(part % 2))
-                              : tile::detail::fma2<bf16>(pair, half(1), tile::multiply2<bf16>(pair, half(0)));
+      pair = Kind == ScaleSpan::mx
+                 ? tile::multiply2<bf16>(pair, half(part % 2))
+                 : tile::detail::fma2<bf16>(pair, half(1), tile::multiply2<bf16>(pair, half(0)));
     }
   }
 
@@ -170,7 +168,7 @@ class InterleavedCodes {
   uint4 words_;
 };
 
-template <class T, CodeType Code, Span Kind, bool Interleaved, int Tokens>
+template <class T, CodeType Code, ScaleSpan Kind, bool Interleaved, int Tokens>
 __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Block<Tokens>::Walk walk,
                                          typename Block<Tokens>::Sums& sums) {
   constexpr ptx::Mma kKind = std::is_same_v<T, tile::bf16> ? ptx::Mma::bf16 : ptx::Mma::f16;
@@ -238,11 +236,11 @@ __global__ void __launch_bounds__(32 * wgmma_warps(Tokens) + producer_threads(To
   } else {
     if constexpr (kTradesRegisters) ptx::raise_registers<(Tokens > 128 ? 232 : 112)>();
     block.consume([&](auto walk, auto& sums) {
-      with_format<T>(params.weight.format, [&]<CodeType Code, Span Kind>() {
+      with_format<T>(params.weight.format, [&]<CodeType Code, ScaleSpan Kind>() {
         if constexpr (Code == CodeType::e2m1) {
           if (params.interleaved) return multiply<T, Code, Kind, true>(block, walk, sums);
         }
-        if constexpr ((std::is_same_v<T, tile::bf16> || Kind == Span::row) &&
+        if constexpr ((std::is_same_v<T, tile::bf16> || Kind == ScaleSpan::row) &&
                       Tokens <= wgmma_tokens(tile::code_bits(Code)))
           multiply<T, Code, Kind, false>(block, walk, sums);
       });
