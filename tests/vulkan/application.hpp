@@ -1,4 +1,5 @@
-// An application's own Vulkan device, which counts its submissions and can pretend to be lost or full.
+// An application's own Vulkan device, which counts its submissions and can pretend to be lost or full, or
+// to have a driver that flushes f16 subnormals.
 #pragma once
 
 #define VK_NO_PROTOTYPES
@@ -9,13 +10,17 @@
 
 #include <bit>
 #include <string_view>
+#include <vector>
 
 // A Vulkan function, through the loader.
 #define VULKAN(name) reinterpret_cast<PFN_##name>(loader()(instance, #name))
 
 namespace nb::vulkan_test {
 
+enum class Subnormals : uint8_t { as_they_are, kept_on_request, flushed };
+
 struct Application {
+  static inline Subnormals subnormals = Subnormals::as_they_are;
   static inline int submissions = 0;
   static inline bool lost = false;
   static inline bool full = false;
@@ -36,7 +41,46 @@ struct Application {
     return full ? VK_ERROR_OUT_OF_DEVICE_MEMORY : VULKAN(vkAllocateMemory)(device, size, host, memory);
   }
 
+  static void properties(VkPhysicalDevice physical, VkPhysicalDeviceProperties2* head) {
+    VULKAN(vkGetPhysicalDeviceProperties2)(physical, head);
+    auto* v12 = static_cast<VkPhysicalDeviceVulkan12Properties*>(head->pNext);
+    if (subnormals == Subnormals::as_they_are || v12 == nullptr ||
+        v12->sType != VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES)
+      return;
+    v12->driverID = VK_DRIVER_ID_MESA_TURNIP;
+    v12->shaderDenormPreserveFloat16 = subnormals == Subnormals::kept_on_request;
+  }
+
+  // Unless the module asks to keep subnormals, follows each UnpackHalf2x16 with OpQuantizeToF16, which
+  // flushes them. The request itself is taken out, since the real driver need not offer it.
+  static VkResult create_module(VkDevice device, const VkShaderModuleCreateInfo* given,
+                                const VkAllocationCallbacks* host, VkShaderModule* module) {
+    constexpr uint32_t kExtInst = 12, kExecutionMode = 16, kCapability = 17, kQuantizeToF16 = 116;
+    constexpr uint32_t kUnpackHalf2x16 = 62, kDenormPreserveMode = 4459, kDenormPreserveCapability = 4464;
+    bool flushes = subnormals != Subnormals::as_they_are;
+    std::vector<uint32_t> code(given->pCode, given->pCode + 5);
+    for (const uint32_t* at = given->pCode + 5; at < given->pCode + given->codeSize / 4; at += *at >> 16) {
+      const uint32_t opcode = *at & 0xffff;
+      if (opcode == kExecutionMode && at[2] == kDenormPreserveMode && at[3] == 16) {
+        EXPECT_NE(subnormals, Subnormals::flushed);
+        flushes = false;
+      } else if (flushes && opcode == kExtInst && at[4] == kUnpackHalf2x16) {
+        const uint32_t unpacked = code[3]++;  // a new id
+        code.insert(code.end(), {at[0], at[1], unpacked, at[3], at[4], at[5]});
+        code.insert(code.end(), {4 << 16 | kQuantizeToF16, at[1], at[2], unpacked});
+      } else if (opcode != kCapability || at[1] != kDenormPreserveCapability) {
+        code.insert(code.end(), at, at + (*at >> 16));
+      }
+    }
+    VkShaderModuleCreateInfo edited = *given;
+    edited.codeSize = 4 * code.size();
+    edited.pCode = code.data();
+    return VULKAN(vkCreateShaderModule)(device, &edited, host, module);
+  }
+
   static PFN_vkVoidFunction device_function(VkDevice device, const char* name) {
+    if (std::string_view(name) == "vkCreateShaderModule")
+      return reinterpret_cast<PFN_vkVoidFunction>(create_module);
     if (std::string_view(name) == "vkAllocateMemory") return reinterpret_cast<PFN_vkVoidFunction>(allocate);
     if (std::string_view(name) == "vkQueueSubmit") return reinterpret_cast<PFN_vkVoidFunction>(submit);
     if (std::string_view(name) == "vkGetDeviceProcAddr")
@@ -47,6 +91,8 @@ struct Application {
   static PFN_vkVoidFunction instance_function(VkInstance of, const char* name) {
     if (std::string_view(name) == "vkGetDeviceProcAddr")
       return reinterpret_cast<PFN_vkVoidFunction>(device_function);
+    if (std::string_view(name) == "vkGetPhysicalDeviceProperties2")
+      return reinterpret_cast<PFN_vkVoidFunction>(properties);
     return loader()(of, name);
   }
 
@@ -83,6 +129,7 @@ struct Application {
     VULKAN(vkDestroyDevice)(info.device, nullptr);
     VULKAN(vkDestroyInstance)(instance, nullptr);
     instance = nullptr;
+    subnormals = Subnormals::as_they_are;
   }
 
   void make_buffer(size_t bytes) {

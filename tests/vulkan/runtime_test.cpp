@@ -263,5 +263,39 @@ TEST_F(VulkanAdopted, RefusesAStreamOfAnotherDeviceAndMissingFeatures) {
   EXPECT_THAT(nb_error_message(), HasSubstr("bufferDeviceAddress"));
 }
 
+class VulkanSubnormals : public VulkanAdopted, public testing::WithParamInterface<Subnormals> {
+ protected:
+  void SetUp() override {
+    Application::subnormals = GetParam();
+    VulkanAdopted::SetUp();
+    device_index = index_;
+  }
+
+  void TearDown() override {
+    device_index = 0;
+    VulkanAdopted::TearDown();
+  }
+};
+
+TEST_P(VulkanSubnormals, SurviveADriverThatFlushesThem) {
+  const TensorView input = tensor(DType::f16, {2, 64});
+  fill(input, [&](int64_t) { return 0x1p-17F * normal(); });
+  for (const FormatId id : {FormatId::int4_group, FormatId::mxfp4, FormatId::fp8_row}) {
+    const LinearArgs args{
+        .input = floats(input), .weight = quantized(format_of(id), 8, 64), .out = tensor(DType::f32, {2, 8})};
+    std::memset(args.weight.data.data(), 0x81, args.weight.data.pitch(0));  // the least magnitudes
+    const auto expected = reference::linear(args, reference::all_rows(2));
+    on_every_kernel<Linear>(args, [&] { EXPECT_LT(relative_error(args.out, expected), 1e-6); });
+  }
+  const MatrixView expected = matrix(format_of(FormatId::int8_row), 2, 64);
+  const MatrixView found = matrix(*expected.format, 2, 64);
+  reference::quantize({.input = input, .out = expected});
+  on_every_kernel<Quantize>({.input = input, .out = found},
+                            [&] { EXPECT_EQ(bytes_of(found.data), bytes_of(expected.data)); });
+}
+
+INSTANTIATE_TEST_SUITE_P(Drivers, VulkanSubnormals,
+                         testing::Values(Subnormals::kept_on_request, Subnormals::flushed));
+
 }  // namespace
 }  // namespace nb::vulkan_test

@@ -17,7 +17,8 @@ using cpu_test::poison;
 using cpu_test::relative_error;
 
 inline Runtime& runtime() { return *vulkan_backend().runtime; }
-inline const Device& device() { return runtime().devices().front(); }
+inline int device_index = 0;
+inline const Device& device() { return runtime().devices()[device_index]; }
 
 class VulkanTest : public cpu_test::CpuTest {
  protected:

@@ -147,6 +147,7 @@ std::map<DType, MatrixShape> matrices_of(const Adapter& adapter) {
   const auto v11 = properties_of<vk::PhysicalDeviceVulkan11Properties>(adapter);
   const auto v12 = properties_of<vk::PhysicalDeviceVulkan12Properties>(adapter);
   if (v12.driverID == vk::DriverId::eMesaLlvmpipe && v11.subgroupSize != 8) return shapes;
+  const bool f16 = float_controls(adapter).keeps_half_subnormals;  // codes are widened in f16
   for (const auto& offer : adapter.physical.getCooperativeMatrixPropertiesKHR(adapter.functions)) {
     const auto take = [&](DType operand, Type type, Type sum) {
       if (offer.AType != type || offer.BType != type || offer.CType != sum || offer.ResultType != sum) return;
@@ -156,7 +157,7 @@ std::map<DType, MatrixShape> matrices_of(const Adapter& adapter) {
       if (shape.m * shape.n * shape.k > best.m * best.n * best.k) best = shape;
     };
     if (offer.scope != vk::ScopeKHR::eSubgroup || offer.saturatingAccumulation) continue;
-    take(DType::f16, Type::eFloat16, Type::eFloat32);
+    if (f16) take(DType::f16, Type::eFloat16, Type::eFloat32);
     take(DType::i8, Type::eSint8, Type::eSint32);
     if (adapter.abilities.bf16_matrices) take(DType::bf16, Type::eBfloat16, Type::eFloat32);
   }
@@ -216,6 +217,17 @@ Adapter adopt_adapter(const nb_vulkan_device_info& info) {
     fail(NB_INVALID_VALUE, "vulkan: queue_family is {}, expected a family with compute", info.queue_family);
   }
   return adapter;
+}
+
+FloatControls float_controls(const Adapter& adapter) {
+  const auto v12 = properties_of<vk::PhysicalDeviceVulkan12Properties>(adapter);
+  // NVIDIA's driver keeps all of these unasked, and lavapipe the subnormals.
+  if (v12.driverID == vk::DriverId::eNvidiaProprietary) return {.keeps_half_subnormals = true};
+  const bool offered = v12.shaderDenormPreserveFloat16 != 0;
+  return {.keeps_half_subnormals = offered || v12.driverID == vk::DriverId::eMesaLlvmpipe,
+          .ask_half_subnormals = offered,
+          .ask_half_infinities = v12.shaderSignedZeroInfNanPreserveFloat16 != 0,
+          .ask_infinities = v12.shaderSignedZeroInfNanPreserveFloat32 != 0};
 }
 
 Device describe(const Adapter& adapter, int index) {

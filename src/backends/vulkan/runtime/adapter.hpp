@@ -19,6 +19,15 @@ struct Abilities {
   bool bf16_matrices = false;
 };
 
+// Unless asked not to, a driver may flush f16 subnormals, through which shaders decode 4-bit and 8-bit
+// codes, and may assume that there is no infinity, with which they mask scores.
+struct FloatControls {
+  bool keeps_half_subnormals = false;  // unasked, or as asked below
+  bool ask_half_subnormals = false;
+  bool ask_half_infinities = false;  // and NaNs
+  bool ask_infinities = false;
+};
+
 struct Adapter {
   Functions functions;  // the instance's
   vk::Instance instance;
@@ -33,6 +42,8 @@ struct Adapter {
 std::vector<Adapter> find_adapters();
 
 Adapter adopt_adapter(const nb_vulkan_device_info& info);
+
+FloatControls float_controls(const Adapter& adapter);
 
 Device describe(const Adapter& adapter, int index);
 

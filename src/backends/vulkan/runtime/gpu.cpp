@@ -14,10 +14,30 @@ double submission_budget(vk::PhysicalDeviceType type) {
   return type == vk::PhysicalDeviceType::eCpu ? 5e8 : 2e10;
 }
 
+constexpr size_t kHeaderWords = 5;                // of a SPIR-V module
+constexpr uint32_t kHalfSubnormalsConstant = 31;  // as in shaders/elements.glsl
+
+// A SPIR-V execution mode for floats of one width, and the capability that allows it.
+struct FloatMode {
+  uint32_t mode;
+  uint32_t capability;
+};
+constexpr FloatMode kDenormPreserve{4459, 4464};
+constexpr FloatMode kSignedZeroInfNanPreserve{4461, 4466};
+
+void ask_for(std::vector<uint32_t>& code, FloatMode wanted, uint32_t bits) {
+  constexpr uint32_t kOpEntryPoint = 15;
+  constexpr uint32_t kOpExecutionMode = 16;
+  constexpr uint32_t kOpCapability = 17;
+  auto entry = code.begin() + kHeaderWords;
+  while ((*entry & 0xffff) != kOpEntryPoint) entry += *entry >> 16;
+  code.insert(entry + (*entry >> 16), {4 << 16 | kOpExecutionMode, entry[2], wanted.mode, bits});
+  code.insert(code.begin() + kHeaderWords, {2 << 16 | kOpCapability, wanted.capability});
+}
+
 // Takes the requests to unroll out of a module. A software device needs minutes to compile unrolled
 // products of cooperative matrices.
 void keep_loops(std::span<uint32_t> code) {
-  constexpr size_t kHeaderWords = 5;
   constexpr uint32_t kOpLoopMerge = 246;
   constexpr uint32_t kUnroll = 1;
   constexpr uint32_t kDontUnroll = 2;
@@ -105,7 +125,8 @@ Gpu::Gpu(const Adapter& adapter, const Device& description)
       functions(adapter.functions),
       device(adapter.adopted_device ? adapter.adopted_device : create_device(adapter)),
       queue_family(adapter.queue_family),
-      int64_(adapter.abilities.int64) {
+      int64_(adapter.abilities.int64),
+      floats_(float_controls(adapter)) {
   functions.init(device);
   queue_ = adapter.adopted_queue ? adapter.adopted_queue : device.getQueue(queue_family, 0, functions);
 
@@ -154,13 +175,18 @@ const Pipeline& Gpu::compile(const Program& program) {
   std::call_once(pipeline.compiled, [&] {
     std::vector code(words.begin(), words.end());
     if (program.full_subgroups && traits_of(description).software) keep_loops(code);
-    const auto module = device.createShaderModuleUnique(
-        {.codeSize = words.size_bytes(), .pCode = code.data()}, nullptr, functions);
-    std::vector<vk::SpecializationMapEntry> entries;
-    entries.reserve(program.constants.size());
-    for (uint32_t id = 0; id < program.constants.size(); ++id) entries.push_back({id, 4 * id, 4});
+    if (floats_.ask_half_subnormals) ask_for(code, kDenormPreserve, 16);
+    if (floats_.ask_half_infinities) ask_for(code, kSignedZeroInfNanPreserve, 16);
+    if (floats_.ask_infinities) ask_for(code, kSignedZeroInfNanPreserve, 32);
+    const auto module = device.createShaderModuleUnique({.codeSize = 4 * code.size(), .pCode = code.data()},
+                                                        nullptr, functions);
+    std::vector<uint32_t> values = program.constants;
+    values.push_back(floats_.keeps_half_subnormals);
+    std::vector<vk::SpecializationMapEntry> entries(values.size());
+    for (uint32_t id = 0; id < entries.size(); ++id) entries[id] = vk::SpecializationMapEntry{id, 4 * id, 4};
+    entries.back().constantID = kHalfSubnormalsConstant;
     const vk::SpecializationInfo constants{static_cast<uint32_t>(entries.size()), entries.data(),
-                                           4 * entries.size(), program.constants.data()};
+                                           4 * entries.size(), values.data()};
     vk::PipelineShaderStageCreateInfo stage{.stage = vk::ShaderStageFlagBits::eCompute,
                                             .module = *module,
                                             .pName = "main",

@@ -81,6 +81,7 @@ class Gpu {
 
  private:
   bool int64_;
+  FloatControls floats_;
   vk::Queue queue_;
   std::mutex queue_mutex_;
   std::unique_ptr<Allocation> placeholder_;

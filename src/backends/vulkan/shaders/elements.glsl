@@ -13,6 +13,17 @@ const uint MINUS_INFINITY_BITS = 0xff800000u;
 
 bool is_minus_infinity(float value) { return floatBitsToUint(value) == MINUS_INFINITY_BITS; }
 
+// Whether the device keeps f16 subnormals. The runtime sets it for every shader.
+layout(constant_id = 31) const bool HALF_SUBNORMALS = true;
+
+// Two f16 values, exactly.
+vec2 unpack_halves(uint word) {
+  if (HALF_SUBNORMALS) return unpackHalf2x16(word);
+  const uvec2 halves = uvec2(word & 0xffffu, word >> 16);
+  const uvec2 small = floatBitsToUint(vec2(halves & 0x3ffu) * (1.0 / (1 << 24))) | (halves >> 15) << 31;
+  return mix(unpackHalf2x16(word), uintBitsToFloat(small), equal(halves & 0x7c00u, uvec2(0)));
+}
+
 // Rounds the bits of an f32 magnitude to a small float's, to nearest even and at most `largest`.
 uint encode_small_float(uint magnitude, uint mantissa_bits, uint bias, uint largest) {
   const uint exponent = magnitude >> 23, least_normal = 128 - bias;
@@ -33,7 +44,7 @@ uint encode_float(uint element, float value) {
 float load_float(uint element, Address address, uint index) {
   if (element == F32) return uintBitsToFloat(load_bits(32, address, index));
   const uint bits = load_bits(16, address, index);
-  return element == F16 ? unpackHalf2x16(bits).x : uintBitsToFloat(bits << 16);
+  return element == F16 ? unpack_halves(bits).x : uintBitsToFloat(bits << 16);
 }
 
 void store_float(uint element, Address address, uint index, float value) {

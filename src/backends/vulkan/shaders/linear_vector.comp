@@ -15,6 +15,8 @@ const uint QUADS = ROWS * COLUMNS / 4;
 shared vec4 subgroup_sums[THREADS * QUADS];  // enough for subgroups of one
 
 // Masking alone makes two nibbles into subnormal f16 values, so their bias of 8 is taken off the sum.
+const bool MASKS_NIBBLES = WEIGHT == INT4 && HALF_SUBNORMALS;
+
 float int4_sum(Piece inputs, Piece weights) {
   vec2 sums = vec2(0), input_sums = vec2(0);  // of the even and the odd elements
   [[unroll]] for (uint i = 0; i < 4; ++i) {
@@ -38,8 +40,8 @@ float product(Fetched inputs, Fetched weights) {
   [[unroll]] for (uint i = 0; i < 4; ++i) sum += dotPacked4x8EXT(left[i], right[i]);
   const float unit = INTEGER_UNIT;
 #else
-  float sum = WEIGHT == INT4 ? int4_sum(inputs.piece, weights.piece) : 0;
-  [[unroll]] for (uint i = 0; i < (WEIGHT == INT4 ? 0 : 4); ++i) {
+  float sum = MASKS_NIBBLES ? int4_sum(inputs.piece, weights.piece) : 0;
+  [[unroll]] for (uint i = 0; i < (MASKS_NIBBLES ? 0 : 4); ++i) {
     const vec4 left = decode(INPUT, inputs.piece, i), right = decode(WEIGHT, weights.piece, i);
     [[unroll]] for (uint j = 0; j < 4; ++j) sum += left[j] * right[j];
   }

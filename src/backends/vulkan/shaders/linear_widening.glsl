@@ -94,7 +94,7 @@ Operands widen(uint word, uint side) {
   vec2 codes = vec2(field(word, 8 * side, BITS(WEIGHT), BYTE_BIAS),
                     field(word >> 16, 8 * side, BITS(WEIGHT), BYTE_BIAS));
   if (WEIGHT == E4M3) codes = e4m3_pair(top) * unit_of(E4M3);
-  if (WEIGHT == E2M1) codes = unpackHalf2x16(top & 0xff00ff00u) * unit_of(E2M1);
+  if (WEIGHT == E2M1) codes = unpack_halves(top & 0xff00ff00u) * unit_of(E2M1);
   return uintBitsToBFloat16EXT(unpackUint2x16(pack_exact(BF16, codes)));
 }
 #endif

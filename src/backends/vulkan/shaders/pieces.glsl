@@ -68,8 +68,8 @@ uint e4m3_halves(uint word) {
   return (word & 0x80008000u) | magnitude | nan;
 }
 
-vec2 e4m3_pair(uint word) { return unpackHalf2x16(e4m3_halves(word)); }
-vec2 e2m1_pair(uint word) { return unpackHalf2x16((word & 0x80008000u) | ((word >> 3) & 0x0e000e00u)); }
+vec2 e4m3_pair(uint word) { return unpack_halves(e4m3_halves(word)); }
+vec2 e2m1_pair(uint word) { return unpack_halves((word & 0x80008000u) | ((word >> 3) & 0x0e000e00u)); }
 
 // What `decode`'s results must be multiplied by.
 float unit_of(uint element) { return element == E4M3 ? 256.0 : element == E2M1 ? 16384.0 : 1.0; }
@@ -79,7 +79,7 @@ vec4 decode(uint element, Piece piece, uint index) {
   if (element == F32) return uintBitsToFloat(quad_of(piece, index));
   if (BITS(element) == 16) {
     const uint low = word_of(piece, 2 * index), high = word_of(piece, 2 * index + 1);
-    if (element == F16) return vec4(unpackHalf2x16(low), unpackHalf2x16(high));
+    if (element == F16) return vec4(unpack_halves(low), unpack_halves(high));
     return uintBitsToFloat(uvec4(low << 16, low & 0xffff0000u, high << 16, high & 0xffff0000u));
   }
   if (element == E4M3) {

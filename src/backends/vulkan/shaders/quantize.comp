@@ -84,7 +84,7 @@ Piece load_input(uint row, uint column) {
 uint bits_at(Piece piece, uint index) {
   if (INPUT == F32) return word_of(piece, index);
   const uint bits = word_of(piece, index / 2) >> (index % 2 * 16);
-  return INPUT == BF16 ? bits << 16 : floatBitsToUint(unpackHalf2x16(bits).x);
+  return INPUT == BF16 ? bits << 16 : floatBitsToUint(unpack_halves(bits).x);
 }
 
 void encode_piece(uint row, uint column, uint scale) {
