@@ -149,6 +149,14 @@ TEST_F(VulkanAttention, SoftcapBoundsTheLogits) {
   expect_all(args, 0.854);
 }
 
+TEST_F(VulkanAttention, SoftcapFarAboveTheLogitsKeepsThem) {
+  AttentionArgs args = call(1, 3, 40);
+  for (const float softcap : {100.F, 1e6F, 1e30F}) {
+    args.softcap = softcap;
+    expect_reference(args);
+  }
+}
+
 TEST_F(VulkanAttention, SplitKeysCountTheSinkOnce) {
   AttentionArgs args = call(1, 2, 1000);
   args.scale = 0.25;

@@ -108,8 +108,10 @@ bool needs_masking(Work work, uint first_key) {
 // The scaled scores of keys `first_key + i * key_step`, capped and masked.
 vec4 masked(Work work, Row row, uint first_key, uint key_step, vec4 scores) {
   if (call.softcap != 0) {
-    const vec4 decay = exp(-2 * abs(scores) / call.softcap);  // tanh overflows on some devices
-    scores = sign(scores) * call.softcap * (1 - decay) / (1 + decay);
+    // tanh overflows on some devices. Near 0, where 1 - decay cancels, its series takes over.
+    const vec4 x = abs(scores) / call.softcap, decay = exp(-2 * x);
+    scores = mix(sign(scores) * call.softcap * (1 - decay) / (1 + decay), scores * (1 - x * x / 3),
+                 lessThan(x, vec4(1.0 / 32)));
   }
   const int position = int(row.query) + work.offset;
   const Address mask = row_of(call.tensors.mask, work.batch, row.head, row.query);
