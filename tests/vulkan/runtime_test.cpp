@@ -136,6 +136,28 @@ TEST_F(VulkanRuntime, RefusesWhatLiesOutsideABuffer) {
   EXPECT_EQ(nb_vulkan_download(&byte, nullptr, 0, 1), NB_INVALID_VALUE);
 }
 
+TEST_F(VulkanRuntime, RefusesWhatIsNoBufferOrStream) {
+  const auto refusal = [](const char* text) {
+    return testing::ThrowsMessage<narrowbit::Error>(HasSubstr(text));
+  };
+  auto buffer = make_buffer(0, Accumulator::kBytes);
+  auto stream = make_stream(0);
+  Accumulator on_stream(0, buffer.get(), stream.get());
+  Accumulator alone(0, buffer.get(), nullptr);
+  stream.reset();
+  EXPECT_THAT([&] { on_stream.add(); }, refusal("expected a live nb_vulkan_stream"));
+
+  const auto at = [&](uint64_t offset) {
+    return narrowbit::Tensor(buffer.get(), narrowbit::kF32, {1, 1, 1, 16}, {kDLVulkan, 0}, {}, offset);
+  };
+  narrowbit::Context host_workspace(narrowbit::host_memory);
+  EXPECT_THAT(
+      [&] { host_workspace.attention({.query = at(0), .key = at(0), .value = at(0), .out = at(64)}); },
+      refusal("expected a live nb_vulkan_buffer"));
+  buffer.reset();
+  EXPECT_THAT([&] { alone.add(); }, refusal("expected a live nb_vulkan_buffer"));
+}
+
 TEST_F(VulkanRuntime, RunningOutOfMemoryIsAnError) {
   nb_vulkan_buffer buffer = nullptr;
   EXPECT_EQ(nb_vulkan_buffer_create(0, size_t{1} << 50, &buffer), NB_OUT_OF_MEMORY);
@@ -186,6 +208,8 @@ TEST_F(VulkanAdopted, RecordsIntoTheApplicationsCommandsAndBuffer) {
   application_->make_buffer(Accumulator::kBytes);
   nb_vulkan_buffer buffer = nullptr;
   nb_vulkan_stream stream = nullptr;
+  EXPECT_EQ(nb_vulkan_buffer_wrap(index_, application_->buffer, 2 * Accumulator::kBytes, &buffer),
+            NB_INVALID_VALUE);
   check(nb_vulkan_buffer_wrap(index_, application_->buffer, Accumulator::kBytes, &buffer));
   check(nb_vulkan_stream_wrap(index_, application_->commands, &stream));
   Accumulator accumulator(index_, buffer, stream, 20);

@@ -1,6 +1,7 @@
 #include "backends/vulkan/runtime/gpu.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "backends/vulkan/runtime/traits.hpp"
 
@@ -80,6 +81,11 @@ Allocation::Allocation(Gpu& gpu, vk::Buffer borrowed, int64_t bytes)
       address_(gpu.device.getBufferAddress({.buffer = borrowed}, gpu.functions)) {
   if (address_ % 16 != 0) {
     fail(NB_INVALID_VALUE, "vulkan: the buffer's address is {:#x}, expected a multiple of 16", address_);
+  }
+  // Vulkan tells a buffer's size only as that of the memory under it, which may be a little more.
+  const vk::DeviceSize size = gpu.device.getBufferMemoryRequirements(borrowed, gpu.functions).size;
+  if (std::cmp_greater(bytes, size)) {
+    fail(NB_INVALID_VALUE, "vulkan: bytes is {}; expected at most the buffer's {}", bytes, size);
   }
 }
 

@@ -20,7 +20,7 @@ struct Pipeline {
 };
 
 // What a Memory's handle points to. Its alignment stands for the buffer's in checks on pointers.
-class alignas(256) Allocation : public std::enable_shared_from_this<Allocation> {
+class alignas(256) Allocation {
  public:
   enum class Place : uint8_t { device, host };
 

@@ -1,9 +1,9 @@
 // The process's Vulkan devices, each opened when it is first used.
 #include <algorithm>
-#include <atomic>
 #include <cstdlib>
 
 #include "backends/vulkan/runtime/interop.hpp"
+#include "backends/vulkan/runtime/shared.hpp"
 #include "backends/vulkan/runtime/stream.hpp"
 
 namespace nb::vulkan {
@@ -11,16 +11,6 @@ namespace {
 
 constexpr size_t kMaxDevices = 1024;  // counts released ones too
 constexpr size_t kStagingBytes = size_t{16} << 20;
-
-// Set at exit, before drivers and layers shut down. Objects that die later must not call them.
-std::atomic<bool> exiting = false;
-
-template <class T, class... Arguments>
-std::shared_ptr<T> share(Arguments&&... arguments) {
-  return {new T(std::forward<Arguments>(arguments)...), [](T* object) {
-            if (!exiting) delete object;
-          }};
-}
 
 // A device, with what serves copies and the calls that name no stream.
 struct OpenDevice {
@@ -38,7 +28,7 @@ struct OpenDevice {
   // Calls `move` with each piece of a copy that fits in host-visible memory.
   void stage(size_t bytes, const std::function<void(CommandStream&, size_t offset, size_t bytes)>& move) {
     run([&](CommandStream& commands) {
-      if (!staging) staging = std::make_shared<Allocation>(gpu, kStagingBytes, Allocation::Place::host);
+      if (!staging) staging = Shared<Allocation>::make(gpu, kStagingBytes, Allocation::Place::host);
       for (size_t done = 0; done < bytes; done += kStagingBytes) {
         move(commands, done, std::min(kStagingBytes, bytes - done));
       }
@@ -80,7 +70,7 @@ class VulkanRuntime final : public InteropRuntime {
 
   Buffer allocate(const Device& device, int64_t bytes) override {
     return guarded(
-        [&] { return share<Allocation>(open(device.index).gpu, bytes, Allocation::Place::device); });
+        [&] { return Shared<Allocation>::make(open(device.index).gpu, bytes, Allocation::Place::device); });
   }
 
   void upload(const Device& device, Memory to, std::span<const std::byte> from) override {
@@ -133,15 +123,17 @@ class VulkanRuntime final : public InteropRuntime {
       fail(NB_INVALID_VALUE, "vulkan: device {} is not an adopted device", device.index);
     }
     slot.released = true;
-    if (!exiting) slot.open.reset();
+    if (!driver_gone) slot.open.reset();
   }
 
   Buffer wrap_buffer(const Device& device, VkBuffer buffer, int64_t bytes) override {
-    return guarded([&] { return share<Allocation>(open(device.index).gpu, vk::Buffer{buffer}, bytes); });
+    return guarded(
+        [&] { return Shared<Allocation>::make(open(device.index).gpu, vk::Buffer{buffer}, bytes); });
   }
 
   Stream wrap_commands(const Device& device, VkCommandBuffer commands) override {
-    return guarded([&] { return share<CommandStream>(open(device.index).gpu, vk::CommandBuffer{commands}); });
+    return guarded(
+        [&] { return Shared<CommandStream>::make(open(device.index).gpu, vk::CommandBuffer{commands}); });
   }
 
   void put(int device, void* stream, const std::function<void(CommandStream&)>& call) {
@@ -167,14 +159,14 @@ class VulkanRuntime final : public InteropRuntime {
   };
 
   static CommandStream& stream_on(int device, void* stream) {
-    if (stream == nullptr) fail(NB_INVALID_VALUE, "vulkan: stream is null");
-    auto& commands = *static_cast<CommandStream*>(stream);
-    const int index = commands.gpu().description.index;
+    const auto commands = Shared<CommandStream>::find(stream);
+    if (!commands) fail(NB_INVALID_VALUE, "vulkan: stream is {}; expected a live nb_vulkan_stream", stream);
+    const int index = commands->gpu().description.index;
     if (index != device) {
       fail(NB_INVALID_VALUE, "vulkan: stream is on device {}, expected the tensors' device {}", index,
            device);
     }
-    return commands;
+    return *commands;
   }
 
   void search() {
@@ -199,7 +191,7 @@ class VulkanRuntime final : public InteropRuntime {
 
   // Work that is still running would outlive its driver. An adopted queue is the application's.
   void quiesce() {
-    if (exiting.exchange(true)) return;
+    if (driver_gone.exchange(true)) return;
     const std::scoped_lock lock(mutex_);
     for (const Slot& slot : slots_) {
       if (slot.open && !slot.adapter.adopted_device) slot.open->gpu.wait_idle();

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <limits>
 
+#include "backends/vulkan/runtime/shared.hpp"
 #include "backends/vulkan/runtime/traits.hpp"
 
 namespace nb::vulkan {
@@ -56,8 +57,11 @@ CommandStream::~CommandStream() {
 }
 
 Allocation& CommandStream::use(Memory memory, int64_t bytes) {
-  auto* allocation = static_cast<Allocation*>(memory.handle);
-  if (allocation == nullptr) fail(NB_INVALID_VALUE, "vulkan: a tensor or the workspace has no buffer");
+  const auto allocation = Shared<Allocation>::find(memory.handle);
+  if (!allocation) {
+    fail(NB_INVALID_VALUE, "vulkan: a tensor's data or the workspace is {}; expected a live nb_vulkan_buffer",
+         memory.handle);
+  }
   if (&allocation->gpu() != &gpu_) {
     fail(NB_INVALID_VALUE, "vulkan: a buffer is on device {}, expected device {}",
          allocation->gpu().description.index, gpu_.description.index);
@@ -66,7 +70,7 @@ Allocation& CommandStream::use(Memory memory, int64_t bytes) {
     fail(NB_INVALID_VALUE, "vulkan: {} bytes at offset {} do not fit in a buffer of {}", bytes, memory.offset,
          allocation->bytes());
   }
-  call_uses_.insert(allocation->shared_from_this());
+  call_uses_.insert(allocation);
   return *allocation;
 }
 
