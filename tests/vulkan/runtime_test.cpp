@@ -1,5 +1,7 @@
 // Buffers, streams and adopted devices, through the public interface.
 #include <gmock/gmock.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <narrowbit/narrowbit.hpp>
 #include <thread>
@@ -175,6 +177,31 @@ TEST_F(VulkanRuntime, ExitsCleanlyWithBuffersAndWorkAlive) {
     std::exit(0);
   };
   EXPECT_EXIT(program(), testing::ExitedWithCode(0), "");
+}
+
+TEST_F(VulkanRuntime, AForkedChildIsRefusedAndLeavesItsParentsBuffersAlone) {
+  auto buffer = make_buffer(0, Accumulator::kBytes);
+  auto stream = make_stream(0);
+  Accumulator accumulator(0, buffer.get(), stream.get());
+  accumulator.add();
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);  // ends a hang
+    char byte = 0;
+    int32_t count = 0;
+    const bool refused = nb_vulkan_download(&byte, buffer.get(), 0, 1) == NB_UNSUPPORTED &&
+                         nb_vulkan_stream_wait(stream.get()) == NB_UNSUPPORTED &&
+                         nb_vulkan_device_count(&count) == NB_UNSUPPORTED &&
+                         std::string_view(nb_error_message()).find("forked") != std::string_view::npos;
+    stream.reset();
+    buffer.reset();
+    _exit(refused ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  check(nb_vulkan_stream_wait(stream.get()));
+  EXPECT_THAT(accumulator.sums(), Each(Accumulator::kK));
 }
 
 TEST(DevicelessRuntime, GivesTheReason) {

@@ -1,4 +1,6 @@
 // The process's Vulkan devices, each opened when it is first used.
+#include <pthread.h>
+
 #include <algorithm>
 #include <cstdlib>
 
@@ -11,6 +13,16 @@ namespace {
 
 constexpr size_t kMaxDevices = 1024;  // counts released ones too
 constexpr size_t kStagingBytes = size_t{16} << 20;
+
+// A driver's threads and queues do not survive a fork, and a child that uses them hangs. Any lock may be
+// held there too, so this is tested before one is taken.
+bool forked = false;
+constexpr const char* kForked =
+    "this process was forked after Vulkan was started; use spawn, or fork earlier";
+
+void expect_unforked() {
+  if (forked) fail(NB_UNSUPPORTED, "vulkan: {}", kForked);
+}
 
 // A device, with what serves copies and the calls that name no stream.
 struct OpenDevice {
@@ -46,18 +58,21 @@ class VulkanRuntime final : public InteropRuntime {
   VulkanRuntime() { descriptions_.reserve(kMaxDevices); }
 
   std::span<const Device> devices() override {
+    if (forked) return {};
     const std::scoped_lock lock(mutex_);
     search();
     return descriptions_;
   }
 
   std::string absence() override {
+    if (forked) return kForked;
     const std::scoped_lock lock(mutex_);
     search();
     return absence_;
   }
 
   OpenDevice& open(int index) {
+    expect_unforked();
     const std::scoped_lock lock(mutex_);
     Slot& slot = slots_.at(index);
     if (slot.released) fail(NB_INVALID_VALUE, "vulkan: device {} has been released", index);
@@ -111,6 +126,7 @@ class VulkanRuntime final : public InteropRuntime {
   }
 
   const Device& adopt(const nb_vulkan_device_info& info) override {
+    expect_unforked();
     const std::scoped_lock lock(mutex_);
     search();
     return guarded([&]() -> const Device& { return add(adopt_adapter(info)); });
@@ -159,6 +175,7 @@ class VulkanRuntime final : public InteropRuntime {
   };
 
   static CommandStream& stream_on(int device, void* stream) {
+    expect_unforked();
     const auto commands = Shared<CommandStream>::find(stream);
     if (!commands) fail(NB_INVALID_VALUE, "vulkan: stream is {}; expected a live nb_vulkan_stream", stream);
     const int index = commands->gpu().description.index;
@@ -184,6 +201,7 @@ class VulkanRuntime final : public InteropRuntime {
     if (slots_.size() == kMaxDevices) {
       fail(NB_UNSUPPORTED, "vulkan: a process can use at most {} devices in its life", kMaxDevices);
     }
+    if (slots_.empty()) pthread_atfork(nullptr, nullptr, [] { driver_gone = forked = true; });
     descriptions_.push_back(describe(adapter, static_cast<int>(slots_.size())));
     slots_.push_back({adapter});
     return descriptions_.back();
