@@ -33,6 +33,7 @@ struct Application {
 
   static VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo* work, VkFence fence) {
     ++submissions;
+    if (full) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
     return lost ? VK_ERROR_DEVICE_LOST : VULKAN(vkQueueSubmit)(queue, count, work, fence);
   }
 

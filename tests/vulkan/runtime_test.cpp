@@ -303,6 +303,21 @@ TEST_F(VulkanAdopted, LosingTheDeviceIsAnError) {
   EXPECT_THAT(nb_error_message(), HasSubstr("DeviceLost"));
 }
 
+TEST_F(VulkanAdopted, AStreamThatDroppedCallsKeepsSayingSo) {
+  const auto buffer = make_buffer(index_, Accumulator::kBytes);
+  const auto stream = make_stream(index_);
+  Accumulator accumulator(index_, buffer.get(), stream.get());
+  accumulator.add();
+  Application::full = true;
+  EXPECT_EQ(nb_vulkan_stream_wait(stream.get()), NB_OUT_OF_MEMORY);
+  Application::full = false;
+  EXPECT_EQ(nb_vulkan_stream_wait(stream.get()), NB_OUT_OF_MEMORY);
+  EXPECT_THROW(accumulator.add(), narrowbit::Error);
+  Accumulator without(index_, buffer.get(), nullptr);
+  without.add();
+  EXPECT_THAT(without.sums(), Each(Accumulator::kK));
+}
+
 TEST_F(VulkanAdopted, RefusesAStreamOfAnotherDeviceAndMissingFeatures) {
   const auto buffer = make_buffer(index_, Accumulator::kBytes);
   const auto stream = make_stream(0);

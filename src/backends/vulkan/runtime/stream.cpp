@@ -85,6 +85,7 @@ uint32_t CommandStream::bind_texels(Memory memory, int64_t bytes, int texel_byte
 }
 
 vk::CommandBuffer CommandStream::open() {
+  if (loss_) std::rethrow_exception(loss_);
   if (borrowed_) return borrowed_;
   if (open_.commands) return *open_.commands;
   Batch batch;
@@ -168,9 +169,14 @@ void CommandStream::close() {
   operations_ = 0;
   Batch batch = std::exchange(open_, {});
   batch.uses.insert(call_uses_.begin(), call_uses_.end());
-  batch.commands->end(gpu_.functions);
-  if (held_ != nullptr) return held_->push_back(std::move(batch));
-  gpu_.submit(*batch.commands, *batch.done);
+  try {
+    batch.commands->end(gpu_.functions);
+    if (held_ != nullptr) return held_->push_back(std::move(batch));
+    gpu_.submit(*batch.commands, *batch.done);
+  } catch (...) {
+    loss_ = std::current_exception();
+    throw;
+  }
   submitted_.push_back(std::move(batch));
   if (submitted_.size() > kMaxInFlight) retire_oldest();
 }
@@ -186,6 +192,7 @@ void CommandStream::retire_oldest() {
 
 void CommandStream::wait() {
   if (borrowed_) fail(NB_INVALID_VALUE, "vulkan: a stream that wraps a command buffer cannot be waited for");
+  if (loss_) std::rethrow_exception(loss_);
   end_call();
   close();
   while (!submitted_.empty()) retire_oldest();

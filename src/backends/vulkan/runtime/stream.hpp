@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <deque>
+#include <exception>
 #include <memory>
 #include <set>
 
@@ -58,6 +59,7 @@ class CommandStream final : public Commands, public std::enable_shared_from_this
   std::vector<Batch> spare_;
   std::vector<Batch>* held_ = nullptr;  // while recording, takes batches in place of the queue
   double operations_ = 0;               // in the open batch
+  std::exception_ptr loss_;  // why a batch was dropped; later calls would build on what it never wrote
   vk::PipelineStageFlags last_stage_;
   vk::DescriptorSet texels_;
   std::chrono::steady_clock::time_point woken_;
