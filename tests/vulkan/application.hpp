@@ -56,6 +56,7 @@ struct Application {
   // flushes them. The request itself is taken out, since the real driver need not offer it.
   static VkResult create_module(VkDevice device, const VkShaderModuleCreateInfo* given,
                                 const VkAllocationCallbacks* host, VkShaderModule* module) {
+    if (full) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
     constexpr uint32_t kExtInst = 12, kExecutionMode = 16, kCapability = 17, kQuantizeToF16 = 116;
     constexpr uint32_t kUnpackHalf2x16 = 62, kDenormPreserveMode = 4459, kDenormPreserveCapability = 4464;
     bool flushes = subnormals != Subnormals::as_they_are;

@@ -283,12 +283,13 @@ TEST_F(VulkanAdopted, CutsALongCallIntoSubmissions) {
 
 TEST_F(VulkanAdopted, AFullDeviceIsAnErrorAndStaysUsable) {
   const auto buffer = make_buffer(index_, Accumulator::kBytes);
+  Accumulator accumulator(index_, buffer.get(), nullptr);
   Application::full = true;
+  EXPECT_THROW(accumulator.add(), narrowbit::Error);  // for want of a pipeline
   nb_vulkan_buffer large = nullptr;
   EXPECT_EQ(nb_vulkan_buffer_create(index_, size_t{300} << 20, &large), NB_OUT_OF_MEMORY);
   EXPECT_THAT(nb_error_message(), HasSubstr("OutOfDeviceMemory"));
   Application::full = false;
-  Accumulator accumulator(index_, buffer.get(), nullptr);
   accumulator.add();
   EXPECT_THAT(accumulator.sums(), Each(Accumulator::kK));
 }

@@ -178,30 +178,31 @@ const Pipeline& Gpu::compile(const Program& program) {
   const std::span<const uint32_t> words = int64_ ? program.code.int64 : program.code.int32;
   Pipeline& pipeline = pipelines_[{words.data(), program.constants}];
   lock.unlock();
-  std::call_once(pipeline.compiled, [&] {
-    std::vector code(words.begin(), words.end());
-    if (program.full_subgroups && traits_of(description).software) keep_loops(code);
-    if (floats_.ask_half_subnormals) ask_for(code, kDenormPreserve, 16);
-    if (floats_.ask_half_infinities) ask_for(code, kSignedZeroInfNanPreserve, 16);
-    if (floats_.ask_infinities) ask_for(code, kSignedZeroInfNanPreserve, 32);
-    const auto module = device.createShaderModuleUnique({.codeSize = 4 * code.size(), .pCode = code.data()},
-                                                        nullptr, functions);
-    std::vector<uint32_t> values = program.constants;
-    values.push_back(floats_.keeps_half_subnormals);
-    std::vector<vk::SpecializationMapEntry> entries(values.size());
-    for (uint32_t id = 0; id < entries.size(); ++id) entries[id] = vk::SpecializationMapEntry{id, 4 * id, 4};
-    entries.back().constantID = kHalfSubnormalsConstant;
-    const vk::SpecializationInfo constants{static_cast<uint32_t>(entries.size()), entries.data(),
-                                           4 * entries.size(), values.data()};
-    vk::PipelineShaderStageCreateInfo stage{.stage = vk::ShaderStageFlagBits::eCompute,
-                                            .module = *module,
-                                            .pName = "main",
-                                            .pSpecializationInfo = &constants};
-    if (program.full_subgroups) stage.flags = vk::PipelineShaderStageCreateFlagBits::eRequireFullSubgroups;
-    pipeline.handle =
-        device.createComputePipelineUnique(*cache_, {.stage = stage, .layout = *layout}, nullptr, functions)
-            .value;
-  });
+  const std::scoped_lock compiling(pipeline.compiling);
+  if (pipeline.handle) return pipeline;
+
+  std::vector code(words.begin(), words.end());
+  if (program.full_subgroups && traits_of(description).software) keep_loops(code);
+  if (floats_.ask_half_subnormals) ask_for(code, kDenormPreserve, 16);
+  if (floats_.ask_half_infinities) ask_for(code, kSignedZeroInfNanPreserve, 16);
+  if (floats_.ask_infinities) ask_for(code, kSignedZeroInfNanPreserve, 32);
+  const auto module = device.createShaderModuleUnique({.codeSize = 4 * code.size(), .pCode = code.data()},
+                                                      nullptr, functions);
+  std::vector<uint32_t> values = program.constants;
+  values.push_back(floats_.keeps_half_subnormals);
+  std::vector<vk::SpecializationMapEntry> entries(values.size());
+  for (uint32_t id = 0; id < entries.size(); ++id) entries[id] = vk::SpecializationMapEntry{id, 4 * id, 4};
+  entries.back().constantID = kHalfSubnormalsConstant;
+  const vk::SpecializationInfo constants{static_cast<uint32_t>(entries.size()), entries.data(),
+                                         4 * entries.size(), values.data()};
+  vk::PipelineShaderStageCreateInfo stage{.stage = vk::ShaderStageFlagBits::eCompute,
+                                          .module = *module,
+                                          .pName = "main",
+                                          .pSpecializationInfo = &constants};
+  if (program.full_subgroups) stage.flags = vk::PipelineShaderStageCreateFlagBits::eRequireFullSubgroups;
+  pipeline.handle =
+      device.createComputePipelineUnique(*cache_, {.stage = stage, .layout = *layout}, nullptr, functions)
+          .value;
   return pipeline;
 }
 

@@ -15,7 +15,7 @@ namespace nb::vulkan {
 class Gpu;
 
 struct Pipeline {
-  std::once_flag compiled;
+  std::mutex compiling;  // not a once_flag, which some C libraries leave locked after an exception
   Unique<vk::Pipeline> handle;
 };
 
