@@ -2,9 +2,12 @@
 
 #include "backends/vulkan/kernels/shader.hpp"
 #include "backends/vulkan/kernels/spirv.hpp"
+#include "core/merge.hpp"
 
 namespace nb::vulkan {
 namespace {
+
+static_assert(Merger::kTeam >= MergeArgs::kMaxParts, "each part's LSE is loaded by a thread of its own");
 
 struct Parameters {
   uint32_t first_group, part_count, rows, heads, queries, dim;
