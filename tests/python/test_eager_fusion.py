@@ -154,8 +154,9 @@ def test_a_vit_whose_classes_were_patched_runs_the_patches(monkeypatch, part, de
     assert error(run(model, inputs, monkeypatch, devices)[0], tiny.run(plain, inputs)) < 1e-4
 
 
+@pytest.mark.parametrize("decorate", [lambda function: function, torch.no_grad()])
 @pytest.mark.parametrize(("part", "fused"), [("mlp", [4, 0]), ("input_layernorm", [0, 2])])
-def test_a_forward_that_the_user_patches_in_runs(monkeypatch, part, fused):
+def test_a_forward_that_the_user_patches_in_runs(monkeypatch, part, fused, decorate):
     model, inputs = tiny.llama()
     nb.optimize(model, input_format=None)
     module = model.model.layers[0].get_submodule(part)
@@ -164,7 +165,7 @@ def test_a_forward_that_the_user_patches_in_runs(monkeypatch, part, fused):
         if part == "mlp"
         else (lambda _, x: x * 9)
     )
-    monkeypatch.setattr(type(module), "forward", patch)
+    monkeypatch.setattr(type(module), "forward", decorate(patch))
     out, *counts = run(model, inputs, monkeypatch, ("cpu",))
     assert counts[:2] == fused
     assert error(out, run(model, inputs, monkeypatch, ())[0]) < 1e-5
@@ -178,12 +179,30 @@ def test_a_norms_weight_need_not_be_a_parameter(keep):
     assert stand_ins.norm_of(norm, torch.ones(5, 64))[2] is norm.weight
 
 
-def test_a_rope_that_the_user_patches_in_runs(monkeypatch):
+def as_kernels_wraps(func):
+    """What the `kernels` package makes of a function that a kernel from the Hub may replace."""
+    closing = lambda _, *args: func(*args)  # noqa: E731
+    forward = types.FunctionType(closing.__code__, {"__name__": "kernels.layer"}, closure=closing.__closure__)
+    return type("Func", (nn.Module,), {"forward": forward})()
+
+
+def test_a_rope_that_became_a_module_is_fused(monkeypatch):
+    from transformers.models.llama import modeling_llama
+
+    model, inputs = tiny.llama()
+    nb.optimize(model, input_format=None)
+    wrapped = as_kernels_wraps(modeling_llama.apply_rotary_pos_emb)
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", wrapped)
+    assert run(model, inputs, monkeypatch, ("cpu",))[4] == 4
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, torch.no_grad(), as_kernels_wraps])
+def test_a_rope_that_the_user_patches_in_runs(monkeypatch, wrap):
     model, inputs = tiny.llama()
     nb.optimize(model, input_format=None)
     before = run(model, inputs, monkeypatch, ("cpu",))[0]
     monkeypatch.setattr(
-        f"{type(model).__module__}.apply_rotary_pos_emb", lambda query, key, *_: (query, -key)
+        f"{type(model).__module__}.apply_rotary_pos_emb", wrap(lambda query, key, *_: (query, -key))
     )
     out, *counts = run(model, inputs, monkeypatch, ("cpu",))
     assert counts == [4, 2, 0, 0]

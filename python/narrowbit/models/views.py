@@ -1,6 +1,7 @@
 """Views of an object, on which its own code runs with some children or global names replaced."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
@@ -17,9 +18,28 @@ Swap = tuple[str, tuple[tuple[str, Callable[[Any], Any]], ...]]
 """A method, and global names that it uses, each with what turns its value into a stand-in."""
 
 
+@functools.cache
+def _is_written_by(function: Any, authors: tuple[str, ...]) -> bool:
+    """Whether a function is theirs, and so is any that it decorates."""
+    inner = getattr(function, "__wrapped__", None)
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.startswith(authors) and (inner is None or _is_written_by(inner, authors))
+
+
 def is_original(function: Any) -> bool:
-    """Whether a function is a library's, or its decorator's, and not one that a user has patched in."""
-    return type(function) is FunctionType and function.__globals__["__name__"].startswith(_AUTHORS)
+    """Whether a function is a library's, and not one that a user has patched in."""
+    if type(function) is FunctionType:
+        return _is_written_by(function, _AUTHORS)
+    kind: type = type(function)
+    return isinstance(function, nn.Module) and is_unhooked(function) and is_original(_function_within(kind))
+
+
+@functools.cache
+def _function_within(kind: Any) -> Any:
+    """With the `kernels` package, transformers' functions are modules that call them."""
+    if not getattr(kind.forward, "__globals__", {}).get("__name__", "").startswith("kernels."):
+        return None
+    return inspect.getclosurevars(kind.forward).nonlocals.get("func")
 
 
 def is_unhooked(module: nn.Module) -> bool:
@@ -37,8 +57,7 @@ def is_bare(module: nn.Module) -> bool:
 @functools.cache
 def is_stock(kind: type, method: Any) -> bool:
     """Whether a class and its method are both a library's."""
-    home = getattr(method, "__globals__", {}).get("__name__", "")
-    return bool(kind.__module__.startswith(_TRUSTED) and home.startswith(_TRUSTED))
+    return kind.__module__.startswith(_TRUSTED) and _is_written_by(method, _TRUSTED)
 
 
 def is_sealed(parent: nn.Module) -> bool:
