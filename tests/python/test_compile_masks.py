@@ -44,6 +44,15 @@ def two_sequences(q, k, _):
     return (k <= q) & (sequences[q * 0, q] == sequences[k * 0, k])
 
 
+def by_position(q, k, real, step=1, moved=0):
+    """Causal in the positions of packed sequences, which may hold anything."""
+    places = real[0, 0].cumsum(-1) * step % 7
+    sequences = (torch.diff(places, prepend=places[:, :1] - step, dim=-1) != step).cumsum(-1)
+    if moved:
+        places *= moved
+    return (places[k * 0, k] <= places[q * 0, q]) & (sequences[q * 0, q] == sequences[k * 0, k])
+
+
 def written_through_a_view(q, k, _):
     bias = torch.zeros(TOKENS, TOKENS)
     bias.diagonal().fill_(3)
@@ -75,6 +84,9 @@ MASKS = {
     "window": (lambda q, k, _: (k <= q) & (k > q - 8), (None, "top_left", 7)),
     "padding": (lambda q, k, real: (k <= q) & real, ((1, TOKENS), "top_left", -1)),
     "two sequences": (two_sequences, (WHOLE, "top_left", -1)),
+    "by position": (by_position, (WHOLE, "top_left", -1)),
+    "by falling position": (lambda *given: by_position(*given, step=-1), KEPT),
+    "by overwritten position": (lambda *given: by_position(*given, moved=-1), KEPT),
     "padded window": (
         lambda q, k, real: (k <= q) & (k > q - 30) & (k >= q - 9) & real,
         (WHOLE, "top_left", 9),

@@ -12,6 +12,7 @@ from typing import Any
 
 import sympy
 import torch
+from sympy.core.function import AppliedUndef
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
@@ -104,6 +105,8 @@ class _Reader(TorchDispatchMode):
         self._written = written
         self._results: dict[Node, Any] = {}
         self._formulas = WeakIdKeyDictionary()
+        # For each count of the jumps in a tensor: that tensor's formula, and the place of the counted axis.
+        self._runs: dict[Any, tuple[sympy.Lambda, int]] = {}
 
     def run(self, node: Node) -> Any:
         """The node's fake value, made again if its formula may be known."""
@@ -115,6 +118,8 @@ class _Reader(TorchDispatchMode):
                     args, kwargs = map_arg((node.args, node.kwargs), self.run)
                     with result.fake_mode, enable_python_dispatcher(), torch.no_grad(), self:
                         result = nodes.call(node, args, kwargs)
+                elif result.dtype == torch.int64:  # unknown, but the same at each reading
+                    self._formulas[result] = self.formula(result)
             self._results[node] = result
         return self._results[node]
 
@@ -185,16 +190,39 @@ class _Reader(TorchDispatchMode):
             kept = (sympy.Le if name == "tril" else sympy.Ge)(index(-1), index(-2) + symbolic(given[1]))
             return _choice(kept, self.formula(given[0]), _constant(0, dtype), dtype)
         if name == "cumsum":
-            return sympy.Integer(0) if self._as(given[0], dtype) == 0 else None
+            return sympy.Integer(0) if self._as(given[0], dtype) == 0 else self._count(result, *given[:2])
         return (
             self._elementwise(name, given, dtype)
             if name not in _MOVES
             else _MOVES[name](self, result, *given)
         )
 
+    def _count(self, result: Tensor, flags: Tensor, axis: int) -> Formula | None:
+        """An unknown. It is noted if it counts the jumps in positions, as numbers of packed sequences do."""
+        if flags.dtype != torch.bool or result.dtype != torch.int64 or flags.ndim == 0:
+            return None
+        count, axis = self.formula(result), _negative(axis, result)
+        step = {axis: index(axis) + 1}
+        jumps = _moved(self.formula(flags), step)
+        for position in jumps.atoms(AppliedUndef) if index(axis) in count.args else ():
+            if jumps == sympy.Ne(_moved(position, step) - position, 1):
+                self._runs[count.func] = sympy.Lambda(count.args, position), count.args.index(index(axis))
+        return count
+
+    def _within_runs(self, formula: Formula) -> Formula:
+        """Where two tokens must have the same count of jumps, their positions differ as their indices do."""
+        for term in sympy.And.make_args(formula):
+            if isinstance(term, sympy.Eq) and term.lhs.func == term.rhs.func and term.lhs.func in self._runs:
+                position, place = self._runs[term.lhs.func]
+                first, second = term.lhs.args, term.rhs.args
+                if (*first[:place], second[place], *first[place + 1 :]) == second:
+                    follows = position(*first) + second[place] - first[place]
+                    formula = formula.xreplace({position(*second): follows})
+        return formula
+
     def _elementwise(self, name: str, given: list[Any], dtype: torch.dtype) -> Formula | None:
         if name in _LOGIC and dtype == torch.bool:
-            return _LOGIC[name](*(self._as(each, dtype) for each in given))
+            return self._within_runs(_LOGIC[name](*(self._as(each, dtype) for each in given)))
         if name in ("eq", "ne") and isinstance(given[1], int | float) and given[1] in (0, 1):
             number = (
                 self._as(given[0], torch.int64) if given[0].dtype == torch.bool else self.formula(given[0])
@@ -231,13 +259,16 @@ class _Reader(TorchDispatchMode):
         return _moved(self.formula(tensor), {axis: first + symbolic(step) * index(axis)})
 
     def _cat(self, result: Tensor, parts: Sequence[Tensor], axis: int) -> Formula | None:
-        """Known where one element in front continues the rest's formula, as before a `diff`."""
+        """Known where one element is put in front, as before a `diff`."""
         if len(parts) != 2 or any(part.dtype != torch.int64 or part.ndim != result.ndim for part in parts):
             return None
         axis = _negative(axis, result)
-        whole = _moved(self.formula(parts[1]), {axis: index(axis) - 1})
-        continues = symbolic(parts[0].shape[axis]) == 1 and _moved(whole, {axis: 0}) == self.formula(parts[0])
-        return whole if continues else None
+        if symbolic(parts[0].shape[axis]) != 1:
+            return None
+        first, rest = self.formula(parts[0]), _moved(self.formula(parts[1]), {axis: index(axis) - 1})
+        if _moved(rest, {axis: 0}) == first:
+            return rest
+        return sympy.Piecewise((first, sympy.Eq(index(axis), 0)), (rest, True))
 
     def _index(self, _: Tensor, tensor: Tensor, indices: Sequence[Tensor | None]) -> Formula | None:
         places = [self.formula(each) for each in indices if each is not None and each.dtype == torch.int64]
