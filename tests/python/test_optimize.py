@@ -18,6 +18,7 @@ MODELS = {
     "llama": (14, 2),
     "qwen3": (14, 2),
     "gpt2": (8, 2),
+    "falcon": (8, 2),
     "t5": (14, 3),
     "vit": (8, 2),
     "flux": (17, 2),
@@ -219,6 +220,28 @@ def test_layers_with_a_meaning_of_their_own_are_left():
 
     normed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
     assert nb.optimize(nn.Sequential(Scaled(8, 8), normed, nn.Linear(8, 8, device="meta"))).converted == ()
+
+
+@pytest.mark.parametrize("member", ["forward", "__call__", "project", "reset_parameters"])
+def test_a_subclass_is_converted_only_if_it_loses_nothing(member, tmp_path):
+    model = nn.Sequential(type("Own", (nn.Linear,), {member: lambda *_: None})(8, 8))
+    nb.optimize(plain := nn.Sequential(nn.Linear(8, 8)))
+    nb.save(plain, tmp_path)
+    if member == "reset_parameters":
+        nb.load(copy.deepcopy(model), tmp_path)
+        assert nb.optimize(model).left == ()
+        return
+    assert reasons(nb.optimize(model)) == {"0": f"Own has its own {member}"}
+    with pytest.raises(ValueError, match=rf"0\.weight is quantized .* Own has its own {member}"):
+        nb.load(model, tmp_path)
+
+
+def test_the_report_says_which_attention_reaches_our_kernels():
+    from diffusers.models.attention_processor import MochiAttention, MochiAttnProcessor2_0
+
+    left = reasons(nb.optimize(tiny.falcon(attn_implementation="eager")[0]))
+    assert "no call of SDPA" in left["transformer.h.0.self_attention"]
+    assert nb.optimize(MochiAttention(64, 64, MochiAttnProcessor2_0())).left == ()
 
 
 def test_shared_layers_weights_and_hooks():

@@ -45,6 +45,12 @@ def gpt2():
     return _language("gpt2", n_embd=128, n_layer=2, n_head=2, n_positions=64)
 
 
+def falcon(**config):
+    return _language(
+        "falcon", hidden_size=128, num_hidden_layers=2, num_attention_heads=2, bias=True, **config
+    )
+
+
 def t5():
     import transformers
 

@@ -15,7 +15,7 @@ from narrowbit.models.layer import CORRECTION, QuantizedLinear
 from narrowbit.models.rewire import Changes
 from narrowbit.models.settings import AUTO, RECIPES, AttentionSettings, choose_settings
 from narrowbit.models.static_layer import StaticLinear
-from narrowbit.models.survey import Site, Survey, is_conv1d
+from narrowbit.models.survey import Site, Survey, is_conv1d, why_not_plain
 from narrowbit.quantized import BACKENDS, CUDA_BACKENDS, QuantizedTensor, pack
 
 Device = torch.device | str | int | None
@@ -87,6 +87,8 @@ class Installation:
             raise ValueError(
                 f"{prefix}weight is quantized in the checkpoint, but the model has no nn.Linear there"
             )
+        if reason := why_not_plain(module):
+            raise ValueError(f"{prefix}weight is quantized in the checkpoint, but {reason}")
         current: Any = module.weight
         if (shape := list(current.shape[:: -1 if transposed else 1])) != list(weight.shape):
             raise ValueError(

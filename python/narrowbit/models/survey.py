@@ -16,6 +16,7 @@ from torch import nn
 from narrowbit.models.attention import SDPA
 from narrowbit.models.distributed import style_and_mesh
 from narrowbit.models.layer import QuantizedLinear
+from narrowbit.models.views import KnownCode
 
 _DENOISER = re.compile(r"transformer|unet|controlnet|prior$")
 _EMBEDDER = re.compile(r"embed|^(img|txt|time|vector|guidance|proj)_in$|^caption_projection$|^time_proj")
@@ -24,6 +25,13 @@ _MODULATION_NAME = re.compile(r"(?i)modulation|adaln|(^|_)mod$|^time_emb_proj$")
 _MODULATION_CLASS = re.compile(r"^(\w*Ada\w*Norm\w*|\w*Modulation\w*|\w+LayerNormZero)$")
 _ATTENTION_CLASS = re.compile(r"Attention|Attn")
 _CALL_DEPTH = 3
+# Subclasses of nn.Linear whose forward spells the same product in another way.
+_PLAIN_PRODUCTS = (
+    KnownCode("transformers.models.falcon.modeling_falcon.FalconLinear", "weight T bias"),
+    KnownCode("timm.layers.linear.Linear", "torch jit is_scripting bias to dtype F linear weight"),
+)
+# What a subclass may define and lose: it plays no part once the layer is built.
+_DISPENSABLE = re.compile(r"__(?!call__|getattr)\w+__|_abc_impl|_?(reset|init)\w*|extra_repr")
 
 
 @dataclass
@@ -54,6 +62,20 @@ def roots_of(model: Any) -> tuple[dict[str, nn.Module], list[Site]]:
 def is_conv1d(module: nn.Module) -> bool:
     """Whether this is GPT-2's linear layer, whose weight is transposed."""
     return type(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+
+
+def why_not_plain(layer: nn.Module) -> str | None:
+    """What a linear layer's class does beyond the plain product, which a quantized layer would not do."""
+    if is_conv1d(layer) or isinstance(layer, QuantizedLinear):
+        return None
+    kind = type(layer)
+    added = {name for base in kind.__mro__ if base not in nn.Linear.__mro__ for name in vars(base)}
+    if any(known.runs(layer) for known in _PLAIN_PRODUCTS):
+        added.discard("forward")
+    lost = sorted(name for name in added if not _DISPENSABLE.fullmatch(name))
+    if not lost:
+        return None
+    return f"{kind.__name__} has its own {'forward' if 'forward' in lost else lost[0]}"
 
 
 class Survey:
@@ -136,7 +158,9 @@ class Survey:
             reason = _why_keep_implementation(module.config, next(models, None))
             return Site(name, module, "attention", reason, route=None if reason else "interface")
         if _calls_sdpa(module):
-            by_hand = getattr(module, "fused_attn", True) is False
+            chosen = getattr(getattr(module, "config", None), "_attn_implementation", None)
+            is_eager = chosen == "eager" and "_attn_implementation" in calls
+            by_hand = is_eager or getattr(module, "fused_attn", True) is False
             return Site(name, module, "attention", _BY_HAND if by_hand else None, route="scope")
         if _ATTENTION_CLASS.search(type(module).__name__) and not any(
             _ATTENTION_CLASS.search(type(inner).__name__) or _calls_sdpa(inner)
@@ -179,11 +203,11 @@ def _obstacle(layer: nn.Module, path: str, ancestors: list[nn.Module]) -> str | 
     if "lora_" in path or (ancestors and getattr(ancestors[-1], "fan_in_fan_out", False)):
         return "part of a LoRA adapter"
     if style_and_mesh(layer) is not None:
-        return None
+        return why_not_plain(layer)
     if type(weight) is not nn.Parameter:
         return "its weight is not a plain parameter"
-    if not is_conv1d(layer) and type(layer).forward is not nn.Linear.forward:
-        return f"{type(layer).__name__} has a forward of its own"
+    if reason := why_not_plain(layer):
+        return reason
     if weight.is_meta:
         return "its weight has no data; optimize before offloading"
     if "forward" in vars(layer) and not inspect.ismethod(vars(layer).get("_old_forward")):
@@ -209,18 +233,21 @@ def _why_keep_implementation(config: Any, model: Any) -> str | None:
 
 def _calls_sdpa(module: nn.Module) -> bool:
     # diffusers' modules leave the call to a processor, which may be changed later.
-    has_processor = hasattr(module, "set_processor") and hasattr(module, "processor")
-    return has_processor or SDPA.__name__ in _names_used(type(module))
+    if callable(processor := getattr(module, "processor", None)) and (
+        hasattr(module, "set_processor") or SDPA.__name__ in _names_used(type(processor))
+    ):
+        return True
+    return SDPA.__name__ in _names_used(type(module))
 
 
 _names_by_class: dict[type, frozenset[str]] = {}
 
 
-def _names_used(kind: type[nn.Module]) -> frozenset[str]:
-    """The names in a class's forward, and in the functions and methods that it names in turn."""
+def _names_used(kind: Any) -> frozenset[str]:
+    """The names in what calling a class's object runs, and in the functions that it names in turn."""
     if kind not in _names_by_class:
         names: set[str] = set()
-        functions = {inspect.unwrap(kind.forward)}
+        functions = {inspect.unwrap(kind.forward if issubclass(kind, nn.Module) else kind.__call__)}
         for _ in range(_CALL_DEPTH):
             found = []
             for function in functions:

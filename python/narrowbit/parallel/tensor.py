@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed import _functional_collectives as collectives
 
 from narrowbit.models.layer import CORRECTION, QuantizedLinear
+from narrowbit.models.survey import why_not_plain
 from narrowbit.quantized import QuantizedTensor, pack
 from narrowbit.storage import PLAIN, RESIDENT, geometry
 
@@ -137,6 +138,8 @@ def shard(
                 f"{name} is a {type(module).__name__} in style {styles[0]!r};"
                 " expected a colwise or rowwise nn.Linear"
             )
+        if reason := why_not_plain(module):
+            raise ValueError(f"{name} cannot be split: {reason}")
         shares[module] = _Slice(_AXES[styles[0]], rank, ranks)
         _require_divisible(name, module, shares[module])
     if not shares:
