@@ -34,6 +34,23 @@ def test_a_saved_model_comes_back_with_identical_output(make, native, tmp_path):
         assert built.lm_head.weight is built.transformer.wte.weight
 
 
+def test_a_meta_buffer_that_no_checkpoint_holds_is_named(tmp_path):
+    nb.save(tiny.llama()[0], tmp_path)
+    with torch.device("meta"):
+        empty, _ = tiny.llama()
+    with pytest.raises(ValueError, match=r"rotary_emb\.inv_freq is on the meta device"):
+        nb.load(empty, tmp_path)
+
+
+def test_buffers_that_are_made_like_parameters_are_filled(tmp_path):
+    import transformers
+
+    config = transformers.IBertConfig(vocab_size=8, hidden_size=24, num_hidden_layers=1, intermediate_size=8)
+    original, inputs = transformers.IBertModel(config).eval(), {"input_ids": torch.tensor([[3, 4, 5]])}
+    nb.save(original, tmp_path)
+    assert torch.equal(tiny.run(nb.from_pretrained(tmp_path), inputs), tiny.run(original, inputs))
+
+
 def test_a_pipeline_saves_its_denoiser(tmp_path):
     (original, inputs), (loaded, _) = tiny.flux_pipeline(), tiny.flux_pipeline()
     nb.optimize(original)

@@ -143,6 +143,7 @@ def from_pretrained(
             else contents.tensors.get(name, buffer).dtype
         )
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, buffer.to(target, like))
+        if not buffer.is_meta:  # one that was made like a parameter is filled from the checkpoint
+            setattr(model.get_submodule(owner), attribute, buffer.to(target, like))
     Installation(model, contents, target, backend).commit()
     return model.eval()

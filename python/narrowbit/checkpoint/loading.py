@@ -145,6 +145,12 @@ class Installation:
         }
         if strangers := self._stored.keys() - state.keys():
             raise ValueError(f"the checkpoint holds {min(strangers)}, which the model lacks")
+        for name, buffer in self._model.named_buffers():
+            if buffer.is_meta and name not in state:
+                raise ValueError(
+                    f"{name} is on the meta device, and is in no checkpoint since the model computes it."
+                    " Use narrowbit.from_pretrained, or build the model under accelerate.init_empty_weights()"
+                )
         tied = defaultdict(list)
         for name, tensor in state.items():
             tied[id(tensor)].append(name)
