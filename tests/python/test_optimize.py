@@ -110,6 +110,23 @@ def test_softcaps_windows_and_sinks_are_kept(native, name):
     assert ("mixture-of-experts" in str(report)) == (name == "gpt_oss")
 
 
+@pytest.mark.parametrize(
+    ("make", "converted"),
+    [
+        (tiny.deepseek_v32, [1]),
+        (lambda: tiny.deepseek_v32(attn_implementation="eager"), [0, 1]),  # by transformers' version
+        (tiny.deepseek_v4, [0]),
+    ],
+)
+def test_models_that_build_masks_for_their_implementation_keep_them(make, converted):
+    model, inputs = make()
+    expected = tiny.run(model, inputs)
+    report = nb.optimize(model, weight_format=None, strict=True)
+    with nb.trace() as calls:
+        assert error(tiny.run(model, inputs), expected) < 1e-5
+    assert len(calls) == len(report.converted) in converted
+
+
 @pytest.mark.parametrize("cache", [None, "dynamic", "static"])
 def test_left_padding(native, cache):
     model, inputs = tiny.place(tiny.llama(pad_token_id=0), native.device, native.dtype)
@@ -239,8 +256,11 @@ def test_a_subclass_is_converted_only_if_it_loses_nothing(member, tmp_path):
 def test_the_report_says_which_attention_reaches_our_kernels():
     from diffusers.models.attention_processor import MochiAttention, MochiAttnProcessor2_0
 
-    left = reasons(nb.optimize(tiny.falcon(attn_implementation="eager")[0]))
-    assert "no call of SDPA" in left["transformer.h.0.self_attention"]
+    model, inputs = tiny.falcon(attn_implementation="eager")
+    report = nb.optimize(model, weight_format=None)
+    with nb.trace() as calls:
+        tiny.run(model, inputs)
+    assert len(calls) == len(report.converted)
     assert nb.optimize(MochiAttention(64, 64, MochiAttnProcessor2_0())).left == ()
 
 

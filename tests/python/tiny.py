@@ -41,6 +41,21 @@ def gpt_oss():
     return _language("gpt_oss", **_DECODER, num_local_experts=2, num_experts_per_tok=2, sliding_window=8)
 
 
+def deepseek_v32(**config):
+    """Each query sees only the four keys that an indexer picks."""
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "q_lora_rank": 32, "kv_lora_rank": 32}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "index_n_heads": 2}
+    return _language("deepseek_v32", num_hidden_layers=1, index_topk=4, **sizes, **heads, **config)
+
+
+def deepseek_v4():
+    """It extends its mask with additive entries."""
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "q_lora_rank": 32, "o_lora_rank": 8}
+    heads = {"num_attention_heads": 8, "head_dim": 64, "index_n_heads": 2}
+    layers = {"num_hidden_layers": 1, "layer_types": ["compressed_sparse_attention"], "n_routed_experts": 8}
+    return _language("deepseek_v4", **sizes, **heads, **layers)
+
+
 def gpt2():
     return _language("gpt2", n_embd=128, n_layer=2, n_head=2, n_positions=64)
 

@@ -7,13 +7,12 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType, FunctionType
 from typing import Any, Literal
 
-import torch
 from torch import nn
 
 from narrowbit.models.attention import SDPA
+from narrowbit.models.bytecode import compares_implementation, names_used
 from narrowbit.models.distributed import style_and_mesh
 from narrowbit.models.layer import QuantizedLinear
 from narrowbit.models.views import KnownCode
@@ -24,7 +23,6 @@ _HEAD = re.compile(r"(^|_)head(s|_dist)?$|^(classifier|score|cls|qa_outputs|fina
 _MODULATION_NAME = re.compile(r"(?i)modulation|adaln|(^|_)mod$|^time_emb_proj$")
 _MODULATION_CLASS = re.compile(r"^(\w*Ada\w*Norm\w*|\w*Modulation\w*|\w+LayerNormZero)$")
 _ATTENTION_CLASS = re.compile(r"Attention|Attn")
-_CALL_DEPTH = 3
 # Subclasses of nn.Linear whose forward spells the same product in another way.
 _PLAIN_PRODUCTS = (
     KnownCode("transformers.models.falcon.modeling_falcon.FalconLinear", "weight T bias"),
@@ -152,8 +150,12 @@ class Survey:
         if isinstance(module, nn.MultiheadAttention):
             packed = sum(weight.numel() for weight in module.parameters(recurse=False) if weight.ndim == 2)
             return Site(name, module, "attention", "nn.MultiheadAttention runs inside PyTorch", packed)
-        calls = _names_used(type(module))
+        calls = names_used(module)
         if "ALL_ATTENTION_FUNCTIONS" in calls and hasattr(module, "config"):
+            if compares_implementation(module):
+                # Under another name it may, for one, leave a sparse pattern out of its mask.
+                is_sdpa = module.config._attn_implementation == "sdpa"  # type: ignore[union-attr]
+                return Site(name, module, "attention", None if is_sdpa else _NEEDS_SDPA, route="scope")
             models = filter(_is_transformers_model, reversed([*self._ancestors(path), module]))
             reason = _why_keep_implementation(module.config, next(models, None))
             return Site(name, module, "attention", reason, route=None if reason else "interface")
@@ -174,6 +176,7 @@ class Survey:
 
 
 _BY_HAND = "no call of SDPA found; torch.compile's narrowbit back end fuses hand-written attention"
+_NEEDS_SDPA = "it is converted only if the model's attn_implementation is sdpa"
 
 
 def _prefixes(path: str) -> list[str]:
@@ -226,7 +229,10 @@ def _why_keep_implementation(config: Any, model: Any) -> str | None:
         return "the model returns its attention weights"
     if str(config._attn_implementation).startswith("paged"):
         return "paged attention"
-    if model is not None and not (model._supports_sdpa or model._supports_attention_backend):
+    if model is None:
+        return _NEEDS_SDPA if config._attn_implementation == "eager" else None
+    # A model that has only ever had additive masks may compute with them. Ours are boolean, or absent.
+    if not (model._supports_sdpa or (model._supports_attention_backend and model._supports_flash_attn)):
         return "the model supports only its own attention"
     return None
 
@@ -234,39 +240,7 @@ def _why_keep_implementation(config: Any, model: Any) -> str | None:
 def _calls_sdpa(module: nn.Module) -> bool:
     # diffusers' modules leave the call to a processor, which may be changed later.
     if callable(processor := getattr(module, "processor", None)) and (
-        hasattr(module, "set_processor") or SDPA.__name__ in _names_used(type(processor))
+        hasattr(module, "set_processor") or SDPA.__name__ in names_used(processor)
     ):
         return True
-    return SDPA.__name__ in _names_used(type(module))
-
-
-_names_by_class: dict[type, frozenset[str]] = {}
-
-
-def _names_used(kind: Any) -> frozenset[str]:
-    """The names in what calling a class's object runs, and in the functions that it names in turn."""
-    if kind not in _names_by_class:
-        names: set[str] = set()
-        functions = {inspect.unwrap(kind.forward if issubclass(kind, nn.Module) else kind.__call__)}
-        for _ in range(_CALL_DEPTH):
-            found = []
-            for function in functions:
-                if isinstance(function, FunctionType) and not function.__module__.startswith("torch."):
-                    used = set(_code_names(function.__code__))
-                    names |= used
-                    found += [function.__globals__.get(name, getattr(kind, name, None)) for name in used]
-                    found += [
-                        getattr(base, function.__name__, None) for base in kind.__mro__ if "super" in used
-                    ]
-            if any(value is torch.nn.functional.scaled_dot_product_attention for value in found):
-                names.add(SDPA.__name__)
-            functions = {inspect.unwrap(value) for value in found if isinstance(value, FunctionType)}
-        _names_by_class[kind] = frozenset(names)
-    return _names_by_class[kind]
-
-
-def _code_names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _code_names(constant)
+    return SDPA.__name__ in names_used(module)
