@@ -37,13 +37,12 @@ def is_direct(*tensors: Any) -> bool:
     """Whether a call on these tensors (or Nones) may skip the dispatcher."""
     if _is_compiling() or _dispatch_modes() or _is_jit_tracing() or _is_transformed():
         return False
-    tracks_gradients = torch.is_grad_enabled()
     for tensor in tensors:
         if tensor is not None and (
             type(tensor) not in _ORDINARY
             or tensor.is_neg()
             or tensor.is_meta
-            or (tracks_gradients and tensor.requires_grad)
+            or (tensor.requires_grad and torch.is_grad_enabled())
         ):
             return False
     return True
