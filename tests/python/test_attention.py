@@ -171,6 +171,13 @@ def test_softcap(target):
     )
 
 
+@pytest.mark.parametrize("softcap", [1e4, 1e6, 1e30])
+def test_a_softcap_far_above_the_logits_keeps_them(target, softcap):
+    query, key, value = qkv(target)
+    out = target.attention(query, key, value, softcap=softcap)
+    assert error(out, exact_sdpa(query, key, value)) < target.tolerance
+
+
 @pytest.mark.parametrize("window", [(5, 0), (3, 2), (None, 4), (6, None)])
 def test_window(target, window):
     tensors, (left, right) = qkv(target), (100 if side is None else side for side in window)

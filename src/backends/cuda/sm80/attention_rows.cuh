@@ -7,10 +7,10 @@
 #include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/sm80/attention_params.hpp"
 #include "backends/cuda/tile/element.cuh"
+#include "backends/cuda/tile/softmax.cuh"
 
 namespace nb::gpu::sm80 {
 
-constexpr float kLog2E = 1.44269504F;
 constexpr unsigned kAllLanes = 0xffffffffU;
 // Scores can stay in their own units only if a unit is worth at least this much of a logit.
 constexpr float kLeastUnit = 0x1p-60F;
@@ -47,7 +47,7 @@ __device__ inline float lse_of(Mass mass) { return mass.sum == 0 ? -INFINITY : m
 
 // A part's sum in units of e^max.
 __device__ inline float weight(Mass part, float max) {
-  return part.sum == 0 ? 0.0F : part.sum * ptx::exp2((part.max - max) * kLog2E);
+  return part.sum == 0 ? 0.0F : part.sum * ptx::exp2((part.max - max) * tile::kLog2e);
 }
 
 __device__ inline float share(Mass part, Mass whole) {

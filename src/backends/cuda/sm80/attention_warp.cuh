@@ -38,7 +38,7 @@ class WarpAttention {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       max_[row] = -FLT_MAX;
-      factors_[Int8 ? row : 0] = (logits ? 1.0F : rows_[8 * row].scale.unit) * kLog2E;
+      factors_[Int8 ? row : 0] = (logits ? 1.0F : rows_[8 * row].scale.unit) * tile::kLog2e;
     }
   }
 
@@ -86,7 +86,7 @@ class WarpAttention {
     if (Int8 || softcap == 0) return;
     const float inverse = 1.0F / softcap;
     for_each_score([&](int row, int group, int i) {
-      scores_[row][group][i] = softcap * tanh(scores_[row][group][i] * inverse);
+      scores_[row][group][i] = softcap * tile::tanh(scores_[row][group][i] * inverse);
     });
   }
 
@@ -156,12 +156,6 @@ class WarpAttention {
   __device__ static int key_of(int group, int i) { return 8 * group + lane() % 4 * 2 + i; }
   __device__ static void multiply(float (&sum)[4], uint4 a, uint2 b) { ptx::mma<T>(sum, a, b); }
   __device__ static void multiply(int32_t (&sum)[4], uint4 a, uint2 b) { ptx::mma_int8(sum, a, b); }
-
-  // tanh.approx is off by 2^-11, which a cap of 50 turns into 2% of a weight.
-  __device__ static float tanh(float x) {
-    const float series = x * fmaf(x * x, fmaf(x * x, 2.0F / 15, -1.0F / 3), 1.0F);
-    return fabsf(x) < 0.1F ? series : fmaf(-2.0F, ptx::reciprocal(1.0F + ptx::exp2(2 * kLog2E * x)), 1.0F);
-  }
 
   template <class Visit>
   __device__ static void for_each_score(Visit visit) {

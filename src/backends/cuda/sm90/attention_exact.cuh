@@ -159,13 +159,9 @@ class ExactMath {
 
   __device__ void shape_scores(const tile::QueryTile& tile, int key) {
     if (params_.softcap != 0) {
-      // cap * tanh(s / cap) through exp2, since tanh.approx is only good to 2^-11 of the cap.
-      const float to_exponent = 2 * tile::kLog2e * params_.scale / params_.softcap;
+      const float factor = params_.scale / params_.softcap;
 #pragma unroll
-      for (float& score : scores_) {
-        score =
-            fmaf(-2 * params_.softcap, ptx::reciprocal(1 + ptx::exp2(score * to_exponent)), params_.softcap);
-      }
+      for (float& score : scores_) score = params_.softcap * tile::tanh(score * factor);
     } else {
 #pragma unroll
       for (float& score : scores_) score *= params_.scale;

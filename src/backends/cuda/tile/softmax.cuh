@@ -11,6 +11,13 @@ namespace nb::gpu::tile {
 constexpr float kLog2e = 1.44269504F;
 constexpr float kLn2 = 0.69314718F;
 
+// For soft caps, which multiply its error: tanh.approx is off by 2^-11, or 2% of a weight under a cap of 50.
+// The form with exp2 cancels near 0, where a large cap puts every score, so there the series takes over.
+__device__ inline float tanh(float x) {
+  const float series = x * fmaf(x * x, fmaf(x * x, 2.0F / 15, -1.0F / 3), 1.0F);
+  return fabsf(x) < 0.1F ? series : fmaf(-2.0F, ptx::reciprocal(1.0F + ptx::exp2(2 * kLog2e * x)), 1.0F);
+}
+
 // The row, 0 or 1, of a fragment's i-th element, and its distance from the thread's first column.
 __device__ constexpr int fragment_row(int i) { return i >> 1 & 1; }
 __device__ constexpr int fragment_column(int i) { return i / 4 * 8 + (i & 1); }
