@@ -103,6 +103,18 @@ def test_padding_may_hold_nan(target, recipe):
     assert error(out[1], exact_sdpa(query[1], key[1, :, :48], value[1, :, :48])) < BUDGETS[recipe]
 
 
+@pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.parametrize("real", [slice(0, 128), slice(896, 1024)])
+def test_masked_padding_stays_out_of_the_keys_mean(native, additive, real):
+    query, key, value = qkv(native, 128, 1024, 128, batch=1)
+    seen = torch.zeros(1, 1024, dtype=torch.bool, device=native.device)
+    seen[:, real] = True
+    key[:, :, ~seen[0]] = 1e4
+    mask = native.put(torch.where(seen, 0, -math.inf)) if additive else seen
+    out = native.attention(query, key, value, mask, recipe="int8")
+    assert error(out, exact_sdpa(query, key[:, :, real], value[:, :, real])) < BUDGETS["int8"]
+
+
 def test_an_entry_with_no_keys(target, recipe):
     out, lse = target.attention(
         *qkv(target, 4, 16), kv_lengths=lengths(target, 8, 0), recipe=recipe, return_lse=True

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "backends/cpu/addresses.hpp"
+#include "core/host.hpp"
 
 namespace nb::cpu {
 namespace {
@@ -36,13 +37,15 @@ RecipeOperands::RecipeOperands(const AttentionArgs& args, const RowRoutines& rou
 }
 
 bool RecipeOperands::hidden_from_all(const Head& head, int64_t key) const {
-  if (!args_.mask || args_.mask->dtype != DType::boolean) return false;
+  if (!args_.mask) return false;
   const TensorView& mask = *args_.mask;
   const int64_t group = args_.query.sizes[1] / args_.key.sizes[1];
   const int64_t queries = mask.strides[2] == 0 ? 1 : mask.sizes[2];
+  const float hidden = mask.dtype == DType::boolean ? 0 : -std::numeric_limits<float>::infinity();
   for (int64_t member = 0; member < group; ++member) {
     for (int64_t query = queries - 1; query >= 0; --query) {
-      if (*row_of(mask, head.batch, head.kv_head * group + member, query, key) != std::byte{0}) return false;
+      std::byte* element = row_of(mask, head.batch, head.kv_head * group + member, query, key);
+      if (load({{element}, mask.dtype}, 0) != hidden) return false;
     }
   }
   return true;

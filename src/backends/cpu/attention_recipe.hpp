@@ -5,7 +5,7 @@
 //          multiplied. Q is then INT8 per row, K INT8 per block of keys, V e4m3 per channel.
 //   fp8    Q is e4m3 per row, K e4m3 per block of keys, V e4m3 per channel.
 //   mxfp8  e4m3 with power-of-two scales, per 32 channels of Q and K and per 32 tokens of V.
-// Padding, which is keys past the length and keys that a boolean mask hides from every query,
+// Padding, which is keys past the length and keys that a mask hides from every query,
 // counts in no statistic.
 #pragma once
 

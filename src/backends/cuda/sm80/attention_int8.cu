@@ -109,13 +109,25 @@ __device__ inline void make_relative(float (&variances)[kOwn]) {
   for (float& variance : variances) variance = sum > 0 ? fmaxf(variance / sum, 0x1p-10F) : 1.0F;
 }
 
+// What a mask hides at either end, even from the last query, is padding and may hold anything.
+__device__ inline KeyRange keys_to_sample(const AttentionParams& p, int batch, int kv_head) {
+  const KeyRange all{0, p.length(batch)};
+  if (!p.mask.spans.data) return all;
+  const MaskSpan span = *p.mask.spans.at<MaskSpan>(batch, kv_head * p.group, p.queries - 1);
+  const KeyRange seen{span.begin, min(span.end, all.end)};
+  return seen.begin < seen.end ? seen : all;
+}
+
 __global__ void __launch_bounds__(kThreads, 1) measure_channels(const __grid_constant__ Int8Params params) {
   const AttentionParams& p = params.source;
   const auto batch = static_cast<int>(blockIdx.x / p.kv_heads);
   const auto kv_head = static_cast<int>(blockIdx.x % p.kv_heads);
   ptx::wait_for_previous_grid();
   ptx::release_next_grid();
-  const auto key = [&](int token, int /*sample*/) { return Piece(p, p.key, batch, kv_head, token); };
+  const KeyRange keys = keys_to_sample(p, batch, kv_head);
+  const auto key = [&](int token, int /*sample*/) {
+    return Piece(p, p.key, batch, kv_head, keys.begin + token);
+  };
   const auto query = [&](int row, int sample) {
     return Piece(p, p.query, batch, kv_head * p.group + sample % p.group, row / p.group);
   };
@@ -123,8 +135,8 @@ __global__ void __launch_bounds__(kThreads, 1) measure_channels(const __grid_con
   float of_keys[kOwn];
   float of_queries[kOwn];
   __shared__ Scratch scratch;
-  average(scratch, mean, p.length(batch), key, [](float value, int) { return value; });
-  average(scratch, of_keys, p.length(batch), key,
+  average(scratch, mean, keys.end - keys.begin, key, [](float value, int) { return value; });
+  average(scratch, of_keys, keys.end - keys.begin, key,
           [&](float value, int i) { return (value - mean[i]) * (value - mean[i]); });
   average(scratch, of_queries, p.queries * p.group, query, [](float value, int) { return value * value; });
   make_relative(of_keys);
