@@ -65,11 +65,13 @@ bool call_staged(typename Op::Args& args, const Descriptors& descriptors, const 
 
   expect_memory<Op>(args, descriptors, lent_workspace(Op::kName, context, 0));
   Runtime& runtime = *target.backend->runtime;
+  // A stream that cannot be waited for must refuse before anything is recorded.
+  runtime.wait(*target.device, context.stream);
   staging.upload(runtime, *target.device);
   const int64_t bytes = prepared->plan->workspace_bytes(staged);
   const Buffer workspace = bytes > 0 ? runtime.allocate(*target.device, bytes) : nullptr;
   prepared->plan->launch(staged, {context.stream, {workspace.get()}});
-  if (context.stream) runtime.wait(*target.device, context.stream);
+  runtime.wait(*target.device, context.stream);
   staging.download(runtime, *target.device);
   return true;
 }

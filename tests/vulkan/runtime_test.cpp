@@ -48,13 +48,11 @@ class Accumulator {
     check(nb_vulkan_upload(buffer, kOut, zeros.data(), 4 * zeros.size()));
   }
 
-  void add(int64_t out_offset = kOut) {
-    const narrowbit::Tensor out = at(out_offset, narrowbit::kF32, m_, kK);
-    context_.linear({.input = narrowbit::Matrix(at(kOnes, narrowbit::kF32, m_, kK)),
-                     .weight = narrowbit::Matrix({"int8_row", kK, kK}, at(kCodes, narrowbit::kI8, kK, kK),
-                                                 at(kOnes, narrowbit::kF32, kK, 1)),
-                     .out = out,
-                     .residual = out});
+  void add(int64_t out_offset = kOut) { multiply(at(kOnes, narrowbit::kF32, m_, kK), out_offset); }
+
+  void add_from_host() {
+    std::vector<float> ones(m_ * kK, 1);
+    multiply({ones.data(), narrowbit::kF32, {m_, kK}}, kOut);
   }
 
   std::vector<float> sums() const {
@@ -67,6 +65,15 @@ class Accumulator {
   static constexpr int64_t kCodes = 0;
   static constexpr int64_t kOnes = kK * kK;
   static constexpr int64_t kOut = kBytes / 2;
+
+  void multiply(const narrowbit::Tensor& input, int64_t out_offset) {
+    const narrowbit::Tensor out = at(out_offset, narrowbit::kF32, m_, kK);
+    context_.linear({.input = narrowbit::Matrix(input),
+                     .weight = narrowbit::Matrix({"int8_row", kK, kK}, at(kCodes, narrowbit::kI8, kK, kK),
+                                                 at(kOnes, narrowbit::kF32, kK, 1)),
+                     .out = out,
+                     .residual = out});
+  }
 
   narrowbit::Tensor at(uint64_t offset, DLDataType type, int64_t rows, int64_t columns) const {
     return {buffer_, type, {rows, columns}, device_, {}, offset};
@@ -241,6 +248,7 @@ TEST_F(VulkanAdopted, RecordsIntoTheApplicationsCommandsAndBuffer) {
   check(nb_vulkan_stream_wrap(index_, application_->commands, &stream));
   Accumulator accumulator(index_, buffer, stream, 20);
   accumulator.add();
+  EXPECT_THROW(accumulator.add_from_host(), narrowbit::Error);
   accumulator.add();
   EXPECT_THAT(accumulator.sums(), Each(0));
   application_->run_commands();
