@@ -104,15 +104,15 @@ def test_padding_may_hold_nan(target, recipe):
 
 
 @pytest.mark.parametrize("additive", [False, True])
-@pytest.mark.parametrize("real", [slice(0, 128), slice(896, 1024)])
-def test_masked_padding_stays_out_of_the_keys_mean(native, additive, real):
+@pytest.mark.parametrize("padding", [slice(128, None), slice(896), slice(32, 512)])
+def test_masked_padding_stays_out_of_the_keys_mean(native, additive, padding):
     query, key, value = qkv(native, 128, 1024, 128, batch=1)
-    seen = torch.zeros(1, 1024, dtype=torch.bool, device=native.device)
-    seen[:, real] = True
-    key[:, :, ~seen[0]] = 1e4
+    seen = torch.ones(128, 1024, dtype=torch.bool, device=native.device)
+    seen[:, padding] = seen[-1] = False  # the last query is padding too
+    key[:, :, padding] = 1e4
     mask = native.put(torch.where(seen, 0, -math.inf)) if additive else seen
     out = native.attention(query, key, value, mask, recipe="int8")
-    assert error(out, exact_sdpa(query, key[:, :, real], value[:, :, real])) < BUDGETS["int8"]
+    assert error(out, exact_sdpa(query, key, value, attn_mask=seen)) < BUDGETS["int8"]
 
 
 def test_an_entry_with_no_keys(target, recipe):

@@ -3,6 +3,8 @@
 // q . k = (q * b) . ((k - m) / b) + q . m, for any vectors m and b. Here m is the keys' mean, and b gives
 // both factors the same spread in each channel, so that a few wide channels do not take all the range.
 // Since any choice is exact, both come from a sample of the tokens. Each token then gets its own scale.
+#include <array>
+
 #include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/sm80/attention_rows.cuh"
 #include "backends/cuda/tile/encode.cuh"
@@ -17,6 +19,8 @@ constexpr int kRowLanes = kChannels / kOwn;
 constexpr int kThreads = 512;
 constexpr int kRowsAtOnce = kThreads / kRowLanes;
 constexpr int kSamples = 256;
+constexpr int kLeastSamples = 16;
+constexpr float kHidingBias = -9e3F;  // models hide keys with -1e4, a type's lowest value or -inf
 constexpr int kBlockRows = 4 * kRowsAtOnce;
 
 struct Channels {
@@ -60,18 +64,37 @@ struct Scratch {
   float totals[kChannels];
 };
 
-// Each channel's average of term(sample, i) over up to kSamples of `count` tokens, in every thread that has
-// it.
+// Up to kSamples of some tokens, evenly spaced.
+struct Sample {
+  int tokens;
+  int size;
+  int counted;
+  const bool* left_out = nullptr;
+
+  __device__ explicit Sample(int tokens) : tokens(tokens), size(min(tokens, kSamples)), counted(size) {}
+
+  __device__ int token(int index) const { return static_cast<int>(int64_t{index} * tokens / size); }
+  __device__ bool counts(int index) const { return !left_out || !left_out[index]; }
+
+  // Unless too few would remain to measure, as under a narrow window.
+  __device__ void leave_out(const bool* flags, int count) {
+    if (count == 0 || size - count < kLeastSamples) return;
+    left_out = flags;
+    counted = size - count;
+  }
+};
+
+// Each channel's average of term(value, i) over a sample, in every thread that has it.
 template <class Load, class Term>
-__device__ inline void average(Scratch& scratch, float (&result)[kOwn], int count, Load load, Term term) {
+__device__ inline void average(Scratch& scratch, float (&result)[kOwn], const Sample& sample, Load load,
+                               Term term) {
   auto& [sums, totals] = scratch;
-  const int samples = min(count, kSamples);
   float own[kOwn] = {};
 #pragma unroll 4
-  for (int sample = static_cast<int>(threadIdx.x / kRowLanes); sample < samples; sample += kRowsAtOnce) {
-    const Piece piece = load(static_cast<int>(int64_t{sample} * count / samples), sample);
+  for (int index = static_cast<int>(threadIdx.x / kRowLanes); index < sample.size; index += kRowsAtOnce) {
+    const Piece piece = load(sample.token(index), index);
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) own[i] += term(piece.values[i], i);
+    for (int i = 0; i < kOwn; ++i) own[i] += sample.counts(index) ? term(piece.values[i], i) : 0.0F;
   }
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) sums[threadIdx.x / kRowLanes][own_channel() + i] = own[i];
@@ -79,7 +102,7 @@ __device__ inline void average(Scratch& scratch, float (&result)[kOwn], int coun
   if (threadIdx.x < kChannels) {
     float total = 0;
     for (const auto& row : sums) total += row[threadIdx.x];
-    totals[threadIdx.x] = is_finite(total) ? total / static_cast<float>(max(samples, 1)) : 0.0F;
+    totals[threadIdx.x] = is_finite(total) ? total / static_cast<float>(max(sample.counted, 1)) : 0.0F;
   }
   __syncthreads();
 #pragma unroll
@@ -109,13 +132,32 @@ __device__ inline void make_relative(float (&variances)[kOwn]) {
   for (float& variance : variances) variance = sum > 0 ? fmaxf(variance / sum, 0x1p-10F) : 1.0F;
 }
 
-// What a mask hides at either end, even from the last query, is padding and may hold anything.
-__device__ inline KeyRange keys_to_sample(const AttentionParams& p, int batch, int kv_head) {
+// Keys that a mask hides from all these queries are taken for padding, which may hold anything.
+__device__ inline std::array<int, 3> probes(const AttentionParams& p) {
+  return {0, p.queries / 2, p.queries - 1};
+}
+
+__device__ inline KeyRange keys_to_sample(const AttentionParams& p, int batch, int head) {
   const KeyRange all{0, p.length(batch)};
   if (!p.mask.spans.data) return all;
-  const MaskSpan span = *p.mask.spans.at<MaskSpan>(batch, kv_head * p.group, p.queries - 1);
-  const KeyRange seen{span.begin, min(span.end, all.end)};
+  KeyRange seen{kNoKeys.begin, kNoKeys.end};
+  for (const int query : probes(p)) {
+    const MaskSpan span = *p.mask.spans.at<MaskSpan>(batch, head, query);
+    seen = {min(seen.begin, span.begin), max(seen.end, min(span.end, all.end))};
+  }
   return seen.begin < seen.end ? seen : all;
+}
+
+__device__ inline bool is_padding(const AttentionParams& p, int batch, int head, int key) {
+  if (!p.mask.spans.data) return false;
+  const int64_t index = key * p.mask.key_stride;
+  bool hidden = true;
+  for (const int query : probes(p)) {
+    const std::byte* row = p.mask.values.at(batch, head, query);
+    hidden &= (p.mask.dtype == DType::boolean ? mask_bias<bool>(row, index)
+                                              : tile::load_float(row, p.mask.dtype, index)) <= kHidingBias;
+  }
+  return hidden;
 }
 
 __global__ void __launch_bounds__(kThreads, 1) measure_channels(const __grid_constant__ Int8Params params) {
@@ -124,21 +166,30 @@ __global__ void __launch_bounds__(kThreads, 1) measure_channels(const __grid_con
   const auto kv_head = static_cast<int>(blockIdx.x % p.kv_heads);
   ptx::wait_for_previous_grid();
   ptx::release_next_grid();
-  const KeyRange keys = keys_to_sample(p, batch, kv_head);
-  const auto key = [&](int token, int /*sample*/) {
+  const KeyRange keys = keys_to_sample(p, batch, kv_head * p.group);
+  Sample key_sample(keys.end - keys.begin);
+  __shared__ bool padding[kSamples];
+  const auto own = static_cast<int>(threadIdx.x);
+  const bool padded =
+      own < key_sample.size && is_padding(p, batch, kv_head * p.group, keys.begin + key_sample.token(own));
+  if (own < kSamples) padding[own] = padded;
+  key_sample.leave_out(padding, __syncthreads_count(padded));
+
+  const auto key = [&](int token, int /*index*/) {
     return Piece(p, p.key, batch, kv_head, keys.begin + token);
   };
-  const auto query = [&](int row, int sample) {
-    return Piece(p, p.query, batch, kv_head * p.group + sample % p.group, row / p.group);
+  const auto query = [&](int row, int index) {
+    return Piece(p, p.query, batch, kv_head * p.group + index % p.group, row / p.group);
   };
   float mean[kOwn];
   float of_keys[kOwn];
   float of_queries[kOwn];
   __shared__ Scratch scratch;
-  average(scratch, mean, keys.end - keys.begin, key, [](float value, int) { return value; });
-  average(scratch, of_keys, keys.end - keys.begin, key,
+  average(scratch, mean, key_sample, key, [](float value, int) { return value; });
+  average(scratch, of_keys, key_sample, key,
           [&](float value, int i) { return (value - mean[i]) * (value - mean[i]); });
-  average(scratch, of_queries, p.queries * p.group, query, [](float value, int) { return value * value; });
+  average(scratch, of_queries, Sample(p.queries * p.group), query,
+          [](float value, int) { return value * value; });
   make_relative(of_keys);
   make_relative(of_queries);
   if (threadIdx.x >= kRowLanes) return;
