@@ -1,8 +1,8 @@
 // Products of INT8 with INT8 and of FP8 with FP8, on the instructions for those types.
 //
 // Each 128 elements of K are summed apart and then added in f32, with their block scales if any. So INT8
-// sums cannot overflow, and FP8 sums never stay long in a narrow accumulator. Only sm_89 and sm_120 run
-// FP8 mma.sync in hardware; other cards widen both sides to f16.
+// sums cannot overflow, and FP8 sums never stay long in a narrow accumulator. Only the sm_89 build uses
+// FP8 mma.sync; the others, and the PTX that newer cards compile, widen both sides to f16.
 #include "backends/cuda/ptx/matrix_copy.cuh"
 #include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/sm80/linear_loop.cuh"
@@ -14,7 +14,7 @@ namespace {
 constexpr int kSlices = kWarpDepth / 32;
 
 __device__ inline void multiply_e4m3(float (&sum)[4], uint4 a, uint2 b) {
-#if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
+#if __CUDA_ARCH__ == 890
   ptx::mma_e4m3(sum, a, b);
 #else
 #pragma unroll
