@@ -51,6 +51,15 @@ def test_buffers_that_are_made_like_parameters_are_filled(tmp_path):
     assert torch.equal(tiny.run(nb.from_pretrained(tmp_path), inputs), tiny.run(original, inputs))
 
 
+def test_computed_buffers_are_as_precise_as_transformers_makes_them(tmp_path):
+    import transformers
+
+    config = transformers.CodeGenConfig(vocab_size=8, n_embd=64, n_layer=1, n_head=4, rotary_dim=16)
+    transformers.CodeGenModel(config).bfloat16().save_pretrained(tmp_path)
+    built, expected = nb.from_pretrained(tmp_path), transformers.CodeGenModel.from_pretrained(tmp_path)
+    torch.testing.assert_close(dict(built.named_buffers()), dict(expected.named_buffers()), rtol=0, atol=0)
+
+
 def test_a_pipeline_saves_its_denoiser(tmp_path):
     (original, inputs), (loaded, _) = tiny.flux_pipeline(), tiny.flux_pipeline()
     nb.optimize(original)

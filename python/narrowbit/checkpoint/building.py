@@ -69,6 +69,12 @@ def _empty_model(checkpoint: files.Checkpoint) -> Any:
             return model_class.from_config(config)
         config = model_class.config_class._decode_special_floats(config)
         model = model_class._from_config(model_class.config_class.from_dict(config))
+    # As transformers does when it loads: the constructor ran with the model's 16-bit type as the default,
+    # in which some tables of positions come out too coarse.
+    for module in model.modules():
+        if module._non_persistent_buffers_set:
+            vars(module).pop("_is_hf_initialized", None)
+    model.initialize_weights()
 
     manifest = checkpoint.manifest
     generation = (
