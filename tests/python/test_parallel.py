@@ -71,6 +71,8 @@ def sharded_layers_equal_whole_ones():
     with pytest.raises(ValueError, match="2 has 128 input features"):
         parallel.shard(model, plan)
     assert model[0].out_features == 128
+    with pytest.raises(ValueError, match="0 cannot be split: Router has its own forward"):
+        parallel.shard(nn.Sequential(type("Router", (nn.Linear,), {"forward": torch.topk})(8, 8)), plan)
 
 
 def llama_follows_its_tp_plan():
