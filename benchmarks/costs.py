@@ -78,5 +78,6 @@ if __name__ == "__main__":
         packed_bytes("cuda")
         attention_memory()
     # So small that the arithmetic is next to nothing.
-    host_time(torch.empty(1), 64, "int8_row", [(1, None), (1, "int8_group")])
+    for width in (16, 64):
+        host_time(torch.empty(1), width, "int8_row", [(1, None), (1, "int8_group")])
     packed_bytes("cpu")
