@@ -32,7 +32,7 @@ Refusal refuses(const LinearProblem& problem, const Device& device) {
            "or an f16 input with any but mxfp4";
   }
   const SwappedWork work = work_of(problem);
-  if (work.is_mx_pair() ? problem.k % kPassColumns != 0 : !work.suits_mma() && !work.suits_wgmma())
+  if (problem.k % kPassColumns != 0 && (work.is_mx_pair() || !work.suits_wgmma()))
     return "needs K to be a multiple of 32";
   const int most = work.suits_wgmma() ? kMostTokens : kMostMmaTokens;
   if (problem.m > most || problem.n > 1 << 19) return text("takes M up to {} and N up to 2^19", most);
