@@ -134,6 +134,7 @@ Gpu::Gpu(const Adapter& adapter, const Device& description)
       int64_(adapter.abilities.int64),
       floats_(float_controls(adapter)) {
   functions.init(device);
+  if (!adapter.adopted_device) owned_device = Unique<vk::Device>(device, {nullptr, functions});
   queue_ = adapter.adopted_queue ? adapter.adopted_queue : device.getQueue(queue_family, 0, functions);
 
   vk::PhysicalDeviceVulkan11Properties v11;

@@ -68,6 +68,7 @@ class Gpu {
   const Device& description;
   Functions functions;
   vk::Device device;
+  Unique<vk::Device> owned_device;  // null if it is adopted
   uint32_t queue_family;
   uint32_t max_groups;
   int64_t max_allocation;
