@@ -222,6 +222,13 @@ def test_norms_that_are_not_known_run_as_they_are(norm):
     assert stand_ins.norm_of(norm, torch.ones(5, 64)) is None
 
 
+@pytest.mark.parametrize("width", [3584, 1155])
+def test_a_constant_row_is_normalised_to_zeros(native, width):
+    input = native.put(torch.arange(128.0, 256.0)[:, None].repeat(1, width) * 64)
+    norm = stand_ins.norm_of(nn.LayerNorm(width, elementwise_affine=False), input)
+    assert not Normed(input, norm).floats().any()
+
+
 def hooked(name):
     return lambda block: block.get_submodule(name).register_forward_hook(lambda *given: given[2] * 2)
 

@@ -112,7 +112,8 @@ __global__ void __maxnreg__(kNormRegisters) normalize_rows(const __grid_constant
   for (int i = 0; i < kChunksPerThread; ++i) chunks[i] = FloatChunk::unpack(Type, bits[i]);
 
   if (p.norm != Norm::none) {
-    const float per_column = __frcp_rn(static_cast<float>(p.matrix.columns));
+    const auto columns = static_cast<float>(p.matrix.columns);
+    const float per_column = __frcp_rn(columns);
     float mean = 0;
     if (p.norm == Norm::layer) {
 #pragma unroll
@@ -120,7 +121,9 @@ __global__ void __maxnreg__(kNormRegisters) normalize_rows(const __grid_constant
 #pragma unroll
         for (const float value : chunk.values) mean += value;
       }
-      mean = team_sum<0>(mean) * per_column;
+      // A true quotient, so that a constant row becomes zeros.
+      const float sum = team_sum<0>(mean);
+      mean = fmaf(fmaf(-sum * per_column, columns, sum), per_column, sum * per_column);
     }
     float squares = 0;
 #pragma unroll
@@ -186,21 +189,22 @@ __global__ void __launch_bounds__(kMaxThreads) activate_rows(const __grid_consta
 __global__ void __launch_bounds__(kAnyThreads) transform_any(const __grid_constant__ TransformParams p) {
   const int64_t row = blockIdx.x;
   const int64_t columns = p.matrix.columns;
+  const auto count = static_cast<float>(columns);
   const auto input = [&](int64_t column) {
     return tile::load_float(p.matrix.input + row * p.matrix.input_pitch, p.dtype, column);
   };
-  const auto partial_mean = [&](auto term) {
+  const auto partial_sum = [&](auto term) {
     float sum = 0;
     for (int64_t column = threadIdx.x; column < columns; column += kAnyThreads) sum += term(input(column));
-    return sum / static_cast<float>(columns);
+    return sum;
   };
   enter();
   float mean = 0;
   float factor = 1;
-  if (p.norm == Norm::layer) mean = team_sum<0>(partial_mean([](float value) { return value; }));
+  if (p.norm == Norm::layer) mean = team_sum<0>(partial_sum([](float value) { return value; })) / count;
   if (p.norm != Norm::none) {
     const auto square = [=](float value) { return (value - mean) * (value - mean); };
-    factor = rsqrtf(team_sum<1>(partial_mean(square)) + p.epsilon);
+    factor = rsqrtf(team_sum<1>(partial_sum(square)) / count + p.epsilon);
   }
   for (int64_t column = threadIdx.x; column < columns; column += kAnyThreads) {
     float value = (tile::activate(p.activation, input(column)) - mean) * factor;
