@@ -86,6 +86,27 @@ TEST(Sm80Linear, HasATilingThatFitsForEveryPairSizeAndCard) {
   }
 }
 
+TEST(Sm80Linear, KeepsIntegerSumsWithinAnInt32) {
+  for (const int64_t k : {131072, 1 << 20, 1 << 24}) {
+    const LinearProblem problem{
+        .m = 8192, .n = 8192, .k = k, .input = operand("int8_row"), .weight = operand("int8_row")};
+    const std::vector<Config> configs = linear_configs(problem, cards()[0]);
+    ASSERT_FALSE(configs.empty());
+    for (const Config& config : configs) {
+      const LinearTiling tiling = linear_tiling(problem, cards()[0], config.name);
+      EXPECT_TRUE(tiling.tokens == 32 || k / tiling.splits * 128 * 128 < int64_t{1} << 31) << config.name;
+    }
+  }
+}
+
+TEST(Sm80Linear, GivesAGraphicsCardWideTilesFor16BitInputs) {
+  for (const char* weight : {"int4_group", "mxfp4", "int8_row", "fp8_block"}) {
+    const LinearProblem problem{
+        .m = 4608, .n = 3072, .k = 3072, .input = operand("bf16"), .weight = operand(weight)};
+    EXPECT_THAT(linear_configs(problem, card(89, 128, 99)).front().name, StartsWith("staged_64x")) << weight;
+  }
+}
+
 TEST(Sm80Linear, StreamsOnlyWhatThatKernelReadsCorrectly) {
   const auto streams = [](const char* input, const char* weight, int64_t m, int64_t k, int alignment = 16) {
     LinearProblem problem{.m = m, .n = 4096, .k = k, .input = operand(input), .weight = operand(weight)};

@@ -92,6 +92,10 @@ int whole_steps(const LinearOperand& operand, int step_bytes) {
   return static_cast<int>(steps);
 }
 
+bool has_quads(const TensorView& matrix) {
+  return size_of(matrix.dtype) == 2 && matrix.alignment() >= 8 && matrix.sizes[1] % 4 == 0;
+}
+
 class LinearPlan final : public DevicePlan<Linear> {
  public:
   LinearPlan(const LinearProblem& problem, const Device& device, const LinearTiling& tiling)
@@ -155,24 +159,26 @@ class LinearPlan final : public DevicePlan<Linear> {
   void run(const LinearArgs& args, const Queue& queue, Memory base) const override {
     Workspace workspace(base);
     const Scratch scratch = divide(workspace, args);
-    LinearParams p{.input = operand_of(args.input, shape_),
-                   .weight = operand_of(args.weight, shape_),
-                   .out = args.out.data(),
-                   .out_stride = args.out.strides[0],
-                   .out_type = args.out.dtype,
-                   .bias = args.bias ? args.bias->data() : nullptr,
-                   .bias_type = args.bias ? args.bias->dtype : DType::f32,
-                   .residual = args.residual ? args.residual->data() : nullptr,
-                   .residual_stride = args.residual ? args.residual->strides[0] : 0,
-                   .epilogue = args.epilogue,
-                   .tile_rows = tiling_.rows,
-                   .row_tiles = static_cast<int>(ceil_div(args.weight.rows, tiling_.rows)),
-                   .token_tiles = static_cast<int>(ceil_div(args.input.rows, tiling_.tokens)),
-                   .stages = tiling_.stages,
-                   .stage_bytes = stage_bytes_,
-                   .steps = static_cast<int>(ceil_div(args.input.columns, shape_.depth())),
-                   .splits = tiling_.splits,
-                   .partials = is_split() ? scratch.partials.as<float>() : nullptr};
+    LinearParams p{
+        .input = operand_of(args.input, shape_),
+        .weight = operand_of(args.weight, shape_),
+        .out = args.out.data(),
+        .out_stride = args.out.strides[0],
+        .out_type = args.out.dtype,
+        .bias = args.bias ? args.bias->data() : nullptr,
+        .bias_type = args.bias ? args.bias->dtype : DType::f32,
+        .residual = args.residual ? args.residual->data() : nullptr,
+        .residual_stride = args.residual ? args.residual->strides[0] : 0,
+        .epilogue = args.epilogue,
+        .quads = !is_split() && has_quads(args.out) && (!args.residual || has_quads(*args.residual)),
+        .tile_rows = tiling_.rows,
+        .row_tiles = static_cast<int>(ceil_div(args.weight.rows, tiling_.rows)),
+        .token_tiles = static_cast<int>(ceil_div(args.input.rows, tiling_.tokens)),
+        .stages = tiling_.stages,
+        .stage_bytes = stage_bytes_,
+        .steps = static_cast<int>(ceil_div(args.input.columns, shape_.depth())),
+        .splits = tiling_.splits,
+        .partials = is_split() ? scratch.partials.as<float>() : nullptr};
     if (route_ == Route::expanded) p.input = expand(args.input, p.input, scratch.expanded, queue);
     p.inputs_offset = tiling_.rows * shape_.weight_pitch();
     p.weight.block_scales.stage_offset = p.inputs_offset + tiling_.tokens * shape_.input_pitch();

@@ -1,8 +1,8 @@
 // Products of INT8 with INT8 and of FP8 with FP8, on the instructions for those types.
 //
 // Each 128 elements of K are summed apart and then added in f32, with their block scales if any. So INT8
-// sums cannot overflow, and FP8 sums never stay long in a narrow accumulator. Only the sm_89 build uses
-// FP8 mma.sync; the others, and the PTX that newer cards compile, widen both sides to f16.
+// sums cannot overflow, and FP8 sums never stay long in a narrow accumulator. Only INT8 tiles of more than 32
+// tokens keep integer sums, and are given a K that these hold. Cards before sm_89 widen FP8 to f16.
 #include "backends/cuda/ptx/matrix_copy.cuh"
 #include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/sm80/linear_loop.cuh"
@@ -14,7 +14,7 @@ namespace {
 constexpr int kSlices = kWarpDepth / 32;
 
 __device__ inline void multiply_e4m3(float (&sum)[4], uint4 a, uint2 b) {
-#if __CUDA_ARCH__ == 890
+#if __CUDA_ARCH__ >= 890
   ptx::mma_e4m3(sum, a, b);
 #else
 #pragma unroll
@@ -30,7 +30,9 @@ __device__ inline void multiply_e4m3(float (&sum)[4], uint4 a, uint2 b) {
 template <CodeType Code, int Tokens>
 struct Bytes {
   static constexpr StageShape kShape{Tokens, 8, 8};
+  using Sum = std::conditional_t<Code == CodeType::int8 && !kShape.few_tokens(), int32_t, float>;
   static constexpr int kPitch = kShape.weight_pitch();
+  static constexpr int kGroupsAtOnce = (Code == CodeType::e4m3 ? 2 : 4) / kShape.depth_warps();
   static_assert(kPitch == kShape.input_pitch());
 
   int weights_at;  // the lane's first in a stage, as are the inputs
@@ -65,7 +67,7 @@ struct Bytes {
 
   // `Count` halves of the warp's rows, from `First` on.
   template <int First, int Count>
-  __device__ void accumulate_halves(float (&sums)[2][Tokens / 8][4], const std::byte* stage) const {
+  __device__ void accumulate_halves(Sum (&sums)[2][Tokens / 8][4], const std::byte* stage) const {
     const uint32_t base = ptx::shared_address(stage);
     uint4 weights[Count][kSlices];
 #pragma unroll
@@ -77,7 +79,7 @@ struct Bytes {
     if constexpr (Code == CodeType::e4m3) weight_scale = weight_scales.f32_at(stage, 0);
 #pragma unroll
     for (int group = 0; group < Tokens / 8; ++group) {
-      if (is_past_last < Code == CodeType::e4m3 || Tokens == 32 ? 2 : 4 > (group, tokens)) break;
+      if (is_past_last<kGroupsAtOnce>(group, tokens)) break;
       const uint4 front = ptx::load_matrices(base + inputs_at + 8 * group * kPitch);
       const uint4 back = ptx::load_matrices(base + inputs_at + 8 * group * kPitch + 64);
       const uint2 inputs[] = {{front.x, front.y}, {front.z, front.w}, {back.x, back.y}, {back.z, back.w}};
@@ -88,18 +90,25 @@ struct Bytes {
       }
 #pragma unroll
       for (int half = 0; half < Count; ++half) {
-        float part[4] = {};
-        multiply(part, weights[half], inputs);
+        Sum(&sum)[4] = sums[First + half][group];
+        if constexpr (std::is_integral_v<Sum>) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) sums[First + half][group][i] += part[i] * scales[i % 2];
+          for (int slice = 0; slice < kSlices; ++slice)
+            ptx::mma_int8(sum, weights[half][slice], inputs[slice]);
+        } else {
+          float part[4] = {};
+          multiply(part, weights[half], inputs);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) sum[i] += part[i] * scales[i % 2];
+        }
       }
     }
   }
 
-  __device__ void accumulate(float (&sums)[2][Tokens / 8][4], const std::byte* stage) const {
-    if constexpr (Code == CodeType::int8) {
+  __device__ void accumulate(Sum (&sums)[2][Tokens / 8][4], const std::byte* stage) const {
+    if constexpr (Code == CodeType::int8 || Tokens == 64) {
       accumulate_halves<0, 2>(sums, stage);
-    } else {  // most cards widen FP8 first, and have no registers for both halves at once
+    } else {  // cards that widen FP8 first have no registers for both halves at once
       accumulate_halves<0, 1>(sums, stage);
       accumulate_halves<1, 1>(sums, stage);
     }

@@ -1,12 +1,12 @@
 // out = epilogue(input @ weight^T + bias) + residual on mma.sync, for any sizes and alignments.
 //
-// Tile: 32 or 128 tokens by up to 256 weight rows. The weights are the 16-row side of each product, so
+// Tile: 32, 64 or 128 tokens by up to 256 weight rows. The weights are the 16-row side of each product, so
 // few tokens waste little. Each warp takes 32 rows, every token and 128 elements of a stage's K; with
 // 32 tokens a stage is 256 deep and two warps share those rows.
 //
 // All threads copy raw codes and block scales into a ring of stages with cp.async, with one barrier per
-// stage. A Product turns a stage into f32 sums. Those go through shared memory, where each thread takes
-// one weight row, so that stores run along the output's rows.
+// stage. A Product turns a stage into sums. Those go through shared memory, where each thread takes
+// one weight row or four, so that stores run along the output's rows.
 //
 // K may be split between blocks, which then leave their sums in the workspace for a second kernel.
 #pragma once
@@ -52,7 +52,7 @@ __device__ inline BlockTile locate_tile(const LinearParams& p, int tile_tokens) 
           {first_token, static_cast<int>(min(int64_t{tile_tokens}, p.input.rows - first_token))}};
 }
 
-// Product has kShape, and accumulate(sums, stage) for sums[16-row half][8-token group][fragment].
+// Product has kShape, Sum, and accumulate(sums, stage) for sums[16-row half][8-token group][fragment].
 template <class Product>
 __global__ void __launch_bounds__(Product::kShape.max_threads(), 1)
     linear_kernel(const __grid_constant__ LinearParams p) {
@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(Product::kShape.max_threads(), 1)
   for (int slot = 0; slot < p.stages - 1; ++slot) fetch(first_step + slot, slot * p.stage_bytes);
   finishing.load(p, tile);
 
-  float sums[2][kShape.tokens / 8][4] = {};
+  typename Product::Sum sums[2][kShape.tokens / 8][4] = {};
   const int last_offset = (p.stages - 1) * p.stage_bytes;
   int offset = last_offset;
   for (int step = first_step; step < end_step; ++step) {
@@ -102,6 +102,7 @@ __global__ void __launch_bounds__(Product::kShape.max_threads(), 1)
   auto* tile_sums = reinterpret_cast<float*>(shared);
   stage_sums(tile_sums + warp % kDepthWarps * kShape.tokens * pitch + place.row, pitch, sums);
   __syncthreads();
+  if (kDepthWarps == 1 && p.quads) return finishing.store_quads(p, tile, tile_sums, pitch);
   const int first_token = threadIdx.x < p.tile_rows ? 0 : 1;
   const int row = static_cast<int>(threadIdx.x) - first_token * p.tile_rows;
   if (row >= tile.rows.count) return;
@@ -115,7 +116,8 @@ __global__ void __launch_bounds__(Product::kShape.max_threads(), 1)
 // Product<Tokens>'s kernel.
 template <template <int> class Product>
 LinearFunction linear_for_tokens(int tokens) {
-  return tokens == 32 ? linear_kernel<Product<32>> : linear_kernel<Product<128>>;
+  if (tokens == 32) return linear_kernel<Product<32>>;
+  return tokens == 64 ? linear_kernel<Product<64>> : linear_kernel<Product<128>>;
 }
 
 }  // namespace nb::gpu::sm80

@@ -57,17 +57,49 @@ struct Finishing {
       columns[row].store(p, tile.tokens.first + token, tile.rows.first + row, sum, token_scales[token]);
     }
   }
+
+  // The whole tile, from a row of `pitch` sums for each token. A thread takes four columns of every fourth
+  // token.
+  __device__ void store_quads(const LinearParams& p, const BlockTile& tile, const float* sums,
+                              int pitch) const {
+    const auto row = static_cast<int>(threadIdx.x % (p.tile_rows / 4) * 4);
+    if (row >= tile.rows.count) return;
+    const OutputColumn own[] = {columns[row], columns[row + 1], columns[row + 2], columns[row + 3]};
+    const auto quad = [&](int token, int64_t stride) {
+      return ((tile.tokens.first + token) * stride + tile.rows.first + row) / 4;
+    };
+#pragma unroll 2
+    for (auto token = static_cast<int>(threadIdx.x / (p.tile_rows / 4)); token < tile.tokens.count;
+         token += 4) {
+      const uint2 residual =
+          p.residual ? static_cast<const uint2*>(p.residual)[quad(token, p.residual_stride)] : uint2{};
+      const float4 four = *reinterpret_cast<const float4*>(sums + token * pitch + row);
+      float values[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        values[i] = fmaf(values[i] * own[i].scale, token_scales[token], own[i].bias);
+      if (p.epilogue != Epilogue::none) {
+#pragma unroll
+        for (float& value : values) value = tile::activate(p.epilogue, value);
+      }
+      const auto pair = [&](int first, uint32_t terms) {
+        const float2 added = tile::unpack2(p.out_type, terms);
+        return tile::pack2(p.out_type, values[first] + added.x, values[first + 1] + added.y);
+      };
+      static_cast<uint2*>(p.out)[quad(token, p.out_stride)] = {pair(0, residual.x), pair(2, residual.y)};
+    }
+  }
 };
 
 // Writes a warp's sums[16 rows][8 tokens][fragment] to shared memory, as a row of `pitch` for each token.
-template <int Tiles, int Groups>
-__device__ inline void stage_sums(float* to, int pitch, const float (&sums)[Tiles][Groups][4]) {
+template <class Sum, int Tiles, int Groups>
+__device__ inline void stage_sums(float* to, int pitch, const Sum (&sums)[Tiles][Groups][4]) {
   to += threadIdx.x % 4 * 2 * pitch + threadIdx.x % 32 / 4;
 #pragma unroll
   for (int group = 0; group < Groups; ++group) {
 #pragma unroll
     for (int i = 0; i < 4 * Tiles; ++i)
-      to[(8 * group + i % 2) * pitch + i / 2 * 8] = sums[i / 4][group][i % 4];
+      to[(8 * group + i % 2) * pitch + i / 2 * 8] = static_cast<float>(sums[i / 4][group][i % 4]);
   }
 }
 

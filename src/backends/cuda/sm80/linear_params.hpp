@@ -12,7 +12,8 @@ constexpr int kWarpRows = 32;    // weight rows of one warp
 constexpr int kWarpDepth = 128;  // elements of K that one warp takes from a stage
 constexpr int kMaxTileRows = 256;
 constexpr int kMaxLinearStages = 4;
-constexpr int kStreamStepBytes = 64;  // of a weight row
+constexpr int kLongestIntegerRun = (1 << 17) - kWarpDepth;  // products of -128 that an int32 holds
+constexpr int kStreamStepBytes = 64;                        // of a weight row
 // By their registers, of which cards before Hopper need a few more.
 constexpr int max_stream_warps(int tokens, int architecture) {
   return tokens == 8 && architecture >= 90 ? 16 : 8;
@@ -84,6 +85,7 @@ struct LinearParams {
   const void* residual;
   int64_t residual_stride;
   Epilogue epilogue;
+  bool quads;  // whether four columns can be stored at once: 16-bit, aligned, and not split
 
   int tile_rows;
   int row_tiles;
@@ -99,7 +101,7 @@ struct LinearParams {
 
 using LinearFunction = void (*)(LinearParams);
 
-// The kernel for tiles of 32 or 128 tokens: of a 16-bit input, or of one with the weight's codes.
+// The kernel for tiles of 32, 64 or 128 tokens: of a 16-bit input, or of one with the weight's codes.
 LinearFunction widening_linear(DType input, CodeType weight, bool block_scaled, int tokens);
 LinearFunction byte_linear(CodeType code, int tokens);
 // The kernel for 8 or 16 tokens by 16, 32 or 64 rows.

@@ -125,6 +125,8 @@ std::vector<LinearTiling> staged_tilings(int tokens, const LinearProblem& proble
   for (int rows = tokens; rows * shape.depth_warps() <= shape.max_threads(); rows += kWarpRows) {
     for (const int splits : {1, 2, 4, 8, 16}) {
       if (splits > 1 && steps < 2 * splits) break;
+      const bool integer_sums = problem.input.dtype == DType::i8 && !shape.few_tokens();
+      if (integer_sums && ceil_div(steps, splits) * shape.depth() > kLongestIntegerRun) continue;
       for (int stages = 2; stages <= kMaxLinearStages; ++stages) {
         tilings.push_back({tokens, rows, splits, rows / kWarpRows * shape.depth_warps(), stages});
       }
@@ -146,8 +148,9 @@ std::vector<Candidate> candidates(const LinearProblem& problem, const Device& de
     found.resize(std::min(found.size(), limit));
   };
   if (can_stream(problem)) add_best(streaming_tilings(problem, device), 6);
-  if (problem.m > 32) add_best(staged_tilings(128, problem), 3);
+  if (problem.m > 64) add_best(staged_tilings(128, problem), 3);
   // Two stages of 128 tokens in 16 bits do not fit a graphics card's shared memory.
+  if (problem.m > 32) add_best(staged_tilings(64, problem), 2);
   if (problem.m <= 512 || found.empty()) add_best(staged_tilings(32, problem), 3);
   std::ranges::stable_sort(found, {}, &Candidate::seconds);
   return found;

@@ -13,6 +13,7 @@ namespace {
 
 template <class T, CodeType Code, bool BlockScaled, int Tokens>
 struct Widening {
+  using Sum = float;
   static constexpr StageShape kShape{Tokens, tile::code_bits(Code), 16};
   static constexpr int kWeightPitch = kShape.weight_pitch();
   static constexpr int kInputPitch = kShape.input_pitch();
