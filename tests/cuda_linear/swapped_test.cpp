@@ -19,9 +19,10 @@ void expect_fit(const SwappedWork& work) {
     EXPECT_GT(layout.stages, layout.teams);
     EXPECT_EQ(kSwappedStages % layout.teams, 0);
     EXPECT_LE(layout.stages * (layout.weight_stage + layout.input_stage), room);
-    EXPECT_LE((layout.teams - 1) * tiling.rows * tiling.tokens * 4, room);  // the later teams' sums
-    EXPECT_GE(layout.share * tiling.splits * 4, layout.columns);
-    EXPECT_GE(32 * tiling.warps(), layout.share);              // a thread finishes one quad
+    EXPECT_LE(layout.teams * tiling.tokens * sum_pitch(tiling.rows) * 16, room);
+    EXPECT_EQ(sum_pitch(tiling.rows) % 2, 1);
+    EXPECT_EQ(layout.token_stride * layout.columns,
+              4 * 32 * tiling.warps());                        // each thread finishes one quad
     EXPECT_EQ(layout.columns * layout.weight_step % 1024, 0);  // each half starts a swizzle pattern
     EXPECT_GT(seconds, 0);
     EXPECT_LT(seconds, 1);

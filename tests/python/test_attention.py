@@ -169,6 +169,23 @@ def test_an_offset_in_the_keys(target, recipe):
     assert error(lse, exact_lse(query, key)) < 0.02
 
 
+@pytest.mark.parametrize("factor", [30, 1 / 30, 1000, 1 / 1000])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_int8_balances_wide_channels_of_the_queries_or_keys(native, factor, dim):
+    query, key, value = qkv(native, 600, 1024, dim, batch=1, kv_heads=2)
+    query[..., ::32] *= factor
+    key[..., ::32] /= factor
+    out = native.attention(query, key, value, enable_gqa=True, recipe="int8")
+    assert error(out, exact_sdpa(query, key, value, enable_gqa=True)) < BUDGETS["int8"]
+
+
+@pytest.mark.parametrize("recipe", BUDGETS)
+def test_the_largest_f16_values_stay_finite(cuda, recipe):
+    query, key, value = (tensor.half() for tensor in qkv(cuda, 600, 1024, 128, batch=1))
+    out = cuda.attention(4 * query, key, torch.full_like(value, 65000), recipe=recipe)
+    assert error(out, torch.full_like(out, 65000)) < BUDGETS[recipe]
+
+
 def test_a_narrower_value(target):
     query, key, _ = qkv(target, dim=192)
     out = target.attention(query, key, target.put(torch.ones(2, 4, 53, 128)))

@@ -25,12 +25,10 @@ HWY_INLINE Floats rounded_weight(Floats weight) {
 HWY_INLINE Floats exponentiate(float* scores, int count, int pitch, Floats base, bool round_to_e4m3) {
   Floats sum = splat(0);
   for (int i = 0; i < count; ++i) {
-    const Floats weight = exp_nonpositive(load(scores + i * pitch) - base);
+    Floats weight = exp_nonpositive(load(scores + i * pitch) - base);
+    if (round_to_e4m3) weight = rounded_weight(weight);
     sum = sum + weight;
     store(weight, scores + i * pitch);
-  }
-  if (round_to_e4m3) {
-    for (int i = 0; i < count; ++i) store(rounded_weight(load(scores + i * pitch)), scores + i * pitch);
   }
   return sum;
 }

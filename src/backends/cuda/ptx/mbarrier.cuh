@@ -45,10 +45,4 @@ __device__ inline void publish_barriers() {
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
 }
 
-// Orders no writes but those that publish_barriers() covers, and so needs no fence.
-__device__ inline void cluster_sync_relaxed() {
-  cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
-  cuda::ptx::barrier_cluster_wait();
-}
-
 }  // namespace nb::gpu::ptx

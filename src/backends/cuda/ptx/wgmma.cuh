@@ -18,14 +18,12 @@ enum class Mma : uint8_t {
   bf16_transposed,
   f16_transposed,
   e4m3,
-  e5m2,
-  e4m3_e5m2,
-  e5m2_e4m3,
   s8,
+  u8,
 };
 
 template <Mma Kind>
-using Accumulator = std::conditional_t<Kind == Mma::s8, int32_t, float>;
+using Accumulator = std::conditional_t<Kind == Mma::s8 || Kind == Mma::u8, int32_t, float>;
 
 // Where a tile sits in shared memory, and how it is swizzled.
 struct Descriptor {
@@ -38,6 +36,10 @@ struct Descriptor {
   __host__ __device__ static constexpr Descriptor of(uint32_t address, uint32_t panel_bytes = 16) {
     constexpr uint32_t kMode = Swizzle == 128 ? 1 : (Swizzle == 64 ? 2 : 3);
     return {(address & 0x3ffffU) >> 4 | panel_bytes >> 4 << 16, 8U * Swizzle >> 4 | kMode << 30};
+  }
+  // A tile of any size, all of it made of the 128 bytes at an address aligned to 16.
+  __host__ __device__ static constexpr Descriptor repeating(uint32_t address) {
+    return {(address & 0x3ffffU) >> 4, 0};
   }
   __host__ __device__ constexpr Descriptor operator+(uint32_t bytes) const {
     return {low + (bytes >> 4), high};
@@ -98,11 +100,11 @@ struct Wgmma;
   NB_WGMMA_DEFINE(N, bf16_transposed, "k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 1", ", 1, 1, 1")   \
   NB_WGMMA_DEFINE(N, f16_transposed, "k16.f32.f16.f16", "+f", ", 1, 1, 0, 1", ", 1, 1, 1")      \
   NB_WGMMA_DEFINE(N, e4m3, "k32.f32.e4m3.e4m3", "+f", ", 1, 1", ", 1, 1")                       \
-  NB_WGMMA_DEFINE(N, e5m2, "k32.f32.e5m2.e5m2", "+f", ", 1, 1", ", 1, 1")                       \
-  NB_WGMMA_DEFINE(N, e4m3_e5m2, "k32.f32.e4m3.e5m2", "+f", ", 1, 1", ", 1, 1")                  \
-  NB_WGMMA_DEFINE(N, e5m2_e4m3, "k32.f32.e5m2.e4m3", "+f", ", 1, 1", ", 1, 1")                  \
   NB_WGMMA_DEFINE(N, s8, "k32.s32.s8.s8", "+r", "", "")
 NB_WGMMA_EACH_N(NB_WGMMA_DEFINE_KINDS)
+NB_WGMMA_DEFINE(72, e4m3, "k32.f32.e4m3.e4m3", "+f", ", 1, 1", ", 1, 1")
+NB_WGMMA_DEFINE(136, e4m3, "k32.f32.e4m3.e4m3", "+f", ", 1, 1", ", 1, 1")
+NB_WGMMA_DEFINE(128, u8, "k32.s32.u8.u8", "+r", "", "")
 // clang-format on
 // NOLINTEND(bugprone-macro-parentheses)
 
@@ -114,7 +116,7 @@ __device__ inline uint64_t bits(Descriptor descriptor) {
 
 }  // namespace detail
 
-// N is twice the size of `d`: 8, or a multiple of 16.
+// N is twice the size of `d`: 8, or a multiple of 16. e4m3 also has 72 and 136, and u8 only 128.
 // Without `add`, D is overwritten.
 template <Mma Kind, int Count>
 __device__ inline void wgmma(Accumulator<Kind> (&d)[Count], Descriptor a, Descriptor b, bool add = true) {

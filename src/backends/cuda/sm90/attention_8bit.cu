@@ -27,14 +27,16 @@ sm90::PackedKv<Dim> lay_out(const AttentionArgs& args, Workspace& workspace) {
       .power_of_two = args.recipe == Recipe::mxfp8};
 }
 
-sm90::KvSource source(const TensorView& tensor) {
+sm90::HeadSource source(const TensorView& tensor) {
   return {
       tensor.data(), {tensor.pitch(0), tensor.pitch(1), tensor.pitch(2)}, static_cast<int>(tensor.sizes[3])};
 }
 
 template <int Dim, class T, bool Integer>
 void pack(const AttentionArgs& args, const Queue& queue, const sm90::PackedKv<Dim>& packed) {
-  const sm90::PackParams<Dim> params{source(args.key),
+  const sm90::PackParams<Dim> params{source(args.query),
+                                     static_cast<int>(args.query.sizes[1] / args.key.sizes[1]),
+                                     source(args.key),
                                      source(args.value),
                                      {args.key_rotation, args.key.sizes[3]},
                                      packed,
@@ -88,10 +90,10 @@ constexpr Variant variant(double teraflops) {
 constexpr AttentionShape kNarrow{.dim = 64, .consumers = 3, .keys = 128, .stages = 4, .take_turns = false};
 constexpr AttentionShape kWide{.dim = 128, .consumers = 2, .keys = 128, .stages = 3, .take_turns = false};
 constexpr Variant kVariants[] = {
-    variant<kNarrow, true>(4.4),
-    variant<kNarrow, false>(4.4),
-    variant<kWide, true>(6.6),
-    variant<kWide, false>(6.6),
+    variant<kNarrow, true>(6.2),
+    variant<kNarrow, false>(5.5),
+    variant<kWide, true>(8.4),
+    variant<kWide, false>(7.5),
 };
 
 Refusal refuses(const AttentionProblem& problem, const Device& device) {

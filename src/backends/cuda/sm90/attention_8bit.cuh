@@ -3,10 +3,19 @@
 // Q is quantized per row into registers, to INT8 (`Integer`) or e4m3. P is e4m3, with a row's
 // reference at 128 and room up to 448. The tensor cores add FP8 products in about 14 bits, so every
 // few blocks the sums move on into f32 totals in shared memory.
+//
+// Every instruction of the softmax adds to the time, so the tensor cores take over what they can. V has one
+// more channel, of ones, which sums the weights as they were rounded. Integer scores start from an offset
+// that keeps them positive, and so are subnormal floats as they stand.
 #pragma once
+
+#include <bit>
+#include <limits>
+#include <utility>
 
 #include "backends/cuda/sm90/attention_loop.cuh"
 #include "backends/cuda/sm90/attention_pack.cuh"
+#include "backends/cuda/tile/exp2_e4m3.cuh"
 
 namespace nb::gpu::sm90 {
 
@@ -18,12 +27,17 @@ class EightBitMath {
   static constexpr int kHalf = kScores / 2;  // scores per scale of K
   static constexpr ptx::Mma kScoreMma = Integer ? ptx::Mma::s8 : ptx::Mma::e4m3;
   static constexpr int kBlockBytes = PackedKv<kDim>::kBlockBytes;
-  static constexpr float kLog2Top = 7;
-  static constexpr float kHeadroom = 1.8F;
+  static constexpr int kSums = kDim / 2;  // of V's own channels
+  // The channel of ones begins a swizzle pattern of eight after each block. The other seven hold anything.
+  static constexpr int kValuePitch = kBlockBytes + 8 * kPackedKeys;
+  // Scores and references are in units of 1 / kExp2Unit of a binade.
+  static constexpr float kTop = 7 * tile::kExp2Unit;
+  static constexpr float kHeadroom = 1.8F * tile::kExp2Unit;
   static constexpr int kBlocksPerFlush = 8;
-  // Integer scores become floats by adding kMagicBits, which turns this one into -infinity.
-  static constexpr int32_t kHiddenInteger = static_cast<int32_t>(0xff800000U - kMagicBits);
+  static constexpr int kOffset = 255 * 255 * 32;
+  static_assert(kOffset >= 127 * 127 * kDim);
   using Score = ptx::Accumulator<kScoreMma>;
+  static constexpr auto kHidden = std::bit_cast<Score>(-std::numeric_limits<float>::infinity());
 
  public:
   static constexpr AttentionShape kShape = Shape;
@@ -40,8 +54,9 @@ class EightBitMath {
 
   struct Shared {
     std::byte keys[Shape.stages][kBlockBytes];
-    std::byte values[Shape.stages][kBlockBytes];
     float4 flushed[Shape.consumers][kDim / 8][128];
+    std::byte values[(Shape.stages - 1) * kValuePitch + kBlockBytes + kPackedKeys];
+    uint8_t offset_codes[128];
     BlockScales scales[Shape.stages][4];
   };
 
@@ -49,6 +64,15 @@ class EightBitMath {
     tile::OnlineSoftmax softmax;
     float mean_score[2];
   };
+
+  // By the whole block, before its first barrier.
+  __device__ static void prepare(Shared& shared) {
+    if (threadIdx.x >= kPackedKeys) return;
+    for (int stage = 0; stage < Shape.stages; ++stage)
+      shared.values[stage * kValuePitch + kBlockBytes + threadIdx.x] = std::byte{encode_e4m3(1)};
+    shared.offset_codes[threadIdx.x] = 255;
+    ptx::fence_async_shared();
+  }
 
   __device__ static void load_keys(const Params& params, Shared& shared, int stage, int3 block,
                                    ptx::Barrier& done) {
@@ -58,8 +82,8 @@ class EightBitMath {
   }
   __device__ static void load_values(const Params& params, Shared& shared, int stage, int3 block,
                                      ptx::Barrier& done) {
-    ptx::bulk_load(shared.values[stage], params.packed.values + block_index(params, block) * kBlockBytes,
-                   kBlockBytes, done);
+    ptx::bulk_load(shared.values + stage * kValuePitch,
+                   params.packed.values + block_index(params, block) * kBlockBytes, kBlockBytes, done);
   }
 
   __device__ EightBitMath(const LoopParams& loop, const Params& params, Shared& shared, const Seat& seat)
@@ -83,15 +107,19 @@ class EightBitMath {
 
   __device__ void issue_scores(int stage) {
     const auto keys = ptx::Descriptor::of<kDim>(ptx::shared_address(shared_.keys)) + stage * kBlockBytes;
+    if constexpr (Integer) {
+      const auto offset = ptx::Descriptor::repeating(ptx::shared_address(shared_.offset_codes));
+      ptx::wgmma<ptx::Mma::u8>(scores_, offset, offset, false);
+    }
 #pragma unroll
     for (int chunk = 0; chunk < kDim / 32; ++chunk) {
-      ptx::wgmma<kScoreMma>(scores_, queries_[chunk], keys + chunk * 32, chunk > 0);
+      ptx::wgmma<kScoreMma>(scores_, queries_[chunk], keys + chunk * 32, Integer || chunk > 0);
     }
   }
 
   __device__ void issue_values(int stage) {
     const auto values =
-        ptx::Descriptor::of<kPackedKeys>(ptx::shared_address(shared_.values)) + stage * kBlockBytes;
+        ptx::Descriptor::of<kPackedKeys>(ptx::shared_address(shared_.values)) + stage * kValuePitch;
 #pragma unroll
     for (int chunk = 0; chunk < Shape.keys / 32; ++chunk) {
       ptx::wgmma<ptx::Mma::e4m3>(sums_, weights_[chunk], values + chunk * 32,
@@ -105,42 +133,31 @@ class EightBitMath {
   // Runs under P V.
   template <bool First>
   __device__ void weigh(const KeyBlock& block) {
-    hide_scores(scores_, hidden(), loop_, seat_, block);
+    hide_scores(scores_, kHidden, loop_, seat_, block);
     float top[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      top[row] = fmaxf(fmaf(half_max<0>(row), multiplier(row, 0), -kLog2Top),
-                       fmaf(half_max<kHalf>(row), multiplier(row, 1), -kLog2Top));
+      top[row] = fmaxf(fmaf(half_max<0>(row), multiplier(row, 0), -kTop),
+                       fmaf(half_max<kHalf>(row), multiplier(row, 1), -kTop));
     }
     if constexpr (First) {
       softmax_.start(top);
     } else if (softmax_.outgrown(top, kHeadroom, scales_.values != value_factor_)) [[unlikely]] {
       float factor[2];
-      softmax_.follow(top, 1, factor);
+      softmax_.follow(top, 1 / tile::kExp2Unit, factor);
       ptx::wgmma_wait<0>();
       hold_sums();
       rescale(factor);
     }
   }
 
-  // Left alone, ptxas runs all the arithmetic first and all the exponentials after it, and each unit
-  // idles while the other works. So every eight weights are made to depend on their rows' sums of
-  // two such runs before, in a way that changes no value.
   __device__ void settle_weights() {
-    float earlier[2]{};
-    uint32_t words[kScores / 4];
+    const auto word = [&](int i) {
+      return tile::exp2_e4m3({exponent(i), exponent(i + 1), exponent(i + 4), exponent(i + 5)});
+    };
 #pragma unroll
-    for (int word = 0; word < kScores / 4; ++word) {
-      const int row = word % 2;
-      const auto weight = [&](int i) { return weight_of(word / 2 * 8 + 2 * row + i, earlier[row]); };
-      const float4 four{weight(0), weight(1), weight(4), weight(5)};
-      if (word >= 2) earlier[row] = softmax_.sum[row];
-      softmax_.sum[row] += four.x + four.y + four.z + four.w;
-      words[word] = tile::pack4_e4m3(four.x, four.y, four.z, four.w);
-    }
-#pragma unroll
-    for (int i = 0; i < kScores / 4; i += 4)
-      weights_[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+    for (int i = 0; i < kScores; i += 16)
+      weights_[i / 16] = {word(i), word(i + 2), word(i + 8), word(i + 10)};
   }
 
   __device__ void start_sums() {
@@ -150,12 +167,15 @@ class EightBitMath {
   }
 
   __device__ void settle_weights_and_sums() {
+    // At every block, since a sum of one sign loses most in the narrow accumulator.
+#pragma unroll
+    for (int row = 0; row < 2; ++row) softmax_.sum[row] += std::exchange(weight_sum(row), 0);
     settle_weights();
     if (++summed_blocks_ < kBlocksPerFlush) [[likely]]
       return;
     add_flushed();
 #pragma unroll
-    for (int i = 0; i < kDim / 2; i += 4) flushed(i) = {sums_[i], sums_[i + 1], sums_[i + 2], sums_[i + 3]};
+    for (int i = 0; i < kSums; i += 4) flushed(i) = {sums_[i], sums_[i + 1], sums_[i + 2], sums_[i + 3]};
     summed_blocks_ = 0;
     flushed_ = true;
     flushed_factor_[0] = flushed_factor_[1] = 1;
@@ -168,18 +188,20 @@ class EightBitMath {
     add_flushed();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      rows[row] = tile::RowTotal::of(totals.softmax.reference[row] * tile::kLn2,
-                                     tile::quad_sum(totals.softmax.sum[row]), nullptr);
+      const float sum = __shfl_sync(~0U, totals.softmax.sum[row] + weight_sum(row), 0, 4);
+      rows[row] =
+          tile::RowTotal::of(totals.softmax.reference[row] * (tile::kLn2 / tile::kExp2Unit), sum, nullptr);
       rows[row].multiplier *= value_factor_;
       rows[row].lse += totals.mean_score[row];
     }
     const float* scales = statistics(tile).value_scale + seat_.column;
 #pragma unroll
-    for (int i = 0; i < kDim / 2; ++i) sums_[i] *= scales[tile::fragment_column(i)];
+    for (int i = 0; i < kSums; ++i) sums_[i] *= scales[tile::fragment_column(i)];
     if (params_.dtype == DType::bf16) {
       store_rows<tile::bf16>(sums_, rows, address);
     } else {
-      store_rows<tile::f16>(sums_, rows, address);
+      // The rounding of V and P can take a mean past the largest of its terms.
+      store_rows<tile::f16, true>(sums_, rows, address);
     }
   }
 
@@ -192,24 +214,17 @@ class EightBitMath {
     return params_.packed.statistics[params_.packed.head_index(tile.batch, tile.head / loop_.group)];
   }
 
-  __device__ static Score hidden() {
-    if constexpr (Integer) {
-      return kHiddenInteger;
-    } else {
-      return -INFINITY;
-    }
-  }
+  // Right only in a quad's first lane.
+  __device__ float& weight_sum(int row) { return sums_[kSums + 2 * row]; }
 
-  // `earlier` is any sum of weights, whose sign bit is clear.
-  __device__ float weight_of(int i, float earlier) const {
+  // Of a weight, as exp2_e4m3 takes it.
+  __device__ float exponent(int i) const {
     const float scale = multiplier(tile::fragment_row(i), i / kHalf);
-    const float reference = softmax_.reference[tile::fragment_row(i)];
-    const int32_t zero = __float_as_int(earlier) >> 31;
+    const float shift = tile::kExp2Bias - softmax_.reference[tile::fragment_row(i)];
     if constexpr (Integer) {
-      return ptx::exp2(
-          fmaf(__int_as_float(scores_[i] + (kMagicBits + zero)), scale, fmaf(-kMagic, scale, -reference)));
+      return fmaf(__int_as_float(scores_[i]), scale, fmaf(-kOffset, scale, shift) * tile::kIntegerStep);
     } else {
-      return ptx::exp2(fmaf(scores_[i], scale, -__int_as_float(__float_as_int(reference) + zero)));
+      return fmaf(scores_[i], scale, shift) * tile::kIntegerStep;
     }
   }
 
@@ -220,7 +235,7 @@ class EightBitMath {
 #pragma unroll
       for (int i = Begin + 4 + 2 * row; i < Begin + kHalf; i += 4)
         top = __vimax3_s32(top, scores_[i], scores_[i + 1]);
-      return __int_as_float(top + kMagicBits) - kMagic;
+      return fmaf(__int_as_float(top) * 0x1p100F, 0x1p49F, -kOffset);  // over kIntegerStep
     } else {
       return tile::row_max<Begin, Begin + kHalf>(scores_, row);
     }
@@ -233,11 +248,12 @@ class EightBitMath {
     value_factor_ = scales_.values;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
+      weight_sum(row) *= factor[row];
       factor[row] *= change;
       flushed_factor_[row] *= factor[row];
     }
 #pragma unroll
-    for (int i = 0; i < kDim / 2; ++i) sums_[i] *= factor[tile::fragment_row(i)];
+    for (int i = 0; i < kSums; ++i) sums_[i] *= factor[tile::fragment_row(i)];
   }
 
   template <class T>
@@ -272,7 +288,8 @@ class EightBitMath {
       const float scale = params_.packed.scale(amax[row], kLargestCode<Integer>);
       // The codes take the softmax scale's sign, so that the largest product is the largest score.
       inverse[row] = copysignf(ptx::reciprocal(scale), params_.scale);
-      query_scale_[row] = ptx::max_or_nan(scale * fabsf(params_.scale) * tile::kLog2e, kLeastScale);
+      query_scale_[row] =
+          ptx::max_or_nan(scale * fabsf(params_.scale) * (tile::kLog2e * tile::kExp2Unit), kLeastScale);
     }
     const auto word = [&](int i) {
       return encode4<Integer>(values[i], values[i + 1], values[i + kDim / 4], values[i + kDim / 4 + 1],
@@ -287,7 +304,7 @@ class EightBitMath {
   __device__ void add_flushed() {
     if (!flushed_) return;
 #pragma unroll
-    for (int i = 0; i < kDim / 2; i += 4) {
+    for (int i = 0; i < kSums; i += 4) {
       const float4 earlier = flushed(i);
       sums_[i] = fmaf(earlier.x, flushed_factor_[0], sums_[i]);
       sums_[i + 1] = fmaf(earlier.y, flushed_factor_[0], sums_[i + 1]);
@@ -302,12 +319,12 @@ class EightBitMath {
   const Seat& seat_;
   uint32_t own_scales_;
   uint4 queries_[kDim / 32]{};
-  float query_scale_[2]{};  // with the softmax scale, in base 2
+  float query_scale_[2]{};  // with the softmax scale
   float mean_score_[2]{};
   BlockScales scales_{};
   Score scores_[kScores]{};
   uint4 weights_[Shape.keys / 32]{};
-  float sums_[kDim / 2]{};  // in units of value_factor_
+  float sums_[kSums + 4]{};  // V's in units of value_factor_
   float value_factor_ = 1;
   float flushed_factor_[2]{};  // the rescaling that the flushed totals have yet to get
   tile::OnlineSoftmax softmax_{};

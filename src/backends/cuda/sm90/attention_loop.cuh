@@ -99,16 +99,16 @@ __device__ inline uint32_t fragment_address(uint32_t buffer, int chunk) {
          (tile::swizzled<128>(row, threadIdx.x & 16) ^ chunk % 4 * 32);
 }
 
-// Leaves a warp's finished rows in a buffer of Q.
-template <class T, int Count>
+// Leaves a warp's finished rows in a buffer of Q, as far as they are whole runs of 16 channels.
+template <class T, bool Saturates = false, int Count>
 __device__ inline void store_rows(const float (&sums)[Count], const tile::RowTotal (&rows)[2],
                                   uint32_t buffer) {
   const auto pair = [&](int i) {
     const float multiplier = rows[tile::fragment_row(i)].multiplier;
-    return tile::pack2<T>(sums[i] * multiplier, sums[i + 1] * multiplier);
+    return tile::pack2<T, Saturates>(sums[i] * multiplier, sums[i + 1] * multiplier);
   };
 #pragma unroll
-  for (int i = 0; i < Count; i += 8) {
+  for (int i = 0; i + 8 <= Count; i += 8) {
     ptx::store_matrices(fragment_address(buffer, i / 8), {pair(i), pair(i + 2), pair(i + 4), pair(i + 6)});
   }
 }
@@ -145,6 +145,7 @@ class AttentionLoop {
   __device__ __forceinline__ void run() {
     const int warp = ptx::uniform(static_cast<int>(threadIdx.x / 32));
     if (threadIdx.x == 0) init_barriers();
+    if constexpr (requires { Math::prepare(shared_.math); }) Math::prepare(shared_.math);
     if (threadIdx.x == 32) shared_.rounds = schedule().rounds(blockIdx.x, gridDim.x);
     __syncthreads();
     ptx::wait_for_previous_grid();

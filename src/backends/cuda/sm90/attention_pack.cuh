@@ -1,10 +1,11 @@
 // The 8-bit form of K and V that attention_8bit.cuh reads, and the two stages that write it.
 //
 // K, after its norm and RoPE if it has any, becomes (K - mean) / spread per channel, which leaves the softmax
-// as it is once Q is multiplied by the spread, then codes with a scale per 16 keys: those that one thread
-// holds of half a block. V becomes e4m3 with a scale per channel. Any mean, spread and channel scale give the
-// right answer, so they come from a sample, and K and V are read once. A block of V that outgrows its
-// channels' scales is divided by a power of two, which the main loop puts back.
+// as it is once Q is multiplied by the spread, and evens out the wide channels of either. Then it becomes
+// codes with a scale per 16 keys: those that one thread holds of half a block. V becomes e4m3 with a scale
+// per channel. Any mean, spread and channel scale give the right answer, so they come from a sample, and K
+// and V are read once. A block of V that outgrows its channels' scales is divided by a power of two, which
+// the main loop puts back.
 //
 // Each block of 128 keys is stored as its image in shared memory: K as [key][channel], V as
 // [channel][key], swizzled. So that P and Q become 8-bit operands without a shuffle, a run of 16 along a row
@@ -22,9 +23,8 @@ namespace nb::gpu::sm90 {
 
 constexpr int kPackedKeys = 128;
 
-// Adding this to an integer below 2^22, as floats or as bits, leaves the integer in the mantissa.
+// Adding this to an integer below 2^22, leaves the integer in the mantissa.
 constexpr float kMagic = 12582912.0F;
-constexpr int32_t kMagicBits = 0x4b400000;
 
 // The product of two scales this small is still a normal number.
 constexpr float kLeastScale = 0x1p-60F;
@@ -82,23 +82,25 @@ __device__ inline uint32_t encode4(float a, float b, float c, float d, float inv
   }
 }
 
-struct KvSource {
+struct HeadSource {
   const std::byte* data;
   int64_t pitches[3];
   int dim;
 
   // Eight channels; zeros past the head's dim.
-  __device__ uint4 load(int batch, int head, int key, int channel) const {
+  __device__ uint4 load(int batch, int head, int token, int channel) const {
     if (channel >= dim) return {};
-    return *reinterpret_cast<const uint4*>(data + batch * pitches[0] + head * pitches[1] + key * pitches[2] +
-                                           2 * channel);
+    return *reinterpret_cast<const uint4*>(data + batch * pitches[0] + head * pitches[1] +
+                                           token * pitches[2] + 2 * channel);
   }
 };
 
 template <int Dim>
 struct PackParams {
-  KvSource key;
-  KvSource value;
+  HeadSource query;
+  int query_heads;  // per KV head
+  HeadSource key;
+  HeadSource value;
   KeyRotation rotation;
   PackedKv<Dim> packed;
   tile::AttentionSchedule schedule;
@@ -128,9 +130,31 @@ __device__ inline float larger_half(uint32_t magnitudes) {
   return tile::unpack2<T>(max(magnitudes & 0xffffU, magnitudes >> 16)).x;
 }
 
+// By whole warps: the ratio of a thread's channel to the geometric mean of those that are not empty.
+template <int Dim>
+__device__ inline float relative_width(const float (&widths)[Dim]) {
+  float logs = 0;
+  float count = 0;
+  for (int i = static_cast<int>(threadIdx.x % 32); i < Dim; i += 32) {
+    if (widths[i] > kLeastScale) logs += __log2f(widths[i]), count += 1;
+  }
+  for (int step = 16; step > 0; step /= 2) {
+    logs += __shfl_xor_sync(0xffffffffU, logs, step);
+    count += __shfl_xor_sync(0xffffffffU, count, step);
+  }
+  return widths[threadIdx.x] * ptx::exp2(-logs / fmaxf(count, 1));
+}
+
+// Makes a channel as wide in Q as in K, but narrows neither below the typical width: what looks empty in the
+// sample may not be so elsewhere. Small differences are left alone.
+__device__ inline float balanced_spread(float in_keys, float in_queries) {
+  const float spread = fminf(fmaxf(sqrtf(in_keys / in_queries), 1 / fmaxf(in_queries, 1)), fmaxf(in_keys, 1));
+  return isfinite(spread) && spread > 0 && (spread > 1.5F || spread < 1 / 1.5F) ? spread : 1;
+}
+
 constexpr int kSampleThreads = 512;
 
-// One block per KV head and tensor (blockIdx.y is 0 for K and 1 for V), over 8 keys per thread.
+// One block per KV head and tensor (blockIdx.y is 0 for Q and K, and 1 for V), over 8 tokens per thread.
 template <int Dim, class T>
 __global__ void __launch_bounds__(kSampleThreads)
     sample_kernel(const __grid_constant__ PackParams<Dim> params) {
@@ -138,6 +162,7 @@ __global__ void __launch_bounds__(kSampleThreads)
   constexpr int kRows = 8;
   __shared__ float partial[kLanes][Dim];
   __shared__ float total[Dim];
+  __shared__ float query_widths[Dim];
   ptx::wait_for_previous_grid();
   ptx::release_next_grid();
 
@@ -146,28 +171,29 @@ __global__ void __launch_bounds__(kSampleThreads)
   const int lane = static_cast<int>(threadIdx.x) / (Dim / 8);
   const int channel = static_cast<int>(threadIdx.x) % (Dim / 8) * 8;
   const int length = params.schedule.length(batch);
-  const KvSource& source = blockIdx.y == 0 ? params.key : params.value;
-  // Steps of the golden ratio cover the keys evenly, and follow no period of an image or a video.
-  const auto key_of = [&](int row) {
-    return static_cast<int>(__umulhi((lane * kRows + row) * 0x9e3779b9U, length));
+  const HeadSource& source = blockIdx.y == 0 ? params.key : params.value;
+  // Steps of the golden ratio cover the tokens evenly, and follow no period of an image or a video.
+  const auto token_of = [&](int row, int tokens) {
+    return static_cast<int>(__umulhi((lane * kRows + row) * 0x9e3779b9U, tokens));
   };
+  const auto key_of = [&](int row) { return token_of(row, length); };
   uint4 bits[kRows][1]{};
   if (length > 0) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) bits[row][0] = source.load(batch, head, key_of(row), channel);
-    if (blockIdx.y == 0 && !params.rotation.empty())
-      params.rotation.template apply<T, Dim / 8, kRows / 2>(bits, batch, key_of);
-  }
-  float sample[kRows][8];
-#pragma unroll
-  for (int row = 0; row < kRows; ++row) {
-    unpack8<T>(bits[row][0], sample[row]);
-#pragma unroll
-    for (float& value : sample[row]) value = isfinite(value) ? value : 0;
   }
 
-  // Leaves in `total` each channel's terms, joined.
-  const auto reduce = [&](auto term, auto join) {
+  float sample[kRows][8];
+  const auto take = [&](const uint4(&from)[kRows][1]) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      unpack8<T>(from[row][0], sample[row]);
+#pragma unroll
+      for (float& value : sample[row]) value = isfinite(value) ? value : 0;
+    }
+  };
+  // Leaves in `result` each channel's terms, joined.
+  const auto reduce = [&](float (&result)[Dim], auto term, auto join) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       float joined = 0;
@@ -180,7 +206,7 @@ __global__ void __launch_bounds__(kSampleThreads)
       float joined = 0;
 #pragma unroll
       for (const auto& row : partial) joined = join(joined, row[threadIdx.x]);
-      total[threadIdx.x] = joined;
+      result[threadIdx.x] = joined;
     }
     __syncthreads();
   };
@@ -189,7 +215,9 @@ __global__ void __launch_bounds__(kSampleThreads)
   HeadStatistics<Dim>& statistics = params.packed.statistics[blockIdx.x];
 
   if (blockIdx.y == 1) {
-    reduce([](float value, int) { return fabsf(value); }, [](float a, float b) { return fmaxf(a, b); });
+    take(bits);
+    reduce(
+        total, [](float value, int) { return fabsf(value); }, [](float a, float b) { return fmaxf(a, b); });
     if (threadIdx.x >= Dim) return;
     float widest = 0;
     for (int i = static_cast<int>(threadIdx.x % 32); i < Dim; i += 32) widest = fmaxf(widest, total[i]);
@@ -200,22 +228,23 @@ __global__ void __launch_bounds__(kSampleThreads)
     return;
   }
 
-  reduce([](float value, int) { return value * kShare; }, add);
+  uint4 queries[kRows][1];
+  const int query_head = head * params.query_heads + lane % params.query_heads;
+#pragma unroll
+  for (int row = 0; row < kRows; ++row)
+    queries[row][0] = params.query.load(batch, query_head, token_of(row, params.schedule.queries), channel);
+  take(queries);
+  reduce(query_widths, [](float value, int) { return fabsf(value) * kShare; }, add);
+
+  if (length > 0 && !params.rotation.empty())
+    params.rotation.template apply<T, Dim / 8, kRows / 2>(bits, batch, key_of);
+  take(bits);
+  reduce(total, [](float value, int) { return value * kShare; }, add);
   if (threadIdx.x < Dim) statistics.mean[threadIdx.x] = total[threadIdx.x];
-  reduce([&](float value, int at) { return fabsf(value - total[at]) * kShare; }, add);
+  reduce(total, [&](float value, int at) { return fabsf(value - total[at]) * kShare; }, add);
   if (threadIdx.x >= Dim) return;
-  // Only channels well above the geometric mean of the deviations are narrowed, down to it.
-  float logs = 0;
-  float count = 0;
-  for (int i = static_cast<int>(threadIdx.x % 32); i < Dim; i += 32) {
-    if (total[i] > kLeastScale) logs += __log2f(total[i]), count += 1;
-  }
-  for (int step = 16; step > 0; step /= 2) {
-    logs += __shfl_xor_sync(0xffffffffU, logs, step);
-    count += __shfl_xor_sync(0xffffffffU, count, step);
-  }
-  const float ratio = total[threadIdx.x] / ptx::exp2(logs / fmaxf(count, 1));
-  statistics.spread[threadIdx.x] = ratio > 2 ? params.packed.scale(ratio, 1) : 1;
+  statistics.spread[threadIdx.x] =
+      params.packed.scale(balanced_spread(relative_width(total), relative_width(query_widths)), 1);
 }
 
 constexpr int kPackThreads = 256;

@@ -14,12 +14,14 @@ namespace nb::gpu::tile {
 using bf16 = __nv_bfloat16;
 using f16 = __half;
 
-// Two 16-bit floats, the first in the low half.
-template <class T>
+// Two 16-bit floats, the first in the low half. `Saturates` keeps f16 finite.
+template <class T, bool Saturates = false>
 __device__ inline uint32_t pack2(float first, float second) {
   uint32_t bits = 0;
   if constexpr (std::is_same_v<T, bf16>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+  } else if constexpr (Saturates) {
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
   }

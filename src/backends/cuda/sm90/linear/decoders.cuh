@@ -1,7 +1,7 @@
 // Decoders: from a format's codes and block scales to what tensor cores take.
 #pragma once
 
-#include "backends/cuda/ptx/load.cuh"
+#include "backends/cuda/ptx/global.cuh"
 #include "backends/cuda/sm90/linear/codes.hpp"
 #include "backends/cuda/tile/decode.cuh"
 

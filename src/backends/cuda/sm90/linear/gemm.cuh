@@ -15,6 +15,7 @@
 // through partial sums.
 #pragma once
 
+#include "backends/cuda/ptx/cluster.cuh"
 #include "backends/cuda/sm90/linear/epilogue.cuh"
 #include "backends/cuda/sm90/linear/loader.cuh"
 

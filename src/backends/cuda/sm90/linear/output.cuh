@@ -28,18 +28,19 @@ class QuadWriter {
   __device__ QuadWriter(const Output& output, int column)
       : output_(output), column_(column), whole_(output.aligned && column + 4 <= output.columns) {
 #pragma unroll
-    for (int index = 0; index < 4; ++index) terms_[index] = column_terms(output, within(index), false);
+    for (int index = 0; index < 4; ++index) terms_[index] = {output.column_factors[within(index)], 0};
+    if (!output.bias) return;
+    float bias[4];
+    load(bias, output.bias, output.bias_dtype, 0);
+#pragma unroll
+    for (int index = 0; index < 4; ++index) terms_[index].y = bias[index];
   }
 
   // Apart from `write`, so that a caller can have several rows' loads in flight.
   __device__ Row read(int index) const {
     Row row{index, output_.row_factors[index], {}};
-    if (!output_.residual) return row;
-#pragma unroll
-    for (int part = 0; part < 4; ++part) {
-      row.residual[part] =
-          tile::load_float(output_.residual, output_.dtype, index * output_.residual_stride + within(part));
-    }
+    if (output_.residual)
+      load(row.residual, output_.residual, output_.dtype, index * output_.residual_stride);
     return row;
   }
 
@@ -96,11 +97,26 @@ class QuadWriter {
  private:
   __device__ int within(int index) const { return min(column_ + index, output_.columns - 1); }
 
+  // From the row at `start`. The type is settled first, so that the four loads are in flight together.
+  __device__ void load(float (&values)[4], const void* base, DType dtype, int64_t start) const {
+    const auto load_as = [&](DType type) {
+#pragma unroll
+      for (int index = 0; index < 4; ++index)
+        values[index] = tile::load_float(base, type, start + within(index));
+    };
+    if (dtype == DType::f32) return load_as(DType::f32);
+    load_as(dtype == DType::bf16 ? DType::bf16 : DType::f16);
+  }
+
   const Output& output_;
   int column_;
   bool whole_;
   float2 terms_[4];
 };
+
+__device__ inline void add_to(float4& sum, float4 term) {
+  sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
+}
 
 // Adds `count` partial sums in order, with several loads in flight.
 template <class Load>
@@ -114,7 +130,7 @@ __device__ inline float4 add_in_order(int count, Load load) {
       if (first + index < count) parts[index] = load(first + index);
     }
 #pragma unroll
-    for (const float4& part : parts) sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+    for (const float4& part : parts) add_to(sum, part);
   }
   return sum;
 }

@@ -22,8 +22,12 @@ constexpr int kWgmmaStep = 128;
 constexpr int kSlabPitch = 128;
 constexpr int kWgmmaSlabs = 2;
 constexpr int kWgmmaWarpRows = 16;
-constexpr int wgmma_tokens(int code_bits) { return code_bits == 4 ? 256 : 128; }  // at most
-constexpr int wgmma_warps(int tokens) { return tokens > 128 ? 8 : 16; }
+constexpr int kWgmmaTokens[] = {32, 64, 96, 128, 192, 256};
+constexpr int wgmma_tokens(int code_bits) { return code_bits == 4 ? 256 : 192; }  // at most
+constexpr int wgmma_warps(int tokens) { return tokens > 192 ? 8 : (tokens > 128 ? 12 : 16); }
+
+// In quads, of a token's sums in shared memory. An odd pitch keeps the tokens on different banks.
+constexpr int sum_pitch(int rows) { return rows / 4 + 1; }
 
 // With many tokens the producer has a whole warpgroup, so that it can give its registers away.
 constexpr int producer_threads(int tokens) { return tokens > 64 ? 128 : 32; }
@@ -42,8 +46,8 @@ struct SwappedLayout {
   int weight_stage = 0;  // bytes
   int input_stage = 0;
   int stages = 0;
-  int share = 0;  // quads of a tile's columns that one block of a cluster finishes
-  int ahead = 0;  // steps drawn into L2 before the previous kernel has ended
+  int token_stride = 0;  // tokens that the consumers finish at once
+  int ahead = 0;         // steps drawn into L2 before the previous kernel has ended
 };
 
 struct SwappedParams {
@@ -63,7 +67,7 @@ using SwappedKernel = void (*)(SwappedParams);
 // `input` is bf16, f16, or that of the weights' codes; `tokens` is 8 or, unless they are MXFP4, 16.
 SwappedKernel swapped_mma_kernel(DType input, int tokens);
 
-// `input` is bf16 or f16; `tokens` is a power of two from 32.
+// `input` is bf16 or f16; `tokens` is one of kWgmmaTokens.
 SwappedKernel swapped_wgmma_kernel(DType input, int tokens);
 
 }  // namespace nb::gpu::linear

@@ -25,47 +25,32 @@ __device__ inline uint32_t kept(uint32_t value) { return __shfl_sync(~0U, value,
 template <int Tokens, int Rows>
 struct LaneSums {
   static constexpr int kTurns = Tokens / 4;
-  static constexpr int kQuads = kTurns * Rows / 4;
 
-  float slices[Rows / 2][Tokens / 2] = {};
+  alignas(float4) float slices[Rows / 2][Tokens / 2] = {};
 
   __device__ float& at(int row, int turn) { return slices[row / 2][turn / 2 * 4 + row % 2 * 2 + turn % 2]; }
 
-  __device__ float4 fragment(int index) const {
-    const float* from = slices[index % (Rows / 2)] + index / (Rows / 2) * 4;
-    return {from[0], from[1], from[2], from[3]};
-  }
-  __device__ void add_fragment(int index, float4 terms) {
-    float* to = slices[index % (Rows / 2)] + index / (Rows / 2) * 4;
-    to[0] += terms.x;
-    to[1] += terms.y;
-    to[2] += terms.z;
-    to[3] += terms.w;
-  }
+  // A turn's token is this far from the lane's first.
+  __device__ static int first_token() { return threadIdx.x % 4 * 2; }
+  __device__ static constexpr int token_offset(int turn) { return turn / 2 * 8 + turn % 2; }
 
-  // The sums of four adjacent rows for one token, in order. Two quads with two rows each trade a token for
-  // them.
-  __device__ static int quad_token(int index) {
-    const int first = threadIdx.x % 4 * 2;
-    return Rows == 4 ? index / 2 * 8 + first + index % 2 : index * 8 + first + threadIdx.x / 4 % 2;
-  }
-  __device__ float4 quad(int index) {
-    if constexpr (Rows == 4) {
-      float4 rows{at(0, index), at(1, index), at(2, index), at(3, index)};
-      if (threadIdx.x & 8) rows = {rows.y, rows.x, rows.w, rows.z};
-      return threadIdx.x & 16 ? float4{rows.z, rows.w, rows.x, rows.y} : rows;
-    } else {
-      const bool odd = threadIdx.x & 4;
-      const auto trade = [&](int row) {
-        const float first = at(row, 2 * index);
-        const float second = at(row, 2 * index + 1);
-        const float other = __shfl_xor_sync(~0U, odd ? first : second, 4);
-        return odd ? float2{other, second} : float2{first, other};
-      };
-      const float2 upper = trade(0);
-      const float2 lower = trade(1);
-      return threadIdx.x & 16 ? float4{lower.x, upper.x, lower.y, upper.y}
-                              : float4{upper.x, lower.x, upper.y, lower.y};
+  // Four sums, in the registers' order.
+  __device__ float4& fragment(int index) { return reinterpret_cast<float4*>(slices)[index]; }
+
+  // To the warp's columns of a row for each token.
+  __device__ void store(float* to, int pitch) {
+    to += first_token() * pitch + threadIdx.x % 32 / 4 * Rows;
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      float* place = to + token_offset(turn) * pitch;
+      if constexpr (Rows == 4) {
+        float4 rows{at(0, turn), at(1, turn), at(2, turn), at(3, turn)};
+        if (threadIdx.x & 8) rows = {rows.y, rows.x, rows.w, rows.z};
+        *reinterpret_cast<float4*>(place) = threadIdx.x & 16 ? float4{rows.z, rows.w, rows.x, rows.y} : rows;
+      } else {
+        const float2 rows{at(0, turn), at(1, turn)};
+        *reinterpret_cast<float2*>(place) = threadIdx.x & 16 ? float2{rows.y, rows.x} : rows;
+      }
     }
   }
 };

@@ -4,7 +4,7 @@
 
 #include <cuda_bf16.h>
 
-#include "backends/cuda/ptx/load.cuh"
+#include "backends/cuda/ptx/global.cuh"
 #include "backends/cuda/sm90/linear/swapped_rows.cuh"
 
 namespace nb::gpu::linear {

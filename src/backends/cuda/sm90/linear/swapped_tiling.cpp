@@ -34,6 +34,15 @@ double word_cycles(const SwappedTiling& tiling, const SwappedWork& work) {
   return std::max(decoding + 0.34 * tiling.tokens, 0.53 * tiling.tokens);
 }
 
+// From the last product to the output.
+double adding_seconds(const SwappedTiling& tiling, const SwappedLayout& layout) {
+  const double bytes = 4.0 * layout.tokens * tiling.rows;
+  const double exchange = bytes * 135e-12 / (tiling.splits * tiling.warps());
+  if (tiling.wgmma) return tiling.splits == 1 ? bytes * 3e-12 : 0.9e-6 + bytes * 45e-12 + exchange;
+  const double teams = bytes * 3e-12 * (tiling.teams - 1);
+  return teams + (tiling.splits == 1 ? bytes * 20e-12 : 0.5e-6 + bytes * 84e-12 + exchange);
+}
+
 // If the busiest SM gets `load` blocks. The constants are fitted to timings on an H100 SXM.
 double seconds_at(int64_t load, int64_t blocks, const SwappedTiling& tiling, const SwappedLayout& layout,
                   const SwappedWork& work) {
@@ -43,7 +52,7 @@ double seconds_at(int64_t load, int64_t blocks, const SwappedTiling& tiling, con
   const double words =
       1.0 * ceil_div(steps, tiling.teams) * tiling.step(work.weight) / (tiling.wgmma ? 16 : 8);
   const double cycles = word_cycles(tiling, work);
-  const double lone_warp = cycles + (tiling.wgmma ? 21 + 0.26 * tiling.tokens : 0);
+  const double lone_warp = cycles + (tiling.wgmma ? 19 + 0.18 * tiling.tokens : 0);
   const double block_bytes = 1.0 * steps * layout.step_bytes;
   const int64_t row_bytes =
       work.weight.row_bytes(work.k) + work.weight.scale_columns(work.k) * size_of(work.weight.scale_dtype());
@@ -54,12 +63,8 @@ double seconds_at(int64_t load, int64_t blocks, const SwappedTiling& tiling, con
                   rounds * words * lone_warp / kCyclesPerSecond,
                   rounds * steps * 0.19e-6,  // the producer
                   1.0 * work.halves * work.n * row_bytes / (in_step ? 2.8e12 : 2.98e12),
-                  load * block_bytes / 140e9, blocks * block_bytes / 10.5e12});
-  const double sum_bytes = 4.0 * layout.tokens * tiling.rows;
-  const double adding = tiling.splits == 1
-                            ? sum_bytes * 20e-12
-                            : 0.5e-6 + sum_bytes * (84e-12 + 135e-12 / (tiling.splits * tiling.warps()));
-  const double ends = 2.3e-6 + 28e-9 * tiling.splits + adding + sum_bytes * 3e-12 * (tiling.teams - 1);
+                  load * block_bytes / 140e9, blocks * block_bytes / (tiling.wgmma ? 19e12 : 10.5e12)});
+  const double ends = 2.3e-6 + 28e-9 * tiling.splits + adding_seconds(tiling, layout);
   // Only a block with half of an SM to spare hides the next kernel's start.
   return (together == tiling.resident ? 1.15e-6 : 0) + main + rounds * ends;
 }
@@ -93,9 +98,11 @@ std::vector<SwappedTiling> tiles_for(const SwappedWork& work) {
     if ((tokens == 8 || tokens < 2 * work.m) && work.m <= most_tiles * tokens)
       add(false, tokens, kMmaWarpRows, kMmaWarps * kMmaWarpRows);
   }
-  for (int tokens = 32; work.suits_wgmma() && tokens <= wgmma_tokens(work.weight.code_bits()); tokens *= 2) {
-    if ((tokens == 32 || tokens < 2 * work.m) && work.m <= kMostTokenTiles * tokens)
+  for (const int tokens : kWgmmaTokens) {
+    if (!work.suits_wgmma() || tokens > wgmma_tokens(work.weight.code_bits())) break;
+    if (work.m <= kMostTokenTiles * tokens)
       add(true, tokens, 4 * kWgmmaWarpRows, wgmma_warps(tokens) * kWgmmaWarpRows);
+    if (tokens >= work.m) break;
   }
   return tiles;
 }
@@ -119,7 +126,7 @@ std::vector<SwappedTiling> ways_for(SwappedTiling tile) {
 bool fits(const SwappedTiling& tiling, SwappedWork work, const Device& device) {
   work.m = std::min<int64_t>(work.m, tiling.tokens);
   const SwappedLayout layout = lay_out(tiling, work, device);
-  const int sum_bytes = layout.halves * tiling.splits * layout.tokens * (layout.share | 1) * 16;
+  const int sum_bytes = tiling.teams * tiling.tokens * sum_pitch(tiling.rows) * 16;
   return layout.stages > tiling.teams && kSwappedHeader + sum_bytes <= tiling.shared_bytes(device);
 }
 
@@ -160,7 +167,7 @@ SwappedLayout lay_out(const SwappedTiling& tiling, const SwappedWork& work, cons
   layout.input_stage = tiling.wgmma ? tiling.tokens * input_step : round_up(input_bytes, 128);
   layout.stages = std::min(kSwappedStages, (tiling.shared_bytes(device) - kSwappedHeader) /
                                                (layout.weight_stage + layout.input_stage));
-  layout.share = ceil_div(layout.columns / 4, tiling.splits);
+  layout.token_stride = 32 * tiling.warps() / (layout.columns / 4);
   // With small boxes and a long K, asking ahead only delays the real copies.
   layout.ahead = tiling.rows <= 64 && tiling.splits <= 2 ? 0 : kAheadBytes / layout.weight_stage;
   return layout;

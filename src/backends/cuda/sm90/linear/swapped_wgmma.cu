@@ -174,7 +174,7 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
   constexpr ptx::Mma kKind = std::is_same_v<T, tile::bf16> ? ptx::Mma::bf16 : ptx::Mma::f16;
   // As far as registers allow, several parts are decoded at once.
   constexpr bool kNibbles = tile::code_bits(Code) == 4;
-  constexpr int kBatch = kNibbles && (Tokens <= 32 || Tokens > 128 || (Tokens == 64 && Interleaved)) ? 2 : 1;
+  constexpr int kBatch = kNibbles && (Tokens <= 32 || Tokens > 192 || (Tokens == 64 && Interleaved)) ? 2 : 1;
   std::conditional_t<Interleaved, InterleavedCodes, OrderedCodes<T, Code, kBatch>> codes;
   const uint32_t offset = kept(codes.offset(walk.row));
   StepScales<Kind, 1, kRows> ahead(block.quad_weights(walk));
@@ -234,7 +234,7 @@ __global__ void __launch_bounds__(32 * wgmma_warps(Tokens) + producer_threads(To
     if constexpr (kTradesRegisters) ptx::lower_registers<32>();
     if (warp == block.consumer_warps() && ptx::elect_one()) block.produce();
   } else {
-    if constexpr (kTradesRegisters) ptx::raise_registers<(Tokens > 128 ? 232 : 112)>();
+    if constexpr (kTradesRegisters) ptx::raise_registers<(Tokens > 192 ? 232 : (Tokens > 128 ? 160 : 112))>();
     block.consume([&](auto walk, auto& sums) {
       with_format<T>(params.weight.format, [&]<CodeType Code, ScaleSpan Kind>() {
         if constexpr (Code == CodeType::e2m1) {
@@ -248,10 +248,12 @@ __global__ void __launch_bounds__(32 * wgmma_warps(Tokens) + producer_threads(To
   }
 }
 
-template <class T>
+template <class T, size_t Index = 0>
 SwappedKernel kernel_for(int tokens) {
-  if (tokens <= 64) return tokens == 32 ? swapped_wgmma<T, 32> : swapped_wgmma<T, 64>;
-  return tokens == 128 ? swapped_wgmma<T, 128> : swapped_wgmma<T, 256>;
+  if constexpr (Index + 1 < std::size(kWgmmaTokens)) {
+    if (tokens > kWgmmaTokens[Index]) return kernel_for<T, Index + 1>(tokens);
+  }
+  return swapped_wgmma<T, kWgmmaTokens[Index]>;
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Global loads through L1 that are issued where they are written, and so can run ahead of their use.
+// Global loads and stores that are issued where they are written. A load through L1 can so run ahead of its
+// use.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +16,14 @@ __device__ inline uint32_t load_cached(const uint32_t* from) {
   uint32_t value = 0;
   asm volatile("ld.global.ca.u32 %0, [%1];" : "=r"(value) : "l"(from));
   return value;
+}
+
+// With no branch, which the compiler would put around the value's computation too.
+__device__ inline void store_if(bool wanted, uint32_t* to, uint32_t value) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2;}" ::"r"(static_cast<int>(wanted)),
+      "l"(to), "r"(value)
+      : "memory");
 }
 
 }  // namespace nb::gpu::ptx
