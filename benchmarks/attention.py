@@ -1,13 +1,14 @@
-"""Measures what `narrowbit bench` cannot of attention: errors, padding, batches and FlashAttention-2."""
+"""Attention beyond `narrowbit bench`: errors, padding, batches, passes and FlashAttention-2."""
 
 import argparse
 import json
+import statistics
 import subprocess
 from collections.abc import Callable
 from functools import partial
 
 import torch
-from timing import Call, Contest, compare, normal
+from timing import COLD_BYTES, ROUNDS, Call, Contest, capture, compare, normal
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -28,6 +29,12 @@ def contest(shape: tuple[int, ...], *functions: Callable[..., object]) -> Contes
     return calls, 3 * inputs[0].nbytes
 
 
+def copying(size: int) -> Contest:
+    """A device copy that reads and writes `size` bytes."""
+    source = normal(size // 2)
+    return [partial(torch.empty_like(source).copy_, source)], size
+
+
 def errors() -> None:
     """Relative L2 error in percent against float64, on 4096 queries and keys of dim 128."""
     torch.manual_seed(0)
@@ -37,9 +44,11 @@ def errors() -> None:
     wide = plain.clone()
     wide[0, ..., ::32] /= 30
     wide[1, ..., ::32] *= 30
+    wide_queries = wide[[1, 0, 2]]
+    cases = {"Normal": plain, "Outliers": outliers, "Wide channels of K": wide, "Of Q": wide_queries}
     ways = [scaled_dot_product_attention, *(partial(attend, recipe=recipe) for recipe in RECIPES)]
     print("| Inputs | PyTorch |", *(f"{recipe} |" for recipe in RECIPES), "\n|---|" + "---|" * len(ways))
-    for name, data in {"Normal": plain, "Outliers": outliers, "Wide channels": wide}.items():
+    for name, data in cases.items():
         inputs = data.bfloat16()
         right = scaled_dot_product_attention(*inputs.double())
         print(f"| {name} |", *(f"{100 * (way(*inputs) - right).norm() / right.norm():.2f} |" for way in ways))
@@ -78,6 +87,30 @@ def batches() -> None:
         print(f"| {recipe} |", *(f"{flops / time / 1e6:.0f} |" for time in times))
 
 
+def passes() -> None:
+    """An `int8` call's sample and pack of K and V, by the profiler, beside a copy of as many bytes."""
+    print("| Shape | Passes, us | Copy | Ratio |\n|---|---|---|---|")
+    for shape in (FLUX, (1, 40, 75600, 128)):
+        inputs = normal(*shape), normal(*shape), normal(*shape)
+        query = inputs[0][:, :, :1024]
+        half = 3 * inputs[1].nbytes // 2
+        (copy,) = compare(partial(copying, half))
+        sets = [inputs[1:], *([each.clone() for each in inputs[1:]] for _ in range(int(COLD_BYTES // half)))]
+        graph = capture([partial(attend, query, *each, recipe="int8") for each in sets], 2 * ROUNDS)
+        with torch.profiler.profile() as profile:
+            graph.replay()
+            torch.cuda.synchronize()
+        kernels = [event for event in profile.events() if "nb::" in event.name]
+        kernels.sort(key=lambda event: event.time_range.end)
+        # A kernel may start early and wait, so the passes begin when the call before has ended.
+        time = statistics.median(
+            pack.time_range.end - before.time_range.end
+            for before, pack in zip(kernels, kernels[2:], strict=False)
+            if "pack_kernel" in pack.name
+        )
+        print(f"| {shape} | {time:.1f} | {copy:.1f} | {copy / time:.2f} |")
+
+
 def any_card() -> None:
     """The mma.sync kernels, which only `narrowbit bench` can choose on Hopper, beside FlashAttention-2."""
     print("| Shape | FlashAttention-2, us | exact | int8 |\n|---|---|---|---|")
@@ -96,7 +129,7 @@ def main() -> None:
     """Prints a Markdown table for each measurement."""
     argparse.ArgumentParser(description=__doc__).parse_args()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    for measure in (errors, padding, batches, any_card):
+    for measure in (errors, padding, batches, passes, any_card):
         print(f"\n{measure.__doc__}\n")
         measure()
 
