@@ -167,7 +167,7 @@ typedef struct nb_rotate_args {
 } nb_rotate_args;
 
 /* Tensors are [batch, heads, tokens, dim]. The `auto` recipe is int8 for CUDA calls of at least 4096
- * queries and keys and a dim over 64, unmasked in every way, that a kernel takes; else exact. */
+ * queries and keys (3072 if dim is over 64), unmasked in every way, that a kernel takes; else exact. */
 typedef struct nb_attention_args {
   size_t size;
   const DLTensor* query;

@@ -7,11 +7,10 @@
 namespace nb {
 
 Recipe automatic_recipe(AttentionProblem problem, const Device& device, const Backend& backend) {
-  // With fewer tokens quantizing costs what it saves, and narrower heads are limited by the softmax.
-  constexpr int64_t kAutoInt8Tokens = 4096;
-  constexpr int64_t kNarrowDim = 64;
+  // With fewer tokens an H100 gains under a tenth. Narrow heads spend more of their time in the softmax.
+  const int64_t least_tokens = problem.dim > 64 ? 3072 : 4096;
   const bool suits = device.kind == DeviceKind::cuda && !problem.mask && problem.visibility == Visibility() &&
-                     problem.dim > kNarrowDim && std::min(problem.queries, problem.keys) >= kAutoInt8Tokens;
+                     std::min(problem.queries, problem.keys) >= least_tokens;
   problem.recipe = Recipe::int8;
   return suits && dispatcher().try_prepare<Attention>(problem, device, &backend)->plan ? Recipe::int8
                                                                                        : Recipe::exact;

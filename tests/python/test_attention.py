@@ -186,6 +186,24 @@ def test_the_largest_f16_values_stay_finite(cuda, recipe):
     assert error(out, torch.full_like(out, 65000)) < BUDGETS[recipe]
 
 
+@pytest.mark.parametrize(
+    ("queries", "keys", "dim", "options", "expected"),
+    [
+        (3072, 3072, 128, {}, "int8"),
+        (3071, 3072, 128, {}, "exact"),
+        (3072, 512, 128, {}, "exact"),
+        (4096, 4096, 64, {}, "int8"),
+        (4096, 4095, 64, {}, "exact"),
+        (4096, 4096, 256, {}, "exact"),
+        (4096, 4096, 128, {"is_causal": True}, "exact"),
+    ],
+)
+def test_auto_takes_int8_for_long_unmasked_calls(cuda, queries, keys, dim, options, expected):
+    tensors = qkv(cuda, queries, keys, dim, batch=1)
+    out = cuda.attention(*tensors, recipe="auto", **options)
+    assert torch.equal(out, cuda.attention(*tensors, recipe=expected, **options))
+
+
 def test_a_narrower_value(target):
     query, key, _ = qkv(target, dim=192)
     out = target.attention(query, key, target.put(torch.ones(2, 4, 53, 128)))

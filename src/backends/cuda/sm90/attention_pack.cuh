@@ -23,7 +23,7 @@ namespace nb::gpu::sm90 {
 
 constexpr int kPackedKeys = 128;
 
-// Adding this to an integer below 2^22, leaves the integer in the mantissa.
+// Adding this to an integer below 2^22 leaves the integer in the mantissa.
 constexpr float kMagic = 12582912.0F;
 
 // The product of two scales this small is still a normal number.
