@@ -1,8 +1,7 @@
 """What narrowbit costs beside its kernels' time: first calls, host time and memory."""
 
-import functools
 import statistics
-import time
+import timeit
 
 import torch
 import torch.nn.functional as F
@@ -14,14 +13,11 @@ FORMATS = ("fp8_row", "fp8_block", "mxfp8", "mxfp4", "int8_row", "int8_group", "
 CALLS = 500  # fewer than the driver queues, so that none waits for the GPU
 
 
-def seconds(call: Call, count: int = 1) -> float:
-    """The host's time for each of `count` calls."""
+def seconds(call: Call | str, count: int = 1, names: dict[str, object] | None = None) -> float:
+    """The host's time for each of `count` calls. A statement is timed with no wrapper around it."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(count):
-        call()
-    return (time.perf_counter() - start) / count
+    return timeit.timeit(call, number=count, globals=names) / count
 
 
 def first_calls() -> None:
@@ -38,11 +34,9 @@ def host_time(like: torch.Tensor, width: int, format: str, cases: list[tuple[int
     packed = nb.pack(nb.quantize(weight, format))
     for rows, input_format in cases:
         input = like.new_empty(rows, width).normal_()
-        calls = (
-            functools.partial(nb.linear, input, packed, bias, input_format=input_format),
-            functools.partial(F.linear, input, weight, bias),
-        )
-        rounds = [[seconds(call, CALLS) * 1e6 for call in calls] for _ in range(5 * ROUNDS)]
+        names = {"nb": nb, "F": F, "input": input, "weight": weight, "packed": packed, "bias": bias}
+        calls = f"nb.linear(input, packed, bias, {input_format=})", "F.linear(input, weight, bias)"
+        rounds = [[seconds(call, CALLS, names) * 1e6 for call in calls] for _ in range(15 * ROUNDS)]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         case = f"{like.device.type}, {rows} x {width} x {width}, {input_format or 'float'} inputs"
         print(f"Host time on {case}: {ours:.1f} us, {ours / theirs:.2f} of F.linear's")
