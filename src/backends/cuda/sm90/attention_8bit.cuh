@@ -30,6 +30,8 @@ class EightBitMath {
   static constexpr int kSums = kDim / 2;  // of V's own channels
   // The channel of ones begins a swizzle pattern of eight after each block. The other seven hold anything.
   static constexpr int kValuePitch = kBlockBytes + 8 * kPackedKeys;
+  // One of those holds the offset's operand. memcheck takes that for a whole tile, so it must not come last.
+  static constexpr int kOffsetCodes = kBlockBytes + kPackedKeys;
   // Scores and references are in units of 1 / kExp2Unit of a binade.
   static constexpr float kTop = 7 * tile::kExp2Unit;
   static constexpr float kHeadroom = 1.8F * tile::kExp2Unit;
@@ -56,7 +58,6 @@ class EightBitMath {
     std::byte keys[Shape.stages][kBlockBytes];
     float4 flushed[Shape.consumers][kDim / 8][128];
     std::byte values[(Shape.stages - 1) * kValuePitch + kBlockBytes + kPackedKeys];
-    uint8_t offset_codes[128];
     BlockScales scales[Shape.stages][4];
   };
 
@@ -70,7 +71,7 @@ class EightBitMath {
     if (threadIdx.x >= kPackedKeys) return;
     for (int stage = 0; stage < Shape.stages; ++stage)
       shared.values[stage * kValuePitch + kBlockBytes + threadIdx.x] = std::byte{encode_e4m3(1)};
-    shared.offset_codes[threadIdx.x] = 255;
+    shared.values[kOffsetCodes + threadIdx.x] = std::byte{255};
     ptx::fence_async_shared();
   }
 
@@ -108,7 +109,7 @@ class EightBitMath {
   __device__ void issue_scores(int stage) {
     const auto keys = ptx::Descriptor::of<kDim>(ptx::shared_address(shared_.keys)) + stage * kBlockBytes;
     if constexpr (Integer) {
-      const auto offset = ptx::Descriptor::repeating(ptx::shared_address(shared_.offset_codes));
+      const auto offset = ptx::Descriptor::repeating(ptx::shared_address(shared_.values + kOffsetCodes));
       ptx::wgmma<ptx::Mma::u8>(scores_, offset, offset, false);
     }
 #pragma unroll
