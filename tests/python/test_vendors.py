@@ -70,14 +70,14 @@ def assert_cudnn_matches_cpu(tensors, recipe, **options):
         *(t.float() for t in tensors), enable_gqa=True, return_lse=True, **options
     )
     options = {name: value.cuda() if torch.is_tensor(value) else value for name, value in options.items()}
-    out, lse = nb.attention(
-        *(t.cuda() for t in tensors),
-        enable_gqa=True,
-        return_lse=True,
-        recipe=recipe,
-        backend="cudnn",
-        **options,
-    )
+    options |= {"enable_gqa": True, "recipe": recipe, "backend": "cudnn"}
+    tensors = [t.cuda() for t in tensors]
+    assert error(nb.attention(*tensors, **options), expected.double()) < BUDGETS[recipe]
+    if expected.shape[2] == 1:
+        with pytest.raises(nb.UnsupportedError, match="from run to run"):
+            nb.attention(*tensors, return_lse=True, **options)
+        return
+    out, lse = nb.attention(*tensors, return_lse=True, **options)
     assert error(out, expected.double()) < BUDGETS[recipe]
     torch.testing.assert_close(lse.cpu(), expected_lse, rtol=0, atol=0.2 if recipe == "fp8" else 1e-3)
 

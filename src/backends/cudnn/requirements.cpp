@@ -21,6 +21,7 @@ Refusal refusal(const AttentionProblem& problem, const Device& device, vendor::V
   if (problem.queries < 2 && device.architecture < 100 && problem.recipe == Recipe::fp8) {
     return "has no fp8 kernel for one query on Hopper";
   }
+  if (problem.queries < 2 && problem.lse) return "gives an LSE for one query that differs from run to run";
   if (problem.alignment < 16) return "needs rows aligned to 16 bytes, and no broadcast axis";
   const bool bottom_right =
       problem.visibility.causal && problem.visibility.align == CausalAlign::bottom_right;
