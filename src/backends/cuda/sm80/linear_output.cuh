@@ -98,8 +98,10 @@ __device__ inline void stage_sums(float* to, int pitch, const Sum (&sums)[Tiles]
 #pragma unroll
   for (int group = 0; group < Groups; ++group) {
 #pragma unroll
-    for (int i = 0; i < 4 * Tiles; ++i)
-      to[(8 * group + i % 2) * pitch + i / 2 * 8] = static_cast<float>(sums[i / 4][group][i % 4]);
+    for (int i = 0; i < 4 * Tiles; ++i) {
+      const Sum sum = sums[i / 4][group][i % 4];
+      to[(8 * group + i % 2) * pitch + i / 2 * 8] = static_cast<float>(sum);
+    }
   }
 }
 
