@@ -10,6 +10,7 @@
 #include "backends/cuda/ptx/matrix_copy.cuh"
 #include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/sm80/attention_rows.cuh"
+#include "backends/cuda/tile/softmax.cuh"
 
 namespace nb::gpu::sm80 {
 
@@ -136,8 +137,7 @@ class WarpAttention {
   __device__ void finish(Mass* masses, float* sums, bool logits) const {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      float sum = sum_[row] + __shfl_xor_sync(kAllLanes, sum_[row], 1);
-      sum += __shfl_xor_sync(kAllLanes, sum, 2);
+      const float sum = tile::quad_sum(sum_[row]);
       const QueryScale scale = rows_[8 * row].scale;
       const int own = 8 * row + lane() / 4;
       if (lane() % 4 == 0) masses[own] = {fmaf(max_[row], logits ? 1.0F : scale.unit, scale.offset), sum};
@@ -180,8 +180,7 @@ class WarpAttention {
     if (!__any_sync(kAllLanes, passed)) return;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      most[row] = fmaxf(most[row], __shfl_xor_sync(kAllLanes, most[row], 1));
-      most[row] = fmaxf(most[row], __shfl_xor_sync(kAllLanes, most[row], 2));
+      most[row] = tile::quad_max(most[row]);
       const float shrink = ptx::exp2((max_[row] - most[row]) * factor(row));
       max_[row] = most[row];
       sum_[row] *= shrink;

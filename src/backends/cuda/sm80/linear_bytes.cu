@@ -30,7 +30,7 @@ __device__ inline void multiply_e4m3(float (&sum)[4], uint4 a, uint2 b) {
 template <CodeType Code, int Tokens>
 struct Bytes {
   static constexpr StageShape kShape{Tokens, 8, 8};
-  using Sum = std::conditional_t<Code == CodeType::int8 && !kShape.few_tokens(), int32_t, float>;
+  using Sum = std::conditional_t<kShape.sums_integers(Code == CodeType::int8), int32_t, float>;
   static constexpr int kPitch = kShape.weight_pitch();
   static constexpr int kGroupsAtOnce = (Code == CodeType::e4m3 ? 2 : 4) / kShape.depth_warps();
   static_assert(kPitch == kShape.input_pitch());

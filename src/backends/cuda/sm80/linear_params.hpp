@@ -26,6 +26,7 @@ struct StageShape {
   int input_bits;
 
   constexpr bool few_tokens() const { return tokens <= 32; }
+  constexpr bool sums_integers(bool int8) const { return int8 && !few_tokens(); }
   constexpr int depth_warps() const { return few_tokens() ? 2 : 1; }
   constexpr int max_threads() const { return (few_tokens() ? 192 : kMaxTileRows) * depth_warps(); }
   constexpr int depth() const { return kWarpDepth * depth_warps(); }

@@ -125,7 +125,7 @@ std::vector<LinearTiling> staged_tilings(int tokens, const LinearProblem& proble
   for (int rows = tokens; rows * shape.depth_warps() <= shape.max_threads(); rows += kWarpRows) {
     for (const int splits : {1, 2, 4, 8, 16}) {
       if (splits > 1 && steps < 2 * splits) break;
-      const bool integer_sums = problem.input.dtype == DType::i8 && !shape.few_tokens();
+      const bool integer_sums = shape.sums_integers(problem.input.dtype == DType::i8);
       if (integer_sums && ceil_div(steps, splits) * shape.depth() > kLongestIntegerRun) continue;
       for (int stages = 2; stages <= kMaxLinearStages; ++stages) {
         tilings.push_back({tokens, rows, splits, rows / kWarpRows * shape.depth_warps(), stages});
