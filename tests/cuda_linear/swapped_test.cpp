@@ -19,7 +19,14 @@ void expect_fit(const SwappedWork& work) {
     EXPECT_GT(layout.stages, layout.teams);
     EXPECT_EQ(kSwappedStages % layout.teams, 0);
     EXPECT_LE(layout.stages * (layout.weight_stage + layout.input_stage), room);
-    EXPECT_LE(layout.teams * tiling.tokens * sum_pitch(tiling.rows) * 16, room);
+    if (tiling.wgmma && tiling.splits > 1) {
+      const int fragments = tiling.tokens / kFragmentTokens;
+      const int last_part = (fragments - 1) / tiling.splits * tiling.splits + tiling.splits - 1;
+      EXPECT_LT(last_part, layout.inbox);
+      EXPECT_LE(layout.row_warps * (layout.inbox + (layout.teams - 1) * fragments) * kFragmentBytes, room);
+    } else {
+      EXPECT_LE(layout.teams * tiling.tokens * sum_pitch(tiling.rows) * 16, room);
+    }
     EXPECT_EQ(sum_pitch(tiling.rows) % 2, 1);
     EXPECT_EQ(layout.token_stride * layout.columns,
               4 * 32 * tiling.warps());                        // each thread finishes one quad

@@ -1,7 +1,9 @@
-// Reading the shared memory of the cluster's other blocks. From sm_90.
+// Reaching the shared memory of the cluster's other blocks. From sm_90.
 #pragma once
 
 #include <cuda/ptx>
+
+#include "backends/cuda/ptx/mbarrier.cuh"
 
 namespace nb::gpu::ptx {
 
@@ -9,6 +11,18 @@ namespace nb::gpu::ptx {
 template <class T>
 __device__ inline const T* in_block(uint32_t rank, const T* address) {
   return static_cast<const T*>(__cluster_map_shared_rank(address, rank));
+}
+
+// Stores at the twin of a shared address in that block, and counts the bytes on its twin of `done`.
+__device__ inline void send_if(bool wanted, uint32_t rank, uint32_t to, float4 value, Barrier& done) {
+  asm volatile(
+      "{.reg .pred p; .reg .b32 to, done; setp.ne.b32 p, %7, 0;"
+      " mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 done, %2, %0;"
+      " @p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, "
+      "[done];}" ::"r"(rank),
+      "r"(to), "r"(shared_address(&done.state)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w),
+      "r"(static_cast<int>(wanted))
+      : "memory");
 }
 
 // The two halves of the cluster's barrier. Threads that have exited count as arrived.

@@ -130,9 +130,7 @@ class Stream {
   __device__ static uint4 decode(const Unit& unit, int half, int octet) {
     const uint32_t* words = unit.words[half];
     if constexpr (kMx && AnyScale) {
-      const float scale = decode_e8m0(unit.scales[half]);
-      return tile::multiply8<T>(tile::decode_e2m1_interleaved(words[octet], 127),
-                                tile::pack2<T>(scale, scale));
+      return tile::decode_mxfp4_interleaved(words[octet], decode_e8m0(unit.scales[half]));
     } else if constexpr (kMx) {
       return tile::decode_e2m1_interleaved(words[octet], unit.scales[half]);
     } else if constexpr (kNibbles) {

@@ -177,4 +177,9 @@ __device__ inline uint4 decode_e2m1_interleaved(uint32_t word, uint32_t scale_by
   return multiply8<bf16>(spread_e2m1_interleaved(word), (scale_byte + 126) * detail::twice(0x80));
 }
 
+// The same with any scale.
+__device__ inline uint4 decode_mxfp4_interleaved(uint32_t word, float scale) {
+  return multiply8<bf16>(decode_e2m1_interleaved(word, 127), pack2<bf16>(scale, scale));
+}
+
 }  // namespace nb::gpu::tile

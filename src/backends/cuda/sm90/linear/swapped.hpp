@@ -22,6 +22,8 @@ constexpr int kWgmmaStep = 128;
 constexpr int kSlabPitch = 128;
 constexpr int kWgmmaSlabs = 2;
 constexpr int kWgmmaWarpRows = 16;
+constexpr int kFragmentTokens = 8;
+constexpr int kFragmentBytes = kWgmmaWarpRows * kFragmentTokens * 4;  // of a warp's sums
 constexpr int kWgmmaTokens[] = {32, 64, 96, 128, 192, 256};
 constexpr int wgmma_tokens(int code_bits) { return code_bits == 4 ? 256 : 192; }  // at most
 constexpr int wgmma_warps(int tokens) { return tokens > 192 ? 8 : (tokens > 128 ? 12 : 16); }
@@ -47,6 +49,7 @@ struct SwappedLayout {
   int input_stage = 0;
   int stages = 0;
   int token_stride = 0;  // tokens that the consumers finish at once
+  int inbox = 0;         // with wgmma, the most fragments that the splits send a row warp
   int ahead = 0;         // steps drawn into L2 before the previous kernel has ended
 };
 

@@ -7,14 +7,15 @@
 //
 // Warps: consumers of 16 or 32 rows each, in teams that take the steps in turn; then the producer.
 // Barriers: a step's is full when its bytes have landed, and empty when its team's warps have arrived. There
-// are more than there are stages, so that each belongs to one team, which sees its every phase.
-// Limits: operand rows aligned to 16 bytes; K > 0.
+// are more than there are stages, so that each belongs to one team, which sees its every phase. With wgmma,
+// one more counts the bytes of the sums that the cluster sends. Limits: operand rows aligned to 16 bytes; K >
+// 0.
 #pragma once
 
 #include "backends/cuda/ptx/cache_policy.cuh"
 #include "backends/cuda/ptx/tma.cuh"
+#include "backends/cuda/sm90/linear/swapped_fragments.cuh"
 #include "backends/cuda/sm90/linear/swapped_scales.cuh"
-#include "backends/cuda/sm90/linear/swapped_sums.cuh"
 #include "backends/cuda/tile/pipeline.cuh"
 
 namespace nb::gpu::linear {
@@ -40,6 +41,10 @@ class SwappedBlock {
   __device__ explicit SwappedBlock(const SwappedParams& params) : params(params), layout(params.layout) {
     if (threadIdx.x == 0) {
       ring().init(layout.row_warps);
+      if constexpr (kWgmma) {
+        landed().init(1);
+        landed().arrive_expecting(FragmentSums<Tokens>(place()).inbox_bytes());
+      }
       ptx::publish_barriers();
     }
     __syncthreads();
@@ -117,7 +122,8 @@ class SwappedBlock {
     ptx::release_next_grid();
   }
 
-  // By all consumers. `multiply` takes the warp's Walk and its sums, which start at zero.
+  // By all consumers. `multiply` takes the warp's Walk and its sums, which start at zero. It sets up all that
+  // it can, then waits for the previous grid.
   template <class Multiply>
   __device__ __forceinline__ void consume(Multiply multiply) const {
     Sums sums;
@@ -125,18 +131,22 @@ class SwappedBlock {
     const auto stage = static_cast<uint32_t>(first.team);
     const Walk walk{
         first.row, first_step(blockIdx.x) + first.team, first_step(blockIdx.x + 1), {stage}, stage};
-    ptx::wait_for_previous_grid();
     multiply(walk, sums);
     const auto [team, row] = role();  // anew, to spare the main loop its registers
-    TileSums<Tokens, Rows>(params, weights(0), first_token(), tokens(), first_column())
-        .finish(team, row, sums);
+    if constexpr (kWgmma) {
+      const FragmentSums<Tokens> fragments(place());
+      if (gridDim.x > 1) return fragments.exchange(team, row, sums, landed());
+      if (Tokens > 32 && fragments.is_plain()) return fragments.write_plain(team, row, sums);
+    }
+    TileSums<Tokens, Rows>(place()).finish(team, row, sums);
   }
 
   const SwappedParams& params;
   const SwappedLayout& layout;
 
  private:
-  static constexpr int kSlabs = Rows == kMmaWarpRows / 8 ? 1 : kWgmmaSlabs;
+  static constexpr bool kWgmma = Rows == kWgmmaWarpRows / 8;
+  static constexpr int kSlabs = kWgmma ? kWgmmaSlabs : 1;
 
   struct Role {
     int team;
@@ -151,7 +161,11 @@ class SwappedBlock {
     extern __shared__ __align__(1024) uint8_t swapped_memory[];
     return swapped_memory;
   }
-  __device__ int tokens() const { return min(layout.tokens, params.output.rows - first_token()); }
+  __device__ static ptx::Barrier& landed() { return *reinterpret_cast<ptx::Barrier*>(&ring() + 1); }
+  __device__ SumsPlace place() const {
+    return {params, weights(0), first_token(), min(layout.tokens, params.output.rows - first_token()),
+            first_column()};
+  }
   __device__ int first_column() const { return blockIdx.z * layout.columns; }
   __device__ bool is_up(int warp_row) const { return warp_row + lane_row<Rows>(0) >= layout.columns; }
   __device__ int first_step(uint32_t split) const { return layout.steps * split / gridDim.x; }

@@ -53,6 +53,7 @@ class Run {
     }
     StepScales<Kind, kRuns, kRows> ahead(block.quad_weights(walk));
     auto input_ahead = scales_of_input(block);
+    ptx::wait_for_previous_grid();
     ahead.fetch(walk.step);
     input_ahead.fetch(walk.step);
 #pragma unroll 1
@@ -89,7 +90,8 @@ class Run {
   __device__ static auto scales_of_input(const Block<Tokens>& block) {
     const Codes& input = block.params.input;
     const int token = min(block.first_token() + static_cast<int>(threadIdx.x % 32 / 4), input.rows - 1);
-    return StepScales<kMxInput ? ScaleSpan::mx : ScaleSpan::row, kRuns, kRows>(input, input.scales, token);
+    return StepScales < kMxInput ? ScaleSpan::mx : ScaleSpan::row, kRuns,
+           kRows > (input, input.scales, token);
   }
 
   __device__ void add(Sums& sums) const {
@@ -146,12 +148,10 @@ class Run {
     }
 #pragma unroll 1
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      add_chunk(sums, chunk, [&](uint32_t word, int row) { return decode_mxfp4(word, scale(row, chunk)); });
+      add_chunk(sums, chunk, [&](uint32_t word, int row) {
+        return tile::decode_mxfp4_interleaved(word, scale(row, chunk));
+      });
     }
-  }
-
-  __device__ static uint4 decode_mxfp4(uint32_t word, float scale) {
-    return tile::multiply8<T>(tile::decode_e2m1_interleaved(word, 127), tile::pack2<T>(scale, scale));
   }
 
   // `pairs_of` takes a word of weights and its row.
@@ -169,7 +169,7 @@ class Run {
                                    const uint4 (&input)[kGroups]) {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      auto& fragment = reinterpret_cast<float (&)[4]>(sums[4 * group]);
+      auto& fragment = reinterpret_cast<float(&)[4]>(sums[4 * group]);
       ptx::mma<T>(fragment, {upper.x, lower.x, upper.y, lower.y}, {input[group].x, input[group].y});
       if constexpr (kNibbles)
         ptx::mma<T>(fragment, {upper.z, lower.z, upper.w, lower.w}, {input[group].z, input[group].w});
@@ -184,7 +184,7 @@ class Run {
   // The input as 16-bit floats, in the order that the weights are decoded in.
   __device__ uint4 arrange(Piece piece, int chunk) const {
     if constexpr (kMxInput) {
-      return decode_mxfp4(piece, decode_e8m0(input_scales >> 8 * chunk & 255));
+      return tile::decode_mxfp4_interleaved(piece, decode_e8m0(input_scales >> 8 * chunk & 255));
     } else if constexpr (kCoded) {
       return decode(piece, 0);
     } else if constexpr (kNibbles) {

@@ -1,32 +1,26 @@
-// The end of the product with swapped operands: from the warps' sums to the output.
+// The general end of the product with swapped operands: from the warps' sums to the output.
 //
 // Each team leaves its sums in the stages' place, as a row for each token. The block adds its teams' parts,
 // and the blocks of a cluster then take the tokens in turn, and read those from all the splits. Parts are
 // added in a fixed order, and each total replaces the block's first part. A thread keeps to four columns of
 // the output.
 //
-// Those passes through shared memory cost a large tile over a microsecond, so one that is not split, and has
-// a plain epilogue, is written from its first team's registers.
-//
 // Named barrier 1 joins a block's consumers.
 #pragma once
 
 #include "backends/cuda/ptx/cluster.cuh"
 #include "backends/cuda/ptx/control.cuh"
-#include "backends/cuda/ptx/global.cuh"
 #include "backends/cuda/sm90/linear/output.cuh"
 #include "backends/cuda/sm90/linear/swapped_rows.cuh"
 
 namespace nb::gpu::linear {
 
-template <int Tokens, int Rows>
-class TileSums {
-  using Sums = LaneSums<Tokens, Rows>;
-
+// A block's tile of the output, which has `tokens` rows from (first_token, first_column), and its free
+// memory.
+class SumsPlace {
  public:
-  // The block's tile of the output has `tokens` rows, from (first_token, first_column).
-  __device__ TileSums(const SwappedParams& params, void* memory, int first_token, int tokens,
-                      int first_column)
+  __device__ SumsPlace(const SwappedParams& params, void* memory, int first_token, int tokens,
+                       int first_column)
       : output_(params.output),
         layout_(params.layout),
         memory_(static_cast<float4*>(memory)),
@@ -34,13 +28,26 @@ class TileSums {
         tokens_(tokens),
         first_column_(first_column) {}
 
+ protected:
+  __device__ void sync_consumers() const { ptx::barrier_sync(1, 32 * layout_.row_warps * layout_.teams); }
+
+  const Output& output_;
+  const SwappedLayout& layout_;
+  float4* memory_;
+  int first_token_;
+  int tokens_;
+  int first_column_;
+};
+
+template <int Tokens, int Rows>
+class TileSums : SumsPlace {
+  using Sums = LaneSums<Tokens, Rows>;
+
+ public:
+  __device__ explicit TileSums(const SumsPlace& place) : SumsPlace(place) {}
+
   // By all consumers, each with its team and its warp's first row.
   __device__ __forceinline__ void finish(int team, int row, Sums& sums) const {
-    if constexpr (Tokens > 32) {
-      if (splits() == 1 && !output_.row_factors.values &&
-          QuadWriter::is_plain(output_, first_column_ + layout_.columns))
-        return finish_in_registers(team, row, sums);
-    }
     sync_consumers();
     sums.store(reinterpret_cast<float*>(memory_ + team * Tokens * pitch()) + row, 4 * pitch());
 
@@ -76,46 +83,10 @@ class TileSums {
     int stride;
   };
 
-  __device__ static int splits() { return gridDim.x; }
+  // A wgmma tile comes here only if it is not split.
+  __device__ static int splits() { return Rows == kWgmmaWarpRows / 8 ? 1 : gridDim.x; }
   __device__ int pitch() const { return sum_pitch(layout_.columns * layout_.halves); }
-  __device__ void sync_consumers() const { ptx::barrier_sync(1, 32 * layout_.row_warps * layout_.teams); }
   __device__ float4* at(int token, int quad) const { return memory_ + token * pitch() + quad; }
-
-  __device__ __forceinline__ void finish_in_registers(int team, int row, Sums& sums) const {
-    const float2 terms[] = {column_terms(output_, first_column_ + row + lane_row<2>(0), false),
-                            column_terms(output_, first_column_ + row + lane_row<2>(1), false)};
-    if (layout_.teams > 1) {
-      constexpr int kFragments = Tokens / 8;
-      const auto part = [&](int of) {
-        return memory_ + (of * layout_.row_warps + row / 16) * kFragments * 32 + threadIdx.x % 32;
-      };
-      sync_consumers();
-      if (team > 0) {
-#pragma unroll
-        for (int index = 0; index < kFragments; ++index) part(team)[32 * index] = sums.fragment(index);
-      }
-      sync_consumers();
-      if (team > 0) return;
-#pragma unroll 1
-      for (int other = 1; other < layout_.teams; ++other) {
-#pragma unroll
-        for (int index = 0; index < kFragments; ++index)
-          add_to(sums.fragment(index), part(other)[32 * index]);
-      }
-    }
-    const int64_t pitch = output_.stride / 2;
-    uint32_t* to = static_cast<uint32_t*>(output_.data) + (first_token_ + Sums::first_token()) * pitch +
-                   (first_column_ + row + lane_row<2>(0)) / 2;
-    const uint32_t order = lane_row<2>(0) % 2 == 0 ? 0x3210 : 0x1032;
-    const int tokens = tokens_ - Sums::first_token();
-#pragma unroll
-    for (int turn = 0; turn < Sums::kTurns; ++turn) {
-      const auto value = [&](int index) { return sums.at(index, turn) * terms[index].x + terms[index].y; };
-      ptx::store_if(Sums::token_offset(turn) < tokens, to,
-                    __byte_perm(tile::pack2(output_.dtype, value(0), value(1)), 0, order));
-      to += (turn % 2 == 0 ? 1 : 7) * pitch;
-    }
-  }
 
   // Past the last token, a batch repeats its first.
   __device__ int within(int first, int offset) const {
@@ -188,13 +159,6 @@ class TileSums {
                    layout_.halves == 2 ? std::optional(sums[layout_.columns / 4]) : std::nullopt);
     }
   }
-
-  const Output& output_;
-  const SwappedLayout& layout_;
-  float4* memory_;
-  int first_token_;
-  int tokens_;
-  int first_column_;
 };
 
 }  // namespace nb::gpu::linear

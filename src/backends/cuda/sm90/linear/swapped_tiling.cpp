@@ -31,14 +31,14 @@ double word_cycles(const SwappedTiling& tiling, const SwappedWork& work) {
   const bool scaled = work.weight.block_columns != Format::kWhole;
   const double decoding = work.weight.code_bits() == 8 ? 38 + e4m3 + (scaled ? 20 : 0)
                                                        : (tiling.interleaves(work) || !scaled ? 32 : 46);
-  return std::max(decoding + 0.34 * tiling.tokens, 0.53 * tiling.tokens);
+  return std::max(decoding + (tiling.tokens > 128 ? 0.31 : 0.34) * tiling.tokens, 0.53 * tiling.tokens);
 }
 
 // From the last product to the output.
 double adding_seconds(const SwappedTiling& tiling, const SwappedLayout& layout) {
   const double bytes = 4.0 * layout.tokens * tiling.rows;
   const double exchange = bytes * 135e-12 / (tiling.splits * tiling.warps());
-  if (tiling.wgmma) return tiling.splits == 1 ? bytes * 3e-12 : 0.9e-6 + bytes * 45e-12 + exchange;
+  if (tiling.wgmma) return tiling.splits == 1 ? bytes * 3e-12 : 0.35e-6 + bytes * 44e-12 + exchange;
   const double teams = bytes * 3e-12 * (tiling.teams - 1);
   return teams + (tiling.splits == 1 ? bytes * 20e-12 : 0.5e-6 + bytes * 84e-12 + exchange);
 }
@@ -51,6 +51,9 @@ double seconds_at(int64_t load, int64_t blocks, const SwappedTiling& tiling, con
   const int steps = ceil_div(layout.steps, tiling.splits);
   const double words =
       1.0 * ceil_div(steps, tiling.teams) * tiling.step(work.weight) / (tiling.wgmma ? 16 : 8);
+  // With wgmma, each team has a warp on every scheduler, so one with a step fewer leaves its turns to the
+  // others.
+  const double mean_words = tiling.wgmma ? 1.0 * steps / tiling.teams * kWgmmaStep / 16 : words;
   const double cycles = word_cycles(tiling, work);
   const double lone_warp = cycles + (tiling.wgmma ? 19 + 0.18 * tiling.tokens : 0);
   const double block_bytes = 1.0 * steps * layout.step_bytes;
@@ -59,7 +62,7 @@ double seconds_at(int64_t load, int64_t blocks, const SwappedTiling& tiling, con
   // Blocks that all stand at one place along K use the memory's channels unevenly.
   const bool in_step = work.weight.code_bits() == 8 && tiling.splits == 1 && load < tiling.resident;
   const double main =
-      overlapped({rounds * words * ceil_div(tiling.warps() * together, 4) * cycles / kCyclesPerSecond,
+      overlapped({rounds * mean_words * ceil_div(tiling.warps() * together, 4) * cycles / kCyclesPerSecond,
                   rounds * words * lone_warp / kCyclesPerSecond,
                   rounds * steps * 0.19e-6,  // the producer
                   1.0 * work.halves * work.n * row_bytes / (in_step ? 2.8e12 : 2.98e12),
@@ -80,7 +83,9 @@ double estimate_seconds(const SwappedTiling& tiling, const SwappedLayout& layout
   // Blocks may be placed two to an SM while others are idle: most of all large clusters, behind a small
   // kernel.
   const double fill = std::pow(1.0 * blocks / processors, 4);
-  const double chance = tiling.splits > 2 ? (widens ? 0.7 : 0.17) * fill : (widens ? 0.12 : 0);
+  const double large_chance = widens ? (tiling.wgmma ? 1 : 0.7) : 0.17;
+  const double small_chance = widens ? (tiling.wgmma ? 0.45 : 0.12) : 0;
+  const double chance = tiling.splits > 2 ? large_chance * fill : small_chance;
   const double widening = widens ? 0.9e-6 + 1.1e-12 * work.m * work.k : 0;
   return widening + std::lerp(seconds_at(load, blocks, tiling, layout, work),
                               seconds_at(2 * load, blocks, tiling, layout, work),
@@ -126,7 +131,10 @@ std::vector<SwappedTiling> ways_for(SwappedTiling tile) {
 bool fits(const SwappedTiling& tiling, SwappedWork work, const Device& device) {
   work.m = std::min<int64_t>(work.m, tiling.tokens);
   const SwappedLayout layout = lay_out(tiling, work, device);
-  const int sum_bytes = tiling.teams * tiling.tokens * sum_pitch(tiling.rows) * 16;
+  const int fragments = layout.inbox + (tiling.teams - 1) * tiling.tokens / kFragmentTokens;
+  const int sum_bytes = tiling.wgmma && tiling.splits > 1
+                            ? layout.row_warps * fragments * kFragmentBytes
+                            : tiling.teams * tiling.tokens * sum_pitch(tiling.rows) * 16;
   return layout.stages > tiling.teams && kSwappedHeader + sum_bytes <= tiling.shared_bytes(device);
 }
 
@@ -168,6 +176,7 @@ SwappedLayout lay_out(const SwappedTiling& tiling, const SwappedWork& work, cons
   layout.stages = std::min(kSwappedStages, (tiling.shared_bytes(device) - kSwappedHeader) /
                                                (layout.weight_stage + layout.input_stage));
   layout.token_stride = 32 * tiling.warps() / (layout.columns / 4);
+  layout.inbox = tiling.splits > 1 ? round_up(tiling.tokens / kFragmentTokens, tiling.splits) : 0;
   // With small boxes and a long K, asking ahead only delays the real copies.
   layout.ahead = tiling.rows <= 64 && tiling.splits <= 2 ? 0 : kAheadBytes / layout.weight_stage;
   return layout;

@@ -175,11 +175,15 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
   // As far as registers allow, several parts are decoded at once.
   constexpr bool kNibbles = tile::code_bits(Code) == 4;
   constexpr int kBatch = kNibbles && (Tokens <= 32 || Tokens > 192 || (Tokens == 64 && Interleaved)) ? 2 : 1;
+  // Large tiles have few warps to take turns, so each keeps a batch in flight. At 128 tokens it lacks the
+  // registers.
+  constexpr bool kOverlaps = Tokens > 64 && Tokens != 128;
   std::conditional_t<Interleaved, InterleavedCodes, OrderedCodes<T, Code, kBatch>> codes;
   const uint32_t offset = kept(codes.offset(walk.row));
   StepScales<Kind, 1, kRows> ahead(block.quad_weights(walk));
-  ahead.fetch(walk.step);
   ptx::pin(sums.slices[0]);
+  ptx::wait_for_previous_grid();
+  ahead.fetch(walk.step);
 
 #pragma unroll 1
   for (; walk.step < walk.end; block.advance(walk)) {
@@ -217,8 +221,9 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
       }
       ptx::wgmma_commit();
       if (part + kBatch < kParts) codes.load(weights, part + kBatch);
-      ptx::wgmma_wait<0>();
+      if (!kOverlaps || part > 0) ptx::wgmma_wait<kOverlaps>();
     }
+    if constexpr (kOverlaps) ptx::wgmma_wait<0>();
     if (threadIdx.x % 32 == 0) block.ring().release(walk.at);
   }
   ptx::pin(sums.slices[0]);

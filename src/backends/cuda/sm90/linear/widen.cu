@@ -70,13 +70,47 @@ __global__ void __launch_bounds__(kWarps * 32)
   });
 }
 
+// MXFP4 to interleaved bf16 takes half of those instructions. They count, since such an input is small, and
+// often has only the SMs that the previous kernel left idle. Two lanes share a block, so that each store
+// fills whole sectors. The grid's rows are the matrix's.
+constexpr int kBlockThreads = 128;
+__global__ void __launch_bounds__(kBlockThreads)
+    widen_mxfp4_blocks(const __grid_constant__ Codes codes, uint4* to) {
+  const int block = (blockIdx.x * kBlockThreads + threadIdx.x) / 2;
+  const int64_t index = int64_t{blockIdx.y} * codes.row_scales + block;
+  const uint4* from = reinterpret_cast<const uint4*>(codes.data + blockIdx.y * codes.pitch) + block;
+  const uint8_t* scale = static_cast<const uint8_t*>(codes.scales) + index;
+  ptx::release_next_grid();
+  if (block >= codes.row_scales) return;
+  ptx::prefetch_to_l2(from);
+  ptx::prefetch_to_l2(scale);
+  ptx::wait_for_previous_grid();
+  const uint4 words = *from;
+  const float factor = decode_e8m0(*scale);
+  const uint4 eights[] = {
+      tile::decode_mxfp4_interleaved(words.x, factor), tile::decode_mxfp4_interleaved(words.y, factor),
+      tile::decode_mxfp4_interleaved(words.z, factor), tile::decode_mxfp4_interleaved(words.w, factor)};
+  const auto& [a, b, c, d] = eights;
+  const bool odd = threadIdx.x % 2 != 0;
+  to[4 * index + odd] = odd ? uint4{a.y, b.y, c.y, d.y} : uint4{a.x, b.x, c.x, d.x};
+  to[4 * index + 2 + odd] = odd ? uint4{a.w, b.w, c.w, d.w} : uint4{a.z, b.z, c.z, d.z};
+}
+
 }  // namespace
 
 Codes widen(const Queue& queue, const Codes& codes, DType type, Memory scratch, bool interleaved) {
-  const unsigned blocks = ceil_div(int64_t{codes.rows} * ceil_div(codes.columns, kStretch), kWarps);
-  queue.launch(type == DType::bf16 ? widen_rows<tile::bf16> : widen_rows<tile::f16>,
-               {.grid = blocks, .block = kWarps * 32, .overlap = true}, codes, scratch.as<uint4>(),
-               interleaved);
+  if (interleaved && codes.format.code == CodeType::e2m1) {
+    queue.launch(widen_mxfp4_blocks,
+                 {.grid = dim3(ceil_div(2 * codes.row_scales, kBlockThreads), codes.rows),
+                  .block = kBlockThreads,
+                  .overlap = true},
+                 codes, scratch.as<uint4>());
+  } else {
+    const unsigned blocks = ceil_div(int64_t{codes.rows} * ceil_div(codes.columns, kStretch), kWarps);
+    queue.launch(type == DType::bf16 ? widen_rows<tile::bf16> : widen_rows<tile::f16>,
+                 {.grid = blocks, .block = kWarps * 32, .overlap = true}, codes, scratch.as<uint4>(),
+                 interleaved);
+  }
   return {scratch.as<uint8_t>(), int64_t{codes.columns} * 2, codes.rows, codes.columns};
 }
 
