@@ -70,6 +70,26 @@ TEST(HopperLinear, RewritesWeightsOnlyForManyTokens) {
   EXPECT_THAT(pick(product({}, int4_group, 8192, 28672, 4096)).name, StartsWith("linear_wgmma_widened"));
 }
 
+TEST(HopperLinear, TakesBroadTilesWhereTheySaveAWave) {
+  LinearProblem problem = product(fp8_row, fp8_row, 4096, 1280, 8192);
+  problem.accumulate = Accumulate::fast;
+  EXPECT_EQ(pick(problem).name, "linear_wgmma 128x320_cluster2x1");
+  problem.n = 28672;
+  EXPECT_THAT(pick(problem).name, Not(HasSubstr("x320")));
+}
+
+TEST(HopperLinear, LeavesAnMxInputInPlaceOnlyBesideFewWeights) {
+  for (const FormatId format : {mxfp4, mxfp8}) {
+    LinearProblem problem = product(format, format, 4096, 1280, 8192);
+    problem.accumulate = Accumulate::precise;
+    EXPECT_THAT(pick(problem).name, StartsWith("linear_wgmma_folded"));
+    problem.accumulate = Accumulate::fast;
+    EXPECT_THAT(pick(problem).name, StartsWith("linear_wgmma_mx_input"));
+    problem.n = 28672;
+    EXPECT_THAT(pick(problem).name, StartsWith("linear_wgmma_folded"));
+  }
+}
+
 TEST(HopperLinear, SaysWhyItRefuses) {
   LinearProblem problem = product(fp8_row, fp8_row, 256, 256, 256);
   Device ampere = h100();

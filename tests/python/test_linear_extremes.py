@@ -87,3 +87,30 @@ def test_the_scale_of_zero_codes_does_not_matter(native, rows, input_format, for
     scales[:, 0] = scales[7] = byte
     weight = nb.QuantizedTensor(weight.data, scales, format, weight.shape)
     assert_each_line_is_close(native, linear(native, input, weight, input_format), expected, axis=0)
+
+
+@pytest.mark.parametrize("input_format", ["mxfp4", "mxfp8"])
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+def test_an_input_that_is_folded_in_registers(cuda, input_format, format):
+    """Its rows have every distance between scales, blocks of zeros under any scale, and a NaN."""
+    rows, columns = 8192, 2080  # K ends inside a step
+    values = torch.randn(rows, columns)
+    values[:, :MX_BLOCK] *= 2.0 ** (torch.arange(rows) % 48).unsqueeze(1)
+    values[:96, -MX_BLOCK:] = 0
+    values[100, 70] = torch.nan
+    input = nb.quantize(cuda.put(values), input_format)
+    input.scales[:48, -1], input.scales[48:96, -1] = 0, 200
+    values = torch.randn(600, columns)
+    values[:, :MX_BLOCK] = 0
+    weight = nb.quantize(values, format)
+
+    with nb.trace() as calls:
+        out = cuda.linear(input, nb.pack(weight, "cuda"), accumulate="fast")
+    if calls[-1].kernel != "linear_wgmma_mx_input":
+        pytest.skip("this card runs another kernel")
+    expected = exact_linear(input, weight)
+    assert torch.equal(out.isnan().cpu(), expected.isnan())
+    errors = ((out.cpu().double() - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num()
+    # From 2^8 apart, MXFP8's small blocks meet the subnormals, and keep only what fp8_row would.
+    subnormal = (torch.arange(rows) % 48 > 8) & (input_format == "mxfp8")
+    assert (errors <= torch.where(subnormal, 0.03, 2 * cuda.tolerance)).all()

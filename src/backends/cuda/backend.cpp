@@ -12,7 +12,8 @@ extern const Kernel<Transform> sm80_transform, sm80_transform_any;
 extern const Kernel<Rotate> sm80_rotate;
 
 // Linear layers on Hopper.
-extern const Kernel<Linear> kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaWidened, kLinearSwapped;
+extern const Kernel<Linear> kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaMxInput, kLinearWgmmaWidened,
+    kLinearSwapped;
 
 // Linear layers on any card.
 extern const Kernel<Linear> sm80_linear;
@@ -39,6 +40,7 @@ const Backend& cuda_backend() {
                                    KernelList<Linear>{
                                        &kLinearWgmma,
                                        &kLinearWgmmaFolded,
+                                       &kLinearWgmmaMxInput,
                                        &kLinearWgmmaWidened,
                                        &kLinearSwapped,
                                        &sm80_linear,

@@ -18,6 +18,7 @@ enum class Mma : uint8_t {
   bf16_transposed,
   f16_transposed,
   e4m3,
+  e5m2_e4m3,
   s8,
   u8,
 };
@@ -100,6 +101,7 @@ struct Wgmma;
   NB_WGMMA_DEFINE(N, bf16_transposed, "k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 1", ", 1, 1, 1")   \
   NB_WGMMA_DEFINE(N, f16_transposed, "k16.f32.f16.f16", "+f", ", 1, 1, 0, 1", ", 1, 1, 1")      \
   NB_WGMMA_DEFINE(N, e4m3, "k32.f32.e4m3.e4m3", "+f", ", 1, 1", ", 1, 1")                       \
+  NB_WGMMA_DEFINE(N, e5m2_e4m3, "k32.f32.e5m2.e4m3", "+f", ", 1, 1", ", 1, 1")                  \
   NB_WGMMA_DEFINE(N, s8, "k32.s32.s8.s8", "+r", "", "")
 NB_WGMMA_EACH_N(NB_WGMMA_DEFINE_KINDS)
 NB_WGMMA_DEFINE(72, e4m3, "k32.f32.e4m3.e4m3", "+f", ", 1, 1", ", 1, 1")

@@ -12,6 +12,15 @@ constexpr int kGroupRows = 64;  // of one wgmma
 
 using Cursor = tile::Cursor<kMaxStages>;
 
+// The epilogue takes a broad tile in two parts.
+struct Part {
+  int column;
+  int width;
+};
+__device__ constexpr Part broad_part(int index) {
+  return index == 0 ? Part{0, 2 * kChunk} : Part{2 * kChunk, 3 * kChunk};
+}
+
 // A tile's place, factors and bias, staged while its main loop runs.
 struct alignas(16) Terms {
   // A thread's four columns among 16 lie together.
@@ -28,7 +37,7 @@ struct alignas(16) Terms {
 struct Header {
   Terms terms;
   tile::Pipeline<kMaxStages> ring;
-  // Even and odd turns have barriers of their own, so that each team sees every phase of its pair.
+  // Even and odd rounds have barriers of their own, so that each team sees every phase of its pair.
   ptx::Barrier terms_staged[2];
   ptx::Barrier terms_used;
 };
@@ -53,7 +62,7 @@ class Block {
 
   // A stage is the input's rows, then the weight's.
   __device__ uint8_t* input(Cursor at) const { return memory_ + kFirstStage + at.stage * params.stage_bytes; }
-  __device__ uint8_t* weight(Cursor at) const { return input(at) + params.schedule.rows * kStepBytes; }
+  __device__ uint8_t* weight(Cursor at) const { return input(at) + params.schedule.rows * params.input_step; }
 
   __device__ void advance(Cursor& at) const { at.advance(params.stages); }
 

@@ -42,15 +42,29 @@ constexpr int kPassColumns = 32;
 constexpr int64_t widened_bytes(const MatrixView& matrix) {
   return round_up(matrix.rows * matrix.columns * 2, Workspace::kAlignment);
 }
-// If `interleaved`, element 8t + 4h + p of each 32 goes to place 8p + 2t + h, which suits 4-bit weights.
+// If `interleaved`, element 8t + 4h + p of each 32 goes to place 8p + 2t + h, which suits 4-bit weights. That
+// takes bf16, and at most 65535 rows.
 Codes widen(const Queue& queue, const Codes& codes, DType type, Memory scratch, bool interleaved = false);
 
 // A block-scaled matrix as dense rows, each with a power of two for a factor.
 struct Fold {
+  enum class Method : uint8_t {
+    rewrite,
+    interleave,  // word 2t + h of each 32 bytes goes to place 4h + t, which suits MXFP4 in the product's
+                 // registers
+    survey,      // leaves an MX matrix for the product to fold, and gives it a byte for each block
+  };
+
   Codes from;  // no rows where there is nothing to fold
   uint8_t* data = nullptr;
   float* factors = nullptr;  // NaN for a row that does not fit
+  Method method = Method::rewrite;
 };
+
+// A survey's bytes for one row: a word for each step of the product.
+constexpr int drop_pitch(int64_t columns) {
+  return static_cast<int>(ceil_div(columns, 4 * kPassColumns) * 4);
+}
 
 // A row that does not fit sets `alarm` to kAlarm. It needs no clearing first: a false one costs only a
 // search.

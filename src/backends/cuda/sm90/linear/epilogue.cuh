@@ -11,12 +11,13 @@ namespace nb::gpu::linear {
 // stage covers all chunks in one run of instructions, and reads as few terms as it can.
 class Finisher {
  public:
-  __device__ Finisher(const Reader& reader, bool tall)
+  __device__ Finisher(const Reader& reader, bool tall, bool gated)
       : reader_(reader),
         params_(reader.block.params),
         output_(params_.output),
         terms_(reader.block.header().terms),
         tall_(tall),
+        gated_(gated),
         lane_(fresh_lane()) {}
 
   // With `later`, a 16-bit output stays in the storer until the next main loop.
@@ -38,7 +39,7 @@ class Finisher {
     if (output_.residual && output_.defers) clear_deferred(sums);
     release_terms();
     if (output_.activation != Epilogue::none) activate(sums);
-    if (output_.gated) apply_gate(sums);
+    if (gated_) apply_gate(sums);
 
     if (!narrow) {
       if (output_.residual) add_f32_residual(sums, places);
@@ -56,7 +57,7 @@ class Finisher {
   // A gated product leaves its results in the first chunk of each pair.
   __device__ Places find_places(int width) const {
     const uint32_t across = (1U << width / kChunk) - 1;
-    const int gated = output_.gated;
+    const int gated = gated_;
     return {terms_.tile.row + reader_.first_row + reader_.warp % 4 * kWarpRows, terms_.tile.column >> gated,
             tall_ ? kGroupRows : 0, tall_ ? 0 : 2 * kChunk >> gated,
             (tall_ ? across * 0b101 : across) & (gated ? 0b101 : 0b1111)};
@@ -128,7 +129,7 @@ class Finisher {
     if (output_.activation != Kind) return;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      if (side == 1 && output_.gated) return;
+      if (side == 1 && gated_) return;
 #pragma unroll
       for (int index = 0; index < 2 * kValues; ++index) {
         float& value = sums[index / kValues * 2 + side][index % kValues];
@@ -181,7 +182,9 @@ class Finisher {
     }
     Storer::acquire();
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) storer.reorder(residual[chunk], chunk % 2, lane_);
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (places.has(chunk)) storer.reorder(residual[chunk], chunk % 2, lane_);
+    }
     output_.dtype == DType::bf16 ? add<tile::bf16>(sums, residual) : add<tile::f16>(sums, residual);
   }
   template <class T>
@@ -223,6 +226,7 @@ class Finisher {
   const Output& output_;
   const Terms& terms_;
   const bool tall_;
+  const bool gated_;
   const int lane_;
 };
 

@@ -4,121 +4,25 @@
 //
 // with the exponent of the row's largest scale as its base. In e4m3, MXFP4 stays exact while a row's scales
 // span 14 binades, and MXFP8 keeps what row-scaled FP8 would. In f16 every format may span 20. A row that
-// loses more gets a NaN factor, for compute_deferred.
+// loses more gets a NaN factor, for compute_deferred. A survey finds the same for a matrix that the product
+// folds.
 //
 // A team takes a row, and a thread 16 bytes of the result at a time. Blocks of zeros may have any scale,
 // which only their codes can tell; so a row that did not fit is tried again with those left out of its base.
-#include <cuda_fp8.h>
-
 #include <algorithm>
 #include <bit>
 
+#include "backends/cuda/ptx/async_copy.cuh"
 #include "backends/cuda/ptx/control.cuh"
-#include "backends/cuda/sm90/linear/decoders.cuh"
+#include "backends/cuda/sm90/linear/folders.cuh"
 
 namespace nb::gpu::linear {
 namespace {
 
 constexpr int kThreads = 128;
 constexpr int kBatch = 4;  // loads in flight
-constexpr int kScaleBias = 127;
+constexpr int kPrefetchBytes = 64;
 constexpr int kWidestExponent = 56;  // a sum times two such factors stays a normal f32
-constexpr uint32_t kMagnitudes = 0x7f7f7f7f;
-
-struct Folded {
-  uint4 codes;
-  bool nonzero;
-  bool lossy;
-};
-
-// 2^exponent, or 0 if that is too small.
-__device__ float power_of_two(int exponent) { return __int_as_float(max(exponent + kScaleBias, 0) << 23); }
-
-// Of an MX scale or an f32 one, which have the same bias and mark NaN alike.
-__device__ int exponent_of(uint8_t scale) { return scale; }
-__device__ int exponent_of(float scale) { return __float_as_uint(scale) >> 23 & 0xff; }
-
-__device__ float mantissa_of(uint8_t /*scale*/) { return 1; }
-__device__ float mantissa_of(float scale) {
-  return scale == 0 ? 0 : __uint_as_float((__float_as_uint(scale) & ~kInfinityBits) | kScaleBias << 23);
-}
-
-// A folder turns a `Unit` of codes, whose scale is `drop` binades under the base, into 16 bytes.
-struct Fp4Folder {
-  using Unit = uint2;
-  using Scale = uint8_t;
-  static constexpr int kElements = 16;
-  static constexpr int kHeadroom = 6;
-  static constexpr int kSpan = 14;
-
-  __device__ static Folded fold(Unit unit, Scale /*scale*/, int drop, uint32_t /*least_code*/) {
-    const uint2 table = Fp4AsFp8::table(power_of_two(kHeadroom - drop));
-    const auto four = [&](uint32_t nibbles) { return Fp4AsFp8::four(nibbles, table); };
-    const bool nonzero = ((unit.x | unit.y) & 0x77777777U) != 0;
-    return {{four(unit.x), four(unit.x >> 16), four(unit.y), four(unit.y >> 16)},
-            nonzero,
-            nonzero && drop > kSpan};
-  }
-};
-
-struct Fp8Folder {
-  using Unit = uint4;
-  using Scale = uint8_t;
-  static constexpr int kElements = 16;
-  static constexpr int kHeadroom = 0;
-
-  __device__ static uint32_t scaled(uint32_t codes, __half2 factor) {
-    const auto pair = [&](uint16_t two) -> uint32_t {
-      return __nv_cvt_halfraw2_to_fp8x2(__hmul2(__nv_cvt_fp8x2_to_halfraw2(two, __NV_E4M3), factor),
-                                        __NV_SATFINITE, __NV_E4M3);
-    };
-    return pair(codes) | pair(codes >> 16) << 16;
-  }
-
-  // Rounding among the subnormals counts as a loss only in a unit with no code of `least_code` or more.
-  __device__ static Folded fold(Unit unit, Scale /*scale*/, int drop, uint32_t least_code) {
-    const auto apply = [](uint4 codes, int exponent) {
-      const __half2 factor = __float2half2_rn(power_of_two(exponent));
-      return uint4{scaled(codes.x, factor), scaled(codes.y, factor), scaled(codes.z, factor),
-                   scaled(codes.w, factor)};
-    };
-    const uint4 codes = apply(unit, -drop);
-    const auto large = [&](uint32_t word) {
-      return (word & kMagnitudes) + (0x80 - least_code) * 0x01010101U;
-    };
-    const bool nonzero = ((unit.x | unit.y | unit.z | unit.w) & kMagnitudes) != 0;
-    bool lossy =
-        nonzero && ((large(codes.x) | large(codes.y) | large(codes.z) | large(codes.w)) & ~kMagnitudes) == 0;
-    if (lossy) {
-      const uint4 back = apply(codes, min(drop, 15));
-      lossy = drop > 15 || back.x != unit.x || back.y != unit.y || back.z != unit.z || back.w != unit.w;
-    }
-    return {codes, nonzero, lossy};
-  }
-};
-
-template <CodeType Code, class StoredScale>
-struct HalfFolder {
-  using Unit = std::conditional_t<tile::code_bits(Code) == 4, uint32_t, uint2>;
-  using Scale = StoredScale;
-  static constexpr int kElements = 8;
-  static constexpr int kHeadroom = 6;
-  static constexpr int kSpan = 20;
-
-  __device__ static Folded fold(Unit unit, Scale scale, int drop, uint32_t /*least_code*/) {
-    const uint4 codes = tile::decode8<tile::f16, Code>(uint2{unit});
-    const float mantissa = mantissa_of(scale);
-    const float factor = mantissa * power_of_two(kHeadroom - drop);
-    const auto scaled = [&](uint32_t pair) {
-      const float2 values = tile::unpack2<tile::f16>(pair);
-      return tile::pack2<tile::f16>(values.x * factor, values.y * factor);
-    };
-    const bool nonzero = ((codes.x | codes.y | codes.z | codes.w) & 0x7fff7fffU) != 0 && mantissa != 0;
-    return {{scaled(codes.x), scaled(codes.y), scaled(codes.z), scaled(codes.w)},
-            nonzero,
-            nonzero && drop > kSpan};
-  }
-};
 
 // The threads that share a row: part of a warp, or the whole block.
 class Team {
@@ -139,6 +43,40 @@ class Team {
   const int size;
   const int thread;
 };
+
+__device__ void store_unit(uint4* row, int unit, uint4 codes, bool interleaved) {
+  if (!interleaved) {
+    row[unit] = codes;
+    return;
+  }
+  uint2* block = reinterpret_cast<uint2*>(row + (unit & ~1)) + unit % 2;
+  block[0] = {codes.x, codes.z};
+  block[2] = {codes.y, codes.w};
+}
+
+// The largest exponent among a row's scales, and how far the others lie below it if that is wanted.
+template <bool WithSpan, class Scale>
+__device__ int2 search_scales(const Scale* scales, int count, const Team& team) {
+  int most = 0;
+  int least = kE8m0Nan;
+#pragma unroll 8
+  for (int block = team.thread; block < count; block += team.size) {
+    most = max(most, exponent_of(scales[block]));
+    least = min(least, exponent_of(scales[block]));
+  }
+  most = team.max(most);
+  return {most, WithSpan ? most + team.max(-least) : 0};
+}
+
+template <class Folder>
+__device__ void store_drops(const Fold& job, int row, const uint8_t* scales, int base, const Team& team) {
+  const int pitch = drop_pitch(job.from.columns);
+#pragma unroll 8
+  for (int block = team.thread; block < pitch; block += team.size) {
+    const int drop = base - scales[min(block, job.from.row_scales - 1)];
+    job.data[int64_t{row} * pitch + block] = Folder::drop_byte(min(max(drop, 0), Folder::kSpan));
+  }
+}
 
 // False if the row does not fit.
 template <class Folder>
@@ -162,17 +100,15 @@ __device__ bool fold_row(const Fold& job, int row, const Team& team, uint32_t le
     }
   };
 
-  // The row's first codes travel while its scales are searched.
-  load(team.thread);
-  bool loaded = true;
-  int base = 0;
-#pragma unroll 4
-  for (int block = team.thread; block < job.from.row_scales; block += team.size)
-    base = max(base, exponent_of(scales[block]));
-  base = team.max(base);
+  // The row's first codes travel while its scales are searched, unless those are likely to settle it.
+  constexpr bool kScalesSettle = std::is_same_v<Folder, Fp4Survey>;
+  bool loaded = !kScalesSettle;
+  if (loaded) load(team.thread);
+  const int2 found = search_scales<kScalesSettle>(scales, job.from.row_scales, team);
+  int base = found.x;
   const auto in_range = [&] { return abs(base - kScaleBias - Folder::kHeadroom) <= kWidestExponent; };
 
-  bool fits = false;
+  bool fits = kScalesSettle && found.y <= Fp4Survey::kSpan && in_range();
   while (!fits && base != kE8m0Nan) {
     int needed = -1;  // the largest scale of a nonzero unit
     bool lossy = false;
@@ -185,7 +121,8 @@ __device__ bool fold_row(const Fold& job, int row, const Team& team, uint32_t le
         const int exponent = exponent_of(batch_scales[index]);
         const Folded folded =
             Folder::fold(batch[index], batch_scales[index], max(base - exponent, 0), least_code);
-        to[first + team.size * index] = folded.codes;
+        if constexpr (!Surveys<Folder>)
+          store_unit(to, first + team.size * index, folded.codes, job.method == Fold::Method::interleave);
         lossy |= folded.lossy;
         if (folded.nonzero) needed = max(needed, exponent);
       }
@@ -197,6 +134,7 @@ __device__ bool fold_row(const Fold& job, int row, const Team& team, uint32_t le
     fits = needed < 0;
     base = fits ? kScaleBias : needed;
   }
+  if constexpr (Surveys<Folder>) store_drops<Folder>(job, row, scales, base, team);
   if (team.thread == 0)
     job.factors[row] = fits ? power_of_two(base - kScaleBias - Folder::kHeadroom) : __uint_as_float(kNanBits);
   return fits;
@@ -209,21 +147,36 @@ struct Share {
 };
 using Shares = std::array<Share, std::tuple_size_v<decltype(Folds::jobs)>>;
 
+__device__ void prefetch_row(const Codes& codes, int row, const Team& team) {
+  const auto prefetch = [&](const void* base, int64_t offset, int bytes) {
+#pragma unroll 1
+    for (int byte = team.thread * kPrefetchBytes; byte < bytes; byte += team.size * kPrefetchBytes)
+      ptx::prefetch_to_l2(static_cast<const uint8_t*>(base) + offset + byte);
+  };
+  const int scale_bytes = codes.row_scales * (codes.format.scale == ScaleType::e8m0 ? 1 : 4);
+  prefetch(codes.scales, int64_t{row >> codes.row_shift} * scale_bytes, scale_bytes);
+  prefetch(codes.data, row * codes.pitch, codes.columns / 8 * tile::code_bits(codes.format.code));
+}
+
+// With `prefetches`, the operands are drawn into L2 while the previous kernel still runs.
 template <DType Type>
 __global__ void __launch_bounds__(kThreads, 8)
-    fold_rows(const __grid_constant__ Shares shares, uint32_t least_code, uint32_t* alarm) {
+    fold_rows(const __grid_constant__ Shares shares, uint32_t least_code, uint32_t* alarm, bool prefetches) {
   const Share& share = shares[(blockIdx.x >= shares[1].first_block) + (blockIdx.x >= shares[2].first_block)];
   const int row =
       (blockIdx.x - share.first_block) * (kThreads >> share.team_shift) + (threadIdx.x >> share.team_shift);
   const Format& format = share.job.from.format;
+  const Team team(1 << share.team_shift);
   ptx::release_next_grid();
+  if (prefetches && row < share.job.from.rows) prefetch_row(share.job.from, row, team);
   ptx::wait_for_previous_grid();
   if (row >= share.job.from.rows) return;
   const auto run = [&](auto folder) {
-    if (!fold_row<decltype(folder)>(share.job, row, Team(1 << share.team_shift), least_code))
-      *alarm = Folds::kAlarm;
+    if (!fold_row<decltype(folder)>(share.job, row, team, least_code)) *alarm = Folds::kAlarm;
   };
   if constexpr (Type == DType::e4m3) {
+    if (share.job.method == Fold::Method::survey)
+      return format.code == CodeType::e2m1 ? run(Fp4Survey()) : run(Fp8Survey());
     format.code == CodeType::e2m1 ? run(Fp4Folder()) : run(Fp8Folder());
   } else if (format.scale == ScaleType::e8m0) {
     format.code == CodeType::e2m1 ? run(HalfFolder<CodeType::e2m1, uint8_t>())
@@ -236,13 +189,14 @@ __global__ void __launch_bounds__(kThreads, 8)
   }
 }
 
-// The smallest team that loads its row in one batch, unless that would leave the device idle.
-unsigned team_size(const Fold& job, DType type, const Device& device) {
+// The smallest team that loads its row in one batch, unless that would leave the device idle. A pass that
+// `surveys` has too little to do in a row to pay for a block's barriers.
+unsigned team_size(const Fold& job, DType type, bool surveys, const Device& device) {
   const int64_t loads = int64_t{job.from.columns} * size_of(type) / sizeof(uint4);
   const bool few = job.from.rows <= 4 * device.processors;
   const auto size =
       std::bit_ceil(static_cast<unsigned>(std::max<int64_t>(few ? loads : ceil_div(loads, kBatch), 8)));
-  return size <= 32 ? size : (size < kThreads && !few ? 32 : kThreads);
+  return size <= 32 ? size : ((size < kThreads || surveys) && !few ? 32 : kThreads);
 }
 
 }  // namespace
@@ -250,15 +204,20 @@ unsigned team_size(const Fold& job, DType type, const Device& device) {
 void fold(const Queue& queue, const Folds& folds, DType type, Accumulate accumulate) {
   // Beside 0.5, the subnormals' step is under the rounding of a 16-bit output.
   const uint32_t least_code = encode_e4m3(accumulate == Accumulate::precise ? 0.5F : 0.0625F);
+  const bool surveys = std::ranges::count(folds.jobs, Fold::Method::survey, &Fold::method) > 0;
   Shares shares;
   unsigned blocks = 0;
+  int64_t bytes = 0;
   for (size_t index = 0; index < shares.size(); ++index) {
-    const unsigned team = team_size(folds.jobs[index], type, queue.device());
+    const unsigned team = team_size(folds.jobs[index], type, surveys, queue.device());
     shares[index] = {folds.jobs[index], std::countr_zero(team), blocks};
-    blocks += ceil_div(folds.jobs[index].from.rows, static_cast<int>(kThreads / team));
+    const Codes& from = folds.jobs[index].from;
+    bytes += from.rows * from.format.row_bytes(from.columns);
+    blocks += ceil_div(from.rows, static_cast<int>(kThreads / team));
   }
   queue.launch(type == DType::f16 ? fold_rows<DType::f16> : fold_rows<DType::e4m3>,
-               {.grid = blocks, .block = kThreads, .overlap = true}, shares, least_code, folds.alarm);
+               {.grid = blocks, .block = kThreads, .overlap = true}, shares, least_code, folds.alarm,
+               bytes <= queue.device().cache_bytes / 4);
 }
 
 }  // namespace nb::gpu::linear

@@ -1,7 +1,8 @@
 // The Hopper product of input @ weight^T, and of input @ up^T if it is gated, into an `Output`.
 //
 // Tile: 64 or 128 rows by 64 to 256 columns, stepping 128 bytes along K. The tile, the cluster and the
-// ring's length are parameters, so one kernel per kind of sum serves every configuration.
+// ring's length are parameters, so one kernel per kind of sum serves them all. A second has the broad tile,
+// 128 by 320, which is never gated.
 //
 // Warps: a `Loader` fills the ring, and stages each tile's factors and bias. Two consumer warpgroups
 // run a `Loop`, and a `Finisher` hands its sums to a `Storer`. As one team they take 64 rows each of every
@@ -35,21 +36,32 @@ __device__ inline void multiply(Sums& sums, Reader& reader, Storer& storer, Span
 }
 
 template <class Loop>
-__device__ inline void consume(const Block& block, int warp) {
-  const int teams = block.params.teams;
-  const bool tall = Loop::kTakesTallTiles && teams == 2 && block.params.schedule.rows == kMaxRows;
-  Reader reader(block, warp);
-  Storer storer(block, warp);
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
-  for (int turn = warp / 4 & (teams - 1); block.has_turn(turn); turn += teams) {
-    const Span span = block.span(turn);
+__device__ inline void take_tile(Reader& reader, Storer& storer, int turn) {
+  const Block& block = reader.block;
+  const Span span = block.span(turn);
+  if constexpr (Loop::kBroad) {
+    Loop::run(reader, span.steps, turn,
+              [&](Sums& sums, int width) { Finisher(reader, false, false).run(sums, storer, width, false); });
+  } else {
+    const bool tall =
+        Loop::kTakesTallTiles && block.params.teams == 2 && block.params.schedule.rows == kMaxRows;
     reader.take_turn(turn);
     Sums sums = {};
     multiply<Loop>(sums, reader, storer, span, turn, tall);
     const bool later = Loop::kSendsHeld && block.params.store_steps > 0 && block.has_turn(turn + 1);
-    Finisher(reader, tall).run(sums, storer, span.width, later);
+    Finisher(reader, tall, block.params.output.gated).run(sums, storer, span.width, later);
   }
+}
+
+template <class Loop>
+__device__ inline void consume(const Block& block, int warp) {
+  const int teams = block.params.teams;
+  Reader reader(block, warp);
+  Storer storer(block, warp);
+  ptx::wait_for_previous_grid();
+  ptx::release_next_grid();
+  for (int turn = warp / 4 & (teams - 1); block.has_turn(turn); turn += teams)
+    take_tile<Loop>(reader, storer, turn);
   Storer::acquire();
 }
 
@@ -71,11 +83,16 @@ __global__ void __launch_bounds__(kGemmThreads, 1) gemm(const __grid_constant__ 
 
   if (warp < 4) {
     ptx::lower_registers<40>();
-    Loader::run(block, warp);
+    Loader::run<Loop::kBroad>(block, warp);
   } else {
     ptx::raise_registers<232>();
     consume<Loop>(block, warp - 4);
   }
+}
+
+template <ptx::Mma Kind>
+constexpr Gemms direct_gemms() {
+  return {gemm<DirectLoop<Kind>>, gemm<BroadLoop<SharedFeed<Kind>>>};
 }
 
 }  // namespace nb::gpu::linear

@@ -26,13 +26,14 @@ struct GemmParams {
   Schedule schedule;
   int teams = 1;  // 1: both consumer warpgroups share each tile; 2: they take tiles in turn
   bool gated = false;
-  int store_steps = 0;  // from one held chunk's store to the next; under 1 if none may be held
-  int input_rows = 0;   // that are copied into a stage
+  int store_steps = 0;          // from one held chunk's store to the next; under 1 if none may be held
+  int input_rows = 0;           // that are copied into a stage
+  int input_step = kStepBytes;  // bytes of each
   int stages = 0;
   int stage_bytes = 0;
   Output output;
   Partials partials;
-  const float* input_scales = nullptr;  // per step, where the kernel takes such
+  const void* input_scales = nullptr;  // a word per step, where the kernel takes such
   const float* weight_scales = nullptr;
   const float* up_scales = nullptr;
   int weight_rows = 0;
@@ -40,11 +41,19 @@ struct GemmParams {
 
 using GemmKernel = void (*)(GemmParams);
 
-extern const GemmKernel kFastFp8Gemm;
-extern const GemmKernel kPreciseFp8Gemm;
-extern const GemmKernel kBlockScaledGemm;
-extern const GemmKernel kInt8Gemm;
-extern const GemmKernel kBf16Gemm;
-extern const GemmKernel kF16Gemm;
+// The kernels for one kind of sum.
+struct Gemms {
+  GemmKernel usual = nullptr;
+  GemmKernel broad = nullptr;  // for tiles of kBroadWidth
+};
+
+extern const Gemms kFastFp8Gemms;
+extern const Gemms kPreciseFp8Gemms;
+extern const Gemms kBlockScaledGemms;
+extern const Gemms kInt8Gemms;
+extern const Gemms kMxfp4InputGemms;
+extern const Gemms kMxfp8InputGemms;
+extern const Gemms kBf16Gemms;
+extern const Gemms kF16Gemms;
 
 }  // namespace nb::gpu::linear

@@ -3,7 +3,7 @@
 
 namespace nb::gpu::linear {
 
-const GemmKernel kBf16Gemm = gemm<DirectLoop<ptx::Mma::bf16>>;
-const GemmKernel kF16Gemm = gemm<DirectLoop<ptx::Mma::f16>>;
+const Gemms kBf16Gemms = direct_gemms<ptx::Mma::bf16>();
+const Gemms kF16Gemms = direct_gemms<ptx::Mma::f16>();
 
 }  // namespace nb::gpu::linear

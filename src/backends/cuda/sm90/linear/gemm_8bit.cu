@@ -3,9 +3,9 @@
 
 namespace nb::gpu::linear {
 
-const GemmKernel kFastFp8Gemm = gemm<DirectLoop<ptx::Mma::e4m3>>;
-const GemmKernel kPreciseFp8Gemm = gemm<PromotingLoop<Unscaled>>;
-const GemmKernel kBlockScaledGemm = gemm<PromotingLoop<BlockScaled>>;
-const GemmKernel kInt8Gemm = gemm<DirectLoop<ptx::Mma::s8>>;
+const Gemms kFastFp8Gemms = direct_gemms<ptx::Mma::e4m3>();
+const Gemms kPreciseFp8Gemms{gemm<PromotingLoop<Unscaled>>};
+const Gemms kBlockScaledGemms{gemm<PromotingLoop<BlockScaled>>};
+const Gemms kInt8Gemms = direct_gemms<ptx::Mma::s8>();
 
 }  // namespace nb::gpu::linear

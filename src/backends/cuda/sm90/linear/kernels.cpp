@@ -45,8 +45,8 @@ double weight_pass_seconds(const LinearProblem& problem, int bytes) {
 constexpr int kLongestFastRun = 224;
 
 Engine fp8_engine(Accumulate accumulate) {
-  if (accumulate == Accumulate::precise) return {kPreciseFp8Gemm, 1, {.promotes = true}};
-  return {kFastFp8Gemm, 1, {.longest_run = kLongestFastRun}};
+  if (accumulate == Accumulate::precise) return {kPreciseFp8Gemms, 1, {.promotes = true}};
+  return {kFastFp8Gemms, 1, {.longest_run = kLongestFastRun}};
 }
 
 // 8-bit operands go to the tensor cores as they are stored.
@@ -69,9 +69,9 @@ class Direct final : public DevicePlan<Linear> {
   static std::optional<Engine> engine(const LinearProblem& problem) {
     if (both_fp8(problem)) return fp8_engine(problem.accumulate);
     // Products of -128 overflow an int32 after 2^17 elements.
-    if (both_int8(problem)) return Engine{kInt8Gemm, 1, {.longest_run = (1 << 17) / kStepBytes - 1}};
+    if (both_int8(problem)) return Engine{kInt8Gemms, 1, {.longest_run = (1 << 17) / kStepBytes - 1}};
     if (problem.input.is(FormatId::fp8_group) && problem.weight.is(FormatId::fp8_block)) {
-      return Engine{kBlockScaledGemm, 1, {.promotes = true}};
+      return Engine{kBlockScaledGemms, 1, {.promotes = true}};
     }
     return {};
   }
@@ -84,23 +84,34 @@ class Direct final : public DevicePlan<Linear> {
 };
 
 // Block-scaled operands are folded to row-scaled FP8 or f16 in the workspace; rows that do not fit are
-// computed apart.
+// computed apart. With `SparesInput`, the input is only surveyed, and the product folds it.
+template <bool SparesInput>
 class Folded final : public DevicePlan<Linear> {
+  using Method = Fold::Method;
+
  public:
   static Refusal refuses(const LinearProblem& problem) {
+    if constexpr (SparesInput) {
+      if (is_mx(problem.input) && is_mx(problem.weight) && problem.accumulate == Accumulate::fast)
+        return refuses_pass(problem);
+      return "takes MX formats on both sides, with fast accumulation";
+    }
     if (has_mx_pair(problem) || has_blocks_for_f16(problem)) return refuses_pass(problem);
     return "takes an MX weight with an MX or FP8 input, or a block-scaled weight with an f16 input";
   }
   static std::vector<Config> configs(const LinearProblem& problem, const Device& device) {
-    const double input = is_mx(problem.input) ? pass_seconds(problem.input, problem.m, problem.k, 1) : 0;
-    return product_configs(
-        engine(problem), problem, device,
-        2 * kLaunchSeconds + input + weight_pass_seconds(problem, engine(problem).input_bytes));
+    const double input =
+        is_mx(problem.input) ? pass_seconds(problem.input, problem.m, problem.k, SparesInput ? 0 : 1) : 0;
+    // As a rule, MXFP4's survey reads only the scales.
+    return product_configs(engine(problem), problem, device,
+                           2 * kLaunchSeconds + input / (folds_nibbles(problem) ? 4 : 1) +
+                               weight_pass_seconds(problem, engine(problem).input_bytes));
   }
 
   Folded(const LinearProblem& problem, const Device& device, std::string_view config)
       : DevicePlan(device),
         type_(problem.input.format ? DType::e4m3 : DType::f16),
+        weight_method_(folds_nibbles(problem) ? Method::interleave : Method::rewrite),
         product_(engine(problem), problem, device, config) {}
 
   int64_t workspace_bytes(const LinearArgs& args) const override {
@@ -110,22 +121,36 @@ class Folded final : public DevicePlan<Linear> {
   }
 
  private:
+  static bool folds_nibbles(const LinearProblem& problem) {
+    return SparesInput && problem.input.is(FormatId::mxfp4);
+  }
   static Engine engine(const LinearProblem& problem) {
-    return problem.input.format ? fp8_engine(problem.accumulate) : Engine{kF16Gemm, 2, {}};
+    if (SparesInput)
+      return {folds_nibbles(problem) ? kMxfp4InputGemms : kMxfp8InputGemms,
+              1,
+              {.folds = true, .longest_run = kLongestFastRun}};
+    return problem.input.format ? fp8_engine(problem.accumulate) : Engine{kF16Gemms, 2, {}};
   }
 
-  Fold place(const MatrixView& matrix, Workspace& pieces) const {
+  Fold place(const MatrixView& matrix, Method method, Workspace& pieces) const {
     if (!matrix.format || matrix.format->block_columns == Format::kWhole) return {};
-    return {codes_of(matrix), pieces.take(matrix.rows * matrix.columns * size_of(type_)).as<uint8_t>(),
-            pieces.take(matrix.rows * size_of(DType::f32)).as<float>()};
+    const int64_t pitch =
+        method == Method::survey ? drop_pitch(matrix.columns) : matrix.columns * size_of(type_);
+    return {codes_of(matrix), pieces.take(matrix.rows * pitch).as<uint8_t>(),
+            pieces.take(matrix.rows * size_of(DType::f32)).as<float>(), method};
   }
   Folds place(const LinearArgs& args, Workspace& pieces) const {
-    return {
-        {place(args.weight, pieces), args.up ? place(*args.up, pieces) : Fold(), place(args.input, pieces)},
-        pieces.take(sizeof(uint32_t)).as<uint32_t>()};
+    return {{place(args.weight, weight_method_, pieces),
+             args.up ? place(*args.up, weight_method_, pieces) : Fold(),
+             place(args.input, SparesInput ? Method::survey : Method::rewrite, pieces)},
+            pieces.take(sizeof(uint32_t)).as<uint32_t>()};
   }
   Codes result(const Fold& job) const {
-    return {job.data, int64_t{job.from.columns} * size_of(type_), job.from.rows, job.from.columns};
+    if (job.method != Method::survey)
+      return {job.data, int64_t{job.from.columns} * size_of(type_), job.from.rows, job.from.columns};
+    Codes surveyed = job.from;
+    surveyed.scales = job.data;
+    return surveyed;
   }
 
   void run(const LinearArgs& args, const Queue& queue, Memory workspace) const override {
@@ -145,6 +170,7 @@ class Folded final : public DevicePlan<Linear> {
   }
 
   DType type_;
+  Method weight_method_;
   Product product_;
 };
 
@@ -169,7 +195,7 @@ class Widened final : public DevicePlan<Linear> {
 
  private:
   static Engine engine(const LinearProblem& problem) {
-    return {problem.input.dtype == DType::bf16 ? kBf16Gemm : kF16Gemm, 2, {}};
+    return {problem.input.dtype == DType::bf16 ? kBf16Gemms : kF16Gemms, 2, {}};
   }
 
   void run(const LinearArgs& args, const Queue& queue, Memory workspace) const override {
@@ -185,7 +211,7 @@ class Widened final : public DevicePlan<Linear> {
 };
 
 template <class Stages>
-constexpr Kernel<Linear> kernel(std::string_view name) {
+constexpr Kernel<Linear> kernel(std::string_view name, Fusions fusions = {.gate = true}) {
   return {name,
           [](const LinearProblem& problem, const Device& device) {
             const Refusal refusal = refuses_product(problem, device);
@@ -194,7 +220,7 @@ constexpr Kernel<Linear> kernel(std::string_view name) {
           Stages::configs,
           [](const LinearProblem& problem, const Device& device, std::string_view config)
               -> std::unique_ptr<Plan<Linear>> { return std::make_unique<Stages>(problem, device, config); },
-          {.gate = true}};
+          fusions};
 }
 
 }  // namespace
@@ -203,7 +229,10 @@ constexpr Kernel<Linear> kernel(std::string_view name) {
 namespace nb::gpu {
 
 extern constexpr Kernel<Linear> kLinearWgmma = linear::kernel<linear::Direct>("linear_wgmma");
-extern constexpr Kernel<Linear> kLinearWgmmaFolded = linear::kernel<linear::Folded>("linear_wgmma_folded");
+extern constexpr Kernel<Linear> kLinearWgmmaFolded =
+    linear::kernel<linear::Folded<false>>("linear_wgmma_folded");
+extern constexpr Kernel<Linear> kLinearWgmmaMxInput =
+    linear::kernel<linear::Folded<true>>("linear_wgmma_mx_input", {});
 extern constexpr Kernel<Linear> kLinearWgmmaWidened = linear::kernel<linear::Widened>("linear_wgmma_widened");
 
 }  // namespace nb::gpu

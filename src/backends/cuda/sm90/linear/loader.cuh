@@ -6,13 +6,12 @@
 
 namespace nb::gpu::linear {
 
-// By `Threads` producer threads: stages the terms of this turn's tile.
+// By `Threads` producer threads: stages the terms of what the epilogue takes in this round.
 template <int Threads>
-__device__ inline void stage_terms(const Block& block, int turn, int thread) {
+__device__ inline void stage_terms(const Block& block, const Tile& tile, int round, int thread) {
   constexpr int kColumns = ceil_div(kMaxWidth, Threads);
   constexpr int kRows = ceil_div(kMaxRows, Threads);
   const Output& output = block.params.output;
-  const Tile tile = block.tile(turn);
   float rows[kRows];
   float2 columns[kColumns] = {};
 #pragma unroll
@@ -26,7 +25,7 @@ __device__ inline void stage_terms(const Block& block, int turn, int thread) {
     columns[index] = column_terms(output, min(source.row, output.columns - 1), source.up);
   }
 
-  block.header().terms_used.wait((turn + 1) % 2);
+  block.header().terms_used.wait((round + 1) % 2);
   Terms& terms = block.header().terms;
 #pragma unroll
   for (int index = 0; index < kColumns; ++index) {
@@ -39,7 +38,7 @@ __device__ inline void stage_terms(const Block& block, int turn, int thread) {
     if (thread + index * Threads < kMaxRows) terms.rows[thread + index * Threads] = rows[index];
   }
   if (thread == 0) terms.tile = tile;
-  block.header().terms_staged[turn % 2].arrive();
+  block.header().terms_staged[round % 2].arrive();
 }
 
 // One thread drives the TMA unit and three warps stage the epilogue's terms. Blocks in a column of
@@ -47,13 +46,19 @@ __device__ inline void stage_terms(const Block& block, int turn, int thread) {
 struct Loader {
   static constexpr int kTermThreads = 96;
 
+  template <bool Broad>
   __device__ static void run(const Block& block, int warp) {
     if (warp == 0) {
       if (ptx::elect_one()) block.params.gated ? copy_operands<true>(block) : copy_operands<false>(block);
     } else {
       ptx::wait_for_previous_grid();
-      for (int turn = 0; block.has_turn(turn); ++turn) {
-        stage_terms<kTermThreads>(block, turn, threadIdx.x - 32);
+      for (int round = 0; block.has_turn(round >> Broad); ++round) {
+        Tile tile = block.tile(round >> Broad);
+        if constexpr (Broad) {
+          tile.column += broad_part(round % 2).column;
+          tile.width = broad_part(round % 2).width;
+        }
+        stage_terms<kTermThreads>(block, tile, round, threadIdx.x - 32);
       }
     }
   }
@@ -77,12 +82,12 @@ struct Loader {
   }
 
   // This block's part of an operand that `sharers` blocks read.
-  __device__ static void copy_slice(uint8_t* to, const CUtensorMap& map, int step, int row, int sharers,
+  __device__ static void copy_slice(uint8_t* to, const CUtensorMap& map, int byte, int row, int sharers,
                                     uint16_t mask, ptx::Barrier& full) {
     if (sharers == 1) {
-      ptx::tma_load(to, map, {step * kStepBytes, row}, full);
+      ptx::tma_load(to, map, {byte, row}, full);
     } else {
-      ptx::tma_multicast(to, map, {step * kStepBytes, row}, full, mask);
+      ptx::tma_multicast(to, map, {byte, row}, full, mask);
     }
   }
 
@@ -112,12 +117,15 @@ struct Loader {
       const Tile tile = block.tile(turn);
 #pragma unroll 1
       for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step) {
-        ptx::Barrier& full = ring.acquire(at, (params.input_rows + tile.width) * kStepBytes);
+        ptx::Barrier& full =
+            ring.acquire(at, params.input_rows * params.input_step + tile.width * kStepBytes);
         for_each_box<Gated>(params, tile, [&](int across, const CUtensorMap& map, int row) {
-          copy_slice(block.weight(at) + across * kStepBytes, map, step, row, height, weight_mask, full);
+          copy_slice(block.weight(at) + across * kStepBytes, map, step * kStepBytes, row, height, weight_mask,
+                     full);
         });
-        copy_slice(block.input(at) + input_slice * kStepBytes, params.input_map, step, tile.row + input_slice,
-                   schedule.cluster_columns, input_mask, full);
+        copy_slice(block.input(at) + input_slice * params.input_step, params.input_map,
+                   step * params.input_step, tile.row + input_slice, schedule.cluster_columns, input_mask,
+                   full);
         block.advance(at);
       }
     }

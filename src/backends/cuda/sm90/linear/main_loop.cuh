@@ -20,7 +20,7 @@ class Reader {
         weight_(describe(block.weight({}))) {}
 
   // The first of this thread's rows, from the top of the tile.
-  __device__ int thread_row() const { return first_row + warp % 4 * kWarpRows + threadIdx.x % 32 / 4; }
+  __device__ int thread_row() const { return first_row + warp % 4 * kWarpRows + fresh_lane() / 4; }
 
   __device__ void wait() const { block.header().ring.wait(at); }
   __device__ ptx::Descriptor input() const { return input_ + at.stage * block.params.stage_bytes; }
@@ -43,9 +43,10 @@ class Reader {
     }
   }
 
-  // Waits for the tile's terms, and gives the factors of this thread's two rows in a group of 64.
-  __device__ float2 row_factors(int turn, int group) const {
-    block.header().terms_staged[turn % 2].wait(turn / 2 % 2);
+  // Waits for a round's terms, and gives the factors of this thread's two rows in a group of 64. The epilogue
+  // has a round for each tile, or for each part of a broad one.
+  __device__ float2 row_factors(int round, int group) const {
+    block.header().terms_staged[round % 2].wait(round / 2 % 2);
     const float* rows = block.header().terms.rows + group * kGroupRows + thread_row();
     return {rows[0], rows[8]};
   }
@@ -75,56 +76,117 @@ __device__ inline void scale_rows(Sums& sums, int first_chunk, const T (&own)[Co
   }
 }
 
-// Keeps one step in flight while the next is issued. A tall tile gives its warpgroup two groups of
-// 64 rows, with their sums in the two halves of the registers. The previous tile's results are
-// sent between its steps.
+// A feed issues one step of a product whose sums stay with the tensor cores. `multiply` takes 32 bytes of
+// both operands, and whether to add. Each step but the first releases the `previous` stage, and is still in
+// flight on return.
+//
+// This one leaves both operands in shared memory.
+template <ptx::Mma Kind>
+struct SharedFeed {
+  static constexpr ptx::Mma kKind = Kind;
+
+  __device__ SharedFeed(const Reader& /*reader*/, int /*turn*/) {}
+
+  template <class Multiply>
+  __device__ void issue(Reader& reader, bool add, Multiply multiply) {
+    const ptx::Descriptor input = reader.input();
+    const ptx::Descriptor weight = reader.weight();
+    reader.wait();
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int byte = 0; byte < kStepBytes; byte += kWgmmaBytes)
+      multiply(input + byte, weight + byte, add || byte > 0);
+    ptx::wgmma_commit();
+    if (add) {
+      ptx::wgmma_wait<1>();
+      reader.release(previous);
+    }
+    previous = reader.at;
+    reader.block.advance(reader.at);
+  }
+
+  Cursor previous;
+};
+
+// Leaves the sums to the tensor cores. A tall tile gives its warpgroup two groups of 64 rows, with their sums
+// in the two halves of the registers. The previous tile's results are sent between its steps.
 template <ptx::Mma Kind>
 struct DirectLoop {
   static constexpr bool kTakesTallTiles = true;
   static constexpr bool kSendsHeld = true;
+  static constexpr bool kBroad = false;
 
   template <int Width, int Groups = 1>
   __device__ static void run(Sums& sums, Reader& reader, Storer& storer, int steps, int turn) {
     ptx::Accumulator<Kind> own[Groups][Width / 2];
-    Cursor previous;
-    const auto issue = [&](bool add) {
-      const ptx::Descriptor input = reader.input();
-      const ptx::Descriptor weight = reader.weight();
-      reader.wait();
-      ptx::wgmma_fence();
+    const auto multiply = [&](ptx::Descriptor input, ptx::Descriptor weight, bool add) {
 #pragma unroll
-      for (int byte = 0; byte < kStepBytes; byte += kWgmmaBytes) {
-#pragma unroll
-        for (int group = 0; group < Groups; ++group) {
-          ptx::wgmma<Kind>(own[group], input + (group * kGroupRows * kStepBytes + byte), weight + byte,
-                           add || byte > 0);
-        }
-      }
-      ptx::wgmma_commit();
-      if (add) {
-        ptx::wgmma_wait<1>();
-        reader.release(previous);
-      }
-      previous = reader.at;
-      reader.block.advance(reader.at);
+      for (int group = 0; group < Groups; ++group)
+        ptx::wgmma<Kind>(own[group], input + group * kGroupRows * kStepBytes, weight, add);
     };
-    issue(false);
+    SharedFeed<Kind> feed(reader, turn);
+    feed.issue(reader, false, multiply);
 #pragma unroll 1
     for (int step = 1; step < steps; ++step) {
       // The other team needs about a step to get going.
       if (Groups == 2 && step == steps - 1) reader.pass_turn(turn);
-      issue(true);
+      feed.issue(reader, true, multiply);
       if constexpr (Groups == 1) storer.after_step(step);
     }
     if (Groups == 1 || steps == 1) reader.pass_turn(turn);
     const float2 factors[2] = {reader.row_factors(turn, 0), reader.row_factors(turn, Groups - 1)};
     ptx::wgmma_wait<0>();
-    reader.release(previous);
+    reader.release(feed.previous);
 #pragma unroll
     for (int group = 0; group < Groups; ++group) {
       ptx::pin(own[group]);
       scale_rows(sums, 2 * group, own[group], factors[group]);
     }
+  }
+};
+
+// The same for a broad tile, as two products side by side. Its sums take the registers that would hold the
+// previous tile's results.
+template <class Feed>
+struct BroadLoop {
+  static constexpr bool kBroad = true;
+  static constexpr int kHalf = kBroadWidth / 2;
+
+  // `finish` takes the sums of each part, and its width.
+  template <class Finish>
+  __device__ static void run(Reader& reader, int steps, int turn, Finish finish) {
+    ptx::Accumulator<Feed::kKind> own[2][kHalf / 2];
+    const auto multiply = [&](auto input, ptx::Descriptor weight, bool add) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        ptx::wgmma<Feed::kKind>(own[half], input, weight + half * kHalf * kStepBytes, add);
+    };
+    Feed feed(reader, turn);
+    feed.issue(reader, false, multiply);
+#pragma unroll 1
+    for (int step = 1; step < steps; ++step) feed.issue(reader, true, multiply);
+    ptx::wgmma_wait<0>();
+    reader.release(feed.previous);
+    ptx::pin(own[0]);
+    ptx::pin(own[1]);
+    hand_over<0>(own, reader, turn, finish);
+    hand_over<1>(own, reader, turn, finish);
+  }
+
+ private:
+  template <int Index, class Own, class Finish>
+  __device__ static void hand_over(const Own& own, const Reader& reader, int turn, Finish finish) {
+    constexpr Part kPart = broad_part(Index);
+    const float2 factors = reader.row_factors(2 * turn + Index, 0);
+    Sums sums = {};
+#pragma unroll
+    for (int index = 0; index < kPart.width / 2; ++index) {
+      const int from = kPart.column / 2 + index;
+      sums[index / kValues][index % kValues] =
+          static_cast<float>(own[from / (kHalf / 2)][from % (kHalf / 2)]) *
+          (index & 2 ? factors.y : factors.x);
+    }
+    finish(sums, kPart.width);
   }
 };
 
@@ -151,8 +213,8 @@ class BlockScaled {
     };
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      from_[row] =
-          start(params.input_scales, min(tile.row + reader.thread_row() + 8 * row, params.output.rows - 1));
+      from_[row] = start(static_cast<const float*>(params.input_scales),
+                         min(tile.row + reader.thread_row() + 8 * row, params.output.rows - 1));
     }
     const WeightRow source = weight_row(tile.column + threadIdx.x / 4 % 4 * kChunk, params.gated);
     from_[2] = start(source.up ? params.up_scales : params.weight_scales,
@@ -200,6 +262,7 @@ template <template <int> class Scales>
 struct PromotingLoop {
   static constexpr bool kTakesTallTiles = false;
   static constexpr bool kSendsHeld = false;
+  static constexpr bool kBroad = false;
 
   template <int Width>
   __device__ static void run(Sums& sums, Reader& reader, Storer& /*storer*/, int steps, int turn) {

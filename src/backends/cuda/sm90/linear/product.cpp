@@ -90,10 +90,13 @@ int64_t Product::workspace_bytes(const LinearArgs& args) const {
 void Product::run(const Queue& queue, const Codes& input, const Weights& weights, const Output& output,
                   Memory workspace) const {
   const Extent extent = extent_of(engine_, output.rows, output.columns, input.columns, output.gated);
+  const int input_step =
+      engine_.traits.folds ? static_cast<int>(input.format.row_bytes(kStepBytes)) : kStepBytes;
   GemmParams params{.teams = tiling_.teams,
                     .gated = output.gated,
-                    .stage_bytes = (tiling_.rows + tiling_.width) * kStepBytes,
-                    .input_scales = static_cast<const float*>(input.scales),
+                    .input_step = input_step,
+                    .stage_bytes = tiling_.rows * input_step + tiling_.width * kStepBytes,
+                    .input_scales = input.scales,
                     .weight_scales = static_cast<const float*>(weights.main.scales),
                     .up_scales = static_cast<const float*>(weights.up.scales),
                     .weight_rows = weights.main.rows};
@@ -106,7 +109,8 @@ void Product::run(const Queue& queue, const Codes& input, const Weights& weights
                 .shared_bytes = static_cast<size_t>(kFirstStage + params.stages * params.stage_bytes),
                 .cluster = cluster,
                 .overlap = true};
-  const int clusters = queue.resident_clusters(engine_.kernel, launch);
+  const GemmKernel kernel = tiling_.width == kBroadWidth ? engine_.kernels.broad : engine_.kernels.usual;
+  const int clusters = queue.resident_clusters(kernel, launch);
   params.schedule = make_schedule(tiling_, extent, clusters);
   launch.cluster = dim3(params.schedule.cluster_rows, params.schedule.cluster_columns);
   launch.grid = dim3(launch.cluster.x, launch.cluster.y, std::min(clusters, params.schedule.items));
@@ -114,8 +118,8 @@ void Product::run(const Queue& queue, const Codes& input, const Weights& weights
   const int64_t row_bytes = int64_t{input.columns} * engine_.input_bytes;
   // The TMA unit is slow to fill absent rows. Whatever lies in their place gives sums that are never stored.
   params.input_rows = params.schedule.cluster_size() == 1 ? std::min(tiling_.rows, input.rows) : tiling_.rows;
-  params.input_map =
-      map_rows(input, row_bytes, kStepBytes, params.input_rows / params.schedule.cluster_columns);
+  params.input_map = map_rows(input, row_bytes * input_step / kStepBytes, input_step,
+                              params.input_rows / params.schedule.cluster_columns);
   const auto& [wide, narrow] = params.schedule.regions;
   params.weight_maps[0] = map_rows(weights.main, row_bytes, kStepBytes, output.gated ? kChunk : wide.slice);
   if (output.gated) {
@@ -130,7 +134,7 @@ void Product::run(const Queue& queue, const Codes& input, const Weights& weights
     params.output = output;
     params.output_map = output_map(output);
   }
-  queue.launch(engine_.kernel, launch, params);
+  queue.launch(kernel, launch, params);
   if (staged_) finish(queue, params.partials, output);
 }
 

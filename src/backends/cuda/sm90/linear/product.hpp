@@ -11,7 +11,7 @@ namespace nb::gpu::linear {
 
 // One of the product's kernels.
 struct Engine {
-  GemmKernel kernel;
+  Gemms kernels;
   int input_bytes;  // per element, as the tensor cores read it
   Traits traits;
 };

@@ -10,7 +10,8 @@ namespace nb::gpu::linear {
 constexpr int kStepBytes = 128;  // of each row, per step along K
 constexpr int kChunk = 64;       // tile widths are multiples of this
 constexpr int kMaxRows = 128;
-constexpr int kMaxWidth = 256;
+constexpr int kMaxWidth = 256;  // of what the epilogue takes at once
+constexpr int kBroadWidth = kMaxWidth + kChunk;
 
 // Division by one multiplication.
 class Divisor {

@@ -11,7 +11,8 @@ namespace nb::gpu::linear {
 namespace {
 
 // Two splits stand for the best number from two up.
-constexpr std::array<Tiling, 14> kTilings{{
+constexpr std::array<Tiling, 15> kTilings{{
+    {128, kBroadWidth, 1, 2, 1, 1},
     {128, 256, 1, 2, 1, 1},
     {128, 256, 1, 1, 2, 1},
     {128, 192, 1, 2, 1, 1},
@@ -40,7 +41,7 @@ bool goes_along_rows(const Tiling& tiling) { return tiling.teams == 2 && tiling.
 // enough.
 double tile_cycles(const Tiling& tiling, int width, int steps, double effort) {
   const double main = steps * std::max(tiling.rows * width / 32.0, (tiling.rows + width) * kStepBytes / 72.0);
-  if (tiling.teams == 1) return main + 1400 + 7 * effort * width;
+  if (tiling.teams == 1) return main + (width == kBroadWidth ? 4000 : 1400) + 7 * effort * width;
   return std::max(main + 400, (main + (13 + 7 * effort) * width * tiling.rows / 64) / 2);
 }
 
@@ -66,7 +67,7 @@ Partition partition(const Tiling& tiling, const Extent& extent, int clusters, do
   const int all = ceil_div(extent.columns, span);
   const double wide_cost = tile_cycles(tiling, tiling.width, steps, effort);
   Partition best{.wide = all, .cycles = makespan(all * height, wide_cost, 0, 0, clusters)};
-  if (tiling.splits > 1) return best;
+  if (tiling.splits > 1 || tiling.width == kBroadWidth) return best;
 
   const int waves = (all * height - 1) / clusters;
   for (const int wide : {all - 1, waves * clusters / height, (waves - 1) * clusters / height}) {
@@ -82,7 +83,8 @@ Partition partition(const Tiling& tiling, const Extent& extent, int clusters, do
   return best;
 }
 
-double estimate_seconds(const Tiling& tiling, const Workload& work, const Device& device) {
+double estimate_seconds(const Traits& traits, const Tiling& tiling, const Workload& work,
+                        const Device& device) {
   const Extent& extent = work.extent;
   const int clusters = std::max(1, device.processors / (tiling.cluster_rows * tiling.cluster_columns));
   const double across = ceil_div(extent.columns, tiling.width * tiling.cluster_columns);
@@ -103,9 +105,11 @@ double estimate_seconds(const Tiling& tiling, const Workload& work, const Device
   // Long products run at the power limit, where work costs its energy.
   const double power = std::max(0.0, 2 * elements * depth / 2.2e15 + cache_bytes / 28e12 - 3e-6);
   const double effort = work.slow_epilogue && !staged ? 3.5 : 1;
+  // A broad tile has only three stages, and reads its input twice from shared memory or folds it.
+  const double drag = tiling.width < kBroadWidth ? 1 : (traits.folds ? 1.14 : 1.06);
   const double main =
-      overlapped({partition(tiling, extent, clusters, effort).cycles / kCyclesPerSecond,
-                  cache_bytes / kCacheBytesPerSecond, memory_bytes / kMemoryBytesPerSecond, power});
+      drag * overlapped({partition(tiling, extent, clusters, effort).cycles / kCyclesPerSecond,
+                         cache_bytes / kCacheBytesPerSecond, memory_bytes / kMemoryBytesPerSecond, power});
 
   const bool clustered = tiling.cluster_rows * tiling.cluster_columns > 1;
   const double start = kLaunchSeconds + (clustered ? 1.2e-6 : 0.9e-6);
@@ -170,14 +174,16 @@ std::vector<Estimate> rank_tilings(const Traits& traits, const Workload& work, c
   const int fewest = ceil_div(steps, traits.longest_run);
   std::vector<Estimate> ranked;
   for (Tiling tiling : kTilings) {
-    if (traits.promotes && tiling.teams == 2 && tiling.rows == kMaxRows) continue;
+    // Promotion leaves no registers for tall or broad tiles.
+    if (traits.promotes && (goes_along_rows(tiling) || tiling.width == kBroadWidth)) continue;
+    if (traits.folds && tiling.width != kBroadWidth) continue;
     if (tiling.width % work.extent.grain != 0) continue;
     const int first = std::max(fewest, tiling.splits);
     const int last = tiling.splits == 1 ? first : std::max(first, kMostSplits);
     Estimate best{.name = name_of(tiling), .seconds = INFINITY};
     for (tiling.splits = first; tiling.splits <= last; ++tiling.splits) {
       if (!uses_every_split(steps, tiling.splits)) continue;
-      const double seconds = estimate_seconds(tiling, work, device);
+      const double seconds = estimate_seconds(traits, tiling, work, device);
       if (seconds < best.seconds) best = {best.name, tiling, seconds};
     }
     if (std::isfinite(best.seconds)) ranked.push_back(std::move(best));

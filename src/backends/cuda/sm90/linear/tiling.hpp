@@ -12,6 +12,7 @@ namespace nb::gpu::linear {
 // What limits one of the product's kernels.
 struct Traits {
   bool promotes = false;      // adds each step's sum in registers
+  bool folds = false;         // takes an MX input as it is stored
   int longest_run = 1 << 30;  // the steps that one sum may take
 };
 
