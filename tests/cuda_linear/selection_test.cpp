@@ -90,6 +90,18 @@ TEST(HopperLinear, LeavesAnMxInputInPlaceOnlyBesideFewWeights) {
   }
 }
 
+// The Python test of that kernel's extremes relies on this.
+TEST(HopperLinear, LeavesAnMxInputInPlaceBesideEitherMxWeight) {
+  for (const FormatId input : {mxfp4, mxfp8}) {
+    for (const FormatId weight : {mxfp4, mxfp8}) {
+      LinearProblem problem = product(input, weight, 8192, 600, 4128);
+      problem.accumulate = Accumulate::fast;
+      problem.residual = true;
+      EXPECT_THAT(pick(problem).name, StartsWith("linear_wgmma_mx_input"));
+    }
+  }
+}
+
 TEST(HopperLinear, SaysWhyItRefuses) {
   LinearProblem problem = product(fp8_row, fp8_row, 256, 256, 256);
   Device ampere = h100();

@@ -93,7 +93,9 @@ def test_the_scale_of_zero_codes_does_not_matter(native, rows, input_format, for
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
 def test_an_input_that_is_folded_in_registers(cuda, input_format, format):
     """Its rows have every distance between scales, blocks of zeros under any scale, and a NaN."""
-    rows, columns = 8192, 2080  # K ends inside a step
+    if torch.cuda.get_device_name() != "NVIDIA H100 80GB HBM3":
+        pytest.skip("other cards may run another kernel")
+    rows, columns = 8192, 4128  # K ends inside a step
     values = torch.randn(rows, columns)
     values[:, :MX_BLOCK] *= 2.0 ** (torch.arange(rows) % 48).unsqueeze(1)
     values[:96, -MX_BLOCK:] = 0
@@ -104,11 +106,11 @@ def test_an_input_that_is_folded_in_registers(cuda, input_format, format):
     values[:, :MX_BLOCK] = 0
     weight = nb.quantize(values, format)
 
+    residual = cuda.normal(rows, 600)
     with nb.trace() as calls:
-        out = cuda.linear(input, nb.pack(weight, "cuda"), accumulate="fast")
-    if calls[-1].kernel != "linear_wgmma_mx_input":
-        pytest.skip("this card runs another kernel")
-    expected = exact_linear(input, weight)
+        out = cuda.linear(input, nb.pack(weight, "cuda"), residual=residual, accumulate="fast")
+    assert calls[-1].kernel == "linear_wgmma_mx_input"
+    expected = exact_linear(input, weight) + residual.cpu().double()
     assert torch.equal(out.isnan().cpu(), expected.isnan())
     errors = ((out.cpu().double() - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num()
     # From 2^8 apart, MXFP8's small blocks meet the subnormals, and keep only what fp8_row would.

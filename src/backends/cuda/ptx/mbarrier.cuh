@@ -34,6 +34,12 @@ struct Barrier {
     while (!cuda::ptx::mbarrier_try_wait_parity(&state, parity)) {
     }
   }
+  // The same for bytes that other blocks of the cluster store.
+  __device__ void wait_for_cluster(uint32_t parity) {
+    while (!cuda::ptx::mbarrier_try_wait_parity(cuda::ptx::sem_acquire, cuda::ptx::scope_cluster, &state,
+                                                parity)) {
+    }
+  }
   // For long waits: a spinning thread takes issue slots and power from the others.
   __device__ void wait_asleep(uint32_t parity, unsigned nap_nanoseconds) {
     while (!cuda::ptx::mbarrier_try_wait_parity(&state, parity)) __nanosleep(nap_nanoseconds);

@@ -20,6 +20,8 @@ struct Codes {
   int row_shift = 0;   // from an element's place to its block's
   int column_shift = 0;
   Format format;
+
+  NB_HOST_DEVICE int scale_pitch() const { return row_scales * (format.scale == ScaleType::e8m0 ? 1 : 4); }
 };
 
 struct Weights {

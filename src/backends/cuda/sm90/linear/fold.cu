@@ -153,8 +153,7 @@ __device__ void prefetch_row(const Codes& codes, int row, const Team& team) {
     for (int byte = team.thread * kPrefetchBytes; byte < bytes; byte += team.size * kPrefetchBytes)
       ptx::prefetch_to_l2(static_cast<const uint8_t*>(base) + offset + byte);
   };
-  const int scale_bytes = codes.row_scales * (codes.format.scale == ScaleType::e8m0 ? 1 : 4);
-  prefetch(codes.scales, int64_t{row >> codes.row_shift} * scale_bytes, scale_bytes);
+  prefetch(codes.scales, int64_t{row >> codes.row_shift} * codes.scale_pitch(), codes.scale_pitch());
   prefetch(codes.data, row * codes.pitch, codes.columns / 8 * tile::code_bits(codes.format.code));
 }
 

@@ -109,20 +109,16 @@ struct HalfFolder {
   }
 };
 
-// The last two are for a matrix that the product folds in its registers. The pass only surveys it: their
-// `fold` makes no codes, and `drop_byte` is what `apply` is later given for a block.
+// The last two are for a matrix that the product folds in its registers. The pass only surveys it: the codes
+// of their `fold` go unused, and `drop_byte` is what `apply` is later given for a block.
 //
 // In e5m2, where every value is normal, so that a block's table is one subtraction from the first.
-struct Fp4Survey {
-  using Unit = uint2;
-  using Scale = uint8_t;
-  static constexpr int kElements = 16;
+struct Fp4Survey : Fp4Folder {
   static constexpr int kHeadroom = 13;
   static constexpr int kSpan = 26;
 
-  __device__ static Folded fold(Unit unit, Scale /*scale*/, int drop, uint32_t /*least_code*/) {
-    const bool nonzero = ((unit.x | unit.y) & 0x77777777U) != 0;
-    return {{}, nonzero, nonzero && drop > kSpan};
+  __device__ static Folded fold(Unit unit, Scale scale, int drop, uint32_t least_code) {
+    return Fp4Folder::fold(unit, scale, drop - (kSpan - Fp4Folder::kSpan), least_code);
   }
   __device__ static uint8_t drop_byte(int drop) { return drop; }
 
@@ -140,11 +136,7 @@ struct Fp4Survey {
   }
 };
 
-struct Fp8Survey {
-  using Unit = uint4;
-  using Scale = uint8_t;
-  static constexpr int kElements = 16;
-  static constexpr int kHeadroom = 0;
+struct Fp8Survey : Fp8Folder {
   static constexpr int kSpan = 14;
 
   __device__ static Folded fold(Unit unit, Scale scale, int drop, uint32_t least_code) {
@@ -163,8 +155,6 @@ struct Fp8Survey {
 };
 
 template <class Folder>
-concept Surveys = requires {
-  Folder::drop_byte(0);
-};
+concept Surveys = requires { Folder::drop_byte(0); };
 
 }  // namespace nb::gpu::linear

@@ -67,12 +67,12 @@ class Reader {
 
 // A loop ends by multiplying its own registers by the rows' factors into the common `sums`. If shapes
 // shared the registers that wgmma writes, ptxas would serialise it.
-template <class T, int Count>
-__device__ inline void scale_rows(Sums& sums, int first_chunk, const T (&own)[Count], float2 factors) {
+template <int Count, class Own>
+__device__ inline void scale_rows(Sums& sums, int first_chunk, float2 factors, Own own) {
 #pragma unroll
   for (int index = 0; index < Count; ++index) {
     sums[first_chunk + index / kValues][index % kValues] =
-        static_cast<float>(own[index]) * (index & 2 ? factors.y : factors.x);
+        static_cast<float>(own(index)) * (index & 2 ? factors.y : factors.x);
   }
 }
 
@@ -140,7 +140,7 @@ struct DirectLoop {
 #pragma unroll
     for (int group = 0; group < Groups; ++group) {
       ptx::pin(own[group]);
-      scale_rows(sums, 2 * group, own[group], factors[group]);
+      scale_rows<Width / 2>(sums, 2 * group, factors[group], [&](int index) { return own[group][index]; });
     }
   }
 };
@@ -179,13 +179,10 @@ struct BroadLoop {
     constexpr Part kPart = broad_part(Index);
     const float2 factors = reader.row_factors(2 * turn + Index, 0);
     Sums sums = {};
-#pragma unroll
-    for (int index = 0; index < kPart.width / 2; ++index) {
+    scale_rows<kPart.width / 2>(sums, 0, factors, [&](int index) {
       const int from = kPart.column / 2 + index;
-      sums[index / kValues][index % kValues] =
-          static_cast<float>(own[from / (kHalf / 2)][from % (kHalf / 2)]) *
-          (index & 2 ? factors.y : factors.x);
-    }
+      return own[from / (kHalf / 2)][from % (kHalf / 2)];
+    });
     finish(sums, kPart.width);
   }
 };
@@ -310,7 +307,7 @@ struct PromotingLoop {
       }
     }
     reader.pass_turn(turn);
-    scale_rows(sums, 0, own, reader.row_factors(turn, 0));
+    scale_rows<Width / 2>(sums, 0, reader.row_factors(turn, 0), [&](int index) { return own[index]; });
   }
 };
 

@@ -115,6 +115,7 @@ class Storer {
 
   // Reorders a 16-bit chunk from whole rows, four to a load, into the order of the sums.
   __device__ void reorder(uint4 (&chunk)[4], int index, int lane) const {
+    __syncwarp();
 #pragma unroll
     for (int load = 0; load < 4; ++load) {
       *reinterpret_cast<uint4*>(buffer(index) + tile::swizzled<128>(load % 2 * 4 + lane / 8, lane % 8 * 16) +

@@ -173,7 +173,7 @@ class SwappedBlock {
   // The scales of a tile's rows are contiguous, and each block of the cluster takes a share of them.
   __device__ void prefetch_scales(const void* scales) const {
     const Codes& weight = params.weight;
-    const int64_t pitch = weight.row_scales * (weight.format.scale == ScaleType::e8m0 ? 1 : 4);
+    const int64_t pitch = weight.scale_pitch();
     const auto address = [&](uint32_t split) {
       const int row = min(first_column() + static_cast<int>(layout.columns * split / gridDim.x), weight.rows);
       return reinterpret_cast<uintptr_t>(scales) + (row >> weight.row_shift) * pitch;

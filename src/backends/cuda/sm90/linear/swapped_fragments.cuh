@@ -67,7 +67,7 @@ class FragmentSums : SumsPlace {
     if (team == 0) send(sums, ptx::shared_address(inbox + 32 * blockIdx.x), landed);
     const int column = first_column_ + row;
     const QuadWriter writer(output_, column + threadIdx.x % 32 / 8 * 4);
-    landed.wait(0);
+    landed.wait_for_cluster(0);
     if (row >= layout_.columns) return;
     if (QuadWriter::is_plain(output_, column + kWgmmaWarpRows)) {
       for_each_own(team, inbox, [&](int token, const float4* parts) {

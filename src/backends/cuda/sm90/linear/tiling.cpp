@@ -105,7 +105,7 @@ double estimate_seconds(const Traits& traits, const Tiling& tiling, const Worklo
   // Long products run at the power limit, where work costs its energy.
   const double power = std::max(0.0, 2 * elements * depth / 2.2e15 + cache_bytes / 28e12 - 3e-6);
   const double effort = work.slow_epilogue && !staged ? 3.5 : 1;
-  // A broad tile has only three stages, and reads its input twice from shared memory or folds it.
+  // A broad tile reads its input twice from shared memory, or folds it.
   const double drag = tiling.width < kBroadWidth ? 1 : (traits.folds ? 1.14 : 1.06);
   const double main =
       drag * overlapped({partition(tiling, extent, clusters, effort).cycles / kCyclesPerSecond,
