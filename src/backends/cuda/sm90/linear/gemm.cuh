@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1) gemm(const __grid_constant__ 
 }
 
 template <ptx::Mma Kind>
-constexpr Gemms direct_gemms() {
+constexpr Gemms direct_gemms() noexcept {
   return {gemm<DirectLoop<Kind>>, gemm<BroadLoop<SharedFeed<Kind>>>};
 }
 
