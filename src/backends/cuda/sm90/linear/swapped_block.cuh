@@ -8,8 +8,9 @@
 // Warps: consumers of 16 or 32 rows each, in teams that take the steps in turn; then the producer.
 // Barriers: a step's is full when its bytes have landed, and empty when its team's warps have arrived. There
 // are more than there are stages, so that each belongs to one team, which sees its every phase. With wgmma,
-// one more counts the bytes of the sums that the cluster sends. Limits: operand rows aligned to 16 bytes; K >
-// 0.
+// one more counts the bytes of the sums that the cluster sends.
+//
+// Limits: operand rows aligned to 16 bytes; K > 0.
 #pragma once
 
 #include "backends/cuda/ptx/cache_policy.cuh"
@@ -145,7 +146,7 @@ class SwappedBlock {
   const SwappedLayout& layout;
 
  private:
-  static constexpr bool kWgmma = Rows == kWgmmaWarpRows / 8;
+  static constexpr bool kWgmma = Sums::kWgmma;
   static constexpr int kSlabs = kWgmma ? kWgmmaSlabs : 1;
 
   struct Role {

@@ -88,7 +88,7 @@ class FragmentSums : SumsPlace {
   }
 
  private:
-  __device__ int fragments() const { return (tokens_ + kFragmentTokens - 1U) / kFragmentTokens; }
+  __device__ int fragments() const { return ceil_div<uint32_t>(tokens_, kFragmentTokens); }
 
   // After a barrier that frees the stages.
   __device__ __forceinline__ void add_teams(int team, int row, Sums& sums) const {

@@ -24,6 +24,7 @@ __device__ inline uint32_t kept(uint32_t value) { return __shfl_sync(~0U, value,
 // turns.
 template <int Tokens, int Rows>
 struct LaneSums {
+  static constexpr bool kWgmma = Rows == kWgmmaWarpRows / 8;
   static constexpr int kTurns = Tokens / 4;
 
   alignas(float4) float slices[Rows / 2][Tokens / 2] = {};

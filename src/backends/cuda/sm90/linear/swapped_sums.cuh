@@ -84,7 +84,7 @@ class TileSums : SumsPlace {
   };
 
   // A wgmma tile comes here only if it is not split.
-  __device__ static int splits() { return Rows == kWgmmaWarpRows / 8 ? 1 : gridDim.x; }
+  __device__ static int splits() { return Sums::kWgmma ? 1 : gridDim.x; }
   __device__ int pitch() const { return sum_pitch(layout_.columns * layout_.halves); }
   __device__ float4* at(int token, int quad) const { return memory_ + token * pitch() + quad; }
 
