@@ -3,8 +3,8 @@
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
 
 Python_add_library(narrowbit_python MODULE USE_SABI 3.11 WITH_SOABI
-  binding/attention.cpp binding/call.cpp binding/matrix.cpp binding/module.cpp binding/resident.cpp
-  binding/tensor.cpp binding/tools.cpp)
+  binding/attention.cpp binding/call.cpp binding/direct.cpp binding/matrix.cpp binding/module.cpp
+  binding/resident.cpp binding/tensor.cpp binding/tools.cpp)
 target_link_libraries(narrowbit_python PRIVATE narrowbit narrowbit_options)
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/narrowbit)

@@ -3,6 +3,8 @@
 
 #include <narrowbit/narrowbit.h>
 
+#include <vector>
+
 #include "python.hpp"
 
 namespace nb::python {
@@ -11,10 +13,13 @@ namespace nb::python {
 struct Framework {
   const DLPackExchangeAPI* exchange = nullptr;
   PyObject* tensor_type = nullptr;
+  PyObject* parameter_type = nullptr;
+  PyObject* is_grad_enabled = nullptr;
   PyObject* dense_copy = nullptr;
   PyObject* thread_count = nullptr;
   PyObject* unsupported_error = nullptr;
   PyObject* out_of_memory_error = nullptr;
+  std::vector<PyObject*> interceptors;  // each says whether something wants to see every operator
 };
 const Framework& framework();
 

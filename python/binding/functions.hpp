@@ -7,6 +7,7 @@ namespace nb::python {
 
 Object attach(Arguments& arguments);
 Object set_observer(Arguments& arguments);
+Object is_direct(Arguments& arguments);
 
 Object storage(Arguments& arguments);
 Object validate(Arguments& arguments);

@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "call.hpp"
+#include "direct.hpp"
 #include "functions.hpp"
 #include "resident.hpp"
 #include "tensor.hpp"
@@ -223,8 +224,10 @@ Object linear(Arguments& arguments) {
 Object plain_linear(Arguments& arguments) {
   static PyObject* const new_empty = PyUnicode_InternFromString("new_empty");
   PyObject* const input_object = arguments.object();
+  PyObject* const bias_object = arguments.object();
+  if (!is_eager() || !is_ordinary(input_object) || !is_ordinary(bias_object)) return none();
   Matrix weight("weight", arguments);
-  const Tensor bias("bias", arguments.object(), Form::any);
+  const Tensor bias("bias", bias_object, Form::any);
   const DLTensor* const row = bias.get();
   const int64_t width = weight.get()->rows;
   if (row != nullptr && (row->ndim != 1 || row->shape[0] != width || row->strides[0] != 1)) return none();

@@ -33,6 +33,7 @@ PyMethodDef functions[] = {
     entry<version>("version"),
     entry<attach>("attach"),
     entry<set_observer>("set_observer"),
+    entry<is_direct>("is_direct"),
     entry<storage>("storage"),
     entry<validate>("validate"),
     entry<repack>("repack"),

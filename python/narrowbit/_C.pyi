@@ -14,12 +14,16 @@ _Stored = tuple[tuple[int, int], tuple[int, int]]
 def version() -> str: ...
 def attach(
     tensor_type: type[Tensor],
+    parameter_type: type[Tensor],
+    is_grad_enabled: Callable[[], bool],
     dense_copy: Callable[[Tensor], Tensor],
     thread_count: Callable[[], int],
     unsupported_error: type[Exception],
     out_of_memory_error: type[Exception],
     /,
+    *interceptors: Callable[[], object],
 ) -> None: ...
+def is_direct(*tensors: object) -> bool: ...
 def set_observer(observer: Callable[[str, str, str, str, str, str, int], None] | None, /) -> None: ...
 def storage(*description_backend: *tuple[*_Description, str | None]) -> tuple[str, _Stored, _Stored]: ...
 def validate(*matrix: *_Matrix) -> None: ...
@@ -31,9 +35,9 @@ def linear(*operands_out: object) -> bool:
     """Takes the operator's arguments, then `out`. False: `out` cannot be written in place."""
 
 def plain_linear(
-    input: Tensor, /, *weight_bias_input_format_epilogue_accumulate_backend: object
+    input: Tensor, bias: Tensor | None, /, *weight_input_format_epilogue_accumulate_backend: object
 ) -> Tensor | None:
-    """The commonest call, with its allocation. None: the bias needs adapting first."""
+    """The commonest call, with its allocation. None: it is not direct, or the bias needs adapting."""
 
 def run_tool(tool: str, request: str, /) -> str: ...
 def default_layer(

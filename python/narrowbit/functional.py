@@ -82,10 +82,10 @@ def linear(
             weight = weight.unpack()
 
     plain = residual is None and out is None and out_dtype is None and up is None and up_bias is None
-    if plain and type(input) is Tensor and ops.is_direct(input, bias) and not _any_autocast():
+    if plain and type(input) is Tensor and not _is_compiling() and not _any_autocast():
         product = _C.plain_linear(
-            input, weight.data, weight.scales, weight.layout, weight.format, weight.group_size, rows, columns,
-            bias, input_format, epilogue, accumulate, backend,
+            input, bias, weight.data, weight.scales, weight.layout, weight.format, weight.group_size,
+            rows, columns, input_format, epilogue, accumulate, backend,
         )  # fmt: skip
         if product is not None:
             return product

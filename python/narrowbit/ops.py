@@ -20,32 +20,23 @@ from narrowbit.storage import DEFAULT_GROUP_SIZE, PLAIN, RESIDENT, geometry
 
 _C.attach(
     Tensor,
+    torch.nn.Parameter,
+    torch.is_grad_enabled,
     lambda tensor: tensor.clone(memory_format=torch.contiguous_format),
     torch.get_num_threads,
     UnsupportedError,
     torch.OutOfMemoryError,
+    torch._C._len_torch_dispatch_stack,
+    torch._C._is_tracing,
+    torch._C._are_functorch_transforms_active,
 )
 
-_ORDINARY = (Tensor, torch.nn.Parameter)
 _is_compiling = torch.compiler.is_dynamo_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_jit_tracing = torch._C._is_tracing
-_is_transformed = torch._C._are_functorch_transforms_active
 
 
 def is_direct(*tensors: Any) -> bool:
     """Whether a call on these tensors (or Nones) may skip the dispatcher."""
-    if _is_compiling() or _dispatch_modes() or _is_jit_tracing() or _is_transformed():
-        return False
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _ORDINARY
-            or tensor.is_neg()
-            or tensor.is_meta
-            or (tensor.requires_grad and torch.is_grad_enabled())
-        ):
-            return False
-    return True
+    return not _is_compiling() and _C.is_direct(*tensors)
 
 
 def _quantize_outputs(input: Tensor, format: str, group_size: int, *_: Any) -> tuple[Tensor, Tensor]:
