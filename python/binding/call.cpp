@@ -43,8 +43,9 @@ PyObject* exception_for(nb_status status) {
 const Framework& framework() { return lent; }
 
 Object attach(Arguments& arguments) {
-  for (PyObject** slot : {&lent.tensor_type, &lent.parameter_type, &lent.is_grad_enabled, &lent.dense_copy,
-                          &lent.thread_count, &lent.unsupported_error, &lent.out_of_memory_error}) {
+  for (PyObject** slot :
+       {&lent.tensor_type, &lent.parameter_type, &lent.is_grad_enabled, &lent.dense_copy,
+        &lent.empty_strided_cpu, &lent.thread_count, &lent.unsupported_error, &lent.out_of_memory_error}) {
     *slot = Py_NewRef(arguments.object());
   }
   while (!arguments.empty()) lent.interceptors.push_back(Py_NewRef(arguments.object()));

@@ -16,6 +16,7 @@ struct Framework {
   PyObject* parameter_type = nullptr;
   PyObject* is_grad_enabled = nullptr;
   PyObject* dense_copy = nullptr;
+  PyObject* empty_strided_cpu = nullptr;
   PyObject* thread_count = nullptr;
   PyObject* unsupported_error = nullptr;
   PyObject* out_of_memory_error = nullptr;

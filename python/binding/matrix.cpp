@@ -222,7 +222,6 @@ Object linear(Arguments& arguments) {
 }
 
 Object plain_linear(Arguments& arguments) {
-  static PyObject* const new_empty = PyUnicode_InternFromString("new_empty");
   PyObject* const input_object = arguments.object();
   PyObject* const bias_object = arguments.object();
   if (!is_eager() || !is_ordinary(input_object) || !is_ordinary(bias_object)) return none();
@@ -235,14 +234,7 @@ Object plain_linear(Arguments& arguments) {
   const Tensor input("input", input_object, Form::rows);
   auto left = sized<nb_matrix>();
   left.data = &input.required();
-  const std::span<const int64_t> sizes = input.given_shape();
-  const Object shape = own(PyTuple_New(std::ssize(sizes)));
-  for (Py_ssize_t axis = 0; axis < std::ssize(sizes); ++axis) {
-    const int64_t size = axis + 1 == std::ssize(sizes) ? width : sizes[axis];
-    PyTuple_SetItem(shape.get(), axis, own(PyLong_FromLongLong(size)).release());
-  }
-  // PyTorch parses sizes faster as separate arguments than as one tuple.
-  Object result = own(PyObject_CallObject(own(PyObject_GetAttr(input_object, new_empty)).get(), shape.get()));
+  Object result = input.new_rows(width);
   const Tensor out("out", result.get(), Form::output_rows);
 
   weight.take_bits();

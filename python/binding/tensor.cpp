@@ -45,7 +45,8 @@ int64_t element_count(const DLTensor& tensor) {
   return std::accumulate(tensor.shape, tensor.shape + tensor.ndim, int64_t{1}, std::multiplies());
 }
 
-Tensor::Tensor(const char* name, PyObject* object, Form form) : name_(name), present_(object != Py_None) {
+Tensor::Tensor(const char* name, PyObject* object, Form form)
+    : name_(name), object_(object), present_(object != Py_None) {
   if (!present_) return;
   const DLTensor given = borrow(object);
   given_shape_ = {given.shape, static_cast<size_t>(given.ndim)};
@@ -58,6 +59,29 @@ Tensor::Tensor(const char* name, PyObject* object, Form form) : name_(name), pre
 const DLTensor& Tensor::required() const {
   if (!present_) raise_type(name_, "a tensor", Py_None);
   return view_;
+}
+
+Object Tensor::new_rows(int64_t width) const {
+  static PyObject* const new_empty = PyUnicode_InternFromString("new_empty");
+  static PyObject* const dtype = PyUnicode_InternFromString("dtype");
+  const Py_ssize_t rank = std::ssize(given_shape_);
+  const auto size = [&](Py_ssize_t axis) { return axis + 1 == rank ? width : given_shape_[axis]; };
+  const Object shape = own(PyTuple_New(rank));
+  for (Py_ssize_t axis = 0; axis < rank; ++axis) {
+    PyTuple_SetItem(shape.get(), axis, own(PyLong_FromLongLong(size(axis))).release());
+  }
+  if (view_.device.device_type != kDLCPU) {
+    // PyTorch parses sizes faster as separate arguments than as one tuple.
+    return own(PyObject_CallObject(own(PyObject_GetAttr(object_, new_empty)).get(), shape.get()));
+  }
+  const Object strides = own(PyTuple_New(rank));
+  uint64_t stride = 1;  // may wrap, for a size that PyTorch then refuses
+  for (Py_ssize_t axis = rank - 1; axis >= 0; --axis) {
+    PyTuple_SetItem(strides.get(), axis, own(PyLong_FromUnsignedLongLong(stride)).release());
+    stride *= static_cast<uint64_t>(std::max<int64_t>(size(axis), 1));
+  }
+  return own(PyObject_CallFunctionObjArgs(framework().empty_strided_cpu, shape.get(), strides.get(),
+                                          own(PyObject_GetAttr(object_, dtype)).get(), nullptr));
 }
 
 DLTensor Tensor::borrow(PyObject* object) const {

@@ -30,8 +30,8 @@ class Tensor {
   const DLTensor& required() const;
   bool fits() const { return fits_; }
 
-  // Valid until Python code changes the tensor.
-  std::span<const int64_t> given_shape() const { return given_shape_; }
+  // An uninitialised, contiguous tensor like the given one, with `width` as its last size.
+  Object new_rows(int64_t width) const;
 
   // Takes integers of the same width as `dtype`'s bits: modules keep their weights that way.
   void reinterpret(DLDataType dtype);
@@ -51,9 +51,10 @@ class Tensor {
   std::span<const char> extent() const;
 
   const char* name_;
+  PyObject* object_;
   bool present_ = false;
   bool fits_ = true;
-  std::span<const int64_t> given_shape_;
+  std::span<const int64_t> given_shape_;  // valid until Python code changes the tensor
   Object copy_;
   DLTensor view_{.device = {kDLCPU, 0}};
   std::array<int64_t, kMaxRank> shape_{};

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from torch import Tensor
+from torch import Tensor, dtype
 
 # A format, a group size, rows and columns.
 _Description = tuple[str, int, int, int]
@@ -17,6 +17,7 @@ def attach(
     parameter_type: type[Tensor],
     is_grad_enabled: Callable[[], bool],
     dense_copy: Callable[[Tensor], Tensor],
+    empty_strided_cpu: Callable[[tuple[int, ...], tuple[int, ...], dtype], Tensor],
     thread_count: Callable[[], int],
     unsupported_error: type[Exception],
     out_of_memory_error: type[Exception],

@@ -23,6 +23,8 @@ _C.attach(
     torch.nn.Parameter,
     torch.is_grad_enabled,
     lambda tensor: tensor.clone(memory_format=torch.contiguous_format),
+    # Inductor's allocation, which skips the dispatcher.
+    torch._C._dynamo.guards._empty_strided_cpu,  # type: ignore[attr-defined]
     torch.get_num_threads,
     UnsupportedError,
     torch.OutOfMemoryError,

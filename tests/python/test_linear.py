@@ -162,6 +162,17 @@ def test_types_of_the_result(native):
     assert error(out, exact_linear(input, weight) + 1) < 2e-3
 
 
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("leading", [(), (3,), (2, 0), (0, 2), (2, 1, 3, 1, 2)])
+def test_the_result_is_laid_out_as_pytorchs(native, leading, inference):
+    input, weight = native.normal(*leading, 64), native.weight(torch.randn(48, 64), "int8_row")
+    with torch.inference_mode(inference):
+        out, like = native.linear(input, weight), input.new_empty(*leading, 48)
+        assert (out.shape, out.stride(), out.dtype) == (like.shape, like.stride(), like.dtype)
+        assert out.is_inference() == inference
+        assert out.untyped_storage().resizable()
+
+
 def test_a_subclass_stays_one(native):
     class Tagged(torch.Tensor):
         pass
