@@ -25,7 +25,7 @@ vec2 unpack_halves(uint word) {
 }
 
 // Rounds the bits of an f32 magnitude to a small float's, to nearest even and at most `largest`.
-uint encode_small_float(uint magnitude, uint mantissa_bits, uint bias, uint largest) {
+uint encode_small_float(uint magnitude, uint mantissa_bits, int bias, uint largest) {
   const uint exponent = magnitude >> 23, least_normal = 128 - bias;
   const bool normal = exponent >= least_normal;
   const uint bits = normal ? magnitude - ((least_normal - 1) << 23) : (magnitude & 0x7fffffu) | 0x800000u;

@@ -70,7 +70,8 @@ uint encode(uint value, uint scale) {
   const uint negative = nan ? 0 : (value ^ scale) >> 31;
   if (CODE == E4M3) return negative << 7 | encode_small_float(magnitude, 3, 7, 0x7e);
   if (CODE == E2M1) return negative << 3 | encode_small_float(magnitude, 1, 1, 7);
-  const int whole = int(roundEven(uintBitsToFloat(min(magnitude, floatBitsToUint(LARGEST)))));
+  // The integers below 128 are this float's subnormals. roundEven misrounds ties on some drivers.
+  const int whole = int(encode_small_float(magnitude, 7, -6, uint(LARGEST)));
   const int code = negative != 0 ? -whole : whole;
   return uint(CODE == INT4 ? code + 8 : code & 0xff);
 }
