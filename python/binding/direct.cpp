@@ -9,9 +9,7 @@ namespace nb::python {
 namespace {
 
 bool is_true(PyObject* new_reference) {
-  const Object value = own(new_reference);
-  if (value.get() == Py_False) return false;
-  const int truth = PyObject_IsTrue(value.get());
+  const int truth = PyObject_IsTrue(own(new_reference).get());
   if (truth < 0) throw Raised{};
   return truth != 0;
 }

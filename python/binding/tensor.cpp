@@ -45,9 +45,8 @@ int64_t element_count(const DLTensor& tensor) {
   return std::accumulate(tensor.shape, tensor.shape + tensor.ndim, int64_t{1}, std::multiplies());
 }
 
-Tensor::Tensor(const char* name, PyObject* object, Form form)
-    : name_(name), object_(object), present_(object != Py_None) {
-  if (!present_) return;
+Tensor::Tensor(const char* name, PyObject* object, Form form) : name_(name), object_(object) {
+  if (!present()) return;
   const DLTensor given = borrow(object);
   given_shape_ = {given.shape, static_cast<size_t>(given.ndim)};
   fits_ = adopt(given, form);
@@ -57,7 +56,7 @@ Tensor::Tensor(const char* name, PyObject* object, Form form)
 }
 
 const DLTensor& Tensor::required() const {
-  if (!present_) raise_type(name_, "a tensor", Py_None);
+  if (!present()) raise_type(name_, "a tensor", Py_None);
   return view_;
 }
 
@@ -157,7 +156,7 @@ void Tensor::reinterpret(DLDataType dtype) {
 }
 
 std::span<const char> Tensor::extent() const {
-  if (!present_ || element_count(view_) == 0) return {};
+  if (!present() || element_count(view_) == 0) return {};
   int64_t elements = 1;
   for (int axis = 0; axis < view_.ndim; ++axis) elements += (shape_[axis] - 1) * strides_[axis];
   return {static_cast<const char*>(view_.data) + view_.byte_offset,

@@ -26,7 +26,7 @@ class Tensor {
   Tensor& operator=(const Tensor&) = delete;
 
   // Null if absent.
-  const DLTensor* get() const { return present_ ? &view_ : nullptr; }
+  const DLTensor* get() const { return present() ? &view_ : nullptr; }
   const DLTensor& required() const;
   bool fits() const { return fits_; }
 
@@ -45,6 +45,7 @@ class Tensor {
  private:
   static constexpr int kMaxRank = 4;
 
+  bool present() const { return object_ != Py_None; }
   DLTensor borrow(PyObject* object) const;
   bool adopt(const DLTensor& tensor, Form form);
   bool adopt_rows(const DLTensor& tensor);
@@ -52,7 +53,6 @@ class Tensor {
 
   const char* name_;
   PyObject* object_;
-  bool present_ = false;
   bool fits_ = true;
   std::span<const int64_t> given_shape_;  // valid until Python code changes the tensor
   Object copy_;
