@@ -11,10 +11,11 @@ namespace nb::cudnn {
 // Earlier versions have known faults in attention, or lack causal decoding.
 inline constexpr vendor::Version kOldest = 91002;
 
-// One row per recipe. Sizes are head dims.
+// One row per recipe. Sizes are head dims. On Hopper, 9.14's fp8 results are wrong once a call has more tiles
+// of queries than the card has SMs, so fp8 starts at the oldest version that is known to be right.
 inline constexpr std::array<vendor::Requirement, 3> kRequirements{{
     {"exact", 80, vendor::Requirement::kAny, kOldest, 8, 256},
-    {"fp8", 90, 109, kOldest, 16, 128},
+    {"fp8", 90, 109, 91900, 16, 128},
     {"mxfp8", 100, 109, 92100, 32, 128},
 }};
 
