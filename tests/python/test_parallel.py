@@ -157,7 +157,8 @@ def run_rank(rank, ranks, store):
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_ranks_together_equal_one(ranks, tmp_path):
+def test_ranks_together_equal_one(ranks, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # or transformers would want a GPU for each rank
     # Ranks fork from one server, so that the libraries are imported once.
     models = ["transformers.models.llama.modeling_llama", "diffusers.models.transformers.transformer_flux"]
     multiprocessing.set_forkserver_preload(["narrowbit", *models])

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import tracemalloc
 
-import pytest
 import torch
 
 import narrowbit as nb
@@ -60,14 +59,18 @@ def test_a_workspace_that_does_not_fit_is_an_error_that_leaves_the_library_usabl
 
 
 def test_a_full_gpu_is_an_error_that_leaves_the_library_usable(cuda):
-    tensors = [cuda.normal(1, 8, tokens, 128) for tokens in (256, 1 << 17, 1 << 17)]
-    expected = nb.attention(*tensors, recipe="int8")
-    torch.cuda.empty_cache()
-    total = torch.cuda.get_device_properties().total_memory
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (32 << 20)) / total)
-    try:
-        with pytest.raises(torch.OutOfMemoryError):
+    """In a new process, since the workspace may fit in a block that earlier tests left partly free."""
+    script = """if True:
+        import torch, narrowbit as nb
+        tensors = [torch.randn(1, 8, tokens, 128).bfloat16().cuda() for tokens in (256, 1 << 17, 1 << 17)]
+        expected = nb.attention(*tensors, recipe="int8")
+        torch.cuda.empty_cache()
+        total = torch.cuda.get_device_properties().total_memory
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (32 << 20)) / total)
+        try:
             nb.attention(*tensors, recipe="int8")
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    assert torch.equal(nb.attention(*tensors, recipe="int8"), expected)
+        except torch.OutOfMemoryError:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+            print(torch.equal(nb.attention(*tensors, recipe="int8"), expected))
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\n"
