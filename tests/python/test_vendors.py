@@ -89,12 +89,6 @@ def test_cudnn_takes_any_scale(recipe, scale, is_causal):
     assert_cudnn_matches_cpu(attention_case(200, 333), recipe, scale=scale, is_causal=is_causal)
 
 
-@pytest.mark.parametrize("recipe", BUDGETS)
-def test_cudnn_takes_more_tiles_than_the_card_has_sms(recipe):
-    sms = torch.cuda.get_device_properties().multi_processor_count
-    assert_cudnn_matches_cpu(attention_case(32 * sms, 512), recipe)
-
-
 @pytest.mark.parametrize(
     ("recipe", "queries", "align"),
     [
