@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import narrowbit as nb
-from narrowbit import ops
+from narrowbit.ops import operators
 
 # Batch, heads, key heads, queries, keys, dim, causal.
 ATTENTION = {
@@ -57,7 +57,7 @@ def bf16_pair(m: int, n: int, k: int) -> Contest:
     """Both ways to one bf16 product. `nb.linear` takes no float weight, but the library under it does."""
     x, w = normal(m, k), normal(n, k)
     operands = x, None, None, 128, w, None, "plain", None, 128, n, k, *[None] * 6, "precise", "cublaslt"
-    return (lambda: ops.linear(*operands, x.dtype), lambda: F.linear(x, w)), x.nbytes + w.nbytes
+    return (lambda: operators.linear(*operands, x.dtype), lambda: F.linear(x, w)), x.nbytes + w.nbytes
 
 
 def linear_pair(m: int, n: int, k: int, input_format: str, weight_format: str, accumulate: str) -> Contest:

@@ -2,13 +2,13 @@
 
 from narrowbit import _C
 from narrowbit.checkpoint import from_pretrained, load, save
+from narrowbit.convert.optimize import optimize
+from narrowbit.convert.report import Report
 from narrowbit.errors import UnsupportedError
-from narrowbit.functional import attention, linear, merge_attention
-from narrowbit.models.attention import recipe
-from narrowbit.models.layer import QuantizedLinear
-from narrowbit.models.optimize import optimize
-from narrowbit.models.report import Report
-from narrowbit.quantized import QuantizedTensor, pack, quantize
+from narrowbit.layers.attention import recipe
+from narrowbit.layers.linear import QuantizedLinear
+from narrowbit.ops.functional import attention, linear, merge_attention
+from narrowbit.ops.quantized import QuantizedTensor, pack, quantize
 from narrowbit.tracing import Call, trace
 from narrowbit.tuning import explain, tune
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from narrowbit import _C
-from narrowbit.quantized import CUDA_BACKENDS
+from narrowbit.ops.quantized import CUDA_BACKENDS
 from narrowbit.tracing import Call
 
 _MICROSECOND = 1e-6

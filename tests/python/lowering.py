@@ -6,7 +6,7 @@ from torch import nn
 
 import narrowbit as nb
 from narrowbit.compile import lower, report
-from narrowbit.compile.nodes import is_tensor, kind, operands, same_sizes, value
+from narrowbit.graph.passes.nodes import is_tensor, kind, operands, same_sizes, value
 
 TOKENS = 24
 

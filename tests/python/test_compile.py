@@ -13,7 +13,7 @@ from torch import nn
 
 import narrowbit as nb
 from narrowbit.compile import backend, lower
-from narrowbit.compile.nodes import operands, value
+from narrowbit.graph.passes.nodes import operands, value
 
 
 def by_einsum(q, k, v):

@@ -7,7 +7,7 @@ from lowering import TOKENS, Lowered
 from measures import error
 
 import narrowbit as nb
-from narrowbit.compile.nodes import value
+from narrowbit.graph.passes.nodes import value
 
 WIDTH = 64
 CODES_MAY_MOVE = 1e-3

@@ -10,7 +10,7 @@ from lowering import TOKENS, Lowered, qkv
 from measures import error
 
 import narrowbit as nb
-from narrowbit.compile.nodes import operands, value
+from narrowbit.graph.passes.nodes import operands, value
 
 LOWEST = torch.finfo(torch.float32).min
 

@@ -16,7 +16,6 @@ from torch import nn
 
 import narrowbit as nb
 from narrowbit import parallel
-from narrowbit.models import stand_ins
 
 
 def own(tensor):
@@ -142,7 +141,6 @@ def runs_under_diffusers_context_parallelism(make, split_attentions, other_atten
 def run_rank(rank, ranks, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    stand_ins.DEVICES = ("cpu",)  # the fusions that a GPU gets must yield to the collectives
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(minutes=2), ranks, rank)
     torch.manual_seed(0)
     attention_equals_one_ranks()

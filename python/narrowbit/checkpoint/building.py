@@ -15,8 +15,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from narrowbit.checkpoint import files
 from narrowbit.checkpoint.loading import Device, Installation, read_contents
 from narrowbit.checkpoint.native import dtype_named
-from narrowbit.quantized import CUDA_BACKENDS
-from narrowbit.storage import FLOATS
+from narrowbit.ops.quantized import CUDA_BACKENDS
+from narrowbit.ops.storage import FLOATS
 
 
 def _locate(name: files.Location, subfolder: str, revision: str | None) -> Path:

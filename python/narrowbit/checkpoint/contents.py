@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowbit.models.settings import AUTO
-from narrowbit.quantized import QuantizedTensor
+from narrowbit.layers.settings import AUTO
+from narrowbit.ops.quantized import QuantizedTensor
 
 
 @dataclass

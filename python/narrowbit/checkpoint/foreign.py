@@ -10,9 +10,9 @@ from torch import Tensor
 from narrowbit.checkpoint import comfyui
 from narrowbit.checkpoint.contents import Contents, StoredLayer, checked_weight, take, take_input_scale
 from narrowbit.checkpoint.files import Checkpoint
-from narrowbit.models.settings import AUTO
-from narrowbit.quantized import QuantizedTensor
-from narrowbit.storage import geometry
+from narrowbit.layers.settings import AUTO
+from narrowbit.ops.quantized import QuantizedTensor
+from narrowbit.ops.storage import geometry
 
 _SCALES = ("weight_scale", "weight_scale_inv", "scale_weight")  # all multiply
 _INPUT_SCALES = ("input_scale", "activation_scale")

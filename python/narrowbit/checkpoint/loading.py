@@ -10,13 +10,13 @@ from narrowbit.checkpoint import files, foreign, native
 from narrowbit.checkpoint.contents import Contents, StoredLayer, prefix_of
 from narrowbit.checkpoint.names import as_named_in
 from narrowbit.checkpoint.saving import as_module, require_whole
+from narrowbit.convert.rewire import Changes
+from narrowbit.convert.survey import Site, Survey, is_conv1d, why_not_plain
 from narrowbit.errors import UnsupportedError, require_choice
-from narrowbit.models.layer import CORRECTION, QuantizedLinear
-from narrowbit.models.rewire import Changes
-from narrowbit.models.settings import AUTO, RECIPES, AttentionSettings, choose_settings
-from narrowbit.models.static_layer import StaticLinear
-from narrowbit.models.survey import Site, Survey, is_conv1d, why_not_plain
-from narrowbit.quantized import BACKENDS, CUDA_BACKENDS, QuantizedTensor, pack
+from narrowbit.layers.linear import CORRECTION, QuantizedLinear
+from narrowbit.layers.settings import AUTO, RECIPES, AttentionSettings, choose_settings
+from narrowbit.layers.static_linear import StaticLinear
+from narrowbit.ops.quantized import BACKENDS, CUDA_BACKENDS, QuantizedTensor, pack
 
 Device = torch.device | str | int | None
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from narrowbit.checkpoint.contents import Contents, StoredLayer, prefix_of
-from narrowbit.quantized import QuantizedTensor
-from narrowbit.storage import geometry
+from narrowbit.ops.quantized import QuantizedTensor
+from narrowbit.ops.storage import geometry
 
 # Older checkpoints hold these buffers, which models now compute.
 _RETIRED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")

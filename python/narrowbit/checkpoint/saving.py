@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from narrowbit.checkpoint.contents import prefix_of
 from narrowbit.checkpoint.files import FILE_NAME, MANIFEST_KEY, VERSION, Location
-from narrowbit.models.layer import QuantizedLinear
-from narrowbit.models.settings import AUTO
-from narrowbit.models.static_layer import StaticLinear
-from narrowbit.models.survey import roots_of
-from narrowbit.quantized import QuantizedTensor
+from narrowbit.convert.survey import roots_of
+from narrowbit.layers.linear import QuantizedLinear
+from narrowbit.layers.settings import AUTO
+from narrowbit.layers.static_linear import StaticLinear
+from narrowbit.ops.quantized import QuantizedTensor
 
 
 def as_module(model: Any) -> nn.Module:

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from narrowbit.errors import require_tensors
-from narrowbit.functional import attention, merge_attention
-from narrowbit.storage import FLOATS
+from narrowbit.ops.functional import attention, merge_attention
+from narrowbit.ops.storage import FLOATS
 
 _HEADS, _TOKENS = 1, 2
 _PARTS_PER_MERGE = 8  # each merge rounds once; each waiting part costs an output's memory

@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import _functional_collectives as collectives
 
-from narrowbit.models.layer import CORRECTION, QuantizedLinear
-from narrowbit.models.survey import why_not_plain
-from narrowbit.quantized import QuantizedTensor, pack
-from narrowbit.storage import PLAIN, RESIDENT, geometry
+from narrowbit.convert.survey import why_not_plain
+from narrowbit.layers.linear import CORRECTION, QuantizedLinear
+from narrowbit.ops.quantized import QuantizedTensor, pack
+from narrowbit.ops.storage import PLAIN, RESIDENT, geometry
 
 # transformers' styles, by the axis of the weight that they split.
 _AXES = {"colwise": 0, "rowwise": 1}

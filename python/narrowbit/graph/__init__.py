@@ -1,0 +1,1 @@
+"""Capturing and rewriting a model's graphs."""

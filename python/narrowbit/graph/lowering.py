@@ -1,0 +1,85 @@
+"""Runs the passes over a graph, and keeps their notes."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from narrowbit.graph.passes import attention, linear, nodes, operands, quantization, rotation, weights
+from narrowbit.graph.passes.nodes import LeftAloneError
+
+# Each looks at one node, and says what it did, if anything.
+_PASSES = (
+    nodes.name_the_type,
+    attention.fuse_attention,
+    operands.drop_mask,
+    operands.narrow_mask,
+    operands.group_heads,
+    rotation.fuse_rotation,
+    weights.fuse_dequantization,
+    linear.fuse_bias,
+    linear.fuse_gate,
+    linear.fuse_activation,
+    linear.fuse_residual,
+    quantization.share_quantization,
+    quantization.fuse_prologue,
+    operands.lay_out_rows,
+    linear.fuse_concatenation,
+)
+
+
+@dataclass(frozen=True)
+class Note:
+    """What became of one node of a graph."""
+
+    node: str
+    rewritten: bool
+    text: str
+    """What was done, or why nothing was."""
+
+    def __str__(self) -> str:
+        return f"{self.node} {self.text}" if self.rewritten else f"{self.node} was left alone: {self.text}"
+
+
+_notes: ContextVar[list[Note] | None] = ContextVar("notes", default=None)
+
+
+@contextlib.contextmanager
+def report() -> Iterator[list[Note]]:
+    """Gives a list that receives the notes on every graph that is compiled or lowered in the block."""
+    notes: list[Note] = []
+    token = _notes.set(notes)
+    try:
+        yield notes
+    finally:
+        _notes.reset(token)
+
+
+def _rewrite(module: GraphModule) -> None:
+    notes = _notes.get()
+    for graph in [each for each in module.modules() if isinstance(each, GraphModule)]:
+        for rewrite in _PASSES:
+            for node in graph.graph.nodes:
+                try:
+                    rewritten, text = True, rewrite(node)
+                except LeftAloneError as reason:
+                    rewritten, text = False, str(reason)
+                if text and notes is not None:
+                    notes.append(Note(node.name, rewritten, text))
+        graph.recompile()
+
+
+def lower(program: ExportedProgram | GraphModule) -> GraphModule:
+    """Rewrites a graph that has not been decomposed, and returns it as a module.
+
+    Args:
+        program: An exported program, which is not changed, or a graph with fake values, which is.
+    """
+    if not isinstance(program, ExportedProgram | GraphModule):
+        raise TypeError(f"program must be an ExportedProgram or a GraphModule, not {type(program).__name__}")
+    module = program.module() if isinstance(program, ExportedProgram) else program
+    _rewrite(module)
+    return module

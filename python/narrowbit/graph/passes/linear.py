@@ -1,0 +1,150 @@
+"""Fuses what surrounds a `narrowbit::linear` into it."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from narrowbit.graph.passes import nodes
+from narrowbit.graph.passes.nodes import LeftAloneError, argument, emit, kind, same_sizes, source, value
+
+_VECTOR = 16  # bytes
+
+
+def _next_step(call: Node) -> list[Node]:
+    """The call, the identities after it and their one user. Empty if the result has other users."""
+    chain = [call]
+    while len(users := nodes.readers(chain[-1])) == 1:
+        chain.append(users[0])
+        if not nodes.is_identity(users[0]) or source(users[0]) is not chain[-2]:
+            return chain
+    return []
+
+
+def _absorb(chain: list[Node], **changes: object) -> None:
+    call, last = chain[0], chain[-1]
+    if value(last).requires_grad and not value(call).requires_grad:
+        raise LeftAloneError(f"{last.name} needs gradients: use torch.no_grad()")
+    nodes.require_no_write(chain, last)
+    fused = emit(last, torch.ops.narrowbit.linear.default, *{**nodes.operands(call), **changes}.values())
+    last.replace_all_uses_with(fused)
+    nodes.erase(chain)
+
+
+def _is_bare(given: dict[str, Any]) -> bool:
+    return not given["epilogue"] and given["residual"] is None and given["up_data"] is None
+
+
+def _signature(call: Node) -> list[Any]:
+    """What a gate and an up projection must have in common."""
+    given = nodes.operands(call)
+    bias = value(given["bias"])
+    return [given[name] for name in given if name not in ("data", "scales", "bias")] + [
+        None if bias is None else bias.dtype
+    ]
+
+
+def fuse_gate(call: Node) -> str | None:
+    """Makes one call of `activation(call) * up`, where `up` is another call on the same input."""
+    if kind(call) != "narrowbit::linear" or not (chain := _next_step(call)):
+        return None
+    given, epilogue = nodes.operands(call), nodes.activation(chain[-1])
+    if not epilogue or not _is_bare(given) or given["backend"] not in (None, "cpu", "cuda"):
+        return None
+    *steps, product = _next_step(chain[-1]) or [call]
+    for gate, up in nodes.factors(product, "mul"):
+        if gate is not steps[-1] or kind(up) != "narrowbit::linear" or _signature(up) != _signature(call):
+            continue
+        if len(nodes.readers(up)) > 1:
+            raise LeftAloneError(f"{up.name} has another user")
+        theirs = nodes.operands(up)
+        weight = {f"up_{name}": theirs[name] for name in ("data", "scales", "bias")}
+        _absorb([*chain[:-1], *steps, up, product], epilogue=epilogue, **weight)
+        return f"took {epilogue} and {up.name} into a gated product"
+    return None
+
+
+def fuse_activation(call: Node) -> str | None:
+    """Moves the activation that follows a call into its epilogue."""
+    if kind(call) != "narrowbit::linear" or not (chain := _next_step(call)):
+        return None
+    last = chain[-1]
+    if not (epilogue := nodes.activation(last)) or not _is_bare(nodes.operands(call)):
+        return None
+    if [kind(user) for user in nodes.readers(last)] == ["mul"]:
+        raise LeftAloneError(f"{last.name} is a gate, which costs nothing in the product that follows it")
+    _absorb(chain, epilogue=epilogue)
+    return f"took {epilogue} into its epilogue"
+
+
+def _added(call: Node) -> tuple[list[Node], Node] | None:
+    """The steps to the sum that follows a call, and its other term."""
+    if kind(call) != "narrowbit::linear" or not (chain := _next_step(call)):
+        return None
+    *_, result, last = chain
+    terms = [term for first, term in nodes.factors(last, "add") if first is result and term is not result]
+    return (chain, terms[0]) if terms and nodes.is_tensor(terms[0]) else None
+
+
+def fuse_bias(call: Node) -> str | None:
+    """Moves a sum with one number for each column into a call that has no bias."""
+    if (
+        not (added := _added(call))
+        or not _is_bare(given := nodes.operands(call))
+        or given["bias"] is not None
+    ):
+        return None
+    chain, bias = added
+    ours, theirs = value(call), value(bias)
+    if not nodes.is_fake(theirs) or (theirs.dtype, theirs.device) != (ours.dtype, ours.device):
+        return None
+    if not same_sizes(theirs.shape, ours.shape[-1:]) or (
+        nodes.may_write(chain[-1]) and source(chain[-1]) is bias
+    ):
+        return None
+    _absorb(chain, bias=bias)
+    return "took in a bias"
+
+
+def fuse_residual(call: Node) -> str | None:
+    """Moves the sum that follows a call into its epilogue."""
+    if not (added := _added(call)) or any(
+        nodes.operands(call)[name] is not None for name in ("residual", "up_data")
+    ):
+        return None
+    chain, residual = added
+    last = chain[-1]
+    if nodes.may_write(last) and last.args[0] is residual:
+        raise LeftAloneError(f"{last.name} writes to the residual")
+    ours, theirs, total = value(call), value(residual), value(last)
+    if (theirs.dtype, theirs.device) != (ours.dtype, ours.device) or not isinstance(theirs, type(ours)):
+        raise LeftAloneError(f"{last.name} adds a tensor of another type")
+    if not (same_sizes(theirs.shape, ours.shape) and same_sizes(total.stride(), ours.stride())):
+        raise LeftAloneError(f"{last.name} adds a tensor of another shape or memory order")
+    _absorb(chain, residual=residual)
+    return "took a residual into its epilogue"
+
+
+def fuse_concatenation(call: Node) -> str | None:
+    """Lets a call write into the tensor that its result ends."""
+    users = nodes.readers(call) if kind(call) == "narrowbit::linear" else []
+    if len(users) != 1 or kind(cat := users[0]) not in ("cat", "concat"):
+        return None
+    parts, ours, whole = argument(cat, 0, "tensors"), value(call), value(cat)
+    if len(parts) != 2 or parts[0] is call or argument(cat, 1, "dim", 0) not in (-1, ours.ndim - 1):
+        return None
+    first = value(parts[0])
+    if (
+        not nodes.is_fake(first)
+        or (first.dtype, first.ndim) != (ours.dtype, ours.ndim)
+        or whole.requires_grad
+    ):
+        return None
+    if not (whole.is_contiguous() and statically_known_true(first.shape[-1] * first.itemsize % _VECTOR == 0)):
+        raise LeftAloneError(f"{cat.name} would give it rows that are not aligned")
+    nodes.require_no_write([call], cat)
+    operands = nodes.operands(call).values()
+    cat.replace_all_uses_with(emit(cat, torch.ops.narrowbit.linear_after.default, parts[0], *operands))
+    nodes.erase([call, cat])
+    return "writes into the concatenation that follows it"

@@ -1,0 +1,302 @@
+"""Reads and writes FX nodes alike in Dynamo's graphs and in `torch.export`'s.
+
+Neither kind of graph is functional, so a rewrite must look for writes between the nodes that it joins.
+"""
+
+import inspect
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_arg
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
+
+from narrowbit.ops.storage import FLOATS
+
+CASTS = frozenset({"to", "_to_copy", "type", "type_as", "float", "half", "bfloat16", "bool"})
+RESHAPES = frozenset({"view", "reshape", "_unsafe_view", "flatten", "unsqueeze", "squeeze"})
+EXPANDS = frozenset({"expand", "expand_as", "broadcast_to"})
+KERNEL_FLOATS = {"cuda": FLOATS[:2], "cpu": FLOATS}
+
+_MODULES = (
+    "torch",
+    "torch._C._nn",
+    "torch.nn.functional",
+    "torch.functional",
+    "_operator",
+    "builtins",
+    "math",
+)
+_OPERATORS_IN_PLACE = {
+    f"i{name}": f"{name}_"
+    for name in (
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and",
+        "or",
+        "xor",
+        "lshift",
+        "rshift",
+    )
+}
+_ERASABLE = CASTS | RESHAPES | EXPANDS | {
+    "zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full",
+    "empty", "tril", "triu", "invert", "logical_not", "bitwise_not", "repeat_interleave", "getitem", "slice",
+    "contiguous", "clone", "transpose", "getattr", "mT", "arange", "add", "sub", "mul", "eq", "ne", "lt",
+    "le", "gt", "ge", "and", "or", "bitwise_and", "logical_and", "where", "masked_fill", "index", "diff",
+    "cumsum",
+}  # fmt: skip
+_HARMLESS_PRIVATE = ("_to_copy", "_unsafe_view", "_softmax", "_assert", "_sym_")
+
+
+class LeftAloneError(Exception):
+    """Why a rewrite does not apply."""
+
+
+def _plain(name: str) -> str:
+    if name in ("and_", "or_") or (name.startswith("__") and name.endswith("__")):
+        name = name.strip("_")
+    return _OPERATORS_IN_PLACE.get(name, name)
+
+
+def _spelling(node: Node) -> str:
+    target = node.target
+    if node.op == "call_method":
+        return _plain(str(target))
+    if node.op != "call_function":
+        return ""
+    qualified = getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", None)
+    if qualified is not None:
+        namespace, name = str(qualified).split("::")
+        return _plain(name) if namespace == "aten" else str(qualified) if namespace == "narrowbit" else ""
+    name = getattr(target, "__name__", "") if getattr(target, "__module__", None) in _MODULES else ""
+    return _plain(name)
+
+
+def kind(node: object) -> str:
+    """A known operation's name, such as "add" for `+`, `+=`, `Tensor.add_` and `aten.add`; else ""."""
+    return _spelling(node).removesuffix("_") if isinstance(node, Node) and "out" not in node.kwargs else ""
+
+
+def may_write(node: Node) -> bool:
+    """Whether a node may change a tensor, or a mode such as autocast."""
+    if not node.op.startswith("call") or node.target is torch._C._log_api_usage_once:
+        return False
+    name = _spelling(node)
+    if inspect.isfunction(node.target) and node.target.__module__ == "torch.nn.functional":
+        names = inspect.signature(node.target).parameters
+        if {**dict(zip(names, node.args, strict=False)), **node.kwargs}.get("inplace"):
+            return kind(node) != "dropout" or not is_identity(node)
+    private = name.startswith("_") and not name.startswith(_HARMLESS_PRIVATE)
+    return private or name.endswith("_") or name == "setitem" or not kind(node)
+
+
+def written_in(graph: Graph) -> Callable[[Node], bool]:
+    """A test of whether any of a graph's nodes may change the memory of a node's tensor."""
+
+    def memory(node: Node) -> set[StorageWeakRef]:
+        storages = (each.untyped_storage() for each in tree_leaves(value(node)) if is_fake(each))
+        return set(map(StorageWeakRef, storages))
+
+    written: set[StorageWeakRef] = set()
+    for node in filter(may_write, graph.nodes):
+        name = _spelling(node)
+        only_its_source = name == "setitem" or (
+            name.endswith("_") and not name.startswith("_") and kind(node)
+        )
+        written.update(*map(memory, node.all_input_nodes[: 1 if only_its_source else None]))
+    return lambda node: not written.isdisjoint(memory(node))
+
+
+def argument(node: Node, index: int, name: str, default: Any = None) -> Any:
+    """An argument given by position or by name."""
+    return node.args[index] if index < len(node.args) else node.kwargs.get(name, default)
+
+
+def source(node: Node) -> Any:
+    """The tensor that an operation applies to."""
+    return argument(node, 0, "input")
+
+
+def operands(node: Node) -> dict[str, Any]:
+    """The arguments of a narrowbit operator, by name and in order."""
+    overload: Any = getattr(node.target, "default", node.target)
+    return {each.name: argument(node, i, each.name) for i, each in enumerate(overload._schema.arguments)}
+
+
+def value(item: Any) -> Any:
+    """A node's fake value. A constant is its own."""
+    return item.meta.get("example_value", item.meta.get("val")) if isinstance(item, Node) else item
+
+
+def is_tensor(item: object) -> bool:
+    """Whether `item` is a node that gives a tensor."""
+    return isinstance(value(item), torch.Tensor)
+
+
+def is_fake(tensor: object) -> bool:
+    """Whether a fake value stands for an ordinary tensor, and not for a subclass."""
+    return isinstance(tensor, FakeTensor)
+
+
+def call(node: Node, args: Any, kwargs: Any) -> Any:
+    """Runs a node's operation on other arguments."""
+    target: Any = node.target
+    return (
+        getattr(args[0], target)(*args[1:], **kwargs) if node.op == "call_method" else target(*args, **kwargs)
+    )
+
+
+def same_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether sizes are equal for every value of their symbols. Adds no guard."""
+    return len(first) == len(second) and all(
+        statically_known_true(a == b) for a, b in zip(first, second, strict=True)
+    )
+
+
+def readers(node: Node) -> list[Node]:
+    """A node's users, but for export's checks of its type and for unused looks at its attributes."""
+    return [
+        user for user in node.users if user.users or kind(user) not in ("_assert_tensor_metadata", "getattr")
+    ]
+
+
+def is_identity(node: Node) -> bool:
+    """Whether a node gives its source's values, in the same type and place."""
+    name = kind(node)
+    if name == "dropout":
+        return argument(node, 1, "p") == 0 or argument(node, 2, "training", node.kwargs.get("train")) is False
+    if name in CASTS and is_tensor(node):
+        before, after = value(source(node)), value(node)
+        return bool(before.dtype == after.dtype and before.device == after.device)
+    return name in ("clone", "contiguous", "alias")
+
+
+def swaps_last_axes(node: Node) -> bool:
+    """Whether a node gives its source with the last two axes exchanged."""
+    name, rank = node.args[1] if kind(node) == "getattr" else kind(node), value(node).ndim
+    if may_write(node) or len(node.all_input_nodes) > 1:
+        return False
+    if name == "transpose":
+        return {argument(node, 1, "dim0") % rank, argument(node, 2, "dim1") % rank} == {rank - 2, rank - 1}
+    return name == "mT" or (name in ("t", "T", "numpy_T") and rank == 2)
+
+
+def _is_cast(node: Any, dtype: torch.dtype) -> bool:
+    if kind(node) not in CASTS or not (is_tensor(node) and is_tensor(source(node))):
+        return False
+    before, after = value(source(node)), value(node)
+    return bool({before.dtype, after.dtype} <= {dtype, torch.float32} and before.device == after.device)
+
+
+def before_casts(node: Any, dtype: torch.dtype, steps: list[Node]) -> Any:
+    """Steps back over identities, and over casts between `dtype` and f32, which only round."""
+    while _is_cast(node, dtype) or (is_tensor(node) and is_identity(node)):
+        steps.append(node)
+        node = source(node)
+    return node
+
+
+def as_stored(node: Any, dtype: torch.dtype, steps: list[Node]) -> Node | None:
+    """The tensor of `dtype` that `node` is, or is a wider copy of."""
+    while _is_cast(node, dtype) and (value(node).dtype != dtype or is_identity(node)):
+        steps.append(node)
+        node = source(node)
+    return node if is_tensor(node) and value(node).dtype == dtype else None
+
+
+def factors(node: Any, name: str) -> list[tuple[Any, Any]]:
+    """The operands of a plain "add" or "mul", in both orders. Empty for any other node."""
+    if kind(node) != name or len(node.args) != 2 or node.kwargs or not is_tensor(node):
+        return []
+    return [node.args, node.args[::-1]]
+
+
+def activation(node: Any) -> str | None:
+    """The epilogue that a node's operation equals."""
+    if kind(node) == "gelu" and argument(node, 1, "approximate") == "tanh":
+        return "gelu_tanh"
+    return kind(node) if kind(node) in ("gelu", "silu", "relu") else None
+
+
+def _stranger(steps: Collection[Node], last: Node) -> Node | None:
+    users = (user for step in steps for user in readers(step) if user is not last and user not in steps)
+    return next((user for user in users if kind(user) not in ("size", "sym_size")), None)
+
+
+def is_private(steps: Collection[Node], last: Node) -> bool:
+    """Whether the values of `steps` serve only each other and `last`."""
+    return _stranger(steps, last) is None
+
+
+def require_private(steps: Collection[Node], last: Node) -> None:
+    """Raises unless `is_private`: the work would be done twice."""
+    if user := _stranger(steps, last):
+        raise LeftAloneError(f"{user.name} also needs a step that it would take in")
+
+
+def _between(first: Node, last: Node) -> Iterator[Node]:
+    while first is not last:
+        yield first
+        first = first.next
+
+
+def require_no_write(joined: Collection[Node], last: Node) -> None:
+    """Raises unless the work of `joined` can move to `last`."""
+    for node in _between(min(joined), last):
+        if node not in joined and may_write(node):
+            raise LeftAloneError(f"{node.name} may write to a tensor on the way")
+
+
+def emit(before: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    """Inserts a call, with its fake value."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, kwargs)
+    fake_args, fake_kwargs = map_arg((args, kwargs), value)
+    mode = tree_leaves(value(before))[0].fake_mode  # not the tracing context's, which Dynamo has replaced
+    with mode, enable_python_dispatcher(), torch.no_grad():
+        result = target(*fake_args, **fake_kwargs)
+    node.meta = {key: before.meta[key] for key in ("stack_trace", "nn_module_stack") if key in before.meta}
+    node.meta["example_value" if "example_value" in before.meta else "val"] = result
+    return node
+
+
+def name_the_type(node: Node) -> None:
+    """Turns `a.type_as(b)` into a cast, so that it does not seem to need `b`."""
+    if kind(node) == "type_as" and is_fake(value(node)) and value(source(node)).device == value(node).device:
+        node.op, node.target = "call_function", torch.ops.aten.to.dtype
+        node.args, node.kwargs = (source(node), value(node).dtype), {}
+
+
+def discard(steps: Collection[Node]) -> None:
+    """Erases those of `steps` that are no longer needed."""
+    for step in sorted(set(steps), reverse=True):
+        if not step._erased and not readers(step):
+            erase([step])
+
+
+def erase(joined: Collection[Node]) -> None:
+    """Erases nodes that only each other use, and then the pure nodes that only they used."""
+    pending = set(joined)
+    while pending:
+        node = max(pending)
+        pending.remove(node)
+        needless = (
+            node.op.startswith("call") and is_tensor(node) and not readers(node) and not may_write(node)
+        )
+        # Erasing a random operation would change those after it.
+        if node in joined or (needless and kind(node) in _ERASABLE):
+            pending.update(node.all_input_nodes)
+            for check in list(node.users):
+                node.graph.erase_node(check)
+            node.graph.erase_node(node)

@@ -1,0 +1,1 @@
+"""What other libraries' extension points need."""

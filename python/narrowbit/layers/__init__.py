@@ -1,0 +1,1 @@
+"""What runs inside an optimized model: its layers and its attention calls."""

@@ -1,0 +1,228 @@
+"""The linear layer with a quantized weight."""
+
+import json
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from narrowbit.layers.settings import LinearSettings
+from narrowbit.layers.weight import WeightView, factorize
+from narrowbit.ops.functional import linear
+from narrowbit.ops.quantized import QuantizedTensor, pack, quantize
+from narrowbit.ops.storage import PLAIN, RESIDENT, geometry
+
+CORRECTION = ("correction_up", "correction_down")
+
+
+def _frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor, requires_grad=False)
+
+
+def _as_integers(tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    return tensor.view(torch.int32 if tensor.dtype == torch.float32 else torch.uint8)
+
+
+class QuantizedLinear(nn.Linear):
+    """An `nn.Linear` that keeps its weight as codes and scales.
+
+    Both are frozen integer parameters, so that `.to(dtype)` leaves their bits alone and offloading moves
+    them. `weight` stands in for the float matrix. A low-rank change to it, such as a fused LoRA, is kept
+    beside the codes as `correction_up @ correction_down`: rounding it into them would lose most of it.
+    """
+
+    codes: nn.Parameter
+    scales: nn.Parameter
+    correction_up: nn.Parameter | None
+    correction_down: nn.Parameter | None
+
+    def __init__(
+        self,
+        weight: QuantizedTensor,
+        bias: Tensor | None = None,
+        *,
+        dtype: torch.dtype = torch.bfloat16,
+        settings: LinearSettings | None = None,
+    ) -> None:
+        """Keeps `weight` in the layout that it has: pack it first. `dtype` is the float weight's."""
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = weight.shape
+        self.weight_dtype = dtype
+        self.settings = settings or LinearSettings()
+        self.set_weight(weight)
+        self.register_parameter(
+            "bias", bias if bias is None or isinstance(bias, nn.Parameter) else _frozen(bias)
+        )
+        self._set_correction(None)
+
+    def install_in(self, module: nn.Module) -> None:
+        """Turns `module` into this layer. Its hooks, and every reference to it, stay as they are."""
+        module.__class__ = type(self)
+        module._parameters.pop("weight", None)
+        module._parameters.update(self._parameters)
+        inherited = vars(nn.Module())
+        vars(module).update({name: value for name, value in vars(self).items() if name not in inherited})
+        if "_old_forward" in vars(module):  # what accelerate's hook calls
+            vars(module)["_old_forward"] = type(self).forward.__get__(module)
+
+    def set_weight(self, weight: QuantizedTensor) -> None:
+        """Replaces the codes and scales."""
+        self.format, self.group_size, self.layout = weight.format, weight.group_size, weight.layout
+        self.vulkan_buffers = weight.buffers
+        self.codes = _frozen(_as_integers(weight.data))
+        self.scales = _frozen(_as_integers(weight.scales))
+
+    def _bits(self) -> QuantizedTensor:
+        """The weight with integer-typed parts, which the operators accept. Offloading swaps them."""
+        parts: dict[str, Any] = self._parameters
+        shape: Any = (self.out_features, self.in_features)
+        return QuantizedTensor.unchecked(
+            parts["codes"],
+            parts["scales"],
+            self.format,
+            shape,
+            self.group_size,
+            self.layout,
+            self.vulkan_buffers,
+        )
+
+    @property
+    def quantized(self) -> QuantizedTensor:
+        """The weight, without any correction."""
+        weight = self._bits()
+        weight.shape = torch.Size(weight.shape)
+        weight.data, weight.scales = weight.data.detach(), weight.scales.detach()
+        if self.layout == PLAIN:
+            types = geometry(self.format, self.group_size)
+            weight.data, weight.scales = (
+                weight.data.view(types.data_dtype),
+                weight.scales.view(types.scales_dtype),
+            )
+        return weight
+
+    def forward(self, input: Tensor) -> Tensor:
+        """`F.linear` with the quantized weight."""
+        return self.multiply(input, self._parameters["bias"])
+
+    def multiply(self, input: Tensor, bias: Tensor | None, codes: QuantizedTensor | None = None) -> Tensor:
+        """The product. `codes` is `input` already quantized."""
+        if type(input) is not Tensor or torch.compiler.is_compiling():
+            return self._product(input, bias, codes)
+        # Within an attention module's scope, every look at a tensor would go through Python.
+        with torch._C.DisableTorchFunction():
+            return self._product(input, bias, codes)
+
+    def _product(self, input: Tensor, bias: Tensor | None, codes: QuantizedTensor | None) -> Tensor:
+        settings = self.settings
+        up, down = self._parameters["correction_up"], self._parameters["correction_down"]
+        return linear(
+            input if codes is None else codes,
+            self._bits(),
+            bias,
+            input_format=settings.input_format_for(input),
+            residual=None if up is None or down is None else F.linear(F.linear(input, down), up),
+            out_dtype=None if codes is None else input.dtype,
+            accumulate=settings.accumulate,
+            backend=settings.backend,
+        )
+
+    @property
+    def weight(self) -> Tensor:
+        """The float matrix. Its shape, type and device cost nothing; reading its values dequantizes."""
+        return self.dense_weight() if torch.compiler.is_compiling() else WeightView(self)
+
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        if isinstance(value, WeightView) and value.layer is self:
+            return
+        if value.shape != (self.out_features, self.in_features):
+            raise ValueError(f"weight has shape {list(value.shape)}; expected {list(self.weight.shape)}")
+        target = value.detach().to(self.codes.device, torch.float32)
+        self._correct(target - self._bits().dequantize(), target)
+
+    def dense_weight(self) -> Tensor:
+        """A float copy of the weight, with its correction."""
+        return self._with_correction(self._bits().dequantize()).to(self.weight_dtype)
+
+    def add_to_weight(self, change: Tensor) -> None:
+        """Adds a low-rank matrix to the weight."""
+        change = change.detach().to(self.codes.device, torch.float32).expand(self.weight.shape)
+        self._correct(self._with_correction(change), change)
+
+    def _with_correction(self, matrix: Tensor) -> Tensor:
+        if self.correction_up is None or self.correction_down is None:
+            return matrix
+        return matrix.addmm(self.correction_up.float(), self.correction_down.float())
+
+    def _correct(self, correction: Tensor, given: Tensor) -> None:
+        """Keeps `correction`, as precisely as `given` was known in the weight's type."""
+        self._set_correction(factorize(correction, given, self.weight_dtype))
+
+    def _set_correction(self, factors: tuple[Tensor, Tensor] | None) -> None:
+        for name, factor in zip(CORRECTION, factors or (None, None), strict=True):
+            self.register_parameter(name, None if factor is None else _frozen(factor))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        moved = fn(torch.empty(0, dtype=self.weight_dtype, device=self.codes.device))
+        if self.layout != PLAIN and moved.is_cuda and not self.codes.is_meta:
+            self.set_weight(self._bits().unpack())
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self.weight_dtype = moved.dtype
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """Adds a `weight` entry that describes the bytes: LoRA loaders look for that key too."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        layout = self.layout
+        if layout == RESIDENT:
+            layout = PLAIN
+            _store(self._bits().unpack(), destination, prefix)
+        text = json.dumps([self.format, self.group_size, self.out_features, self.in_features, layout])
+        destination[prefix + "weight"] = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Takes this layer's own entries from any back end, or a float weight."""
+        if (entry := state_dict.pop(prefix + "weight", None)) is not None:
+            try:
+                weight = self._read_weight(entry, state_dict, prefix)
+            except (KeyError, TypeError, ValueError) as error:
+                rest[-1].append(f"{prefix}weight does not fit this layer: {error}")
+                return
+            if self.layout == RESIDENT:
+                self.set_weight(weight)
+            _store(weight, state_dict, prefix)
+            up, down = (state_dict.get(prefix + name) for name in CORRECTION)
+            target = self.codes.device, self.weight_dtype
+            whole = up is not None and down is not None
+            self._set_correction((up.to(*target, copy=True), down.to(*target, copy=True)) if whole else None)  # type: ignore[union-attr]
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _read_weight(self, entry: Tensor, state_dict: dict[str, Any], prefix: str) -> QuantizedTensor:
+        """A state dict's weight, in this layer's layout."""
+        shape = torch.Size((self.out_features, self.in_features))
+        if entry.is_floating_point():
+            if entry.shape != shape:
+                raise ValueError(f"it has shape {list(entry.shape)}; expected {list(shape)}")
+            weight = quantize(entry, self.format, group_size=self.group_size)
+        else:
+            *description, layout = json.loads(bytes(entry.tolist()))
+            if description != (expected := [self.format, self.group_size, *shape]):
+                raise ValueError(f"it is {description}; expected {expected}")
+            parts = state_dict[prefix + "codes"], state_dict[prefix + "scales"]
+            weight = QuantizedTensor.unchecked(*parts, self.format, shape, self.group_size, layout)
+        if self.layout == PLAIN:
+            return weight.unpack()
+        return pack(weight, "vulkan" if self.layout == RESIDENT else "cpu")
+
+    def extra_repr(self) -> str:
+        """Adds the formats to `nn.Linear`'s description."""
+        return f"{super().extra_repr()}, weight={self.format}, input={self.settings.input_format}"
+
+
+def _store(weight: QuantizedTensor, state_dict: dict[str, Any], prefix: str) -> None:
+    state_dict[prefix + "codes"] = _as_integers(weight.data)
+    state_dict[prefix + "scales"] = _as_integers(weight.scales)

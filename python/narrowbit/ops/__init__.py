@@ -1,0 +1,1 @@
+"""The operations on tensors, and PyTorch's operators for them."""

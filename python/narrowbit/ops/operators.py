@@ -1,0 +1,284 @@
+"""The operators under `torch.ops.narrowbit`, and the functions behind them.
+
+Eager calls on ordinary tensors use the functions directly. Everything else (tracing, autograd,
+subclasses, negated views) goes through PyTorch's dispatcher. Each operator's outputs are allocated by
+the same code for real and for fake tensors.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowbit import _C
+from narrowbit.errors import UnsupportedError
+from narrowbit.ops.fallback import as_one_mask, attend_in_pytorch, rotate_in_pytorch
+from narrowbit.ops.storage import PLAIN, RESIDENT, geometry
+
+_C.attach(
+    Tensor,
+    torch.nn.Parameter,
+    torch.is_grad_enabled,
+    lambda tensor: tensor.clone(memory_format=torch.contiguous_format),
+    # Inductor's allocation, which skips the dispatcher.
+    torch._C._dynamo.guards._empty_strided_cpu,  # type: ignore[attr-defined]
+    torch.get_num_threads,
+    UnsupportedError,
+    torch.OutOfMemoryError,
+    torch._C._len_torch_dispatch_stack,
+    torch._C._is_tracing,
+    torch._C._are_functorch_transforms_active,
+)
+
+_is_compiling = torch.compiler.is_dynamo_compiling
+
+
+def is_direct(*tensors: Any) -> bool:
+    """Whether a call on these tensors (or Nones) may skip the dispatcher."""
+    return not _is_compiling() and _C.is_direct(*tensors)
+
+
+def _quantize_outputs(input: Tensor, format: str, group_size: int, *_: Any) -> tuple[Tensor, Tensor]:
+    return geometry(format, int(group_size)).allocate(input, input.shape)
+
+
+def quantize(input: Tensor, format: str, group_size: int, *options: Any) -> tuple[Tensor, Tensor]:
+    """Runs `narrowbit::quantize`."""
+    data, scales = _quantize_outputs(input, format, group_size)
+    *leading, columns = input.shape
+    _C.quantize(input, data, scales, PLAIN, format, group_size, math.prod(leading), columns, *options)
+    return data, scales
+
+
+def transform(input: Tensor, format: str, group_size: int, *prologue_backend: Any) -> tuple[Tensor, Tensor]:
+    """Runs `narrowbit::transform`."""
+    data, scales = _quantize_outputs(input, format, group_size)
+    *leading, columns = input.shape
+    _C.transform(
+        input, data, scales, PLAIN, format, group_size, math.prod(leading), columns, *prologue_backend
+    )
+    return data, scales
+
+
+def _unpack_outputs(
+    data: Tensor, _scales: Tensor, _layout: str, format: str, group_size: int, *shape: int
+) -> tuple[Tensor, Tensor]:
+    return geometry(format, int(group_size)).allocate(data, shape)
+
+
+def unpack(data: Tensor, scales: Tensor, layout: str, *description: Any) -> tuple[Tensor, Tensor]:
+    """Runs `narrowbit::unpack`."""
+    packed = data.cpu(), scales.cpu(), layout
+    plain = _unpack_outputs(*packed, *description)
+    if layout == RESIDENT:
+        _C.download(packed[0], plain[0])
+        _C.download(packed[1], plain[1])
+    else:
+        _C.repack(*packed, *description, *plain, PLAIN, *description)
+    return plain[0].to(data.device), plain[1].to(data.device)
+
+
+def _dequantize_output(data: Tensor, *operands: Any) -> Tensor:
+    *_, rows, columns, dtype = operands
+    return data.new_empty((rows, columns), dtype=dtype)
+
+
+def dequantize(data: Tensor, scales: Tensor, layout: str, *description_dtype: Any) -> Tensor:
+    """Runs `narrowbit::dequantize`."""
+    description = description_dtype[:-1]
+    plain = data.cpu(), scales.cpu()
+    if layout != PLAIN:
+        plain = unpack(*plain, layout, *description)
+    out = _dequantize_output(plain[0], *description_dtype)
+    _C.dequantize(*plain, PLAIN, *description, out)
+    return out.to(data.device)
+
+
+_WEIGHT_ROWS = 9  # the place of `rows` among linear's operands
+
+
+def _linear_output(*operands: Any) -> Tensor:
+    input: Tensor = operands[0]
+    return input.new_empty((*input.shape[:-1], operands[_WEIGHT_ROWS]), dtype=operands[-1])
+
+
+def linear(*operands: Any) -> Tensor:
+    """Runs `narrowbit::linear`."""
+    out = _linear_output(*operands)
+    _C.linear(*operands[:-1], out)
+    return out
+
+
+def _joined_output(first: Tensor, *operands: Any) -> Tensor:
+    return first.new_empty((*first.shape[:-1], first.shape[-1] + operands[_WEIGHT_ROWS]))
+
+
+def _linear_after(first: Tensor, *operands: Any) -> Tensor:
+    out, width = _joined_output(first, *operands), first.shape[-1]
+    out[..., :width].copy_(first)
+    _C.linear(*operands[:-1], out[..., width:])
+    return out
+
+
+def _empty_in_order(like: Tensor, dim: int) -> Tensor:
+    """A dense tensor with `like`'s first three axes, in their memory order."""
+    strides = like.stride()[:3]
+    broadcasts = any(stride == 0 for stride in strides)
+    order = [0, 1, 2] if broadcasts else sorted(range(3), key=lambda axis: -strides[axis])
+    return torch.empty_permuted((*like.shape[:3], dim), (*order, 3), dtype=like.dtype, device=like.device)
+
+
+_RETURN_LSE = 15  # its place among attention's operands; may_fall_back and the rotations follow
+
+
+def _attention_outputs(*operands: Any) -> tuple[Tensor, Tensor]:
+    query, _, value = operands[:3]
+    lse = query.new_empty(query.shape[:3] if operands[_RETURN_LSE] else (0,), dtype=torch.float32)
+    return _empty_in_order(query, value.shape[-1]), lse
+
+
+def attention(*operands: Any) -> tuple[Tensor, Tensor]:
+    """Runs `narrowbit::attention`, or `narrowbit::rotated_attention`."""
+    out, lse = _attention_outputs(*operands)
+    inputs, (return_lse, may_fall_back, *rotations) = operands[:_RETURN_LSE], operands[_RETURN_LSE:]
+    try:
+        _C.attention(out, lse if return_lse else None, *inputs, *rotations)
+    except UnsupportedError as refusal:
+        if not may_fall_back:
+            raise
+        warn_of_fallback(str(refusal))
+        query, key, value, mask, _, sinks, is_causal, scale, enable_gqa, _, align, left, right, softcap, _ = (
+            inputs
+        )
+        if rotations:
+            query, key = rotate_in_pytorch(query, *rotations[:5]), rotate_in_pytorch(key, *rotations[5:])
+        mask, is_causal = as_one_mask(query, key, mask, is_causal, align, left, right)
+        out.copy_(attend_in_pytorch(query, key, value, mask, sinks, is_causal, scale, enable_gqa, softcap))
+    return out, lse
+
+
+_warned_of_fallback = False
+
+
+def warn_of_fallback(reason: str) -> None:
+    """Warns that attention went to PyTorch, once until `rearm_fallback_warning`."""
+    global _warned_of_fallback
+    if not _warned_of_fallback:
+        _warned_of_fallback = True
+        warnings.warn(f"narrowbit left an attention call to PyTorch: {reason}", stacklevel=2)
+
+
+def rearm_fallback_warning() -> None:
+    """Lets each newly optimized model warn once."""
+    global _warned_of_fallback
+    _warned_of_fallback = False
+
+
+def _merge_outputs(outputs: Sequence[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
+    first = outputs[0]
+    return _empty_in_order(first, first.shape[3]), first.new_empty(first.shape[:3], dtype=torch.float32)
+
+
+def merge(outputs: Sequence[Tensor], lses: Sequence[Tensor], backend: str | None) -> tuple[Tensor, Tensor]:
+    """Runs `narrowbit::merge`."""
+    out, lse = _merge_outputs(outputs)
+    _C.merge(out, lse, outputs, lses, backend)
+    return out, lse
+
+
+def _refuse_backward(*_: Any) -> Tensor:
+    raise RuntimeError("narrowbit is for inference: its operations have no backward pass")
+
+
+def _remember_inputs(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    def describe(value: Any) -> Any:
+        if isinstance(value, list):
+            return [describe(item) for item in value]
+        return (value.shape, value.dtype) if isinstance(value, Tensor) and value.requires_grad else None
+
+    ctx.inputs = [describe(value) for value in inputs]
+
+
+def _backward(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Any, ...]:
+    # An operator raises, not this function: compilers trace a backward pass that may never run.
+    def refuse(input: Any) -> Any:
+        if isinstance(input, list):
+            return [refuse(item) for item in input]
+        return input and torch.ops.narrowbit.refuse_backward(gradient, *input)
+
+    return tuple(refuse(input) for input in ctx.inputs)
+
+
+_library = torch.library.Library("narrowbit", "DEF")  # type: ignore[no-untyped-call]
+
+
+def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, guard: bool = False) -> None:
+    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+    name = _library.define(schema, tags=tags)  # type: ignore[no-untyped-call]
+    _library.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"narrowbit::{name}", fake, lib=_library)
+    if guard:
+        torch.library.register_autograd(
+            f"narrowbit::{name}", _backward, setup_context=_remember_inputs, lib=_library
+        )
+
+
+_MATRIX = "Tensor data, Tensor scales, str layout, str format, int group_size, SymInt rows, SymInt columns"
+
+_define(
+    "quantize(Tensor input, str format, int group_size, float? amax_limit, str? scale_rule, Tensor? scales,"
+    " str? backend) -> (Tensor, Tensor)",
+    quantize,
+    _quantize_outputs,
+)
+# Quantizes activation(input) * multiplier, or (norm(input) * weight + bias) * (1 + scale) + shift.
+_define(
+    "transform(Tensor input, str format, int group_size, str? activation, Tensor? multiplier, str? norm,"
+    " float? epsilon, Tensor? weight, Tensor? bias, Tensor? scale, Tensor? shift, str? backend)"
+    " -> (Tensor, Tensor)",
+    transform,
+    _quantize_outputs,
+)
+_define(f"unpack({_MATRIX}) -> (Tensor, Tensor)", unpack, _unpack_outputs)
+_define(f"dequantize({_MATRIX}, ScalarType dtype) -> Tensor", dequantize, _dequantize_output)
+
+# With input_scales, `input` holds codes of input_format. Without, input_format quantizes it on the fly.
+_LINEAR = (
+    f"Tensor input, Tensor? input_scales, str? input_format, int input_group_size, {_MATRIX}, Tensor? bias,"
+    " Tensor? residual, Tensor? up_data, Tensor? up_scales, Tensor? up_bias, str? epilogue, str accumulate,"
+    " str? backend, ScalarType out_dtype"
+)
+_define(f"linear({_LINEAR}) -> Tensor", linear, _linear_output, guard=True)
+# cat([first, linear(...)], -1), with the product written in place.
+_define(f"linear_after(Tensor first, {_LINEAR}) -> Tensor", _linear_after, _joined_output, guard=True)
+
+# Tensors have four axes. A window's side is open at -1. Without return_lse the second result is empty.
+_ATTENTION = (
+    "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? kv_lengths, Tensor? sinks,"
+    " bool is_causal, float? scale, bool enable_gqa, str recipe, str causal_align, SymInt window_left,"
+    " SymInt window_right, float? softcap, str? backend, bool return_lse, bool may_fall_back"
+)
+_ROTATION = "Tensor? {0}_weight, float? {0}_epsilon, Tensor? {0}_cos, Tensor? {0}_sin, str? {0}_pairing"
+_define(f"attention({_ATTENTION}) -> (Tensor, Tensor)", attention, _attention_outputs, guard=True)
+# Applies RMSNorm and then RoPE to the queries and keys first. Tables broadcast to [batch, tokens, dim].
+_define(
+    f"rotated_attention({_ATTENTION}, {_ROTATION.format('query')}, {_ROTATION.format('key')})"
+    " -> (Tensor, Tensor)",
+    attention,
+    _attention_outputs,
+    guard=True,
+)
+_define(
+    "merge(Tensor[] outputs, Tensor[] lses, str? backend) -> (Tensor, Tensor)",
+    merge,
+    _merge_outputs,
+    guard=True,
+)
+_define(
+    "refuse_backward(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor",
+    _refuse_backward,
+    lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),
+)
