@@ -73,6 +73,7 @@ def optimize(
     dry_run: bool = False,
     strict: bool = False,
     group_size: int = DEFAULT_GROUP_SIZE,
+    capture: bool | str = AUTO,
 ) -> Report:
     """Puts a model's linear layers and attention on narrowbit's kernels, in place.
 
@@ -93,12 +94,14 @@ def optimize(
         dry_run: Only reports.
         strict: Raises where a layer or an attention call would be left because no kernel takes it.
         group_size: For int8_group and int4_group weights.
+        capture: Whether the repeated blocks run as rewritten graphs. "auto" does on CUDA.
     """
     _check_format("weight_format", weight_format, group_size)
     _check_format("input_format", input_format, DEFAULT_GROUP_SIZE)
     require_choice("attention", attention, (*RECIPES, None))
     require_choice("accumulate", accumulate, (AUTO, "precise", "fast"))
     require_choice("backend", backend, BACKENDS)
+    _check_switch("capture", capture)
     if max_error is not None and (example_inputs is None or not max_error >= 0):
         raise ValueError(f"max_error is {max_error!r}; expected a number of 0 or more, with example_inputs")
     target = _target_device(device, backend)
@@ -131,6 +134,11 @@ def optimize(
             changes.keep()
         operators.rearm_fallback_warning()
     return report
+
+
+def _check_switch(name: str, value: object) -> None:
+    if not isinstance(value, bool) and value != AUTO:
+        raise ValueError(f"{name} is {value!r}; expected True, False or 'auto'")
 
 
 def _check_format(name: str, format: str | None, group_size: int) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from torch import nn
 
+from narrowbit.convert.blocks import is_conv1d as is_conv1d
 from narrowbit.convert.bytecode import compares_implementation, names_used
 from narrowbit.convert.distributed import style_and_mesh
 from narrowbit.convert.known_code import KnownCode
@@ -55,11 +56,6 @@ def roots_of(model: Any) -> tuple[dict[str, nn.Module], list[Site]]:
     roots = {name: part for name, part in modules.items() if _DENOISER.search(name)}
     reason = "not the denoiser; optimize it by itself"
     return roots, [Site(name, part, "other", reason) for name, part in modules.items() if name not in roots]
-
-
-def is_conv1d(module: nn.Module) -> bool:
-    """Whether this is GPT-2's linear layer, whose weight is transposed."""
-    return type(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
 
 
 def why_not_plain(layer: nn.Module) -> str | None:
