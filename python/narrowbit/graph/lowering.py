@@ -1,34 +1,44 @@
 """Runs the passes over a graph, and keeps their notes."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from narrowbit.graph.passes import attention, linear, nodes, operands, quantization, rotation, weights
 from narrowbit.graph.passes.nodes import LeftAloneError
 
-# Each looks at one node, and says what it did, if anything.
-_PASSES = (
-    nodes.name_the_type,
-    attention.fuse_attention,
-    operands.drop_mask,
-    operands.narrow_mask,
-    operands.group_heads,
-    rotation.fuse_rotation,
-    weights.fuse_dequantization,
-    linear.fuse_bias,
-    linear.fuse_gate,
-    linear.fuse_activation,
-    linear.fuse_residual,
-    quantization.share_quantization,
-    quantization.fuse_prologue,
-    operands.lay_out_rows,
-    linear.fuse_concatenation,
-)
+INDUCTOR_OPTIONS = {"pattern_matcher": False}
+"""What Inductor needs after `lower`. Its own patterns ignore axes, and so take a softmax over the queries, or
+another order of heads, for attention."""
+
+Pass = Callable[[Node], str | None]
+"""Looks at one node, and says what it did, if anything."""
+
+
+def _passes(sdpa: bool, written_out: bool, backend: str | None) -> list[Pass]:
+    return [
+        nodes.name_the_type,
+        *[partial(attention.fuse_sdpa, backend=backend)] * sdpa,
+        *[partial(attention.fuse_written_out, backend=backend)] * written_out,
+        operands.drop_mask,
+        operands.narrow_mask,
+        operands.group_heads,
+        rotation.fuse_rotation,
+        partial(weights.fuse_dequantization, backend=backend),
+        linear.fuse_bias,
+        linear.fuse_gate,
+        linear.fuse_activation,
+        linear.fuse_residual,
+        quantization.share_quantization,
+        quantization.fuse_prologue,
+        operands.lay_out_rows,
+        linear.fuse_concatenation,
+    ]
 
 
 @dataclass(frozen=True)
@@ -58,10 +68,10 @@ def report() -> Iterator[list[Note]]:
         _notes.reset(token)
 
 
-def _rewrite(module: GraphModule) -> None:
+def _rewrite(module: GraphModule, passes: list[Pass]) -> None:
     notes = _notes.get()
     for graph in [each for each in module.modules() if isinstance(each, GraphModule)]:
-        for rewrite in _PASSES:
+        for rewrite in passes:
             for node in graph.graph.nodes:
                 try:
                     rewritten, text = True, rewrite(node)
@@ -72,14 +82,23 @@ def _rewrite(module: GraphModule) -> None:
         graph.recompile()
 
 
-def lower(program: ExportedProgram | GraphModule) -> GraphModule:
+def lower(
+    program: ExportedProgram | GraphModule,
+    *,
+    sdpa: bool = True,
+    written_out: bool = True,
+    backend: str | None = None,
+) -> GraphModule:
     """Rewrites a graph that has not been decomposed, and returns it as a module.
 
     Args:
         program: An exported program, which is not changed, or a graph with fake values, which is.
+        sdpa: Whether calls of PyTorch's attention become ours.
+        written_out: Whether attention that is written out as products and a softmax does.
+        backend: The back end of the calls that the rewrites make. Calls in the graph keep their own.
     """
     if not isinstance(program, ExportedProgram | GraphModule):
         raise TypeError(f"program must be an ExportedProgram or a GraphModule, not {type(program).__name__}")
     module = program.module() if isinstance(program, ExportedProgram) else program
-    _rewrite(module)
+    _rewrite(module, _passes(sdpa, written_out, backend))
     return module

@@ -132,7 +132,8 @@ def _like(old: Node, new: Node) -> Node:
     return _permuted(old, dense, [order.index(axis) for axis in range(fake.ndim)])
 
 
-def _replace(found: Found) -> None:
+def _replace(found: Found, backend: str | None) -> str:
+    _require_supported(found)
     last = found.out.node
     query, key, values = (
         _four_axes(last, _permuted(last, part.node, part.axes))
@@ -141,7 +142,7 @@ def _replace(found: Found) -> None:
     call = emit(
         last, torch.ops.narrowbit.attention.default, query, key, values, _one_mask(last, found), None, None,
         found.is_causal, _scale(last, found.scale), True,
-        "exact", "top_left", -1, -1, found.softcap, None, False, True,
+        "exact", "top_left", -1, -1, found.softcap, backend, False, True,
     )  # fmt: skip
     out = emit(last, operator.getitem, call, 0)
     while value(out).ndim > value(last).ndim:
@@ -149,17 +150,15 @@ def _replace(found: Found) -> None:
     out = _permuted(last, out, [found.out.axes.index(axis) for axis in range(value(last).ndim)])
     last.replace_all_uses_with(_like(last, out))
     nodes.erase(found.joined)
-
-
-def fuse_attention(node: Node) -> str | None:
-    """Replaces the attention whose SDPA or softmax `node` is."""
-    name = kind(node)
-    if name == "scaled_dot_product_attention":
-        found: Found | None = _sdpa(node)
-    else:
-        found = written_out.find(node) if name in ("softmax", "_softmax") else None
-    if found is None:
-        return None
-    _require_supported(found)
-    _replace(found)
     return "became one attention call"
+
+
+def fuse_sdpa(node: Node, backend: str | None) -> str | None:
+    """Replaces a call of PyTorch's attention."""
+    return _replace(_sdpa(node), backend) if kind(node) == "scaled_dot_product_attention" else None
+
+
+def fuse_written_out(node: Node, backend: str | None) -> str | None:
+    """Replaces the attention whose softmax `node` is."""
+    found = written_out.find(node) if kind(node) in ("softmax", "_softmax") else None
+    return _replace(found, backend) if found else None

@@ -37,7 +37,7 @@ def _product(node: Node) -> tuple[Any, Any, Any, bool] | None:
     return None
 
 
-def fuse_dequantization(node: Node) -> str | None:
+def fuse_dequantization(node: Node, backend: str | None) -> str | None:
     """Replaces `linear`, `addmm` or `matmul` on a quantized weight's values."""
     if (product := _product(node)) is None:
         return None
@@ -61,9 +61,10 @@ def fuse_dequantization(node: Node) -> str | None:
     if not out.is_contiguous() or any(map(nodes.written_in(node.graph), steps)):
         raise LeftAloneError("its result has another memory order, or its weight may be written")
     nodes.require_no_write(steps, node)
+    backend = "vulkan" if given["layout"] == RESIDENT else backend
     call = emit(
         node, torch.ops.narrowbit.linear.default, input, None, None, DEFAULT_GROUP_SIZE, *weight, bias,
-        None, None, None, None, None, "precise", "vulkan" if given["layout"] == RESIDENT else None, out.dtype,
+        None, None, None, None, None, "precise", backend, out.dtype,
     )  # fmt: skip
     node.replace_all_uses_with(call)
     nodes.discard([node, *steps])
