@@ -6,9 +6,11 @@ import torch
 
 from narrowbit import _C
 from narrowbit.errors import UnsupportedError
-from narrowbit.ops.storage import FLOATS
+from narrowbit.ops.formats import DEFAULT_GROUP_SIZE, parse
+from narrowbit.ops.storage import FLOATS, geometry
 
 AUTO = "auto"
+FOUR_BITS = "4bit"
 RECIPES = ("exact", "int8", "fp8", "mxfp8", AUTO)
 
 _PROBED_ROWS = (1, 1024)
@@ -54,6 +56,32 @@ def default_weight_format(device: torch.device) -> str:
     """The format that "auto" stands for. A device with no kernels gets the CPU's."""
     like_input = _like_input(torch.bfloat16, device if device.type == "cuda" else torch.device("cpu"))
     return _C.default_layer(like_input, None, None)[0]
+
+
+def check_weight_format(weight_format: str, group_size: int, hadamard: int | str | None) -> None:
+    """Raises a ValueError or TypeError that names the argument that no layer could take."""
+    if weight_format in (AUTO, FOUR_BITS):
+        if group_size != DEFAULT_GROUP_SIZE:
+            raise ValueError(f"group_size is {group_size!r}, but weight_format is {weight_format!r}")
+    else:
+        try:
+            geometry(weight_format, group_size)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"weight_format: {error}") from None
+    if hadamard not in (AUTO, True, False, None, 32, 64, 128, 256):
+        raise ValueError(f"hadamard is {hadamard!r}; expected 'auto', True, False, None, 32, 64, 128 or 256")
+
+
+def choose_weight_format(
+    weight_format: str, group_size: int, hadamard: int | str | None, columns: int, device: torch.device
+) -> str:
+    """The spelling that `optimize`'s arguments stand for, in a layer of `columns` inputs on `device`."""
+    check_weight_format(weight_format, group_size, hadamard)
+    name = {AUTO: default_weight_format(device), FOUR_BITS: "int4_group"}.get(weight_format, weight_format)
+    size = hadamard if type(hadamard) is int else None
+    if size is not None and columns % size != 0:
+        raise ValueError(f"hadamard is {size}; expected a divisor of the {columns} columns")
+    return parse(name, group_size, size).spelling
 
 
 def choose_settings(

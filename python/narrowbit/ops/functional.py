@@ -10,8 +10,9 @@ from torch import Tensor
 from narrowbit import _C
 from narrowbit.errors import allow_tensors, require_tensors
 from narrowbit.ops import operators
+from narrowbit.ops.formats import DEFAULT_GROUP_SIZE, parse
 from narrowbit.ops.quantized import QuantizedTensor
-from narrowbit.ops.storage import DEFAULT_GROUP_SIZE, FLOATS, PLAIN, RESIDENT
+from narrowbit.ops.storage import FLOATS, PLAIN, RESIDENT
 
 _OPEN = -1  # a window's side
 _is_compiling = torch.compiler.is_dynamo_compiling
@@ -55,7 +56,8 @@ def linear(
 
     Args:
         input: A float or quantized tensor of shape [..., K].
-        weight: A quantized or packed matrix of shape [N, K].
+        weight: A quantized or packed matrix of shape [N, K], or a quantized vector. If it is turned,
+            a float input is turned to match, and a quantized one must have the same `hadamard`.
         bias: Of shape [N] or, unless the call is gated, one that broadcasts to the result.
         input_format: Quantizes a float input first. None leaves it as it is.
         epilogue: "gelu", "gelu_tanh", "silu" or "relu".
@@ -72,10 +74,18 @@ def linear(
         raise TypeError(
             f"weight must be a QuantizedTensor, not {type(weight).__name__}: see narrowbit.quantize"
         )
+    if len(weight.shape) == 1:  # as in F.linear: one row, whose axis the result lacks
+        bias, residual, up_bias, column = (_as_column(part) for part in (bias, residual, up_bias, out))
+        result = linear(
+            input, _as_row(weight), bias, input_format=input_format, epilogue=epilogue, residual=residual,
+            up=_as_row(up), up_bias=up_bias, out_dtype=out_dtype, out=column, accumulate=accumulate,
+            backend=backend,
+        )  # fmt: skip
+        return result.squeeze(-1) if out is None else out
     try:
         rows, columns = weight.shape
     except ValueError:
-        raise ValueError(f"weight has shape {list(weight.shape)}; expected two dimensions") from None
+        raise ValueError(f"weight has shape {list(weight.shape)}; expected one or two dimensions") from None
     if (layout := weight.layout) != PLAIN:
         if layout == RESIDENT and backend is None:
             backend = "vulkan"
@@ -85,7 +95,7 @@ def linear(
     plain = residual is None and out is None and out_dtype is None and up is None and up_bias is None
     if plain and type(input) is Tensor and not _is_compiling() and not _any_autocast():
         product = _C.plain_linear(
-            input, bias, weight.data, weight.scales, weight.layout, weight.format, weight.group_size,
+            input, bias, weight.data, weight.scales, weight.layout, weight.spelling, DEFAULT_GROUP_SIZE,
             rows, columns, input_format, epilogue, accumulate, backend,
         )  # fmt: skip
         if product is not None:
@@ -95,11 +105,11 @@ def linear(
     if up is not None:
         weight, up = _in_one_layout(weight, up)
         up_parts = up.data, up.scales
-    scales, group_size = None, DEFAULT_GROUP_SIZE
+    scales = None
     if isinstance(input, QuantizedTensor):
         _check_quantized_input(input, input_format, columns)
         codes = input.unpack()
-        input, scales, input_format, group_size = codes.data, codes.scales, codes.format, codes.group_size
+        input, scales, input_format = codes.data, codes.scales, codes.spelling
     direct = operators.is_direct(input, bias, residual, out, up_bias)
     if not direct or input is None:
         require_tensors(input=input)
@@ -120,8 +130,8 @@ def linear(
         residual = _broadcast("residual", residual, (*input.shape[:-1], rows))
 
     operands = (
-        input, scales, input_format, group_size,
-        weight.data, weight.scales, weight.layout, weight.format, weight.group_size, rows, columns,
+        input, scales, input_format, DEFAULT_GROUP_SIZE,
+        weight.data, weight.scales, weight.layout, weight.spelling, DEFAULT_GROUP_SIZE, rows, columns,
         bias, residual, *up_parts, up_bias, epilogue, accumulate, backend,
     )  # fmt: skip
     if out is not None:
@@ -129,21 +139,32 @@ def linear(
         if direct and _C.linear(*operands, out):
             torch.autograd.graph.increment_version(out)
             return out
-    result: Tensor = (operators.linear if direct else torch.ops.narrowbit.linear)(*operands, out_dtype)
+    result = (operators.linear if direct else torch.ops.narrowbit.linear)(*operands, out_dtype)
     return result if out is None else out.copy_(result)
+
+
+def _as_column(tensor: Any) -> Any:
+    return tensor.unsqueeze(-1) if isinstance(tensor, Tensor) else tensor
+
+
+def _as_row(vector: Any) -> Any:
+    if not isinstance(vector, QuantizedTensor) or len(vector.shape) != 1:
+        return vector
+    shape = torch.Size((1, *vector.shape))
+    return QuantizedTensor.unchecked(vector.data[None], vector.scales, vector.spelling, shape)
 
 
 def _in_one_layout(weight: QuantizedTensor, up: QuantizedTensor) -> tuple[QuantizedTensor, QuantizedTensor]:
     if not isinstance(up, QuantizedTensor):
         raise TypeError(f"up must be a QuantizedTensor, not {type(up).__name__}: see narrowbit.quantize")
-    if (up.format, up.group_size, *up.shape) != (weight.format, weight.group_size, *weight.shape):
+    if (up.spelling, *up.shape) != (weight.spelling, *weight.shape):
         raise ValueError(f"up is {up!r}; expected the format and shape of weight, {weight!r}")
     return (weight, up) if up.layout == weight.layout else (weight.unpack(), up.unpack())
 
 
 def _check_quantized_input(input: QuantizedTensor, input_format: str | None, columns: int) -> None:
-    if input_format not in (None, input.format):
-        raise ValueError(f"input_format is {input_format!r}, but input is already {input.format}")
+    if input_format is not None and parse(input_format).name != input.format:
+        raise ValueError(f"input_format is {input_format!r}, but input is already {input.spelling}")
     if input.shape[-1] != columns:
         raise ValueError(f"input has {input.shape[-1]} columns; expected {columns}, as weight has")
 

@@ -214,10 +214,14 @@ def _backward(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Any, ...]:
 
 _library = torch.library.Library("narrowbit", "DEF")  # type: ignore[no-untyped-call]
 
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+"""What each operator runs, by its name without the namespace."""
+
 
 def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, guard: bool = False) -> None:
     tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
     name = _library.define(schema, tags=tags)  # type: ignore[no-untyped-call]
+    FUNCTIONS[name] = run
     _library.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"narrowbit::{name}", fake, lib=_library)
     if guard:

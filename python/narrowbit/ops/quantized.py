@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -12,10 +12,12 @@ from torch.utils import _pytree
 from narrowbit import _C
 from narrowbit.errors import UnsupportedError, allow_tensors, require_choice, require_tensors
 from narrowbit.ops import operators
-from narrowbit.ops.storage import DEFAULT_GROUP_SIZE, DTYPES, PLAIN, RESIDENT, geometry
+from narrowbit.ops.formats import DEFAULT_GROUP_SIZE, parse
+from narrowbit.ops.storage import DTYPES, PLAIN, RESIDENT, geometry
 
 CUDA_BACKENDS = ("cuda", "cudnn", "cublaslt")
 BACKENDS = (None, *CUDA_BACKENDS, "vulkan", "cpu")
+_PARTS = ("data", "scales")
 _GROUPED = ("int8_group", "int4_group")
 _GROUP_SIZES = (DEFAULT_GROUP_SIZE, 64, 32)
 
@@ -37,33 +39,47 @@ class QuantizedTensor:
     """Codes and scales, whose product is a tensor of `shape`.
 
     The constructor takes bytes from elsewhere, and checks their types and shapes. The group size of
-    `int8_group` and `int4_group` is read off the scales.
+    `int8_group` and `int4_group` is read off the scales. With `hadamard`, the codes are those of the turned
+    tensor, and `dequantize` turns them back.
     """
 
-    __slots__ = ("buffers", "data", "format", "group_size", "layout", "scales", "shape")
+    __slots__ = ("buffers", "data", "layout", "scales", "shape", "spelling")
     data: Tensor
     scales: Tensor
-    format: str
+    spelling: str
+    """The format, its group size and its `hadamard` in one word."""
     shape: torch.Size
-    group_size: int
     layout: str
     buffers: VulkanBuffers | None
 
     def __init__(
-        self, data: Tensor, scales: Tensor, format: str, shape: Sequence[int], group_size: int | None = None
+        self,
+        data: Tensor,
+        scales: Tensor,
+        format: str,
+        shape: Sequence[int],
+        group_size: int | None = None,
+        hadamard: int | None = None,
     ) -> None:
         require_tensors(data=data, scales=scales)
-        _require_format(format)
         if not isinstance(shape, Sequence) or len(shape) == 0 or min(shape) < 0:
             raise ValueError(f"shape is {shape!r}; expected one or more sizes, none negative")
         if group_size is None:
             group_size = _infer_group_size(format, shape, scales)
-        self._fill(data.detach(), scales.detach(), format, torch.Size(shape), group_size, PLAIN, None)
+        spelling = parse(format, group_size, hadamard).spelling
+        self._fill(data.detach(), scales.detach(), spelling, torch.Size(shape), PLAIN, None)
         if data.shape[:-1] != self.shape[:-1]:
             raise ValueError(f"data has shape {list(data.shape)}; expected the leading axes of {list(shape)}")
         if operators.is_direct(self.data.resolve_neg(), self.scales.resolve_neg()):
             _C.validate(*self.operands())
         self.data, self.scales = self.data.resolve_neg(), self.scales.resolve_neg().contiguous()
+
+    @classmethod
+    def from_parts(cls, parts: Mapping[str, Tensor], format: str, shape: Sequence[int]) -> Self:
+        """The inverse of `parts`, with the constructor's checks."""
+        if set(parts) != set(_PARTS):
+            raise ValueError(f"parts has {sorted(parts)}; expected {sorted(_PARTS)} for {format}")
+        return cls(parts["data"], parts["scales"], format, shape)
 
     @classmethod
     def unchecked(
@@ -78,22 +94,43 @@ class QuantizedTensor:
     ) -> Self:
         """Wraps parts that narrowbit made. Kernels still validate them."""
         self = object.__new__(cls)
-        self._fill(data, scales, format, shape, group_size, layout, buffers)
+        spelling = format if group_size == DEFAULT_GROUP_SIZE else parse(format, group_size).spelling
+        self._fill(data, scales, spelling, shape, layout, buffers)
         return self
 
     def _fill(self, *parts: Any) -> None:
-        self.data, self.scales, self.format, self.shape, self.group_size, self.layout, self.buffers = parts
+        self.data, self.scales, self.spelling, self.shape, self.layout, self.buffers = parts
 
     def _holding(
         self, data: Tensor, scales: Tensor, layout: str, buffers: VulkanBuffers | None = None
     ) -> Self:
-        return self.unchecked(data, scales, self.format, self.shape, self.group_size, layout, buffers)
+        return self.unchecked(data, scales, self.spelling, self.shape, layout=layout, buffers=buffers)
 
     def operands(self) -> tuple[Tensor, Tensor, str, str, int, int, int]:
         """The tensor as a matrix, in the order that `torch.ops.narrowbit` takes one."""
         shape = self.shape
         rows = shape[0] if len(shape) == 2 else math.prod(shape[:-1])
-        return self.data, self.scales, self.layout, self.format, self.group_size, rows, shape[-1]
+        return self.data, self.scales, self.layout, self.spelling, DEFAULT_GROUP_SIZE, rows, shape[-1]
+
+    @property
+    def format(self) -> str:
+        """The format's name alone. To build the tensor again, keep `spelling`."""
+        return parse(self.spelling).name
+
+    @property
+    def group_size(self) -> int:
+        """How many codes share a scale, in the formats that have this choice."""
+        return parse(self.spelling).group_size
+
+    @property
+    def hadamard(self) -> int | None:
+        """The length of the runs that were turned before rounding, or None."""
+        return parse(self.spelling).hadamard
+
+    @property
+    def parts(self) -> dict[str, Tensor]:
+        """The tensors that hold it, by name."""
+        return {name: getattr(self, name) for name in _PARTS}
 
     @property
     def device(self) -> torch.device:
@@ -105,7 +142,7 @@ class QuantizedTensor:
         """The memory of the codes and scales."""
         if self.layout != RESIDENT:
             return self.data.nbytes + self.scales.nbytes
-        parts = geometry(self.format, self.group_size).allocate(torch.empty(0, device="meta"), self.shape)
+        parts = geometry(self.spelling).allocate(torch.empty(0, device="meta"), self.shape)
         return sum(part.nbytes for part in parts)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -143,30 +180,28 @@ class QuantizedTensor:
         return self.to("cuda")
 
     def __repr__(self) -> str:
-        group = f", group_size={self.group_size}" if self.format in _GROUPED else ""
-        return f"QuantizedTensor({self.format}{group}, {list(self.shape)}, {self.layout}, {self.device})"
+        return f"QuantizedTensor({self.spelling}, {list(self.shape)}, {self.layout}, {self.device})"
+
+
+def _description(q: QuantizedTensor) -> tuple[Any, ...]:
+    return q.spelling, q.shape, DEFAULT_GROUP_SIZE, q.layout, q.buffers
 
 
 _pytree.register_pytree_node(
     QuantizedTensor,
-    lambda q: ([q.data, q.scales], (q.format, q.shape, q.group_size, q.layout, q.buffers)),
+    lambda q: (list(q.parts.values()), _description(q)),
     lambda parts, rest: QuantizedTensor.unchecked(*parts, *rest),
     serialized_type_name="narrowbit.QuantizedTensor",
     flatten_with_keys_fn=lambda q: (
-        [(_pytree.GetAttrKey("data"), q.data), (_pytree.GetAttrKey("scales"), q.scales)],
-        (q.format, q.shape, q.group_size, q.layout, q.buffers),
+        [(_pytree.GetAttrKey(name), part) for name, part in q.parts.items()],
+        _description(q),
     ),
 )
 
 
-def _require_format(format: object) -> None:
-    if not isinstance(format, str):
-        raise TypeError(f"format must be a format's name, not {type(format).__name__}")
-
-
 def _infer_group_size(format: str, shape: Sequence[int], scales: Tensor) -> int:
     # Two sizes give the same count only when both span the whole row.
-    if format in _GROUPED and scales.ndim == 2:
+    if parse(format).name in _GROUPED and ":" not in format and scales.ndim == 2:
         for size in _GROUP_SIZES:
             if (shape[-1] + size - 1) // size == scales.shape[1]:
                 return size
@@ -180,6 +215,7 @@ def quantize(
     amax_limit: float | None = None,
     scale_rule: str | None = None,
     group_size: int = DEFAULT_GROUP_SIZE,
+    hadamard: int | None = None,
     scales: Tensor | None = None,
     backend: str | None = None,
 ) -> QuantizedTensor:
@@ -191,11 +227,12 @@ def quantize(
         amax_limit: Caps the magnitude that a scale is taken from.
         scale_rule: For the MX formats: "floor", "even" or "ceil".
         group_size: For int8_group and int4_group: 32, 64 or 128.
+        hadamard: Turns each run of this many elements by the orthonormal Hadamard matrix before rounding,
+            which spreads outliers: 32, 64, 128 or 256. It must divide the last size.
         scales: Scales to use, in place of measured ones.
         backend: The back end that must run the call. None takes the best.
     """
     require_tensors(input=input)
-    _require_format(format)
     if input.ndim == 0:
         raise ValueError("input has no dimensions; expected at least one")
     if input.requires_grad:
@@ -203,12 +240,16 @@ def quantize(
     if scales is not None:
         allow_tensors(scales=scales)
         scales = scales.detach()
-    if not isinstance(group_size, int):
-        raise TypeError(f"group_size must be an integer, not {type(group_size).__name__}")
-    group_size = operator.index(group_size)  # makes a symbolic one concrete
+    group_size, hadamard = _concrete(group_size), _concrete(hadamard)
+    spelling = parse(format, group_size, hadamard).spelling
     run = operators.quantize if operators.is_direct(input, scales) else torch.ops.narrowbit.quantize
-    data, scales = run(input, format, group_size, amax_limit, scale_rule, scales, backend)
-    return QuantizedTensor.unchecked(data, scales, format, input.shape, group_size)
+    data, scales = run(input, spelling, DEFAULT_GROUP_SIZE, amax_limit, scale_rule, scales, backend)
+    return QuantizedTensor.unchecked(data, scales, spelling, input.shape)
+
+
+def _concrete(size: Any) -> Any:
+    """A symbolic integer's value. Anything else is left as it is."""
+    return operator.index(size) if isinstance(size, int) and not isinstance(size, bool) else size
 
 
 def pack(weight: QuantizedTensor, backend: str | None = None) -> QuantizedTensor:
