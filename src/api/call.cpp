@@ -79,6 +79,7 @@ bool call_staged(typename Op::Args& args, const Descriptors& descriptors, const 
 }  // namespace
 
 Target find_target(std::string_view op, const Descriptors& descriptors, const nb_context& context) {
+  const ForkDelay delay;  // the first call builds the back ends and finds their devices
   const DeviceKind kind = descriptors.device_kind();
   const Backend* named = context.backend ? &find_backend(context.backend) : nullptr;
   const Backend& backend = named ? *named : own_backend(kind);

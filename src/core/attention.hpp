@@ -19,6 +19,9 @@ namespace nb {
 enum class Recipe : uint8_t { exact, int8, fp8, mxfp8 };
 enum class CausalAlign : uint8_t { top_left, bottom_right };
 
+// The relative L2 error that no head passes under `auto`.
+inline constexpr float kPromisedError = 0.06F;
+
 std::string_view name(Recipe recipe);
 std::string_view name(CausalAlign align);
 
@@ -48,6 +51,9 @@ struct AttentionArgs {
   float softcap = 0;                     // 0 for none
   Visibility visibility;
   Recipe recipe = Recipe::exact;
+  // Measures each head's error on the device, and computes those again in `exact` that may pass
+  // kPromisedError. `auto` takes an 8-bit recipe only with this.
+  bool audited = false;
   // Applied first, as by `rotate`. A kernel that quantizes may skip the rounding in between.
   Rotation query_rotation;
   Rotation key_rotation;
@@ -63,6 +69,7 @@ struct AttentionProblem {
   int64_t value_dim = 0;
   DType dtype = DType::bf16;
   Recipe recipe = Recipe::exact;
+  bool audited = false;
   Visibility visibility;
   std::optional<DType> mask;    // boolean, f32, or the query's type
   bool mask_per_query = false;  // false where the mask broadcasts over queries

@@ -3,6 +3,8 @@
 #include <cstdio>
 #include <mutex>
 
+#include "core/fork.hpp"
+
 namespace nb {
 namespace {
 
@@ -15,14 +17,14 @@ std::mutex listener_mutex;
 Listener listener;
 
 Listener current_listener() {
-  const std::lock_guard lock(listener_mutex);
+  const Lock lock(listener_mutex);
   return listener;
 }
 
 }  // namespace
 
 void set_warning_handler(WarningHandler handler, void* user) {
-  const std::lock_guard lock(listener_mutex);
+  const Lock lock(listener_mutex);
   listener = {handler, user};
 }
 

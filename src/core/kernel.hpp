@@ -4,12 +4,12 @@
 #include <array>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/device.hpp"
+#include "core/takes.hpp"
 #include "core/tensor.hpp"
 
 namespace nb {
@@ -58,27 +58,6 @@ struct Config {
   std::array<int, 3> tile{1, 1, 1};
 };
 
-// Why a kernel does not take a problem; empty if it does.
-using Refusal = std::optional<std::string>;
-
-// Work around an operation that a kernel can take on. For the rest, dispatch joins other kernels to it.
-struct Fusions {
-  bool gate = false;
-  bool query_rotation = false;
-  bool key_rotation = false;
-};
-
-struct LinearProblem;
-struct AttentionProblem;
-
-// What the problem asks for beyond `fuses`.
-Refusal lacking(Fusions fuses, const LinearProblem& problem);
-Refusal lacking(Fusions fuses, const AttentionProblem& problem);
-template <class Problem>
-Refusal lacking(Fusions /*fuses*/, const Problem& /*problem*/) {
-  return {};
-}
-
 // All three functions receive a problem's key, never its exact sizes.
 template <class Op>
 struct Kernel {
@@ -89,11 +68,11 @@ struct Kernel {
   // Never empty for a problem that the kernel takes. Equal estimates keep their order.
   std::vector<Config> (*configs)(const Problem&, const Device&);
   std::unique_ptr<Plan<Op>> (*plan)(const Problem&, const Device&, std::string_view config);
-  Fusions fuses{};
+  Takes takes;  // dispatch joins other kernels to it for some of what it lacks
 
-  // As `refuses`, which never sees a fusion that the kernel lacks.
+  // As `refuses`, which never sees a format or an option that `takes` lacks.
   Refusal refusal(const Problem& problem, const Device& device) const {
-    Refusal reason = lacking(fuses, problem);
+    Refusal reason = lacking(takes, problem);
     return reason ? reason : refuses(problem, device);
   }
 };

@@ -10,6 +10,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "core/fork.hpp"
+
 namespace nb {
 
 template <class Key, class Value, class Hash = std::hash<Key>>
@@ -23,13 +25,13 @@ class LruCache {
   template <class Build>
   std::shared_ptr<const Value> get(const Key& key, const Build& build) {
     const std::shared_ptr<Slot> slot = slot_for(key);
-    const std::lock_guard lock(slot->mutex);
+    const Lock lock(slot->mutex);
     if (!slot->value) slot->value.emplace(build());
     return {slot, &*slot->value};
   }
 
   size_t size() const {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     return index_.size();
   }
 
@@ -42,7 +44,7 @@ class LruCache {
 
   std::shared_ptr<Slot> slot_for(const Key& key) {
     Entries retired;  // destroyed after the lock is released
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     if (const auto found = index_.find(key); found != index_.end()) {
       recent_.splice(recent_.begin(), recent_, found->second);
       return found->second->second;

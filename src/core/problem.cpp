@@ -117,6 +117,7 @@ void fields(AttentionProblem& p, Field& field) {
   field("value_dim", p.value_dim, p.dim);
   field("dtype", p.dtype, DType::bf16);
   field("recipe", p.recipe, Recipe::exact);
+  field("audited", p.audited, false);
   field("causal", p.visibility.causal, false);
   field("align", p.visibility.align, CausalAlign::top_left);
   field("left", p.visibility.left, Visibility::kOpen);

@@ -1,28 +1,22 @@
 #include "core/threads.hpp"
 
 #include <omp.h>
-#include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
 
+#include "core/fork.hpp"
+
 namespace nb {
-namespace {
-
-bool forked = false;
-
-// Registered at load time: the parent's threads may have been started by another library.
-[[maybe_unused]] const int fork_watch = pthread_atfork(nullptr, nullptr, [] { forked = true; });
-
-}  // namespace
 
 int processor_count() {
+  const ForkDelay delay;
   static const int count = omp_get_num_procs();
   return count;
 }
 
 int team_size(int requested) {
-  if (forked) return 1;
+  if (is_forked_child()) return 1;
   return std::min(requested > 0 ? requested : omp_get_max_threads(), processor_count());
 }
 

@@ -72,6 +72,7 @@ std::shared_ptr<const Prepared<Op>> Dispatcher::prepare(const typename Op::Probl
 NB_FOR_EACH_OP(NB_INSTANTIATE)
 
 Dispatcher& dispatcher() {
+  const ForkDelay delay;
   // Never destroyed: at exit, the drivers that plans refer to may be gone already.
   static auto* const instance = new Dispatcher(all_backends(), shipped_files());
   return *instance;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/error.hpp"
+#include "core/fork.hpp"
 #include "core/names.hpp"
 
 namespace nb {
@@ -86,7 +87,7 @@ void Tuning::read_new_sources() {
 std::vector<Tuning::Found> Tuning::find(const Device& device, const AnyProblem& problem) {
   const DeviceId id = DeviceId::of(device);
   const std::string key = to_text(key_of(problem));
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   read_new_sources();
   std::vector<Found> found;
   for (const auto* layers : {&shipped_, &loaded_, &user_}) {
@@ -102,7 +103,7 @@ std::vector<Tuning::Found> Tuning::find(const Device& device, const AnyProblem& 
 
 void Tuning::load(std::string_view json, std::string_view source) {
   Tables tables = parse_tables(json, source);
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   add(loaded_, std::string(source), std::move(tables));
   ++generation_;
 }
@@ -117,7 +118,7 @@ fs::path Tuning::store(const Device& device, const AnyProblem& problem, const Wi
   Tables tables;
   tables[DeviceId::of(device)][to_text(key_of(problem))] = winner;
   add_to_file(file, tables);
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   read_new_sources();
   add(user_, file.string(), std::move(tables));
   ++generation_;
@@ -125,7 +126,7 @@ fs::path Tuning::store(const Device& device, const AnyProblem& problem, const Wi
 }
 
 void Tuning::note_stale(const Found& found, std::string_view problem) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (!stale_sources_.insert(found.source).second) return;
   const Winner& winner = found.winner;
   warnings_.push_back(
@@ -134,9 +135,11 @@ void Tuning::note_stale(const Found& found, std::string_view problem) {
 }
 
 void Tuning::give_warnings() {
-  std::unique_lock lock(mutex_);
-  const std::vector<std::string> warnings = std::exchange(warnings_, {});
-  lock.unlock();
+  std::vector<std::string> warnings;
+  {
+    const Lock lock(mutex_);
+    warnings.swap(warnings_);
+  }
   for (const std::string& warning : warnings) warn(warning);
 }
 

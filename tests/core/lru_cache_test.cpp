@@ -1,7 +1,10 @@
 #include "core/lru_cache.hpp"
 
 #include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
+#include <chrono>
 #include <latch>
 #include <stdexcept>
 #include <thread>
@@ -44,6 +47,28 @@ TEST(LruCache, ASlowBuildHoldsUpOnlyItsOwnKey) {
   EXPECT_EQ(*cache.get(2, [] { return 20; }), 20);
   other_served.count_down();
   EXPECT_EQ(*cache.get(1, [] { return 11; }), 10);
+}
+
+TEST(LruCache, AChildForkedDuringABuildDoesNotWaitForIt) {
+  LruCache<int, int> cache(4);
+  std::latch building(1);
+  const std::jthread slow([&] {
+    cache.get(1, [&] {
+      building.count_down();
+      std::this_thread::sleep_for(std::chrono::milliseconds(100));
+      return 10;
+    });
+  });
+  building.wait();
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(10);
+    _exit(*cache.get(1, [] { return 11; }) + *cache.get(2, [] { return 20; }));
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  ASSERT_TRUE(WIFEXITED(status));
+  EXPECT_EQ(WEXITSTATUS(status), 30);
 }
 
 }  // namespace

@@ -14,7 +14,7 @@ template <class Op>
 std::vector<std::string_view> takers(const typename Op::Problem& problem, const Device& device) {
   std::vector<std::string_view> names;
   for (const Kernel<Op>* kernel : cpu_backend().kernels<Op>()) {
-    if (!kernel->refuses(problem, device)) names.push_back(kernel->name);
+    if (!kernel->refusal(problem, device)) names.push_back(kernel->name);
   }
   return names;
 }

@@ -48,7 +48,7 @@ void on_every_kernel(const typename Op::Args& args, const std::function<void()>&
   const auto key = key_of(describe(args));
   int launched = 0;
   for (const Kernel<Op>* kernel : cpu_backend().kernels<Op>()) {
-    if (kernel->refuses(key, device())) continue;
+    if (kernel->refusal(key, device())) continue;
     for (const Config& config : kernel->configs(key, device())) {
       SCOPED_TRACE(std::string(kernel->name) + " " + config.name);
       const auto plan = kernel->plan(key, device(), config.name);

@@ -43,7 +43,7 @@ Pick pick(const LinearProblem& problem, const Device& device = h100()) {
   Pick best;
   for (const Kernel<Linear>* kernel : cuda_backend().kernels<Linear>()) {
     if (!kernel->name.starts_with("linear_")) continue;
-    if (const Refusal refusal = kernel->refuses(key_of(problem), device)) {
+    if (const Refusal refusal = kernel->refusal(key_of(problem), device)) {
       best.reasons += *refusal + "\n";
       continue;
     }

@@ -63,7 +63,8 @@ inline constexpr Kernel<Quantize> kQuantizer{
     [](const QuantizeProblem&, const Device&) { return std::vector<Config>{{"only", 1}}; },
     [](const QuantizeProblem&, const Device&, std::string_view) -> std::unique_ptr<Plan<Quantize>> {
       return std::make_unique<QuantizePlan>();
-    }};
+    },
+    {{}, kScaledFormats}};
 
 inline constexpr Kernel<Linear> kTiled{
     "tiled",
@@ -71,7 +72,8 @@ inline constexpr Kernel<Linear> kTiled{
       return p.input.format ? Refusal() : Refusal("needs a quantized input");
     },
     [](const LinearProblem&, const Device&) { return std::vector<Config>{{"slow", 5}, {"fast", 3}}; },
-    plan_linear};
+    plan_linear,
+    {kEpilogues, kScaledFormats}};
 
 // It quantizes by itself, and takes longer with more rows.
 inline constexpr Kernel<Linear> kFused{"fused",
@@ -82,14 +84,17 @@ inline constexpr Kernel<Linear> kFused{"fused",
                                        [](const LinearProblem& p, const Device&) {
                                          return std::vector<Config>{{"only", static_cast<double>(p.m) - 0.5}};
                                        },
-                                       plan_linear};
+                                       plan_linear,
+                                       {kEpilogues | Options{Option::input_format}, kScaledFormats}};
 
 inline constexpr Kernel<Linear> kVendors{
     "library",
     [](const LinearProblem& p, const Device&) {
       return p.input_format || p.k == 7 ? Refusal("not this one") : Refusal();
     },
-    [](const LinearProblem&, const Device&) { return std::vector<Config>{{"first", 0.001}}; }, plan_linear};
+    [](const LinearProblem&, const Device&) { return std::vector<Config>{{"first", 0.001}}; },
+    plan_linear,
+    {kEpilogues | Options{Option::input_format}, kScaledFormats}};
 
 struct NoRuntime : Runtime {
   std::span<const Device> devices() override { return {}; }

@@ -107,7 +107,8 @@ inline constexpr Kernel<Linear> kOurs{
     },
     [](const LinearProblem&, const Device&, std::string_view config) -> std::unique_ptr<Plan<Linear>> {
       return std::make_unique<ReferencePlan>(world.configs.find(config)->second);
-    }};
+    },
+    {kEpilogues, kScaledFormats}};
 
 inline constexpr Kernel<Linear> kVendors{
     "library",
@@ -117,7 +118,8 @@ inline constexpr Kernel<Linear> kVendors{
     [](const LinearProblem&, const Device&) { return std::vector<Config>{{"first"}}; },
     [](const LinearProblem&, const Device&, std::string_view) -> std::unique_ptr<Plan<Linear>> {
       return std::make_unique<ReferencePlan>(world.vendor);
-    }};
+    },
+    {kEpilogues, kScaledFormats}};
 
 inline Availability usable() { return {true, "simulated"}; }
 // NOLINTBEGIN(bugprone-throwing-static-initialization): a failure ends the test program

@@ -63,7 +63,7 @@ std::vector<std::pair<Operand, Operand>> all_pairs() {
 void expect_fit(const LinearProblem& problem, const Device& device) {
   SCOPED_TRACE(to_text(problem) + " on sm_" + std::to_string(device.architecture));
   const Kernel<Linear>& linear = kernel<Linear>("sm80_linear");
-  ASSERT_EQ(linear.refuses(problem, device), std::nullopt);
+  ASSERT_EQ(linear.refusal(problem, device), std::nullopt);
   const std::vector<Config> configs = linear.configs(problem, device);
   ASSERT_FALSE(configs.empty());
   for (const Config& config : {configs.front(), configs.back()}) {
@@ -128,8 +128,8 @@ TEST(Sm80Linear, NamesWhatItRefuses) {
   const Kernel<Linear>& linear = kernel<Linear>("sm80_linear");
   const LinearProblem problem{
       .m = 1, .n = 8, .k = 128, .input = operand("int8_group"), .weight = operand("int4_row")};
-  EXPECT_THAT(linear.refuses(problem, card(80, 108, 163)), Optional(HasSubstr("int8_group by int4_row")));
-  EXPECT_THAT(linear.refuses(problem, card(75, 40, 64)),
+  EXPECT_THAT(linear.refusal(problem, card(80, 108, 163)), Optional(HasSubstr("int8_group by int4_row")));
+  EXPECT_THAT(linear.refusal(problem, card(75, 40, 64)),
               Optional(StartsWith("needs compute capability 8.0")));
 }
 
@@ -156,12 +156,12 @@ TEST(Sm80Attention, TakesEveryOptionAndHeadSizeOnEveryCard) {
           problem.keys = queries - 1;
           problem.dim = dim;
           problem.value_dim = 40;
-          ASSERT_EQ(attention.refuses(problem, device), std::nullopt);
+          ASSERT_EQ(attention.refusal(problem, device), std::nullopt);
           EXPECT_FALSE(attention.configs(problem, device).empty()) << to_text(problem);
         }
       }
       problem.value_dim = largest + 8;
-      EXPECT_THAT(attention.refuses(problem, device), Optional(HasSubstr(std::to_string(largest))));
+      EXPECT_THAT(attention.refusal(problem, device), Optional(HasSubstr(std::to_string(largest))));
     }
   }
 }

@@ -39,7 +39,7 @@ std::vector<std::string> offers(const std::string& line, const Device& device) {
   const auto problem = std::get<typename Op::Problem>(parse_problem(line));
   std::multimap<double, std::string> ranked;
   for (const Kernel<Op>* kernel : vulkan_backend().kernels<Op>()) {
-    if (kernel->refuses(problem, device)) continue;
+    if (kernel->refusal(problem, device)) continue;
     for (const Config& config : kernel->configs(problem, device)) {
       ranked.emplace(config.seconds, std::string(kernel->name) + " " + config.name);
     }

@@ -58,7 +58,7 @@ void for_each_kernel(const typename Op::Args& args,
   const auto key = key_of(describe(args));
   int used = 0;
   for (const Kernel<Op>* kernel : vulkan_backend().kernels<Op>()) {
-    if (kernel->refuses(key, device())) continue;
+    if (kernel->refusal(key, device())) continue;
     for (const Config& config : kernel->configs(key, device())) {
       if (!config.name.ends_with(suffix)) continue;
       SCOPED_TRACE(std::string(kernel->name) + " " + config.name);

@@ -301,6 +301,10 @@ std::unique_ptr<Plan<Attention>> plan(const AttentionProblem& /*problem*/, const
 
 }  // namespace
 
-const Operation<Attention> kAttention{refuses, configs, plan};
+const Operation<Attention> kAttention{refuses,
+                                      configs,
+                                      plan,
+                                      {kShapedScores | Options{Option::exact_recipe, Option::int8_recipe,
+                                                               Option::fp8_recipe, Option::mxfp8_recipe}}};
 
 }  // namespace nb::cpu

@@ -39,7 +39,8 @@ void add_kernel(Backend& backend) {
       },
       .configs = [](const Problem& problem, const Device&) { return Impl.configs(problem, Set); },
       .plan = [](const Problem& problem, const Device&,
-                 std::string_view config) { return Impl.plan(problem, Set, config); }};
+                 std::string_view config) { return Impl.plan(problem, Set, config); },
+      .takes = Impl.takes};
   std::get<KernelList<Op>>(backend.lists).push_back(&kernel);
 }
 

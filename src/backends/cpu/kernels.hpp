@@ -15,9 +15,10 @@ template <class Op>
 struct Operation {
   using Problem = typename Op::Problem;
 
-  Refusal (*refuses)(const Problem&);  // null if it takes every problem
+  Refusal (*refuses)(const Problem&);  // null if it takes every problem that `takes` allows
   std::vector<Config> (*configs)(const Problem&, const InstructionSet&);
   std::unique_ptr<Plan<Op>> (*plan)(const Problem&, const InstructionSet&, std::string_view config);
+  Takes takes;
 };
 
 extern const Operation<Quantize> kQuantize;

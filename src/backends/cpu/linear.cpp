@@ -279,6 +279,10 @@ std::unique_ptr<Plan<Linear>> plan(const LinearProblem& problem, const Instructi
 
 }  // namespace
 
-const Operation<Linear> kLinear{refuses, configs, plan};
+const Operation<Linear> kLinear{
+    refuses,
+    configs,
+    plan,
+    {kEpilogues | Options{Option::input_format, Option::packed_weight}, kScaledFormats}};
 
 }  // namespace nb::cpu

@@ -4,6 +4,7 @@
 
 #include "backends/cpu/addresses.hpp"
 #include "backends/cpu/quantize.hpp"
+#include "core/fork.hpp"
 #include "core/host.hpp"
 
 namespace nb::cpu {
@@ -15,6 +16,7 @@ int64_t scale_bytes(const Format& format, int64_t columns) {
 
 // The value of each stored byte or nibble.
 const std::array<float, 256>& code_values(CodeType type) {
+  const ForkDelay delay;
   static const auto tables = [] {
     std::array<std::array<float, 256>, 4> values{};
     for (size_t code = 0; code < values.size(); ++code) {

@@ -140,6 +140,6 @@ void quantize_block_row(const RowRoutines& routines, const QuantizeArgs& args, i
   }
 }
 
-const Operation<Quantize> kQuantize{nullptr, configs, plan};
+const Operation<Quantize> kQuantize{nullptr, configs, plan, {{Option::given_scales}, kScaledFormats}};
 
 }  // namespace nb::cpu

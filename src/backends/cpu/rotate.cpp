@@ -89,6 +89,6 @@ std::unique_ptr<Plan<Rotate>> plan(const RotateProblem& /*problem*/, const Instr
 
 }  // namespace
 
-const Operation<Rotate> kRotate{nullptr, configs, plan};
+const Operation<Rotate> kRotate{nullptr, configs, plan, {{Option::norm, Option::rope}}};
 
 }  // namespace nb::cpu

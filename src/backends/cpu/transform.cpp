@@ -55,8 +55,6 @@ class TransformPlan final : public Plan<Transform> {
   const RowRoutines& routines_;
 };
 
-Refusal refuses(const TransformProblem& problem) { return problem.format ? "writes only floats" : Refusal(); }
-
 std::vector<Config> configs(const TransformProblem& problem, const InstructionSet& set) {
   const double elements = static_cast<double>(problem.rows) * problem.columns;
   return {{.name = "rows", .seconds = 4 * kElementCost * elements / set.flops}};
@@ -69,6 +67,6 @@ std::unique_ptr<Plan<Transform>> plan(const TransformProblem& /*problem*/, const
 
 }  // namespace
 
-const Operation<Transform> kTransform{refuses, configs, plan};
+const Operation<Transform> kTransform{nullptr, configs, plan, {kPrologues}};
 
 }  // namespace nb::cpu

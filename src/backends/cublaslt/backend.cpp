@@ -209,7 +209,7 @@ std::unique_ptr<Plan<Linear>> plan(const LinearProblem& problem, const Device& d
                                       static_cast<int>(choice - kChoices.begin()));
 }
 
-const Kernel<Linear> kMatmul{"matmul", refuses, configs, plan};
+const Kernel<Linear> kMatmul{"matmul", refuses, configs, plan, {kEpilogues, kScaledFormats}};
 
 }  // namespace
 }  // namespace nb::cublaslt

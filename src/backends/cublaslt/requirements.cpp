@@ -31,8 +31,6 @@ std::optional<Mode> mode_of(const LinearProblem& problem) {
 }
 
 Refusal refusal(const LinearProblem& problem, const Device& device, vendor::Version version) {
-  if (problem.input_format) return "does not quantize its input";
-  if (problem.weight.layout != Layout::plain) return "reads only plain weights";
   const std::optional<Mode> mode = mode_of(problem);
   if (!mode) return text("has no product of {} with {}", type_name(problem.input), type_name(problem.weight));
   const vendor::Requirement& requirement = kRequirements[static_cast<size_t>(*mode)];

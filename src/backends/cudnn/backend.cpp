@@ -193,7 +193,7 @@ std::unique_ptr<Plan<Attention>> plan(const AttentionProblem& /*problem*/, const
   return std::make_unique<AttentionPlan>(device);
 }
 
-const Kernel<Attention> kSdpa{"sdpa", refuses, configs, plan};
+const Kernel<Attention> kSdpa{"sdpa", refuses, configs, plan, kTakes};
 
 }  // namespace
 }  // namespace nb::cudnn

@@ -2,21 +2,16 @@
 
 #include <algorithm>
 
-#include "core/text.hpp"
-
 namespace nb::cudnn {
 
 Refusal refusal(const AttentionProblem& problem, const Device& device, vendor::Version version) {
+  if (Refusal reason = lacking(kTakes, problem)) return reason;
   const auto* requirement =
       std::ranges::find(kRequirements, name(problem.recipe), &vendor::Requirement::mode);
-  if (requirement == kRequirements.end()) return text("has no {} recipe", name(problem.recipe));
   if (Refusal reason = requirement->refuses(device, version)) return reason;
   if (Refusal reason = requirement->refuses_size("the head dim", problem.dim)) return reason;
   if (Refusal reason = requirement->refuses_size("the value's head dim", problem.value_dim)) return reason;
   if (problem.dtype == DType::f32) return "takes bf16 or f16, not f32";
-  if (problem.mask || problem.sinks || problem.softcap || problem.visibility.windowed()) {
-    return "takes no mask, window, sinks or softcap";
-  }
   if (problem.keys < 2) return "needs at least two keys";
   if (problem.queries < 2 && device.architecture < 100 && problem.recipe == Recipe::fp8) {
     return "has no fp8 kernel for one query on Hopper";

@@ -21,6 +21,9 @@ inline constexpr std::array<vendor::Requirement, 3> kRequirements{{
 
 Refusal refusal(const AttentionProblem& problem, const Device& device, vendor::Version version);
 
+inline constexpr Takes kTakes{{Option::exact_recipe, Option::fp8_recipe, Option::mxfp8_recipe, Option::causal,
+                               Option::kv_lengths, Option::lse}};
+
 // Whether the 8-bit recipes can write a 16-bit output. Otherwise they write e4m3.
 constexpr bool writes_16_bits(int architecture, vendor::Version version) {
   return architecture >= 100 && version >= 91300;

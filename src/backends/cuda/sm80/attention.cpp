@@ -171,14 +171,11 @@ class AttentionPlan final : public DevicePlan<Attention> {
   AttentionFunction kernel_;
 };
 
-template <Recipe Taken>
 Refusal refuses(const AttentionProblem& problem, const Device& device) {
-  constexpr int kMaxDim = Taken == Recipe::exact ? 256 : 128;
+  const int max_dim = problem.recipe == Recipe::exact ? 256 : 128;
   if (!runs_on(device)) return kTooOld;
-  if (problem.recipe != Taken) return text("computes the {} recipe", name(Taken));
   if (problem.dtype == DType::f32) return "takes bf16 and f16";
-  if (std::max(problem.dim, problem.value_dim) > kMaxDim) return text("takes head sizes up to {}", kMaxDim);
-  if (Taken == Recipe::int8 && problem.softcap) return "takes no softcap";
+  if (std::max(problem.dim, problem.value_dim) > max_dim) return text("takes head sizes up to {}", max_dim);
   const double rows = static_cast<double>(problem.batch) * static_cast<double>(problem.heads) *
                       static_cast<double>(problem.queries);
   if (rows > kMaxTokens || problem.keys > kMaxTokens)
@@ -206,9 +203,16 @@ std::unique_ptr<Plan<Attention>> plan(const AttentionProblem& problem, const Dev
 }  // namespace
 }  // namespace sm80
 
-extern const Kernel<Attention> sm80_attention_exact{"sm80_attention_exact", sm80::refuses<Recipe::exact>,
-                                                    sm80::configs, sm80::plan};
-extern const Kernel<Attention> sm80_attention_int8{"sm80_attention_int8", sm80::refuses<Recipe::int8>,
-                                                   sm80::configs, sm80::plan};
+extern const Kernel<Attention> sm80_attention_exact{"sm80_attention_exact",
+                                                    sm80::refuses,
+                                                    sm80::configs,
+                                                    sm80::plan,
+                                                    {kShapedScores | Options{Option::exact_recipe}}};
+extern const Kernel<Attention> sm80_attention_int8{
+    "sm80_attention_int8",
+    sm80::refuses,
+    sm80::configs,
+    sm80::plan,
+    {kPlainScores | Options{Option::int8_recipe, Option::mask, Option::sinks}}};
 
 }  // namespace nb::gpu

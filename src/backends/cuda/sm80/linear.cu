@@ -207,8 +207,6 @@ class LinearPlan final : public DevicePlan<Linear> {
 Refusal refuses(const LinearProblem& problem, const Device& device) {
   constexpr int64_t kMaxDepth = int64_t{1} << 29;  // offsets within a row have 32 bits
   if (!runs_on(device)) return kTooOld;
-  if (problem.input_format) return "does not quantize its input";
-  if (problem.weight.layout != Layout::plain) return "needs plain weights";
   if (!problem.weight.format) return "needs quantized weights";
   if (problem.k > kMaxDepth) return text("takes K up to {}", kMaxDepth);
   if (!route_of(problem)) {
@@ -227,6 +225,7 @@ std::unique_ptr<Plan<Linear>> plan(const LinearProblem& problem, const Device& d
 }  // namespace
 }  // namespace sm80
 
-extern const Kernel<Linear> sm80_linear{"sm80_linear", sm80::refuses, sm80::linear_configs, sm80::plan};
+extern const Kernel<Linear> sm80_linear{
+    "sm80_linear", sm80::refuses, sm80::linear_configs, sm80::plan, {kEpilogues, kScaledFormats}};
 
 }  // namespace nb::gpu

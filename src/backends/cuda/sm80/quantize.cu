@@ -180,6 +180,7 @@ std::unique_ptr<Plan<Quantize>> plan(const QuantizeProblem& /*problem*/, const D
 }  // namespace
 }  // namespace sm80
 
-extern const Kernel<Quantize> sm80_quantize{"sm80_quantize", sm80::refuses, sm80::configs, sm80::plan};
+extern const Kernel<Quantize> sm80_quantize{
+    "sm80_quantize", sm80::refuses, sm80::configs, sm80::plan, {{Option::given_scales}, kScaledFormats}};
 
 }  // namespace nb::gpu

@@ -233,6 +233,7 @@ std::unique_ptr<Plan<Rotate>> plan(const RotateProblem& /*problem*/, const Devic
 }  // namespace
 }  // namespace sm80
 
-extern const Kernel<Rotate> sm80_rotate{"sm80_rotate", sm80::refuses, sm80::configs, sm80::plan};
+extern const Kernel<Rotate> sm80_rotate{
+    "sm80_rotate", sm80::refuses, sm80::configs, sm80::plan, {{Option::norm, Option::rope}}};
 
 }  // namespace nb::gpu

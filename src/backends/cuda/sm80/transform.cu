@@ -279,20 +279,16 @@ class AnyPlan final : public DevicePlan<Transform> {
 };
 
 Refusal rows_refuse(const TransformProblem& problem, const Device& device) {
-  const auto& format = problem.format;
   const int widest = most_threads(problem.prologue) * kChunk * kChunksPerThread;
   if (!runs_on(device)) return kTooOld;
   if (problem.dtype == DType::f32) return "takes only bf16 and f16";
-  if (format && (format->block_rows != 1 || format->block_columns != Format::kWhole))
-    return "writes only floats, and formats with a scale per row";
   if (problem.alignment < 16 || problem.columns % kChunk != 0)
     return "takes only rows of whole, aligned vectors of 16 bytes";
   return problem.columns > widest ? text("takes at most {} columns", widest) : Refusal();
 }
 
-Refusal any_refuses(const TransformProblem& problem, const Device& device) {
-  if (!runs_on(device)) return kTooOld;
-  return problem.format ? "writes only floats" : Refusal();
+Refusal any_refuses(const TransformProblem& /*problem*/, const Device& device) {
+  return runs_on(device) ? Refusal() : kTooOld;
 }
 
 // At this percentage of the memory's rate.
@@ -319,9 +315,9 @@ std::unique_ptr<Plan<Transform>> any_plan(const TransformProblem& /*problem*/, c
 }  // namespace
 }  // namespace sm80
 
-extern const Kernel<Transform> sm80_transform{"sm80_transform", sm80::rows_refuse, sm80::configs<85>,
-                                              sm80::rows_plan};
-extern const Kernel<Transform> sm80_transform_any{"sm80_transform_any", sm80::any_refuses, sm80::configs<25>,
-                                                  sm80::any_plan};
+extern const Kernel<Transform> sm80_transform{
+    "sm80_transform", sm80::rows_refuse, sm80::configs<85>, sm80::rows_plan, {kPrologues, kRowFormats}};
+extern const Kernel<Transform> sm80_transform_any{
+    "sm80_transform_any", sm80::any_refuses, sm80::configs<25>, sm80::any_plan, {kPrologues}};
 
 }  // namespace nb::gpu

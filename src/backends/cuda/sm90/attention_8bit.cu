@@ -97,8 +97,6 @@ constexpr Variant kVariants[] = {
 };
 
 Refusal refuses(const AttentionProblem& problem, const Device& device) {
-  if (problem.recipe == Recipe::exact) return "computes the 8-bit recipes only";
-  if (problem.mask || problem.softcap || problem.sinks) return "takes no mask tensor, soft cap or sinks";
   if (!sm90::KeyRotation::takes(problem.key_rotation, problem.dim, sm90::padded_dim(problem)))
     return "takes no norm across heads, and RoPE in halves only of an unpadded head";
   return sm90::loop_refuses(problem, device, 128);
@@ -121,6 +119,11 @@ std::unique_ptr<Plan<Attention>> plan(const AttentionProblem& problem, const Dev
 }  // namespace
 
 extern const Kernel<Attention> sm90_attention_8bit{
-    "sm90_attention_8bit", refuses, configs, plan, {.key_rotation = true}};
+    "sm90_attention_8bit",
+    refuses,
+    configs,
+    plan,
+    {kPlainScores |
+     Options{Option::int8_recipe, Option::fp8_recipe, Option::mxfp8_recipe, Option::key_rotation}}};
 
 }  // namespace nb::gpu

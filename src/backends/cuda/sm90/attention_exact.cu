@@ -50,7 +50,6 @@ constexpr Variant kVariants[] = {
 };
 
 Refusal refuses(const AttentionProblem& problem, const Device& device) {
-  if (problem.recipe != Recipe::exact) return "computes the exact recipe only";
   return sm90::loop_refuses(problem, device, 256);
 }
 
@@ -127,6 +126,7 @@ std::unique_ptr<Plan<Attention>> plan(const AttentionProblem& problem, const Dev
 
 }  // namespace
 
-extern const Kernel<Attention> sm90_attention_exact{"sm90_attention_exact", refuses, configs, plan};
+extern const Kernel<Attention> sm90_attention_exact{
+    "sm90_attention_exact", refuses, configs, plan, {kShapedScores | Options{Option::exact_recipe}}};
 
 }  // namespace nb::gpu

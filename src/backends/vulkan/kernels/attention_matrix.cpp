@@ -60,6 +60,6 @@ Refusal refuses(const AttentionProblem& problem, const Device& device) {
 }  // namespace
 
 constinit const Kernel<Attention> kAttentionMatrix =
-    kernel_of<AttentionPlan, variants>("attention_matrix", refuses, Attention{});
+    kernel_of<AttentionPlan, variants>("attention_matrix", refuses, Attention{}, kAttentionTakes);
 
 }  // namespace nb::vulkan

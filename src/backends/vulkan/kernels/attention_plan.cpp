@@ -83,7 +83,6 @@ Parameters parameters_of(const AttentionArgs& args) {
 }  // namespace
 
 Refusal refuses_attention(const AttentionProblem& problem) {
-  if (problem.recipe != Recipe::exact) return "takes only the exact recipe";
   if (std::max(problem.dim, problem.value_dim) > kMaxDim) return text("takes dims up to {}", kMaxDim);
   if (std::max(problem.batch * problem.heads * problem.queries, problem.keys) > kMaxSize) {
     return "takes at most 2^28 keys, and queries of all heads";

@@ -20,6 +20,7 @@ struct AttentionVariant {
 // A dim as shaders see it: never 0.
 inline int padded_dim(int64_t dim, int step) { return round_up(std::max<int64_t>(dim, 1), step); }
 
+inline constexpr Takes kAttentionTakes{kShapedScores | Options{Option::exact_recipe}};
 Refusal refuses_attention(const AttentionProblem& problem);
 
 // Adds the variant, whole and, where that is useful, split. `clocks` is a workgroup's time per tile.

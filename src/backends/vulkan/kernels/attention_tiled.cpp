@@ -34,6 +34,6 @@ std::vector<AttentionVariant> variants(const AttentionProblem& problem, const De
 }  // namespace
 
 constinit const Kernel<Attention> kAttentionTiled =
-    kernel_of<AttentionPlan, variants>("attention_tiled", refuses, Attention{});
+    kernel_of<AttentionPlan, variants>("attention_tiled", refuses, Attention{}, kAttentionTakes);
 
 }  // namespace nb::vulkan

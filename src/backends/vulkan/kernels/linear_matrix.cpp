@@ -102,6 +102,6 @@ Refusal refuses(const LinearProblem& problem, const Device& device) {
 }  // namespace
 
 constinit const Kernel<Linear> kLinearMatrix =
-    kernel_of<LinearPlan, variants>("linear_matrix", refuses, Linear{});
+    kernel_of<LinearPlan, variants>("linear_matrix", refuses, Linear{}, kLinearTakes);
 
 }  // namespace nb::vulkan

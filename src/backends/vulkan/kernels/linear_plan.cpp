@@ -100,10 +100,7 @@ int64_t Staging::shared_bytes(const LinearProblem& problem, int step, int64_t ex
 }
 
 Refusal refuses_linear(const LinearProblem& problem) {
-  if (problem.input_format) return "does not quantize its input";
   if (!problem.weight.format) return "needs a quantized weight";
-  if (problem.weight.layout != Layout::plain)
-    return text("cannot read the layout {}", name(problem.weight.layout));
   if (element_of(problem.input) == Element::int4) return "takes no INT4 input";
   if (std::max({problem.m, problem.n, problem.k}) > kMaxSize) return "takes sizes up to 2^28";
   return {};

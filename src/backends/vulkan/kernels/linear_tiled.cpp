@@ -44,6 +44,6 @@ std::vector<LinearVariant> variants(const LinearProblem& problem, const Device& 
 }  // namespace
 
 constinit const Kernel<Linear> kLinearTiled =
-    kernel_of<LinearPlan, variants>("linear_tiled", refuses, Linear{});
+    kernel_of<LinearPlan, variants>("linear_tiled", refuses, Linear{}, kLinearTakes);
 
 }  // namespace nb::vulkan

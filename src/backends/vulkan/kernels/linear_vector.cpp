@@ -45,6 +45,6 @@ std::vector<LinearVariant> variants(const LinearProblem& problem, const Device& 
 }  // namespace
 
 constinit const Kernel<Linear> kLinearVector =
-    kernel_of<LinearPlan, variants>("linear_vector", refuses, Linear{});
+    kernel_of<LinearPlan, variants>("linear_vector", refuses, Linear{}, kLinearTakes);
 
 }  // namespace nb::vulkan

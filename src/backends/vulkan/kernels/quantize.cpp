@@ -100,7 +100,7 @@ std::vector<Variant> variants(const QuantizeProblem& problem, const Device& devi
 
 }  // namespace
 
-constinit const Kernel<Quantize> kQuantize =
-    kernel_of<QuantizePlan, variants>("quantize_teams", refuses, Quantize{});
+constinit const Kernel<Quantize> kQuantize = kernel_of<QuantizePlan, variants>(
+    "quantize_teams", refuses, Quantize{}, {{Option::given_scales}, kScaledFormats});
 
 }  // namespace nb::vulkan

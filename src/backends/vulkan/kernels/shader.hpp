@@ -66,8 +66,8 @@ struct Cost {
 // A kernel from a function that lists its variants for a problem, each with a `config`.
 template <class PlanType, auto kVariants, class Op>
 constexpr Kernel<Op> kernel_of(std::string_view name,
-                               Refusal (*refuses)(const typename Op::Problem&, const Device&),
-                               Op /*op*/) noexcept {
+                               Refusal (*refuses)(const typename Op::Problem&, const Device&), Op /*op*/,
+                               Takes takes = {}) noexcept {
   using Problem = typename Op::Problem;
   const auto configs = [](const Problem& problem, const Device& device) {
     std::vector<Config> list;
@@ -82,7 +82,7 @@ constexpr Kernel<Op> kernel_of(std::string_view name,
     }
     fail(NB_INVALID_VALUE, "vulkan: no configuration '{}' fits this {} problem", config, Op::kName);
   };
-  return {name, refuses, configs, plan};
+  return {name, refuses, configs, plan, takes};
 }
 
 }  // namespace nb::vulkan

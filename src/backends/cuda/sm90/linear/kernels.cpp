@@ -211,7 +211,7 @@ class Widened final : public DevicePlan<Linear> {
 };
 
 template <class Stages>
-constexpr Kernel<Linear> kernel(std::string_view name, Fusions fusions = {.gate = true}) {
+constexpr Kernel<Linear> kernel(std::string_view name, Options fusions = {Option::gate}) {
   return {name,
           [](const LinearProblem& problem, const Device& device) {
             const Refusal refusal = refuses_product(problem, device);
@@ -220,7 +220,7 @@ constexpr Kernel<Linear> kernel(std::string_view name, Fusions fusions = {.gate 
           Stages::configs,
           [](const LinearProblem& problem, const Device& device, std::string_view config)
               -> std::unique_ptr<Plan<Linear>> { return std::make_unique<Stages>(problem, device, config); },
-          fusions};
+          {kEpilogues | fusions, kScaledFormats}};
 }
 
 }  // namespace

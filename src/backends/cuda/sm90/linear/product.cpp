@@ -50,8 +50,6 @@ CUtensorMap output_map(const Output& output) {
 
 Refusal refuses_product(const LinearProblem& problem, const Device& device) {
   if (device.architecture != 90) return "needs compute capability 9.0";
-  if (problem.input_format) return "does not quantize its input";
-  if (problem.weight.layout != Layout::plain) return "reads only plain weights";
   if (problem.k == 0) return "needs K above 0";
   if (problem.input.alignment < 16 || problem.weight.alignment < 16) {
     return "needs the rows of input and weight aligned to 16 bytes";

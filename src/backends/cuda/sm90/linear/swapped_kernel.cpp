@@ -117,7 +117,10 @@ std::unique_ptr<Plan<Linear>> plan(const LinearProblem& problem, const Device& d
 
 namespace nb::gpu {
 
-extern constexpr Kernel<Linear> kLinearSwapped{
-    "linear_swapped", linear::refuses, linear::configs, linear::plan, {.gate = true}};
+extern constexpr Kernel<Linear> kLinearSwapped{"linear_swapped",
+                                               linear::refuses,
+                                               linear::configs,
+                                               linear::plan,
+                                               {kEpilogues | Options{Option::gate}, kScaledFormats}};
 
 }  // namespace nb::gpu

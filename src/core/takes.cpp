@@ -1,0 +1,112 @@
+// Each `ask` binds every field of its problem, so that a new field does not compile until it is listed here.
+#include "core/takes.hpp"
+
+#include "core/problem.hpp"
+#include "core/text.hpp"
+
+namespace nb {
+namespace {
+
+// Keeps the first reason.
+struct Questions {
+  const Takes& takes;
+  Refusal refusal;
+
+  void operator()(bool asked, Option option, std::string_view reason) {
+    if (!refusal && asked && !takes.options.has(option)) refusal = reason;
+  }
+  void operator()(const std::optional<Format>& format) {
+    if (!refusal && format && !takes.formats.has(format->id)) refusal = text("takes no {}", name(*format));
+  }
+};
+
+void ask(const QuantizeProblem& problem, Questions& needs) {
+  const auto& [rows, columns, dtype, format, scale_rule, given_scales, alignment] = problem;
+  needs(format);
+  needs(given_scales, Option::given_scales, "takes no given scales");
+}
+
+void ask(const Operand& operand, Questions& needs) {
+  const auto& [dtype, format, layout, alignment] = operand;
+  needs(format);
+  needs(layout != Layout::plain, Option::packed_weight, "reads only plain weights");
+}
+
+void ask(const LinearProblem& problem, Questions& needs) {
+  const auto& [m, n, k, input, weight, input_format, out, out_alignment, bias, residual, epilogue, accumulate,
+               gated] = problem;
+  needs(gated, Option::gate, "has no gated epilogue");
+  needs(input_format.has_value(), Option::input_format, "does not quantize its input");
+  needs(input_format);
+  ask(input, needs);
+  ask(weight, needs);
+  needs(bias.has_value(), Option::bias, "adds no bias");
+  needs(residual, Option::residual, "adds no residual");
+  needs(epilogue != Epilogue::none, Option::activation, "has no activation");
+}
+
+void ask(const TransformProblem& problem, Questions& needs) {
+  const auto& [rows, columns, dtype, format, prologue, alignment] = problem;
+  const auto& [activation, multiplier, norm, weight, bias, scale, shift] = prologue;
+  needs(format);
+  needs(activation != Epilogue::none, Option::activation, "has no activation");
+  needs(multiplier, Option::multiplier, "takes no multiplier");
+  needs(norm != Norm::none || weight || bias, Option::norm, "has no norm");
+  needs(scale || shift, Option::modulation, "takes no scale or shift");
+}
+
+void ask(const RotateProblem& problem, Questions& needs) {
+  const auto& [batch, heads, tokens, dim, dtype, rotation, alignment] = problem;
+  const auto& [norm, across_heads, rope, pairing] = rotation;
+  needs(norm.has_value(), Option::norm, "has no norm");
+  needs(rope.has_value(), Option::rope, "has no RoPE");
+}
+
+Option option_of(Recipe recipe) {
+  switch (recipe) {
+    case Recipe::exact:
+      return Option::exact_recipe;
+    case Recipe::int8:
+      return Option::int8_recipe;
+    case Recipe::fp8:
+      return Option::fp8_recipe;
+    case Recipe::mxfp8:
+      return Option::mxfp8_recipe;
+  }
+  __builtin_unreachable();
+}
+
+void ask(const AttentionProblem& problem, Questions& needs) {
+  const auto& [batch, heads, kv_heads, queries, keys, dim, value_dim, dtype, recipe, audited, visibility,
+               mask, mask_per_query, kv_lengths, sinks, softcap, lse, alignment, query_rotation,
+               key_rotation] = problem;
+  needs(true, option_of(recipe), text("has no {} recipe", name(recipe)));
+  needs(audited, Option::audit, "does not audit its result");
+  needs(!query_rotation.empty(), Option::query_rotation, "does not rotate queries");
+  needs(!key_rotation.empty(), Option::key_rotation, "does not rotate keys");
+  needs(visibility.causal, Option::causal, "is not causal");
+  needs(visibility.windowed(), Option::window, "takes no window");
+  needs(mask.has_value(), Option::mask, "takes no mask tensor");
+  needs(kv_lengths, Option::kv_lengths, "takes no kv_lengths");
+  needs(sinks, Option::sinks, "takes no sinks");
+  needs(softcap, Option::softcap, "takes no softcap");
+  needs(lse, Option::lse, "gives no LSE");
+}
+
+void ask(const MergeProblem& problem, Questions& /*needs*/) {
+  [[maybe_unused]] const auto& [parts, batch, heads, queries, dim, dtype, alignment] = problem;
+}
+
+}  // namespace
+
+template <class Problem>
+Refusal lacking(const Takes& takes, const Problem& problem) {
+  Questions needs{takes};
+  ask(problem, needs);
+  return needs.refusal;
+}
+
+#define NB_INSTANTIATE(Op) template Refusal lacking(const Takes&, const Op::Problem&);
+NB_FOR_EACH_OP(NB_INSTANTIATE)
+
+}  // namespace nb
