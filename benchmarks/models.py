@@ -1,40 +1,45 @@
 """Whole models on a GPU: eager bf16, compiled bf16, compiled FP8 and narrowbit, side by side.
 
-"fp8" is row-wise `torch._scaled_mm` under `torch.compile`, which is what torchao runs, on the layers that
-narrowbit converts. Each compiled contender has a process of its own, so that all compile at once. They then
-have the GPU in turn, Inductor's tuning included, and each time is the median over interleaved rounds.
+"narrowbit" is `nb.optimize` alone, and "uncaptured" adds `capture=False`. "fp8" is row-wise
+`torch._scaled_mm` under `torch.compile`, which is what torchao runs, on the layers that narrowbit converts.
 
-    python benchmarks/models.py
-    python benchmarks/models.py flux llama --contenders fp8 narrowbit-compiled --profile
+Each contender that compiles has a process of its own, so that all compile at once, each on one core. They
+then have the GPU in turn, and each time is the median over interleaved rounds. "Host" is the time until a
+step returns, and "GPU" the sum of its kernels. "First call" depends on Inductor's cache: point
+TORCHINDUCTOR_CACHE_DIR at an empty folder for a first use, and run again for a later process.
+
+    python benchmarks/models.py common
+    python benchmarks/models.py flux llama --contenders fp8 narrowbit --profile
     python benchmarks/models.py generate --contenders eager narrowbit:int4_group
 """
 
 import argparse
-import functools
 import multiprocessing
 import statistics
+import time
+import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch._inductor.compile_fx
 from tabulate import tabulate
 from torch import Tensor, nn
-from workloads import WORKLOADS, build
+from workloads import GROUPS, WORKLOADS, build
 
 import narrowbit as nb
-import narrowbit.compile
 
-ROUNDS = 7
+ROUNDS = 5
 CALLS = 3
 E4M3_MAX = 448
-PROFILED_KERNELS = 16
+PROFILED_KERNELS = 24
 
-CONTENDERS = ("eager", "compiled", "fp8", "narrowbit", "narrowbit-compiled")
-DEFAULT_CONTENDERS = {"generate": ("eager", "narrowbit", "narrowbit:int4_group"), "wan4": ("narrowbit",)}
+CONTENDERS = ("eager", "compiled", "fp8", "uncaptured", "narrowbit", "narrowbit-compiled")
+DEFAULT_CONTENDERS = ("eager", "fp8", "uncaptured", "narrowbit")
+LARGE_CONTENDERS = {"generate": ("eager", "narrowbit", "narrowbit:int4_group"), "wan4": ("narrowbit",)}
+BACKENDS = {"compiled": "inductor", "fp8": "inductor", "narrowbit-compiled": "narrowbit"}
 
 
 def to_fp8_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,161 +65,214 @@ class ScaledMatmul(nn.Module):
         return out.unflatten(0, input.shape[:-1])
 
 
-def is_compiled(label: str) -> bool:
-    """Whether a contender goes through `torch.compile`."""
-    return label.partition(":")[0] not in ("eager", "narrowbit")
+class Facts(NamedTuple):
+    """What a contender's first steps showed."""
+
+    output: np.ndarray[Any, Any]
+    first_seconds: float
+    peak_bytes: int
+    """The most memory that a step takes, beyond the weights."""
+    notes: str
 
 
 class Contender:
     """One version of a model, which has run once."""
 
-    def __init__(self, workload: str, label: str, once_compiled: Callable[[], object] = bool) -> None:
+    def __init__(self, workload: str, label: str, once_compiled: Callable[[], object]) -> None:
         """`label` may end in a weight format, after a colon."""
         name, _, weight_format = label.partition(":")
         model, prepare = build(workload)
+        report = None
         if name == "fp8":
             for entry in nb.optimize(model, attention=None, dry_run=True).converted:
                 model.set_submodule(entry.name, ScaledMatmul(model.get_submodule(entry.name)))
-        elif name.startswith("narrowbit"):
-            nb.optimize(model, weight_format=weight_format or "auto", strict=True)
+        elif name not in ("eager", "compiled"):
+            capture = "auto" if name == "narrowbit" else False
+            report = nb.optimize(model, weight_format=weight_format or "auto", capture=capture)
         torch.cuda.empty_cache()
 
         def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-            ours = name.startswith("narrowbit")
-            compiled = (narrowbit.compile.backend if ours else torch._inductor.compile_fx.compile_fx)(
-                graph, inputs
-            )
+            nonlocal start
+            compiled = torch._dynamo.lookup_backend(BACKENDS[name])(graph, inputs)
+            # Its first run times kernels against each other, so it needs the GPU to itself.
+            waiting = time.perf_counter()
             once_compiled()
+            start += time.perf_counter() - waiting
             return compiled
 
-        call: Any = model
-        if is_compiled(label):
-            call = torch.compile(model, backend=backend, dynamic=False, fullgraph=True)
+        call = torch.compile(model, backend=backend, dynamic=False) if name in BACKENDS else model
+        start = time.perf_counter()
+        self._step = prepare(model, call)
+        output = self._step().float().cpu().numpy()
+        first_seconds = time.perf_counter() - start
+
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
         with nb.trace() as calls:
-            self._step = prepare(model, call)
-            self._output = self._step().float().cpu().numpy()
-        self._kernels = Counter(f"{call.op} {call.backend}/{call.kernel}" for call in calls)
+            self._step()
+        notes = Counter(f"{call.op} {call.backend}/{call.kernel}" for call in calls)
+        notes.update(f"uncaptured: {why}" for why in (report.uncaptured.values() if report else ()))
+        text = "\n".join(f"{count} x {note}" for note, count in notes.items())
+        self._facts = Facts(output, first_seconds, torch.cuda.max_memory_allocated() - held, text)
+        self.rest()
 
-    def first_run(self) -> tuple[np.ndarray[Any, Any], str]:
-        """The output, and the calls of narrowbit."""
-        return self._output, "\n".join(f"{count} x {kernel}" for kernel, count in self._kernels.items())
+    def facts(self) -> Facts:
+        """What its first steps showed."""
+        return self._facts
 
-    def milliseconds(self) -> float:
-        """The mean time of a few steps in a row."""
+    def rest(self) -> None:
+        """Gives the memory of its steps to the other processes."""
+        torch.cuda.empty_cache()
+
+    def milliseconds(self) -> tuple[float, float]:
+        """The mean time of a few steps in a row, and the host's time for one on an idle GPU."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        before = time.perf_counter()
         self._step()
+        host = time.perf_counter() - before
         start.record()
         for _ in range(CALLS):
             self._step()
         end.record()
         end.synchronize()
-        return float(start.elapsed_time(end)) / CALLS
+        return float(start.elapsed_time(end)) / CALLS, host * 1000
 
-    def profile(self) -> str:
-        """A table of the kernels that take the most time in one step."""
+    def kernels(self) -> list[tuple[float, int, str]]:
+        """Each kernel's microseconds and count in one step, slowest first. Later steps may be slower."""
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             self._step()
             torch.cuda.synchronize()
-        events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
-        rows = [[event.device_time_total, event.count, event.key[:150]] for event in events]
-        total = [sum(row[0] for row in rows), None, "all"]
-        return tabulate([total, *rows[:PROFILED_KERNELS]], ["us", "Count", "Kernel"], floatfmt=".0f")
+        self.rest()
+        events = [event for event in profile.key_averages() if event.device_time_total]
+        return sorted(((e.device_time_total, e.count, e.key[:150]) for e in events), reverse=True)
 
 
-class Remote:
-    """A `Contender` in another process."""
+class Worker:
+    """A process that holds some of one model's contenders."""
 
-    def __init__(self, workload: str, label: str) -> None:
+    def __init__(self, workload: str, labels: Sequence[str]) -> None:
+        """It compiles the last of them at once."""
         self._pipe, theirs = multiprocessing.Pipe()
         context = multiprocessing.get_context("spawn")
-        self._process = context.Process(target=self._serve, args=(theirs, workload, label), daemon=True)
+        self._process = context.Process(target=self._serve, args=(theirs, workload, labels[-1]), daemon=True)
         self._process.start()
         theirs.close()
 
     @staticmethod
-    def _serve(pipe: Connection, workload: str, label: str) -> None:
-        @functools.cache
+    def _serve(pipe: Connection, workload: str, first: str) -> None:
+        waited = False
+
         def wait_for_turn() -> None:
-            pipe.send(None)
-            pipe.poll(None)
+            nonlocal waited
+            if not waited:
+                waited = True
+                pipe.send(None)
+                pipe.poll(None)
 
         torch.set_grad_enabled(False)
         torch.set_num_threads(1)
         torch._inductor.config.compile_threads = 1
-        contender = Contender(workload, label, wait_for_turn)
-        wait_for_turn()
-        while True:
-            pipe.send(getattr(contender, pipe.recv())())
+        try:
+            contenders = {first: Contender(workload, first, wait_for_turn)}
+            wait_for_turn()
+            while True:
+                label, method = pipe.recv()
+                if label not in contenders:
+                    contenders[label] = Contender(workload, label, wait_for_turn)
+                pipe.send(getattr(contenders[label], method)())
+        except Exception:
+            pipe.send(RuntimeError(traceback.format_exc()))
 
-    def wait_until_compiled(self) -> None:
-        """Call it once, before any of the contender's methods."""
-        self._pipe.recv()
+    def send(self, label: str, method: str) -> "Worker":
+        """Starts a contender's method."""
+        self._pipe.send((label, method))
+        return self
 
-    def __getattr__(self, method: str) -> Callable[[], Any]:
-        self._pipe.send(method)
-        return self._pipe.recv
+    def result(self) -> Any:
+        """Waits for that method's result. The first call waits for the compiler instead."""
+        if isinstance(result := self._pipe.recv(), Exception):
+            raise result
+        return result
 
     def stop(self) -> None:
         """Frees its memory."""
         self._process.kill()
 
 
-def compare(workload: str, labels: Sequence[str], remotes: dict[str, Remote], profile: bool) -> None:
-    """Prints one model's table. Speed and error are against the first contender."""
-    contenders: dict[str, Any] = {label: remotes.get(label) or Contender(workload, label) for label in labels}
-    runs = [contender.first_run() for contender in contenders.values()]
-    rounds = [[contender.milliseconds() for contender in contenders.values()] for _ in range(ROUNDS)]
-    times = [statistics.median(each) for each in zip(*rounds, strict=True)]
-    first = runs[0][0]
-    rows = [
-        [label, time, times[0] / time, np.linalg.norm(output - first) / np.linalg.norm(first), kernels]
-        for label, time, (output, kernels) in zip(labels, times, runs, strict=True)
-    ]
-    print(f"\n{WORKLOADS[workload].__doc__}")
-    print(tabulate(rows, ["", "ms", "Speed", "Error", "Calls"], floatfmt=("", ".2f", ".2f", ".2%")))
-    for label, contender in contenders.items() if profile else ():
-        print(f"\n{label}\n{contender.profile()}")
-    for remote in remotes.values():
-        remote.stop()
+class Contest:
+    """One model's contenders."""
 
+    def __init__(self, workload: str, labels: Sequence[str]) -> None:
+        """Starts to compile."""
+        self.workload = workload
+        shared = sorted(
+            (label for label in labels if label.partition(":")[0] not in BACKENDS),
+            key=lambda label: label.startswith("narrowbit"),
+        )
+        groups = [shared] * bool(shared) + [[label] for label in labels if label not in shared]
+        self._workers = [Worker(workload, group) for group in groups]
+        owners = {label: each for group, each in zip(groups, self._workers, strict=True) for label in group}
+        self._owners = {label: owners[label] for label in labels}
 
-def compile_all(plan: dict[str, Sequence[str]], profile: bool) -> dict[str, dict[str, Remote]]:
-    """The compiled contenders, ready to run. With `profile`, which can slow its process, the others too."""
-    remotes = {
-        workload: {label: Remote(workload, label) for label in labels if profile or is_compiled(label)}
-        for workload, labels in plan.items()
-    }
-    for group in remotes.values():
-        for remote in group.values():
-            remote.wait_until_compiled()
-    return remotes
+    def ask(self, method: str) -> list[Any]:
+        """Calls a method of each contender in turn."""
+        return [worker.send(label, method).result() for label, worker in self._owners.items()]
+
+    def wait_until_compiled(self) -> None:
+        """Call it once, before `run`."""
+        for worker in self._workers:
+            worker.result()
+
+    def run(self, profile: bool) -> None:
+        """Prints the model's table. Speed and error are against the first contender."""
+        facts = self.ask("facts")
+        rounds = [self.ask("milliseconds") for _ in range(ROUNDS)]
+        times = [[*map(statistics.median, zip(*each, strict=True))] for each in zip(*rounds, strict=True)]
+        kernels, first = self.ask("kernels"), facts[0].output
+        rows = []
+        for label, (step, host), ran, fact in zip(self._owners, times, kernels, facts, strict=True):
+            speeds = step, times[0][0] / step, host, sum(row[0] for row in ran) / 1000
+            error = np.linalg.norm(fact.output - first) / np.linalg.norm(first)
+            rows.append([label, *speeds, fact.first_seconds, fact.peak_bytes / 1e6, error, fact.notes])
+        headers = ["", "ms", "Speed", "Host, ms", "GPU, ms", "First call, s", "Peak, MB", "Error", "Calls"]
+        print(f"\n{WORKLOADS[self.workload].__doc__}")
+        print(tabulate(rows, headers, floatfmt=("", ".2f", ".2f", ".2f", ".2f", ".1f", ".0f", ".2%")))
+        for label, ran in zip(self._owners, kernels, strict=True) if profile else ():
+            print(f"\n{label}")
+            print(tabulate(ran[:PROFILED_KERNELS], ["us", "Count", "Kernel"], floatfmt=".0f"))
+
+    def stop(self) -> None:
+        """Ends its processes."""
+        for worker in self._workers:
+            worker.stop()
 
 
 def main() -> None:
-    """Compares the contenders on each model that was named, or on all."""
+    """Compares the contenders on each model or group that was named."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("models", nargs="*", help=", ".join(WORKLOADS))
+    parser.add_argument("models", nargs="*", default=["common"], help=", ".join([*GROUPS, *WORKLOADS]))
     parser.add_argument("--contenders", nargs="+", help=f"{', '.join(CONTENDERS)}; ours may end in :FORMAT")
     parser.add_argument("--profile", action="store_true", help="list each contender's slowest kernels")
     arguments = parser.parse_args()
     names = [label.partition(":")[0] for label in arguments.contenders or ()]
-    for unknown in sorted({*arguments.models} - {*WORKLOADS} | {*names} - {*CONTENDERS}):
+    for unknown in sorted({*arguments.models} - {*WORKLOADS, *GROUPS} | {*names} - {*CONTENDERS}):
         parser.error(f"{unknown} is neither a model nor a contender")
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no CUDA device")
 
-    plan = {
-        name: arguments.contenders or DEFAULT_CONTENDERS.get(name, CONTENDERS)
-        for name in arguments.models or WORKLOADS
-    }
-    torch.set_grad_enabled(False)
-    remotes = compile_all(plan, arguments.profile)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, narrowbit {nb.__version__}")
-    for name, labels in plan.items():
-        compare(name, labels, remotes[name], arguments.profile)
-        torch.cuda.empty_cache()
+    models = [make.__name__ for name in arguments.models for make in GROUPS.get(name) or [WORKLOADS[name]]]
+    contests = [
+        Contest(name, arguments.contenders or LARGE_CONTENDERS.get(name, DEFAULT_CONTENDERS))
+        for name in models
+    ]
+    for contest in contests:
+        contest.wait_until_compiled()
+    for contest in contests:
+        contest.run(arguments.profile)
+        contest.stop()
 
 
 if __name__ == "__main__":

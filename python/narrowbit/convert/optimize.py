@@ -6,7 +6,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from narrowbit import _C
 from narrowbit.convert.calibration import Calibration
 from narrowbit.convert.distributed import local
+from narrowbit.convert.finish import start_capture
 from narrowbit.convert.report import Entry, Report
 from narrowbit.convert.rewire import Changes
 from narrowbit.convert.survey import Site, Survey, is_conv1d, roots_of
@@ -133,6 +134,9 @@ def optimize(
             plan.apply(changes)
             changes.keep()
         operators.rearm_fallback_warning()
+        left = {site.module for site in sites if site.reason == "named in skip"}
+        reasons = start_capture(roots_of(model)[0], capture, None if attention is None else left, backend)
+        report = replace(report, uncaptured=reasons)
     return report
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _MEGABYTE = 1e6
 _NAMES_SHOWN = 2
@@ -36,6 +36,8 @@ class Report:
     output_error: float | None = None
     """The relative L2 error of the model's output on the example inputs."""
     dry_run: bool = False
+    uncaptured: dict[str, str] = field(default_factory=dict, compare=False)
+    """Each block whose last call ran uncaptured, and why. It follows the model as it runs."""
 
     @property
     def converted(self) -> tuple[Entry, ...]:
@@ -61,7 +63,14 @@ class Report:
         headers = ["", "Kind", "Count", "Modules", "How, or why not", "Worst error"]
         columns = len(headers) if self.output_error is not None else -1
         rows = [
-            [outcome, kind, len(entries), _names(entries), detail, _worst_error(entries)][:columns]
+            [
+                outcome,
+                kind,
+                len(entries),
+                _names([entry.name for entry in entries]),
+                detail,
+                _worst_error(entries),
+            ][:columns]
             for (outcome, kind, detail), entries in groups.items()
         ]
         lines = [
@@ -73,15 +82,19 @@ class Report:
         ]
         if self.output_error is not None:
             lines.append(f"Relative L2 error of the output on the examples: {self.output_error:.2%}.")
+        blocks = defaultdict(list)
+        for name, reason in tuple(self.uncaptured.items()):
+            blocks[reason].append(name)
+        lines += [f"{_names(names)} ran uncaptured: {reason}." for reason, names in blocks.items()]
         if self.dry_run:
             lines.append("Dry run: the model is unchanged.")
         return "\n".join(lines)
 
 
-def _names(entries: list[Entry]) -> str:
-    if len(entries) <= _NAMES_SHOWN:
-        return ", ".join(entry.name for entry in entries)
-    patterns = list(dict.fromkeys(re.sub(r"\b\d+\b", "*", entry.name) for entry in entries))
+def _names(names: list[str]) -> str:
+    if len(names) <= _NAMES_SHOWN:
+        return ", ".join(names)
+    patterns = list(dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in names))
     more = f" and {len(patterns) - _NAMES_SHOWN} more" if len(patterns) > _NAMES_SHOWN else ""
     return ", ".join(patterns[:_NAMES_SHOWN]) + more
 

@@ -6,9 +6,22 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-import narrowbit
-from narrowbit.graph.lowering import lower
-from narrowbit.graph.passes import nodes
+from narrowbit import _C, private
+from narrowbit.graph.direct import calling_directly
+from narrowbit.graph.lowering import INDUCTOR_OPTIONS, lower
+
+
+def generate(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Inductor's code for a graph that holds our operators."""
+    # Inductor's cache does not notice that a custom operator has changed.
+    tag = f"{torch.compiler.config.cache_key_tag}narrowbit-{_C.version()}"
+    with torch.compiler.config.patch(cache_key_tag=tag), calling_directly():  # type: ignore[attr-defined]
+        return private.inductor(mode, INDUCTOR_OPTIONS | (options or {}))(module, example_inputs)
 
 
 def backend(
@@ -18,18 +31,4 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="narrowbit")`: our rewrites, then Inductor with `mode` or `options`."""
-    needs_gradients = any(getattr(nodes.value(node), "grad_fn", None) for node in module.graph.nodes)
-    inductor = torch._TorchCompileInductorWrapper(mode, options, None)  # type: ignore[no-untyped-call]
-    # Inductor's cache does not notice that a custom operator has changed.
-    tag = f"{torch.compiler.config.cache_key_tag}narrowbit-{narrowbit.__version__}"
-    with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
-        compiled: Callable[..., Any] = inductor(lower(module), example_inputs)
-    if needs_gradients:
-        return compiled
-
-    # Our operators refuse a backward pass in Python, which would take a third of their host time.
-    def run(*inputs: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return compiled(*inputs)
-
-    return run
+    return generate(lower(module), example_inputs, mode, options)

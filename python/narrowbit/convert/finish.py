@@ -1,0 +1,38 @@
+"""The last step of optimizing or loading a model."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import nn
+
+from narrowbit.convert.blocks import find_blocks
+from narrowbit.graph import capture
+
+
+def start_capture(
+    roots: Mapping[str, nn.Module],
+    wanted: bool | str,
+    skipped: Collection[nn.Module] | None,
+    backend: str | None,
+) -> dict[str, str]:
+    """Makes the blocks run as graphs, or stops that. Gives the report's `uncaptured`.
+
+    Args:
+        roots: The models, by the prefix of their modules' names.
+        wanted: `optimize`'s `capture`.
+        skipped: The modules whose attention must stay as it is. None stands for all.
+        backend: The back end that must run the calls.
+    """
+    if wanted is False or not (wanted is True or torch.cuda.is_available()):
+        for root in roots.values():
+            capture.remove(root)
+        return {}
+    blocks = {
+        f"{prefix}.{block.name}".lstrip("."): block.module
+        for prefix, root in roots.items()
+        for block in find_blocks(root)
+    }
+    kept = {
+        block for block in blocks.values() if skipped is None or any(m in skipped for m in block.modules())
+    }
+    return capture.install(blocks, anywhere=wanted is True, keep_attention=kept, backend=backend)

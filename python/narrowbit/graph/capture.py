@@ -1,0 +1,110 @@
+"""Makes a model's blocks run as rewritten graphs. Each kind is captured when it is first called."""
+
+import functools
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from narrowbit import private
+from narrowbit.graph.call import Call
+from narrowbit.graph.kind import Kind
+from narrowbit.graph.obstacles import is_ours
+from narrowbit.graph.variant import Policy
+from narrowbit.layers.linear import QuantizedLinear
+from narrowbit.ops import operators
+
+
+@dataclass
+class _Site:
+    """One block's part in capturing."""
+
+    name: str
+    kind: Kind | None
+    """None: it no longer captures."""
+    reasons: dict[str, str]
+
+
+def install(
+    blocks: Mapping[str, nn.Module],
+    *,
+    anywhere: bool = False,
+    keep_attention: Container[nn.Module] = (),
+    backend: str | None = None,
+) -> dict[str, str]:
+    """Captures the blocks that hold anything of ours, from their next call on.
+
+    Args:
+        blocks: By name.
+        anywhere: Captures calls on the CPU too.
+        keep_attention: The blocks in which attention that is written out by hand must stay as it is.
+        backend: The back end of the calls that the rewrites make.
+
+    Returns:
+        A dictionary that, as the model runs, names each block whose last call ran uncaptured, and says why.
+    """
+    kinds: dict[object, Kind] = {}
+    reasons: dict[str, str] = {}
+    for name, block in blocks.items():
+        if not any(
+            isinstance(m, QuantizedLinear) or "narrowbit_attention" in vars(m) for m in block.modules()
+        ):
+            continue
+        policy = Policy(anywhere, block not in keep_attention, backend)
+        kind = kinds.setdefault((policy, _structure(block)), Kind(policy))
+        earlier = vars(block).get("forward")
+        if site := vars(block).get("narrowbit_capture"):
+            site.name, site.kind, site.reasons = name, kind, reasons
+        elif earlier is None or is_ours(earlier):
+            site = _Site(name, kind, reasons)
+            forward = functools.partial(_forward, site, block, type(block).forward, earlier)
+            vars(forward)["__wrapped__"] = block.forward  # for inspect.signature
+            vars(block).update(forward=forward, narrowbit_capture=site)
+        else:
+            reasons[name] = "its forward was replaced before optimize, as offloading does"
+    return reasons
+
+
+def remove(model: nn.Module) -> None:
+    """Makes the model's blocks run uncaptured."""
+    for module in model.modules():
+        # The forward stays: a hook may have wrapped it since.
+        if site := vars(module).get("narrowbit_capture"):
+            site.kind = None
+
+
+def _structure(block: nn.Module) -> object:
+    types = tuple((name, type(module)) for name, module in block.named_modules())
+    return types, tuple(parameter.shape for parameter in block.parameters())
+
+
+def _forward(
+    site: _Site,
+    block: nn.Module,
+    own: Callable[..., Any],
+    earlier: Callable[..., Any] | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Stands for the block's `own` forward, or for our `earlier` replacement of it.
+
+    Dynamo cannot look `own` up on a class that is marked with `allow_in_graph`, as diffusers' blocks are.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return own(block, *args, **kwargs) if earlier is None else earlier(*args, **kwargs)
+    if site.kind is None or private.is_within_compiled_call():
+        # There, Dynamo would trace whatever is called from here.
+        return type(block).forward(block, *args, **kwargs) if earlier is None else earlier(*args, **kwargs)
+    call = Call(block, earlier, args, kwargs)
+    if operators.is_direct() and not private.is_observed():
+        result, reason = site.kind.run(call)
+    else:
+        result, reason = call.run(), "a dispatch mode, a tracer or a global hook must see each operation"
+    if reason is None:
+        site.reasons.pop(site.name, None)
+    else:
+        site.reasons[site.name] = reason
+    return result

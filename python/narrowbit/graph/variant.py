@@ -1,0 +1,148 @@
+"""One capture of a block: a graph, and the guards that say which calls it serves.
+
+Dynamo traces the block, so whatever its Python read is guarded, and whatever it changed is changed again at
+each call. Parameters are inputs of the graph: it serves every block of its kind, and holds no weight.
+"""
+
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from narrowbit import private
+from narrowbit.graph.call import Call
+from narrowbit.graph.obstacles import is_ours
+
+MISS = object()
+"""The result of a call that a variant does not serve. Nothing has run."""
+
+# These hold only while a block is captured.
+_DYNAMO = {
+    # Guards that are off by default, and that a hook or `parameter.data = ...` needs.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    # The defaults, which the user may have changed for models of their own.
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": True,
+    "caching_precompile": False,
+    "inline_inbuilt_nn_modules": True,
+    "recompile_limit": 8,
+    "replay_side_effects": True,
+    "specialize_float": False,
+    "suppress_errors": False,
+}
+_INDUCTOR = {
+    # Timing kernels against each other is slow, takes memory, and lets two processes round differently.
+    "deterministic": True,
+    "triton.autotune_pointwise": False,
+    # The guards have checked the inputs.
+    "size_asserts": False,
+    "alignment_asserts": False,
+    # A seed gives the numbers that it gives uncaptured.
+    "fallback_random": True,
+    # These would keep one block's weights, overwrite outputs, and go through the dispatcher.
+    "freezing": False,
+    "triton.cudagraphs": False,
+    "cpp_wrapper": False,
+}
+
+
+class Policy(NamedTuple):
+    """What `optimize` was asked for."""
+
+    anywhere: bool
+    """Whether calls on the CPU are captured too."""
+    written_out: bool
+    """Whether attention that is written out by hand becomes ours."""
+    backend: str | None
+
+
+class CaptureError(Exception):
+    """A block could not be traced or compiled. It has not run."""
+
+
+def _entry(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # Python runs this only where the guards fail.
+    if not torch.compiler.is_dynamo_compiling():
+        return MISS
+    return forward(*args, **kwargs)
+
+
+class Variant:
+    """Has a function of its own, on which Dynamo keeps the graph and its guards."""
+
+    def __init__(self, family: str, block: nn.Module, policy: Policy) -> None:
+        """A size or number that differs from those of earlier variants of `family` becomes a variable."""
+        code = _entry.__code__.replace(co_name=family)
+        # Dynamo keeps the graph among the function's globals.
+        self._entry = types.FunctionType(code, dict(_entry.__globals__))
+        self._policy = policy
+        self._writes_inputs = False
+        # Dynamo does not notice when a class is given another forward.
+        self._forwards = [(cls, cls.forward) for cls in {type(module) for module in block.modules()}]
+
+    @property
+    def is_captured(self) -> bool:
+        """False before `capture`, and after `torch.compiler.reset`."""
+        return private.has_compiled_code(self._entry)
+
+    def run(self, call: Call) -> Any:
+        """The call's result through the graph, or MISS."""
+        for cls, captured in self._forwards:
+            if cls.forward is not captured:
+                return MISS
+        return self._finish(call, private.run_without_compiling(self._entry, *call.operands()))
+
+    def capture(self, call: Call) -> Any:
+        """Captures the call, and runs it."""
+        try:
+            with warnings.catch_warnings(), private.compiler_settings(_DYNAMO, _INDUCTOR):
+                # Advice on torch.compile means nothing to a user who did not call it.
+                warnings.filterwarnings("ignore", module=r"torch\.")
+                options: Any = {"guard_filter_fn": _shared_by_blocks}
+                compiled = torch.compile(self._entry, backend=self._compile, fullgraph=True, options=options)
+                result = compiled(*call.operands())
+        except Exception as error:
+            if self.is_captured:
+                raise
+            raise CaptureError(_summary(error)) from error
+        if result is MISS:
+            raise CaptureError("torch.compile is turned off")
+        return self._finish(call, result)
+
+    def _finish(self, call: Call, result: Any) -> Any:
+        if self._writes_inputs and result is not MISS:
+            call.write_back()
+        return result
+
+    def _compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        # These take a while to import.
+        from narrowbit.graph import backend, lowering
+
+        self._writes_inputs = private.writes_inputs(module)
+        # A call of PyTorch's attention that is still in the graph was left on purpose.
+        policy = self._policy
+        lowered = lowering.lower(module, sdpa=False, written_out=policy.written_out, backend=policy.backend)
+        return backend.generate(lowered, example_inputs)
+
+
+def _shared_by_blocks(guards: Sequence[Any]) -> list[bool]:
+    """Drops the guard that ties a graph to one module's replaced forward. Its parts have guards too."""
+    return [
+        not (guard.guard_type == "CLOSURE_MATCH" and type(guard.value) is partial and is_ours(guard.value))
+        for guard in guards
+    ]
+
+
+def _summary(error: BaseException) -> str:
+    error = getattr(error, "inner_exception", error)
+    first, *_ = str(error).strip().splitlines() or [""]
+    frames = getattr(error, "real_stack", None)
+    place = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {first}{place}"
