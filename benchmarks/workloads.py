@@ -56,12 +56,14 @@ def from_timm(name: str, batch: int, side: int, **sizes: Any) -> Workload:
     """An image model on a batch of squares."""
     import timm
 
-    return forward_pass(timm.create_model(name, **sizes), x=normal(batch, 3, side, side))
+    torch.set_default_dtype(torch.float32)  # in bf16, its truncated normal weights have huge outliers
+    return forward_pass(timm.create_model(name, **sizes).bfloat16(), x=normal(batch, 3, side, side))
 
 
 def prefill(kind: str, layers: int, **sizes: Any) -> Workload:
     """A language model on 4096 tokens."""
-    model = from_transformers(kind, num_hidden_layers=layers, vocab_size=1024, pad_token_id=0, **sizes)
+    tokens = {"vocab_size": 1024, "pad_token_id": 0, "eos_token_id": 1}
+    model = from_transformers(kind, num_hidden_layers=layers, **tokens, **sizes)
     return forward_pass(model, input_ids=torch.randint(3, 1000, (1, 4096)), use_cache=False)
 
 
