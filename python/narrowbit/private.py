@@ -63,10 +63,7 @@ def writes_inputs(module: GraphModule) -> bool:
 
 def function_modes() -> list[object]:
     """This thread's `TorchFunctionMode`s, but for one that only sets the default device."""
-    from torch.utils._device import DeviceContext
-
-    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
-    return [mode for mode in modes if not isinstance(mode, DeviceContext)]
+    return [mode for mode in mode_stack() if not sets_default_device(mode)]
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -77,8 +74,71 @@ def has_hooks(module: nn.Module) -> bool:
 def is_observed() -> bool:
     """Whether a global hook or forward derivatives must see what modules compute."""
     modules = torch.nn.modules.module
-    return bool(
-        modules._global_forward_hooks
-        or modules._global_forward_pre_hooks
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+    return bool(modules._global_forward_hooks or modules._global_forward_pre_hooks or tracks_tangents())
+
+
+# The operators that an attention scope catches. It compares every call with them.
+SDPA = torch._C._nn.scaled_dot_product_attention
+SDPA_WITH_LSE = torch.ops.aten._scaled_dot_product_cudnn_attention
+
+
+def mode_stack() -> list[Any]:
+    """All of this thread's `TorchFunctionMode`s. The last sees a call first."""
+    return [torch._C._get_function_stack_at(at) for at in range(torch._C._len_torch_function_stack())]
+
+
+def set_mode_stack(modes: list[Any]) -> None:
+    """The inverse of `mode_stack`."""
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def sets_default_device(mode: object) -> bool:
+    """Whether a mode is that of `torch.set_default_device` or `with torch.device(...)`."""
+    return type(mode).__name__ == "DeviceContext"
+
+
+def without_modes() -> contextlib.AbstractContextManager[Any]:
+    """Within it, no `__torch_function__` is called."""
+    return torch._C.DisableTorchFunction()  # type: ignore[return-value]
+
+
+def tracks_tangents() -> bool:
+    """Whether forward derivatives are being computed."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def innermost_forward(module: nn.Module) -> tuple[Any, str] | None:
+    """The object and attribute through which a module's hooks reach its class's `forward`.
+
+    The hooks of diffusers and accelerate call what is there, and put it back when they are removed.
+    None: something else has replaced the forward.
+    """
+    if "forward" not in vars(module):
+        return module, "forward"
+    slots: list[tuple[Any, str]] = [(module, "forward"), (module, "_old_forward")]
+    for link in getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ()):
+        slots += [(link, "original_forward"), (link, "forward")]
+    own = type(module).forward.__get__(module)
+    return next((slot for slot in slots if vars(slot[0]).get(slot[1]) == own), None)
+
+
+def accelerate_hooks(module: nn.Module) -> list[Any]:
+    """The hooks that accelerate has put on a module."""
+    hook = vars(module).get("_hf_hook")
+    return [] if hook is None else list(getattr(hook, "hooks", [hook]))
+
+
+def offload_group(module: nn.Module) -> Any:
+    """The `ModuleGroup` that diffusers' hook on a module moves, or None."""
+    registry = vars(module).get("_diffusers_hook")
+    return getattr(registry and registry.get_hook("group_offloading"), "group", None)
+
+
+def regroup(model: nn.Module) -> None:
+    """Makes diffusers' group offloading, if it is on, take stock of the model's parameters again."""
+    from diffusers.hooks.group_offloading import _maybe_remove_and_reapply_group_offloading
+
+    _maybe_remove_and_reapply_group_offloading(model)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from measures import error
 from torch import nn
+from torch.nn.utils import prune
 
 import narrowbit as nb
 
@@ -105,6 +106,50 @@ def test_a_low_rank_change_is_kept_and_undone(dtype):
     assert module.correction_up is None
 
 
+def test_a_change_below_the_weights_rounding_is_kept_as_floats_keep_it():
+    module = nn.Linear(256, 256, dtype=torch.bfloat16)
+    nb.optimize(module)
+    change = torch.randn(256, 16) @ torch.randn(16, 256)
+    change *= 0.003 * module.weight.float().norm() / change.norm()
+    module.weight.data.copy_(module.weight.data.clone() + change.bfloat16())
+    kept = module.correction_up.float() @ module.correction_down.float()
+    assert module.correction_up.shape == (256, 16)
+    assert (kept * change).sum() / change.square().sum() > 0.85
+
+
+@pytest.mark.parametrize("write", ["add", "assign"])
+def test_a_change_of_full_rank_gives_a_float_layer(write):
+    module, input, change = nn.Linear(640, 640), torch.randn(3, 640), torch.randn(640, 640) * 1e-4
+    nb.optimize(module)
+    accelerate.hooks.add_hook_to_module(module, accelerate.hooks.ModelHook())
+    expected = module.weight + change
+    with pytest.warns(UserWarning, match="optimize again"):
+        if write == "add":
+            module.weight.data += change
+        else:
+            module.weight.data = expected
+    assert type(module) is nn.Linear
+    assert set(module.state_dict()) == {"weight", "bias"}
+    assert error(module(input), F.linear(input, expected, module.bias)) < 1e-6
+    assert len(nb.optimize(module).converted) == 1
+
+
+def test_a_bias_that_is_pruned_later():
+    module, input = layer(), torch.randn(3, 64)
+    product = module(input) - module.bias
+    prune.l1_unstructured(module, "bias", 0.5)
+    assert error(module(input), product + module.bias_orig * module.bias_mask) < 1e-6
+
+
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_nested_inputs(layout):
+    module, parts = layer(), [torch.randn(9, 64), torch.randn(6, 64)]
+    nested = torch.nested.nested_tensor(parts, layout=layout)
+    with torch.no_grad():
+        out = module(nested) + nested.narrow(-1, 0, 48) * 0 if layout == torch.jagged else module(nested)
+    assert error(torch.cat(out.unbind()), module(torch.cat(parts))) < 1e-5
+
+
 def lora(*layers):
     return {
         f"transformer.{name}.lora_{side}.weight": torch.randn(shape) / 4
@@ -174,28 +219,18 @@ def test_offloading(native, offload, told):
     resident, inputs = tiny.place((copy.deepcopy(pipeline), inputs), native.device, native.dtype)
     OFFLOADS[offload](pipeline, native.device)
     for _ in range(2):
-        # A hook on a layer keeps its activation out of the epilogue, which changes one rounding.
         assert error(tiny.run(pipeline, inputs), tiny.run(resident, inputs)) < 2 * native.tolerance
     assert not any(parameter.is_cuda for parameter in pipeline.transformer.parameters())
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "vit", "flux"])
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_fusions_yield_to_hooks_and_change_nothing(name, mode):
-    model, inputs = getattr(tiny, name)()
-    nb.optimize(model, weight_format="fp8_row", input_format="fp8_row")
-    with mode(), nb.trace() as fused_calls:
-        fused = tiny.run(model, inputs)
+def test_hooks_run_and_change_nothing(name):
+    model, inputs, expected = optimized(getattr(tiny, name)())
     layers, seen = [module for module in model.modules() if isinstance(module, nb.QuantizedLinear)], []
     for module in layers:
         module.register_forward_hook(lambda module, *_: seen.append(module))
-    with mode(), nb.trace() as calls:
-        assert error(tiny.run(model, inputs), fused) < 5e-3
+    assert torch.equal(tiny.run(model, inputs), expected)
     assert len(seen) == len(layers)
-    assert any("gelu" in call.problem or "silu" in call.problem for call in fused_calls)
-    assert not any("gelu" in call.problem or "silu" in call.problem for call in calls)
-    shared = {"llama": 4, "flux": 3}.get(name, 0)
-    assert sum(call.op == "quantize" for call in fused_calls) == shared
 
 
 def test_forward_keeps_its_signature():
@@ -209,17 +244,12 @@ def test_forward_keeps_its_signature():
 @pytest.mark.parametrize("name", ["llama", "vit", "flux"])
 def test_an_optimized_model_compiles_whole(native, name):
     model, inputs = tiny.place(getattr(tiny, name)(), native.device, native.dtype)
-    nb.optimize(model)
+    nb.optimize(model, capture=False)
     with nb.trace() as eager_calls:
         expected = tiny.run(model, inputs)
     with nb.trace() as calls:
         out = tiny.run(torch.compile(model, backend="eager", fullgraph=True), inputs)
-    assert [call.op for call in calls] == [
-        call.op
-        for call in eager_calls
-        if call.op in ("linear", "attention")
-        for _ in range(1 + ("gated" in call.problem))
-    ]
+    assert [call.op for call in calls] == [call.op for call in eager_calls]
     assert error(out, expected) < (0.05 if native.device == "cuda" else 5e-3)
 
 

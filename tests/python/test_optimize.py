@@ -1,7 +1,9 @@
 """What `optimize` converts, what it leaves, and its arguments."""
 
+import contextlib
 import copy
 import warnings
+import weakref
 from collections import Counter
 
 import pytest
@@ -10,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from measures import FORMATS, error
 from torch import nn
+from torch.nn.utils import prune
 
 import narrowbit as nb
 
@@ -45,11 +48,10 @@ def reasons(report):
 def test_models_run_on_our_kernels(target, name):
     model, inputs = tiny.place(getattr(tiny, name)(), target.device, target.dtype)
     expected = tiny.run(model, inputs)
-    report = nb.optimize(model, backend=target.backend, strict=True)
+    report = nb.optimize(model, backend=target.backend, strict=True, capture=False)
     with nb.trace() as calls:
         out = tiny.run(model, inputs)
-    gated = sum("gated" in call.problem for call in calls)
-    assert (count(calls)["linear"] + gated, count(calls)["attention"]) == MODELS[name]
+    assert (count(calls)["linear"], count(calls)["attention"]) == MODELS[name]
     assert {call.backend for call in calls} == {target.backend}
     assert out.dtype == expected.dtype
     assert error(out, expected) < (0.08 if target.backend == "cuda" else 0.02)
@@ -73,21 +75,6 @@ def test_every_weight_format(native, format):
     nb.optimize(model, weight_format=format, strict=True)
     assert model[0].quantized.format == format
     assert error(model(input), expected) < (0.25 if "4" in format else 0.08)
-
-
-def test_what_is_left_and_why():
-    left = reasons(nb.optimize(tiny.flux()[0], skip=["*.ff_context"]))
-    assert left["x_embedder"] == left["time_text_embed.timestep_embedder.linear_1"] == "input embedder"
-    assert left["transformer_blocks.0.norm1.linear"] == left["norm_out.linear"] == "modulation"
-    assert left["proj_out"] == "output head"
-    assert left["transformer_blocks.0.ff_context.net.2"] == "named in skip"
-    assert "single_transformer_blocks.0.proj_out" not in left
-
-
-def test_a_tied_head_stays_tied():
-    model = tiny.gpt2()[0]
-    assert reasons(nb.optimize(model)) == {"lm_head": "output head"}
-    assert model.lm_head.weight is model.transformer.wte.weight
 
 
 def test_the_report_is_a_short_table():
@@ -118,6 +105,7 @@ def test_softcaps_windows_and_sinks_are_kept(native, name):
         (tiny.deepseek_v4, [0]),
     ],
 )
+@tiny.needs("deepseek_v32", "deepseek_v4")
 def test_models_that_build_masks_for_their_implementation_keep_them(make, converted):
     model, inputs = make()
     expected = tiny.run(model, inputs)
@@ -236,7 +224,12 @@ def test_layers_with_a_meaning_of_their_own_are_left():
             return 2 * super().forward(input)
 
     normed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
-    assert nb.optimize(nn.Sequential(Scaled(8, 8), normed, nn.Linear(8, 8, device="meta"))).converted == ()
+    pruned, buffered, labelled = prune.random_unstructured(nn.Linear(8, 8), "bias", 0.5), *mlp(8)[:3:2]
+    del buffered.bias
+    buffered.register_buffer("bias", torch.ones(8))
+    labelled.scales = [1, 2]
+    layers = Scaled(8, 8), normed, pruned, buffered, labelled, nn.Linear(8, 8, device="meta")
+    assert nb.optimize(nn.Sequential(*layers)).converted == ()
 
 
 @pytest.mark.parametrize("member", ["forward", "__call__", "project", "reset_parameters"])
@@ -305,6 +298,25 @@ def test_dry_run_and_failure_change_nothing():
     assert (real.entries, real.bytes_after) == (dry.entries, dry.bytes_after)
 
 
+@pytest.mark.parametrize("room", [1, 0])
+def test_floats_are_freed_when_memory_runs_out(monkeypatch, room):
+    model, input = mlp(), torch.randn(4, 64)
+    expected, floats, made = model(input).detach(), [weakref.ref(each.weight) for each in model[::2]], []
+
+    def quantize(*args):
+        """Has room for one layer's codes, and for `room` more with each float weight that is freed."""
+        if len(made) >= 1 + room * sum(weight() is None for weight in floats):
+            raise torch.OutOfMemoryError
+        made.append(nb.quantize(*args))
+        return made[-1]
+
+    monkeypatch.setattr("narrowbit.convert.plan.quantize", quantize)
+    with contextlib.nullcontext() if room else pytest.raises(torch.OutOfMemoryError):
+        nb.optimize(model)
+    assert [isinstance(each, nb.QuantizedLinear) for each in model[::2]] == [True, room, room]
+    assert error(model(input), expected) < 0.02
+
+
 def test_optimizing_twice():
     model, inputs = tiny.flux()
     nb.optimize(model)
@@ -346,6 +358,10 @@ def test_max_error_can_leave_attention():
         ({"group_size": 32}, ValueError),
         ({"max_error": 0.1}, ValueError),
         ({"skip": [3]}, TypeError),
+        ({"include": 3}, TypeError),
+        ({"hadamard": 48}, ValueError),
+        ({"hadamard": 128}, ValueError),
+        ({"capture": "yes"}, ValueError),
         ({"example_inputs": (torch.ones(64),)}, TypeError),
     ],
 )

@@ -1,6 +1,15 @@
 """Tiny models with random weights. Each function gives a model and its keyword inputs."""
 
+import pytest
 import torch
+
+
+def needs(*architectures):
+    """Skips a test where transformers is too old to have these."""
+    from transformers import CONFIG_MAPPING
+
+    absent = not all(name in CONFIG_MAPPING for name in architectures)
+    return pytest.mark.skipif(absent, reason="this version of transformers lacks the model")
 
 
 def _language(architecture, **config):
@@ -35,6 +44,14 @@ def gemma2():
     return _language(
         "gemma2", **_DECODER, attn_logit_softcapping=0.02, sliding_window=8, attn_implementation="eager"
     )
+
+
+def gemma3():
+    return _language("gemma3_text", **_DECODER, sliding_window=8)
+
+
+def mamba():
+    return _language("mamba", hidden_size=64, num_hidden_layers=1)
 
 
 def gpt_oss():

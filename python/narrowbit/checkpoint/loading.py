@@ -190,8 +190,7 @@ class Installation:
                 changes.install_layer(self._modules[name], layer)
             changes.adapt_parents(self._model)
             for site, settings in self._attention:
-                route = changes.register_attention if site.route == "interface" else changes.scope_attention
-                route(site.module, settings)
+                changes.route_attention(site, settings)
             changes.keep()
         for name, layer in self._layers.items():
             if not isinstance(layer, StaticLinear):  # it may replace one that was

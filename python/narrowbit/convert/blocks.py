@@ -44,7 +44,12 @@ def find_blocks_and_stages(root: nn.Module) -> list[Block]:
                 visit(child, f"{prefix}{name}.")
 
     visit(root, "")
-    return list(found.values())
+    # A model without stacks may have one block: a child with two parts, such as attention and an MLP.
+    return list(found.values()) or [
+        Block(name, child)
+        for name, child in root.named_children()
+        if not _is_list(child) and sum(_matrices(part) > 1 for part in child.children()) > 1
+    ]
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -88,12 +93,14 @@ def _members(module: nn.Module) -> set[nn.Module]:
             continue
         if listed or name[-1].isdigit():
             alike[type(child), "" if listed else re.sub(r"\d+$", "", name)].append(child)
-    return {
-        child
-        for group in alike.values()
-        for child in group
-        if _matrices(child) >= (1 if listed and len(group) > 1 else 2) and (listed or len(group) > 1)
-    }
+    members = set()
+    for group in alike.values():
+        # Among bare layers, a module that stands alone is one more step.
+        if len(group) > 1 or (listed and not any(map(is_layer, module.children()))):
+            members |= {
+                child for child in group if _matrices(child) > (0 if listed and len(group) > 1 else 1)
+            }
+    return members
 
 
 def _is_stage(module: nn.Module) -> bool:

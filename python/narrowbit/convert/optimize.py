@@ -1,62 +1,33 @@
 """`optimize`: survey a model, quantize its layers beside it, then change it in one step."""
 
-import bisect
-import itertools
-import math
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from narrowbit import _C
 from narrowbit.convert.calibration import Calibration
-from narrowbit.convert.distributed import local
 from narrowbit.convert.finish import start_capture
-from narrowbit.convert.report import Entry, Report
+from narrowbit.convert.offloading import offloading_of
+from narrowbit.convert.plan import Conversion, Plan, float_weight
+from narrowbit.convert.report import Report
 from narrowbit.convert.rewire import Changes
-from narrowbit.convert.survey import Site, Survey, is_conv1d, roots_of
+from narrowbit.convert.survey import SKIPPED, Site, Survey, roots_of
 from narrowbit.errors import UnsupportedError, require_choice
-from narrowbit.layers.linear import QuantizedLinear
 from narrowbit.layers.settings import (
     AUTO,
     RECIPES,
     AttentionSettings,
-    LinearSettings,
+    check_weight_format,
     choose_settings,
-    default_weight_format,
+    choose_weight_format,
 )
 from narrowbit.ops import operators
-from narrowbit.ops.quantized import BACKENDS, CUDA_BACKENDS, QuantizedTensor, pack, quantize
-from narrowbit.ops.storage import DEFAULT_GROUP_SIZE, DTYPES, geometry
-
-
-@dataclass
-class _Conversion:
-    """A layer that a kernel takes."""
-
-    site: Site
-    whole: object
-    """The parameter, of which `source` may be one rank's share."""
-    source: Tensor
-    description: tuple[str, int, int, int]
-    device: torch.device
-    settings: LinearSettings
-    layer: QuantizedLinear | None = None
-    error: float | None = None
-
-    @property
-    def packer(self) -> str | None:
-        """The back end whose layout the weight takes. CUDA reads plain weights."""
-        return None if self.device.type == "cuda" else self.settings.backend or "cpu"
-
-    @property
-    def nbytes(self) -> int:
-        _, *stored = _C.storage(*self.description, "cpu" if self.packer == "cpu" else None)
-        return sum(DTYPES[dtype].itemsize * math.prod(shape) for dtype, shape in stored)
+from narrowbit.ops.formats import DEFAULT_GROUP_SIZE
+from narrowbit.ops.quantized import BACKENDS, CUDA_BACKENDS
+from narrowbit.ops.storage import geometry
 
 
 def optimize(
@@ -74,19 +45,21 @@ def optimize(
     dry_run: bool = False,
     strict: bool = False,
     group_size: int = DEFAULT_GROUP_SIZE,
+    hadamard: bool | int | str | None = AUTO,
+    include: Iterable[str] = (),
     capture: bool | str = AUTO,
 ) -> Report:
     """Puts a model's linear layers and attention on narrowbit's kernels, in place.
 
     Input embedders, modulation layers and output heads keep their precision. A failure leaves the model
-    as it was.
+    as it was, unless the GPU could not hold the old and new weights together: then some layers are converted.
 
     Args:
         model: An `nn.Module`, or a diffusers pipeline, whose denoisers are then optimized.
-        weight_format: "auto" is fp8_row on cards with FP8, else int8_row. None leaves the layers alone.
+        weight_format: "auto" is turned int8_row, and "4bit" the best of four bits. None leaves the layers.
         input_format: What the layers' inputs are quantized to. None is weight-only.
         attention: A recipe. None leaves attention alone.
-        accumulate: "precise" or "fast", which "auto" takes on CUDA.
+        accumulate: "precise", which "auto" takes, or "fast".
         device: Where the model will run, if it is elsewhere now. It is not moved.
         backend: The back end that must run the calls. None takes the best.
         skip: Globs that name modules to leave, with all that is within them.
@@ -95,65 +68,77 @@ def optimize(
         dry_run: Only reports.
         strict: Raises where a layer or an attention call would be left because no kernel takes it.
         group_size: For int8_group and int4_group weights.
+        hadamard: Whether weights and inputs are turned before rounding, or the length of the turned runs.
+            "auto" turns the formats "auto" and "4bit".
+        include: Globs that name layers to convert although they would keep their precision.
         capture: Whether the repeated blocks run as rewritten graphs. "auto" does on CUDA.
     """
-    _check_format("weight_format", weight_format, group_size)
-    _check_format("input_format", input_format, DEFAULT_GROUP_SIZE)
+    layers = _LayerOptions(weight_format or AUTO, group_size, hadamard, input_format, accumulate, backend)
     require_choice("attention", attention, (*RECIPES, None))
-    require_choice("accumulate", accumulate, (AUTO, "precise", "fast"))
-    require_choice("backend", backend, BACKENDS)
-    _check_switch("capture", capture)
+    if not isinstance(capture, bool) and capture != AUTO:
+        raise ValueError(f"capture is {capture!r}; expected True, False or 'auto'")
     if max_error is not None and (example_inputs is None or not max_error >= 0):
         raise ValueError(f"max_error is {max_error!r}; expected a number of 0 or more, with example_inputs")
     target = _target_device(device, backend)
-    roots, sites = _survey(model, skip)
-    calibration = None if example_inputs is None else Calibration(model, roots, example_inputs)
+    roots, sites = _survey(model, skip, include)
+    calibration = None if example_inputs is None else Calibration(model, roots.values(), example_inputs)
 
     for site in sites:
         if site.kind == "linear" and weight_format is None:
             site.reason = "weight_format is None"
         if site.kind == "attention" and attention is None:
             site.reason, site.route = "attention is None", None
-    choices = {"input_format": input_format, "accumulate": accumulate, "backend": backend}
-    conversions = _plan(sites, weight_format or AUTO, group_size, target, strict, choices)
-    tensors = {id(t): t for root in roots for t in itertools.chain(root.parameters(), root.buffers())}
-    total_weights = sum(t.numel() for t in tensors.values() if isinstance(t, nn.Parameter))
-    uses = Counter(id(p) for root in roots for module in root.modules() for p in module._parameters.values())
-
-    plan = _Plan(roots, sites, conversions, AttentionSettings(attention or AUTO, backend, strict))
-    output_error = None
-    if calibration or not dry_run:
-        _quantize(conversions)
-    if calibration:
-        output_error = plan.calibrate(calibration, max_error)
-    report = plan.report(
-        sum(local(t).nbytes for t in tensors.values()), total_weights, uses, output_error, dry_run
+    conversions = _conversions(roots.values(), sites, layers, target, strict)
+    plan = Plan(
+        list(roots.values()), sites, conversions, AttentionSettings(attention or AUTO, backend, strict)
     )
+    if calibration or not dry_run:
+        plan.quantize(may_commit=calibration is None)
+    report = plan.report(plan.calibrate(calibration, max_error) if calibration else None, dry_run)
     if not dry_run:
         with Changes() as changes:
             plan.apply(changes)
             changes.keep()
         operators.rearm_fallback_warning()
-        left = {site.module for site in sites if site.reason == "named in skip"}
-        reasons = start_capture(roots_of(model)[0], capture, None if attention is None else left, backend)
-        report = replace(report, uncaptured=reasons)
+        skipped = None if attention is None else {site.module for site in sites if site.reason == SKIPPED}
+        report = replace(report, uncaptured=start_capture(roots, capture, skipped, backend))
     return report
 
 
-def _check_switch(name: str, value: object) -> None:
-    if not isinstance(value, bool) and value != AUTO:
-        raise ValueError(f"{name} is {value!r}; expected True, False or 'auto'")
+@dataclass(frozen=True)
+class _LayerOptions:
+    """The arguments that decide how a layer is converted. Making it checks them."""
 
+    weight_format: str
+    group_size: int
+    hadamard: bool | int | str | None
+    input_format: str | None
+    accumulate: str
+    backend: str | None
 
-def _check_format(name: str, format: str | None, group_size: int) -> None:
-    if format in (None, AUTO):
-        if group_size != DEFAULT_GROUP_SIZE:
-            raise ValueError(f"group_size is {group_size!r}, but {name} is not int8_group or int4_group")
-        return
-    try:
-        geometry(format, group_size)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{name}: {error}") from None
+    def __post_init__(self) -> None:
+        check_weight_format(self.weight_format, self.group_size, self.hadamard)
+        if self.input_format not in (None, AUTO):
+            try:
+                geometry(self.input_format)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"input_format: {error}") from None
+        require_choice("accumulate", self.accumulate, (AUTO, "precise", "fast"))
+        require_choice("backend", self.backend, BACKENDS)
+
+    def convert(self, site: Site, device: torch.device) -> Conversion:
+        """Raises an UnsupportedError if no kernel takes the layer on `device`."""
+        if self.backend in CUDA_BACKENDS and device.type != "cuda":
+            device = torch.device("cuda")
+        weight = float_weight(site.module)
+        rows, columns = weight.shape
+        spelling = choose_weight_format(self.weight_format, self.group_size, self.hadamard, columns, device)
+        description = spelling, DEFAULT_GROUP_SIZE, rows, columns
+        settings = choose_settings(
+            description, weight.dtype, device, bias=site.module.bias is not None,
+            input_format=self.input_format, accumulate=self.accumulate, backend=self.backend,
+        )  # fmt: skip
+        return Conversion(site, description, device, settings)
 
 
 def _target_device(device: torch.device | str | int | None, backend: str | None) -> torch.device | None:
@@ -169,142 +154,46 @@ def _target_device(device: torch.device | str | int | None, backend: str | None)
     return target
 
 
-def _survey(model: Any, skip: Iterable[str]) -> tuple[list[nn.Module], list[Site]]:
-    globs = [skip] if isinstance(skip, str) else list(skip)
+def _globs(argument: str, given: Iterable[str]) -> list[str]:
+    globs = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(isinstance(glob, str) for glob in globs):
-        raise TypeError(f"skip is {skip!r}; expected globs over module names")
+        raise TypeError(f"{argument} is {given!r}; expected globs over module names")
+    return globs
+
+
+def _survey(
+    model: Any, skip: Iterable[str], include: Iterable[str]
+) -> tuple[dict[str, nn.Module], list[Site]]:
+    globs = {"skip": _globs("skip", skip), "include": _globs("include", include)}
     roots, others = roots_of(model)
-    surveys = [Survey(root, name, globs) for name, root in roots.items()]
+    surveys = [Survey(root, name, **globs) for name, root in roots.items()]
     sites = {site.module: site for survey in surveys for site in survey.sites()}
-    for glob in set(globs).difference(*(survey.used_globs for survey in surveys)):
-        warnings.warn(f"skip has {glob!r}, which names no module", stacklevel=3)
-    return list(roots.values()), [*sites.values(), *others]
+    for argument, given in globs.items():
+        for glob in set(given).difference(*(survey.used_globs for survey in surveys)):
+            warnings.warn(f"{argument} has {glob!r}, which names no module", stacklevel=3)
+    return roots, [*sites.values(), *others]
 
 
-def _plan(
-    sites: list[Site], format: str, group_size: int, target: torch.device | None, strict: bool, choices: Any
-) -> list[_Conversion]:
+def _conversions(
+    roots: Iterable[nn.Module],
+    sites: list[Site],
+    options: _LayerOptions,
+    target: torch.device | None,
+    strict: bool,
+) -> list[Conversion]:
     """The layers that kernels take. The other sites get their reason."""
+    onloaded = {module: how.device for root in roots for module, how in offloading_of(root).items()}
     conversions = []
     for site in sites:
         if site.kind != "linear" or site.reason:
             continue
-        source = local(site.module.weight)
-        device = target or source.device
-        if choices["backend"] in CUDA_BACKENDS and device.type != "cuda":
-            device = torch.device("cuda")
-        rows, columns = source.shape[:: -1 if is_conv1d(site.module) else 1]
-        description = default_weight_format(device) if format == AUTO else format, group_size, rows, columns
         try:
-            settings = choose_settings(
-                description, source.dtype, device, bias=site.module.bias is not None, **choices
-            )
+            device = target or onloaded.get(site.module) or float_weight(site.module).device
+            conversions.append(options.convert(site, device))
         except UnsupportedError as error:
             if strict:
                 raise UnsupportedError(f"{site.name}: {error}") from None
             site.reason = str(error)
-        else:
-            conversions.append(_Conversion(site, site.module.weight, source, description, device, settings))
+        except ValueError as error:
+            raise ValueError(f"{site.name}: {error}") from None
     return conversions
-
-
-def _quantize(conversions: list[_Conversion]) -> None:
-    """Builds each replacement. Layers that shared a weight share its codes."""
-    made: dict[tuple[int, bool], tuple[QuantizedTensor, QuantizedLinear]] = {}
-    for conversion in conversions:
-        module, source = conversion.site.module, conversion.source
-        key = id(source), is_conv1d(module)
-        weight, twin = made.get(key, (None, None))
-        if weight is None:
-            format, group_size, *_ = conversion.description
-            weight = quantize(source.T if is_conv1d(module) else source, format, group_size=group_size)
-            if conversion.packer and weight.data.is_cpu:
-                weight = pack(weight, conversion.packer)
-        layer = QuantizedLinear(
-            weight, module._parameters.get("bias"), dtype=source.dtype, settings=conversion.settings
-        )
-        if twin is not None:
-            layer.codes, layer.scales = twin.codes, twin.scales
-        made[key], conversion.layer = (weight, layer), layer
-
-
-@dataclass
-class _Plan:
-    """The changes to make."""
-
-    roots: list[nn.Module]
-    sites: list[Site]
-    conversions: list[_Conversion]
-    attention: AttentionSettings
-
-    def apply(self, changes: Changes, leaving: int = 0) -> None:
-        """Changes the model, except for the first `leaving` layers."""
-        for conversion in self.conversions[leaving:]:
-            if conversion.layer is not None and not conversion.site.reason:
-                changes.install_layer(conversion.site.module, conversion.layer)
-        for root in self.roots:
-            changes.adapt_parents(root)
-        for site in self.sites:
-            if site.route == "interface":
-                changes.register_attention(site.module, self.attention)
-            elif site.route == "scope":
-                changes.scope_attention(site.module, self.attention)
-
-    def calibrate(self, calibration: Calibration, max_error: float | None) -> float:
-        """Measures the errors, and leaves out what `max_error` requires. Gives the output's error."""
-        errors = calibration.layer_errors({c.site.module: c.layer for c in self.conversions if c.layer})
-        for conversion in self.conversions:
-            conversion.error = errors.get(conversion.site.module)
-        self.conversions.sort(key=lambda conversion: -(conversion.error or 0))
-        measured: dict[int, float] = {}
-
-        def fits(leaving: int) -> bool:
-            if leaving not in measured:
-                with Changes() as changes:
-                    self.apply(changes, leaving)
-                    measured[leaving] = calibration.output_error()
-            return max_error is None or measured[leaving] <= max_error
-
-        count, reason = len(self.conversions), f"to keep the error within max_error={max_error}"
-        if not fits(0) and not fits(count):
-            for site in self.sites:
-                if site.route:
-                    site.reason, site.route = site.reason or reason, None
-            measured.clear()
-            if not fits(count):
-                raise ValueError(
-                    f"max_error is {max_error}, but two runs of the model differ by {measured[count]:.2g}"
-                )
-        # The error need not fall with every layer left, but bisection ends on a count that it saw fit.
-        leaving = 0 if fits(0) else bisect.bisect_left(range(count), True, lo=1, key=fits)
-        for conversion in self.conversions[:leaving]:
-            conversion.site.reason = reason
-        return measured[leaving]
-
-    def report(
-        self,
-        bytes_before: int,
-        total_weights: int,
-        uses: Counter[int],
-        output_error: float | None,
-        dry_run: bool,
-    ) -> Report:
-        """Describes the plan. `uses` counts the modules that hold each parameter."""
-        conversions = {conversion.site.module: conversion for conversion in self.conversions}
-        entries, bytes_after, converted_uses = [], bytes_before, Counter[int]()
-        for site in self.sites:
-            conversion = conversions.get(site.module)
-            detail, weights = site.reason or f"{self.attention.recipe} recipe", site.weights
-            if conversion and not site.reason:
-                settings, source = conversion.settings, id(conversion.whole)
-                detail = f"{conversion.description[0]} weights, {settings.input_format or 'float'} inputs"
-                converted_uses[source] += 1
-                if converted_uses[source] == 1:
-                    bytes_after += conversion.nbytes
-                else:
-                    weights = 0
-                if converted_uses[source] == uses[source]:
-                    bytes_after -= conversion.source.nbytes
-            error = conversion.error if conversion else None
-            entries.append(Entry(site.name, site.kind, not site.reason, detail, weights, error))
-        return Report(tuple(entries), bytes_before, bytes_after, total_weights, output_error, dry_run)

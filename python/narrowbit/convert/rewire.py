@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from narrowbit import private
 from narrowbit.convert.distributed import style_and_mesh, wrap_again
+from narrowbit.convert.fusing import fusing_methods
+from narrowbit.convert.survey import Site
 from narrowbit.layers.attention import run_within
 from narrowbit.layers.linear import QuantizedLinear
 from narrowbit.layers.settings import AttentionSettings
@@ -43,6 +46,8 @@ class Changes(ExitStack):
     def install_layer(self, module: nn.Module, layer: QuantizedLinear) -> None:
         """Turns an `nn.Linear` or a `Conv1D` into `layer`."""
         self._remember(module)
+        if (slot := private.innermost_forward(module)) and slot[0] is not module:
+            self._remember(slot[0])
         parallel = style_and_mesh(module)
         layer.install_in(module)
         if parallel is not None:
@@ -56,42 +61,49 @@ class Changes(ExitStack):
                 self._set(parent, activation_relu_or_gelu=0)
             if isinstance(parent, nn.TransformerEncoder) and _has_quantized_layer(parent):
                 self._set(parent, use_nested_tensor=False)
+            if (methods := fusing_methods(parent)) and _has_quantized_layer(parent):
+                self._set(parent, **methods)
 
-    def scope_attention(self, module: nn.Module, settings: AttentionSettings) -> None:
-        """Catches the calls of PyTorch's attention within `module`'s forward."""
-        self._manage_forward(module)
-        self._set(module, narrowbit_attention=settings, narrowbit_scope=settings)
+    def route_attention(self, site: Site, settings: AttentionSettings) -> None:
+        """Sends a module's attention to ours, by the site's route."""
+        if site.route == "interface":
+            self._register_attention(site.module, settings)
+        elif site.route == "scope":
+            self._scope_attention(site.module, settings)
 
-    def register_attention(self, module: nn.Module, settings: AttentionSettings) -> None:
+    def _register_attention(self, module: nn.Module, settings: AttentionSettings) -> None:
         """Points a transformers module at narrowbit through that library's attention interface."""
-        from narrowbit.integrations.transformers_attention import IMPLEMENTATION, InterfaceSettings
+        from narrowbit.integrations.transformers_attention import OPTIMIZED, InterfaceSettings
 
         self._set(module, narrowbit_attention=InterfaceSettings(*astuple(settings)))
-        self._set(module.config, _attn_implementation_internal=IMPLEMENTATION)
+        self._set(module.config, _attn_implementation_internal=OPTIMIZED)
 
-    def _manage_forward(self, module: nn.Module) -> None:
-        if "narrowbit_scope" in vars(module):
-            return
-        earlier = vars(module).get("forward")
-        forward = functools.partial(_managed_forward, module, type(module).forward, earlier)
-        vars(forward)["__wrapped__"] = module.forward  # for inspect.signature
-        self._set(module, forward=forward, narrowbit_scope=None)
+    def _scope_attention(self, module: nn.Module, settings: AttentionSettings) -> None:
+        """Catches the calls of PyTorch's attention within `module`'s forward."""
+        if "narrowbit_scoped" not in vars(module):
+            # Beneath the hooks, where it outlasts their removal.
+            slot = private.innermost_forward(module)
+            earlier = None if slot else module.forward
+            forward = functools.partial(_scoped_forward, module, type(module).forward, earlier)
+            vars(forward)["__wrapped__"] = earlier or type(module).forward.__get__(module)  # its signature
+            holder, name = slot or (module, "forward")
+            self._set(holder, **{name: forward})
+        self._set(module, narrowbit_attention=settings, narrowbit_scoped=True)
 
 
 def _has_quantized_layer(module: nn.Module) -> bool:
     return any(isinstance(child, QuantizedLinear) for child in module.modules())
 
 
-def _managed_forward(
+def _scoped_forward(
     module: Any, own: Callable[..., Any], earlier: Callable[..., Any] | None, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Runs the module's `own` forward, or the `earlier` replacement of it, with its scope.
+    """Runs the module's `own` forward, or the `earlier` replacement of it, in an attention scope.
 
     Dynamo cannot look `own` up on a class that is marked with `allow_in_graph`, as diffusers' blocks are.
     """
     if earlier is not None:
-        return run_within(module.narrowbit_scope, earlier, *args, **kwargs)
-    if torch.compiler.is_compiling():
-        return run_within(module.narrowbit_scope, own, module, *args, **kwargs)
-    # Its class may have been patched or swapped since.
-    return run_within(module.narrowbit_scope, type(module).forward, module, *args, **kwargs)
+        return run_within(module.narrowbit_attention, earlier, args, kwargs)
+    if not torch.compiler.is_compiling():
+        own = type(module).forward  # its class may have been patched or swapped since
+    return run_within(module.narrowbit_attention, own, (module, *args), kwargs)

@@ -1,7 +1,6 @@
 """Finding a model's linear layers and attention modules, and the reasons to leave some alone."""
 
 import fnmatch
-import inspect
 import re
 import sys
 from collections import defaultdict
@@ -11,18 +10,16 @@ from typing import Any, Literal
 
 from torch import nn
 
+from narrowbit import private
 from narrowbit.convert.blocks import is_conv1d as is_conv1d
-from narrowbit.convert.bytecode import compares_implementation, names_used
+from narrowbit.convert.code import calls_sdpa, compares_implementation, names_used, weights_read
 from narrowbit.convert.distributed import style_and_mesh
 from narrowbit.convert.known_code import KnownCode
-from narrowbit.layers.attention import SDPA
-from narrowbit.layers.linear import QuantizedLinear
+from narrowbit.convert.offloading import offloading_of
+from narrowbit.convert.roles import roles_in
+from narrowbit.layers.linear import OWN_NAMES, QuantizedLinear
 
 _DENOISER = re.compile(r"transformer|unet|controlnet|prior$")
-_EMBEDDER = re.compile(r"embed|^(img|txt|time|vector|guidance|proj)_in$|^caption_projection$|^time_proj")
-_HEAD = re.compile(r"(^|_)head(s|_dist)?$|^(classifier|score|cls|qa_outputs|final_layer|proj_out(_\d)?)$")
-_MODULATION_NAME = re.compile(r"(?i)modulation|adaln|(^|_)mod$|^time_emb_proj$")
-_MODULATION_CLASS = re.compile(r"^(\w*Ada\w*Norm\w*|\w*Modulation\w*|\w+LayerNormZero)$")
 _ATTENTION_CLASS = re.compile(r"Attention|Attn")
 # Subclasses of nn.Linear whose forward spells the same product in another way.
 _PLAIN_PRODUCTS = (
@@ -31,6 +28,11 @@ _PLAIN_PRODUCTS = (
 )
 # What a subclass may define and lose: it plays no part once the layer is built.
 _DISPENSABLE = re.compile(r"__(?!call__|getattr)\w+__|_abc_impl|_?(reset|init)\w*|extra_repr")
+# transformers' attention implementations whose calls carry all that they mean in a mask and known options.
+_REPLACEABLE = (None, "eager", "sdpa", "narrowbit", "narrowbit_optimized")
+SKIPPED = "named in skip"
+_BY_HAND = "no call of SDPA found; capturing and compiling fuse attention that is written out"
+_NEEDS_SDPA = "it is converted only if the model's attn_implementation is sdpa"
 
 
 @dataclass
@@ -59,42 +61,49 @@ def roots_of(model: Any) -> tuple[dict[str, nn.Module], list[Site]]:
 
 
 def why_not_plain(layer: nn.Module) -> str | None:
-    """What a linear layer's class does beyond the plain product, which a quantized layer would not do."""
-    if is_conv1d(layer) or isinstance(layer, QuantizedLinear):
+    """What a linear layer has beyond the plain product, which a quantized layer would lose."""
+    if isinstance(layer, QuantizedLinear):
         return None
     kind = type(layer)
     added = {name for base in kind.__mro__ if base not in nn.Linear.__mro__ for name in vars(base)}
     if any(known.runs(layer) for known in _PLAIN_PRODUCTS):
         added.discard("forward")
-    lost = sorted(name for name in added if not _DISPENSABLE.fullmatch(name))
-    if not lost:
-        return None
-    return f"{kind.__name__} has its own {'forward' if 'forward' in lost else lost[0]}"
+    if not is_conv1d(layer) and (lost := sorted(name for name in added if not _DISPENSABLE.fullmatch(name))):
+        return f"{kind.__name__} has its own {'forward' if 'forward' in lost else lost[0]}"
+    if layer.bias is not None and "bias" not in layer._parameters:
+        return "its bias is not a parameter"
+    held = {*layer._parameters, *layer._buffers, *layer._modules} - {"weight", "bias"}
+    if extra := held | (OWN_NAMES & vars(layer).keys()):
+        return f"it has a {min(extra)} of its own"
+    return None
 
 
 class Survey:
     """One root module's sites."""
 
-    def __init__(self, root: nn.Module, prefix: str, skip: Sequence[str]) -> None:
-        self._root, self._prefix, self._skip = root, prefix, skip
+    def __init__(
+        self, root: nn.Module, prefix: str, skip: Sequence[str], include: Sequence[str] = ()
+    ) -> None:
+        self._root, self._prefix, self._skip, self._include = root, prefix, skip, include
         self._paths: dict[nn.Module, list[str]] = defaultdict(list)
-        self._tied: set[int] = set()
-        self._heads = set()
+        self._roles = roles_in(root)
+        self._offloading = offloading_of(root)
+        self._named_configs = set()
         self.used_globs: set[str] = set()
         for path, module in root.named_modules(remove_duplicate=False):
             self._paths[module].append(path)
-            if isinstance(module, nn.Embedding):
-                self._tied.add(id(module.weight))
-            if _is_transformers_model(module):
-                self._heads.add(module.get_output_embeddings())
+            if _uses_interface(module) and compares_implementation(module):
+                self._named_configs.add(id(module.config))
 
     def sites(self) -> Iterator[Site]:
         """Every site once, under its first name."""
         for module, paths in self._paths.items():
             name = self._full_name(paths[0]) or type(module).__name__
-            skipped = "named in skip" if sum(map(self._is_skipped, paths)) else None
+            skipped = SKIPPED if self._is_named(paths, self._skip) else None
+            included = self._is_named(paths, self._include)
             if isinstance(module, nn.Linear) or is_conv1d(module):
-                reasons = (self._why_leave_layer(module, path) for path in paths)
+                reasons = [self._obstacle(module, path) for path in paths]
+                reasons += [] if included else [self._role(module, path) for path in paths]
                 reason = skipped or next(filter(None, reasons), None)
                 yield Site(name, module, "linear", reason, module.weight.numel())  # type: ignore[operator]
             elif experts := _expert_weights(module):
@@ -105,63 +114,69 @@ class Survey:
     def _full_name(self, path: str) -> str:
         return ".".join(filter(None, (self._prefix, path)))
 
-    def _is_skipped(self, path: str) -> bool:
+    def _is_named(self, paths: list[str], globs: Sequence[str]) -> bool:
         """A glob names a module, and so all within it, with or without the pipeline's component."""
-        names = {*_prefixes(path), *_prefixes(self._full_name(path))}
-        matching = {glob for glob in self._skip for name in names if fnmatch.fnmatchcase(name, glob)}
+        names = {name for path in paths for name in (*_prefixes(path), *_prefixes(self._full_name(path)))}
+        matching = {glob for glob in globs for name in names if fnmatch.fnmatchcase(name, glob)}
         self.used_globs |= matching
         return bool(matching)
 
     def _ancestors(self, path: str) -> list[nn.Module]:
         return [self._root, *map(self._root.get_submodule, _prefixes(path)[:-1])] if path else []
 
-    def _why_leave_layer(self, layer: nn.Module, path: str) -> str | None:
-        ancestors = self._ancestors(path)
-        return _obstacle(layer, path, ancestors) or self._role(layer, path, ancestors)
-
-    def _role(self, layer: nn.Module, path: str, ancestors: list[nn.Module]) -> str | None:
-        """The part that a layer plays, if it is one that should keep its precision."""
-        parts = path.split(".")
-        # Names such as proj_out mean other things within the repeated blocks.
-        in_block = any(part.isdigit() for part in parts[:-1]) or any(
-            isinstance(ancestor, nn.ModuleList) for ancestor in ancestors
-        )
-        if layer in self._heads or id(layer.weight) in self._tied:
-            return "output head"
-        if not in_block and (any(map(_HEAD.search, parts)) or _is_timm_classifier(layer, ancestors)):
-            return "output head"
-        if not in_block and any(map(_EMBEDDER.search, parts)):
-            return "input embedder"
-        classes = [type(ancestor).__name__ for ancestor in ancestors[1:][-2:]]
-        if any(map(_MODULATION_NAME.search, parts)) or any(map(_MODULATION_CLASS.match, classes)):
-            return "modulation"
-        for ancestor in ancestors:
+    def _role(self, layer: nn.Module, path: str) -> str | None:
+        """Why a layer that could be converted is better left."""
+        if layer in self._roles:
+            return self._roles[layer]
+        for depth, ancestor in enumerate(self._ancestors(path)):
+            if path.split(".", depth)[-1].removesuffix(".base_layer") in weights_read(ancestor):
+                return f"{type(ancestor).__name__} reads its weight"
             if any(
                 f".{kept}." in f".{path}." for kept in getattr(ancestor, "_keep_in_fp32_modules", None) or ()
             ):
                 return "in the model's _keep_in_fp32_modules"
         return None
 
-    def _attention_site(self, name: str, module: nn.Module, path: str) -> Site | None:
+    def _obstacle(self, layer: nn.Module, path: str) -> str | None:
+        """What keeps a layer from being replaced without changing its meaning."""
+        if isinstance(layer, QuantizedLinear):
+            return f"already {layer.format}"
+        parent = self._ancestors(path)[-1] if path else None
+        if isinstance(parent, nn.MultiheadAttention):
+            return "nn.MultiheadAttention runs inside PyTorch"
+        if "lora_" in path or getattr(parent, "fan_in_fan_out", False):
+            return "part of a LoRA adapter"
+        if style_and_mesh(layer) is not None:
+            return why_not_plain(layer)
+        weight = layer._parameters.get("weight")
+        if type(weight) is not nn.Parameter:
+            return "its weight is not a plain parameter"
+        if reason := why_not_plain(layer):
+            return reason
+        if weight.is_meta or (layer in self._offloading and self._offloading[layer].kind != "memory"):
+            return "its weight is offloaded or has no data; optimize before offloading"
+        return None if private.innermost_forward(layer) else "its forward is replaced"
+
+    def _attention_site(self, name: str, module: Any, path: str) -> Site | None:
         if isinstance(module, nn.MultiheadAttention):
             packed = sum(weight.numel() for weight in module.parameters(recurse=False) if weight.ndim == 2)
             return Site(name, module, "attention", "nn.MultiheadAttention runs inside PyTorch", packed)
-        calls = names_used(module)
-        if "ALL_ATTENTION_FUNCTIONS" in calls and hasattr(module, "config"):
-            if compares_implementation(module):
+        chosen = getattr(getattr(module, "config", None), "_attn_implementation", None)
+        if _uses_interface(module):
+            if id(module.config) in self._named_configs:
                 # Under another name it may, for one, leave a sparse pattern out of its mask.
-                is_sdpa = module.config._attn_implementation == "sdpa"  # type: ignore[union-attr]
-                return Site(name, module, "attention", None if is_sdpa else _NEEDS_SDPA, route="scope")
+                return Site(
+                    name, module, "attention", None if chosen == "sdpa" else _NEEDS_SDPA, route="scope"
+                )
             models = filter(_is_transformers_model, reversed([*self._ancestors(path), module]))
             reason = _why_keep_implementation(module.config, next(models, None))
             return Site(name, module, "attention", reason, route=None if reason else "interface")
-        if _calls_sdpa(module):
-            chosen = getattr(getattr(module, "config", None), "_attn_implementation", None)
-            is_eager = chosen == "eager" and "_attn_implementation" in calls
+        if calls_sdpa(module):
+            is_eager = chosen == "eager" and "_attn_implementation" in names_used(module)
             by_hand = is_eager or getattr(module, "fused_attn", True) is False
             return Site(name, module, "attention", _BY_HAND if by_hand else None, route="scope")
         if _ATTENTION_CLASS.search(type(module).__name__) and not any(
-            _ATTENTION_CLASS.search(type(inner).__name__) or _calls_sdpa(inner)
+            _ATTENTION_CLASS.search(type(inner).__name__) or calls_sdpa(inner)
             for inner in list(module.modules())[1:]
         ):
             # Scoped all the same: it may reach SDPA in a way that its code does not show.
@@ -169,10 +184,6 @@ class Survey:
             if has_layers and "Processor" not in type(module).__name__:
                 return Site(name, module, "attention", _BY_HAND, route="scope")
         return None
-
-
-_BY_HAND = "no call of SDPA found; torch.compile's narrowbit back end fuses hand-written attention"
-_NEEDS_SDPA = "it is converted only if the model's attn_implementation is sdpa"
 
 
 def _prefixes(path: str) -> list[str]:
@@ -184,34 +195,8 @@ def _is_transformers_model(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
 
 
-def _is_timm_classifier(layer: nn.Module, ancestors: list[nn.Module]) -> bool:
-    return any(
-        hasattr(model, "pretrained_cfg") and model.get_classifier() is layer  # type: ignore[operator]
-        for model in ancestors
-        if hasattr(model, "get_classifier")
-    )
-
-
-def _obstacle(layer: nn.Module, path: str, ancestors: list[nn.Module]) -> str | None:
-    """What keeps a layer from being replaced without changing its meaning."""
-    if isinstance(layer, QuantizedLinear):
-        return f"already {layer.format}"
-    weight = layer._parameters.get("weight")
-    if ancestors and isinstance(ancestors[-1], nn.MultiheadAttention):
-        return "nn.MultiheadAttention runs inside PyTorch"
-    if "lora_" in path or (ancestors and getattr(ancestors[-1], "fan_in_fan_out", False)):
-        return "part of a LoRA adapter"
-    if style_and_mesh(layer) is not None:
-        return why_not_plain(layer)
-    if type(weight) is not nn.Parameter:
-        return "its weight is not a plain parameter"
-    if reason := why_not_plain(layer):
-        return reason
-    if weight.is_meta:
-        return "its weight has no data; optimize before offloading"
-    if "forward" in vars(layer) and not inspect.ismethod(vars(layer).get("_old_forward")):
-        return "its forward is replaced; optimize before offloading"
-    return None
+def _uses_interface(module: nn.Module) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in names_used(module) and hasattr(module, "config")
 
 
 def _expert_weights(module: nn.Module) -> int:
@@ -221,22 +206,14 @@ def _expert_weights(module: nn.Module) -> int:
 
 
 def _why_keep_implementation(config: Any, model: Any) -> str | None:
+    chosen = config._attn_implementation
     if config.output_attentions:
         return "the model returns its attention weights"
-    if str(config._attn_implementation).startswith("paged"):
-        return "paged attention"
+    if chosen not in _REPLACEABLE:
+        return f"its attn_implementation is {chosen}; only sdpa and eager are replaced"
     if model is None:
-        return _NEEDS_SDPA if config._attn_implementation == "eager" else None
+        return _NEEDS_SDPA if chosen == "eager" else None
     # A model that has only ever had additive masks may compute with them. Ours are boolean, or absent.
     if not (model._supports_sdpa or (model._supports_attention_backend and model._supports_flash_attn)):
         return "the model supports only its own attention"
     return None
-
-
-def _calls_sdpa(module: nn.Module) -> bool:
-    # diffusers' modules leave the call to a processor, which may be changed later.
-    if callable(processor := getattr(module, "processor", None)) and (
-        hasattr(module, "set_processor") or SDPA.__name__ in names_used(processor)
-    ):
-        return True
-    return SDPA.__name__ in names_used(module)

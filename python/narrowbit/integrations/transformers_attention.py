@@ -1,21 +1,61 @@
 """transformers' attention interface. Importing this registers narrowbit with it."""
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import create_position_bias_mask, sdpa_attention_forward
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from narrowbit.layers.attention import attend_with
-from narrowbit.layers.settings import AttentionSettings
-from narrowbit.ops.fallback import attend_in_pytorch
+from narrowbit import private
+from narrowbit.layers.attention import attend_with, leave_call, run_within
+from narrowbit.layers.settings import AUTO, AttentionSettings
+from narrowbit.ops.fallback import as_one_mask
 
 IMPLEMENTATION = "narrowbit"
+"""Takes every module's attention."""
+OPTIMIZED = "narrowbit_optimized"
+"""Takes the attention of the modules that `optimize` gave settings."""
+
+_EVERY_MODULE = AttentionSettings(AUTO)
+# The options that are applied here. A call with any other is left, unless that one is harmless.
+_APPLIED = {
+    "cu_seq_lens_k", "cu_seq_lens_q", "dropout", "is_causal", "position_bias", "s_aux", "scaling",
+    "sliding_window", "softcap",
+}  # fmt: skip
+# What models hand down to every layer, and what only tunes FlashAttention.
+_HARMLESS = {
+    "cache_position", "deterministic", "encoder_attention_mask", "encoder_hidden_states",
+    "interpolate_pos_encoding", "labels", "logits_to_keep", "max_length_k", "max_length_q",
+    "mm_token_type_ids", "num_items_in_batch", "output_hidden_states", "output_router_logits",
+    "position_embeddings", "position_ids", "return_dict", "seq_idx", "shift_labels", "token_type_ids",
+    "use_cache",
+}  # fmt: skip
+_KNOWN = frozenset(_APPLIED | _HARMLESS)
 
 
 class InterfaceSettings(AttentionSettings):
     """Settings whose unpickling imports this module, so that a loaded model finds the implementation."""
+
+
+def _mask(*args: Any, **options: Any) -> Tensor | None:
+    """SDPA's mask. One that is only a causal sliding window is marked, so that no kernel need read it."""
+    mask: Tensor | None = sdpa_mask(*args, **options)
+    window, padding = options.get("local_size"), options.get("attention_mask")
+    # transformers allows the skip only if it has laid nothing over the pattern.
+    if mask is None or window is None or not options.get("allow_is_causal_skip"):
+        return mask
+    if torch.compiler.is_compiling() or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return mask
+    is_chunked = getattr(options.get("config"), "attention_chunk_size", None) is not None
+    is_whole = mask.shape[-2] == mask.shape[-1] and options.get("kv_offset") == 0
+    if is_whole and not is_chunked and (padding is None or padding[:, : mask.shape[-1]].all()):
+        vars(mask)["narrowbit_window"] = window
+    return mask
 
 
 def _attention(
@@ -24,53 +64,157 @@ def _attention(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    is_causal: bool | None = None,
+    *args: Any,
+    unmarked: AttentionSettings | None = None,
     **options: Any,
-) -> tuple[Tensor, None]:
-    settings = getattr(module, "narrowbit_attention", None)
-    sinks, softcap = options.get("s_aux"), options.get("softcap")
-    if settings is None and sinks is None and softcap is None:
-        # A skipped module, or another model that shares the configuration.
-        return sdpa_attention_forward(  # type: ignore[no-any-return]
-            module, query, key, value, attention_mask, dropout, scaling, is_causal, **options
-        )
-    if options.get("output_attentions"):
-        raise ValueError("output_attentions needs model.set_attn_implementation('eager')")
+) -> tuple[Tensor, Tensor | None]:
+    """`unmarked` is for a module without settings: a skipped one, or another model's."""
+    settings = getattr(module, "narrowbit_attention", unmarked)
+    if args:
+        options.update(zip(("dropout", "scaling", "is_causal"), args, strict=False))
+    unknown = [
+        name for name, it in options.items() if name not in _KNOWN and it is not None and it is not False
+    ]
 
     # The mask is left out when it would be plainly causal. An `if` keeps the flag a bool when compiling.
-    wants_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    causal = False
-    if wants_causal and attention_mask is None and query.shape[2] > 1:
+    mask, causal, window = attention_mask, False, None
+    wants_causal = options.get("is_causal")
+    if wants_causal is None:
+        wants_causal = getattr(module, "is_causal", True)
+    if wants_causal and mask is None:
         causal = True
+    size = options.get("sliding_window") if mask is None else getattr(mask, "narrowbit_window", None)
+    if size is not None and key.shape[2] > size:
+        mask, causal, window = None, causal or mask is not None, size - 1
+    # A single query is the last. Several come without a mask only if they are the first.
+    align = "top_left" if query.shape[2] > 1 else "bottom_right"
+    if query.shape[2] == 1:
+        causal = False
+    if options.get("cu_seq_lens_q") is not None:
+        mask = _both(
+            mask, _same_text(query, key, options["cu_seq_lens_q"], options.get("cu_seq_lens_k"), causal)
+        )
+        causal = False
+
+    call = query, key, value, mask, causal, align, window
+    if settings is not None and unknown:
+        leave_call(settings, f"it has the option {unknown[0]}")
+    elif settings is not None and (out := _attend(settings, *call, options)) is not None:
+        return out.transpose(1, 2).contiguous(), None
+    return _leave(module, *call, options, unknown)
+
+
+def _attend(
+    settings: AttentionSettings,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    align: str,
+    window: int | None,
+    options: dict[str, Any],
+) -> Tensor | None:
+    """Of shape [batch, heads, queries, dim]. None: the call is left."""
+    dropout, scale = options.get("dropout", 0.0), options.get("scaling")
+    sinks, softcap = options.get("s_aux"), options.get("softcap")
     if (bias := options.get("position_bias")) is not None:
-        attention_mask, causal = create_position_bias_mask(bias, attention_mask, causal, query, key), False
-    if sinks is not None:
-        sinks = sinks.float().reshape(-1)
-
-    out = None
-    if settings is not None:
-        out = attend_with(
-            settings,
-            query,
-            key,
-            value,
-            attention_mask,
-            dropout,
-            causal,
-            scaling,
-            True,
-            sinks=sinks,
-            softcap=softcap,
-        )
-    if out is None:
-        out = attend_in_pytorch(
-            query, key, value, attention_mask, sinks, causal, scaling, True, softcap, dropout
-        )
-    return out.transpose(1, 2).contiguous(), None
+        mask, causal, window = _both(bias, _spelled_out(query, key, mask, causal, align, window)), False, None
+    if sinks is None and softcap is None and private.function_modes():
+        # A mode may replace PyTorch's attention, so it must see that call.
+        mask, causal = as_one_mask(query, key, mask, causal, align, *[-1 if window is None else window] * 2)
+        more = {"scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
+        arguments = query, key, value, mask, dropout, causal
+        return run_within(settings, F.scaled_dot_product_attention, arguments, more)  # type: ignore[no-any-return]
+    return attend_with(
+        settings, query, key, value, mask, dropout, causal, scale, True,
+        sinks=None if sinks is None else sinks.float().reshape(-1), softcap=softcap, causal_align=align,
+        window=None if window is None else (window, None if causal else window),
+    )  # fmt: skip
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
+def _leave(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    align: str,
+    window: int | None,
+    options: dict[str, Any],
+    unknown: list[str],
+) -> tuple[Tensor, Tensor | None]:
+    """Runs transformers' own attention: the model's eager one, if only that takes the call's options."""
+    eager = _eager_attention(module)
+    beyond_sdpa = any(options.get(name) is not None for name in ("s_aux", "softcap"))
+    if eager is not None and (
+        beyond_sdpa
+        or any(name == "output_attentions" or name in eager.__code__.co_varnames for name in unknown)
+    ):
+        mask = _spelled_out(query, key, mask, causal, align, window)
+        if mask is not None and mask.dtype == torch.bool:
+            mask = _both(query.new_zeros(()), mask)
+        return eager(module, query, key, value, mask, **options)  # type: ignore[no-any-return]
+    if window is not None:
+        mask = _spelled_out(query, key, mask, causal, align, window)
+    return sdpa_attention_forward(module, query, key, value, mask, **options)  # type: ignore[no-any-return]
+
+
+def _eager_attention(module: nn.Module) -> Callable[..., Any] | None:
+    for kind in type(module).__mro__:
+        if (eager := getattr(sys.modules[kind.__module__], "eager_attention_forward", None)) is not None:
+            return eager  # type: ignore[no-any-return]
+    return None
+
+
+def _spelled_out(
+    query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, align: str, window: int | None
+) -> Tensor | None:
+    """A mask of four axes that holds the causality and the window too."""
+    if not causal and window is None:
+        return mask
+    left = -1 if window is None else window
+    visible = as_one_mask(query, key, None, False, align, left, 0 if causal else left)[0]
+    return _both(mask, visible[None, None])  # type: ignore[index]
+
+
+def _both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """The mask that does what two do. A hidden key gets the least float, as in transformers."""
+    if first is None or second is None:
+        return second if first is None else first
+    if first.dtype == torch.bool:
+        return first & second if second.dtype == torch.bool else _both(second, first)
+    if second.dtype == torch.bool:
+        return torch.where(second, first, torch.finfo(first.dtype).min)
+    return first + second
+
+
+def _same_text(query: Tensor, key: Tensor, queries: Tensor, keys: Tensor | None, causal: bool) -> Tensor:
+    """The mask of packed texts with these bounds, which run on through the batch."""
+
+    def texts_and_places(tokens: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's text, and its place from that text's end."""
+        batch, _, count, _ = tokens.shape
+        places = torch.arange(batch * count, device=tokens.device).view(batch, 1, count)
+        # Bounds that leave out the padding of a batch mean nothing here: each row is then one text.
+        ends = torch.cat([bounds[1:].to(places), places.new_full((1,), batch * count)])
+        texts = torch.bucketize(places, ends, right=True)
+        applies = (ends[-2] == batch * count) | (batch == 1)
+        return texts * applies, torch.where(applies, places - ends[texts], places % count - count)
+
+    query_texts, query_places = texts_and_places(query, queries)
+    key_texts, key_places = texts_and_places(key, queries if keys is None else keys)
+    visible = query_texts[..., None] == key_texts[..., None, :]
+    return visible & (query_places[..., None] >= key_places[..., None, :]) if causal else visible
+
+
+def _attention_of_every_module(*args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+    return _attention(*args, unmarked=_EVERY_MODULE, **options)
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention_of_every_module)
+AttentionInterface.register(OPTIMIZED, _attention)
 # Without a mask function under the same name, transformers drops padding.
-AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+AttentionMaskInterface.register(OPTIMIZED, _mask)

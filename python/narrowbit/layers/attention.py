@@ -2,7 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,14 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from narrowbit import private
 from narrowbit.errors import UnsupportedError, require_choice
 from narrowbit.layers.settings import RECIPES, AttentionSettings
 from narrowbit.ops import operators
 from narrowbit.ops.functional import attend
 from narrowbit.ops.storage import FLOATS
+from narrowbit.private import SDPA, SDPA_WITH_LSE
 
-SDPA = torch._C._nn.scaled_dot_product_attention
-_SDPA_WITH_LSE = torch.ops.aten._scaled_dot_product_cudnn_attention
+_UNFLATTEN = Tensor.unflatten
 
 
 class _Override(threading.local):
@@ -41,6 +43,14 @@ def recipe(name: str) -> Iterator[None]:
         _override.recipe = previous
 
 
+def leave_call(settings: AttentionSettings, reason: str) -> None:
+    """Reports that an attention call is left to PyTorch, or raises if that is not allowed."""
+    if settings.strict:
+        raise UnsupportedError(f"attention cannot run on narrowbit: {reason}")
+    if not torch.compiler.is_compiling():
+        operators.warn_of_fallback(reason)
+
+
 def goes_to_pytorch(settings: AttentionSettings, query: Tensor, dropout_p: float) -> bool:
     """Whether a call has something that only PyTorch handles. If so, warns or raises."""
     if dropout_p != 0:
@@ -50,12 +60,11 @@ def goes_to_pytorch(settings: AttentionSettings, query: Tensor, dropout_p: float
     elif query.is_nested or hasattr(query, "device_mesh") or F.scaled_dot_product_attention is not SDPA:
         # PyTorch's context_parallel patches the function. Our kernels would see only this rank's keys.
         reason = "its tensors are nested or distributed, or scaled_dot_product_attention is patched"
+    elif private.tracks_tangents():
+        reason = "forward derivatives are being computed"
     else:
         return False
-    if settings.strict:
-        raise UnsupportedError(f"attention cannot run on narrowbit: {reason}")
-    if not torch.compiler.is_compiling():
-        operators.warn_of_fallback(reason)
+    leave_call(settings, reason)
     return True
 
 
@@ -72,13 +81,19 @@ def attend_with(
     *,
     sinks: Tensor | None = None,
     softcap: float | None = None,
+    causal_align: str = "top_left",
+    window: tuple[int | None, int | None] | None = None,
+    **unknown: Any,
 ) -> Tensor | None:
     """A model's attention call. None: it is for PyTorch."""
+    if unknown:  # a later PyTorch's
+        leave_call(settings, f"it has the option {min(unknown)}")
+        return None
     if goes_to_pytorch(settings, query, dropout_p):
         return None
     return attend(
         query, key, value, attn_mask, None, sinks, is_causal, scale, enable_gqa,
-        _override.recipe or settings.recipe, "top_left", None, softcap, settings.backend, False,
+        _override.recipe or settings.recipe, causal_align, window, softcap, settings.backend, False,
         not settings.strict,
     )[0]  # fmt: skip
 
@@ -110,25 +125,47 @@ class AttentionScope(TorchFunctionMode):
     """Catches `F.scaled_dot_product_attention` while it is entered, on this thread."""
 
     def __init__(self, settings: AttentionSettings) -> None:
-        super().__init__()
-        self.settings = settings
+        self.settings: AttentionSettings | None = settings
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is SDPA and (out := attend_with(self.settings, *args, **kwargs)) is not None:
-            return out
-        if func is _SDPA_WITH_LSE and (results := _attend_with_lse(self.settings, *args, **kwargs)):
-            return results
-        if func is Tensor.unflatten:
+        if func is not SDPA and func is not SDPA_WITH_LSE and func is not _UNFLATTEN:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        kwargs, result = kwargs or {}, None
+        if func is _UNFLATTEN:
             return torch.unflatten(*args, **kwargs)  # Dynamo cannot follow the method's super()
-        return func(*args, **kwargs)
+        if self.settings is not None:
+            result = (attend_with if func is SDPA else _attend_with_lse)(self.settings, *args, **kwargs)
+        return func(*args, **kwargs) if result is None else result
+
+
+def _beneath(modes: list[Any], scope: AttentionScope) -> list[Any]:
+    """The stack with the scope under the other modes, and in place of any other scope."""
+    devices = [mode for mode in modes if private.sets_default_device(mode)]  # PyTorch keeps these lowest
+    return [
+        *devices,
+        scope,
+        *[mode for mode in modes[len(devices) :] if not isinstance(mode, AttentionScope)],
+    ]
 
 
 def run_within(
-    scope: AttentionSettings | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    settings: AttentionSettings, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    """Calls a function within an `AttentionScope`, if there are settings for one."""
-    if scope is None:
-        return function(*args, **kwargs)
-    with AttentionScope(scope):
-        return function(*args, **kwargs)
+    """Calls a function within an `AttentionScope`. Other modes see each call before the scope does."""
+    scope, outer = AttentionScope(settings), private.mode_stack()
+    if not outer and torch.compiler.is_compiling():
+        with scope:
+            return function(*args, **kwargs)
+    # Ctrl-C may come between any two steps, which a `with` or a `finally` does not allow for.
+    try:
+        private.set_mode_stack(_beneath(outer, scope) if outer else [scope])
+        result = function(*args, **kwargs)
+        private.set_mode_stack(outer)
+    except BaseException as failure:
+        scope.settings = None
+        if not isinstance(failure, Exception):
+            # A frame of PyTorch's may hold a generator that puts the scope back when it is freed.
+            traceback.clear_frames(failure.__traceback__)
+        private.set_mode_stack(outer)
+        raise
+    return result

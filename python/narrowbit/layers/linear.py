@@ -1,6 +1,7 @@
 """The linear layer with a quantized weight."""
 
 import json
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,13 +9,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from narrowbit import private
 from narrowbit.layers.settings import LinearSettings
 from narrowbit.layers.weight import WeightView, factorize
+from narrowbit.ops.formats import DEFAULT_GROUP_SIZE, parse
 from narrowbit.ops.functional import linear
 from narrowbit.ops.quantized import QuantizedTensor, pack, quantize
 from narrowbit.ops.storage import PLAIN, RESIDENT, geometry
 
 CORRECTION = ("correction_up", "correction_down")
+_STATE = ("layout", "settings", "spelling", "vulkan_buffers", "weight_dtype")
+OWN_NAMES = frozenset({*_STATE, *CORRECTION, "codes", "scales", "format", "group_size", "hadamard"})
+"""What a layer gains when it is quantized."""
+
+
+def pack_as(weight: QuantizedTensor, layout: str) -> QuantizedTensor:
+    """The weight in a layer's layout."""
+    return weight.unpack() if layout == PLAIN else pack(weight, "vulkan" if layout == RESIDENT else "cpu")
+
+
+def _change_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    """Hooks that hold the old class's `forward` get the new one's."""
+    holder, name = private.innermost_forward(module) or (None, "")
+    module.__class__ = kind
+    if holder is module and name == "forward":
+        vars(module).pop(name, None)
+    elif holder is not None:
+        vars(holder)[name] = kind.forward.__get__(module)
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:
@@ -33,6 +54,7 @@ class QuantizedLinear(nn.Linear):
     Both are frozen integer parameters, so that `.to(dtype)` leaves their bits alone and offloading moves
     them. `weight` stands in for the float matrix. A low-rank change to it, such as a fused LoRA, is kept
     beside the codes as `correction_up @ correction_down`: rounding it into them would lose most of it.
+    Any other new weight turns the layer back into a float `nn.Linear`.
     """
 
     codes: nn.Parameter
@@ -61,20 +83,32 @@ class QuantizedLinear(nn.Linear):
 
     def install_in(self, module: nn.Module) -> None:
         """Turns `module` into this layer. Its hooks, and every reference to it, stay as they are."""
-        module.__class__ = type(self)
+        _change_class(module, type(self))
         module._parameters.pop("weight", None)
         module._parameters.update(self._parameters)
         inherited = vars(nn.Module())
         vars(module).update({name: value for name, value in vars(self).items() if name not in inherited})
-        if "_old_forward" in vars(module):  # what accelerate's hook calls
-            vars(module)["_old_forward"] = type(self).forward.__get__(module)
 
     def set_weight(self, weight: QuantizedTensor) -> None:
         """Replaces the codes and scales."""
-        self.format, self.group_size, self.layout = weight.format, weight.group_size, weight.layout
-        self.vulkan_buffers = weight.buffers
+        self.spelling, self.layout, self.vulkan_buffers = weight.spelling, weight.layout, weight.buffers
         self.codes = _frozen(_as_integers(weight.data))
         self.scales = _frozen(_as_integers(weight.scales))
+
+    @property
+    def format(self) -> str:
+        """The name of the weight's format. `spelling` adds its group size and its turn."""
+        return parse(self.spelling).name
+
+    @property
+    def group_size(self) -> int:
+        """How many codes share a scale, in the formats that have this choice."""
+        return parse(self.spelling).group_size
+
+    @property
+    def hadamard(self) -> int | None:
+        """The length of the runs that were turned before rounding, or None."""
+        return parse(self.spelling).hadamard
 
     def _bits(self) -> QuantizedTensor:
         """The weight with integer-typed parts, which the operators accept. Offloading swaps them."""
@@ -83,9 +117,9 @@ class QuantizedLinear(nn.Linear):
         return QuantizedTensor.unchecked(
             parts["codes"],
             parts["scales"],
-            self.format,
+            self.spelling,
             shape,
-            self.group_size,
+            DEFAULT_GROUP_SIZE,
             self.layout,
             self.vulkan_buffers,
         )
@@ -97,7 +131,7 @@ class QuantizedLinear(nn.Linear):
         weight.shape = torch.Size(weight.shape)
         weight.data, weight.scales = weight.data.detach(), weight.scales.detach()
         if self.layout == PLAIN:
-            types = geometry(self.format, self.group_size)
+            types = geometry(self.spelling)
             weight.data, weight.scales = (
                 weight.data.view(types.data_dtype),
                 weight.scales.view(types.scales_dtype),
@@ -106,15 +140,30 @@ class QuantizedLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         """`F.linear` with the quantized weight."""
-        return self.multiply(input, self._parameters["bias"])
+        is_parameter = "bias" in self._parameters  # pruning makes it an attribute
+        return self.multiply(input, self._parameters["bias"] if is_parameter else self.bias)
 
     def multiply(self, input: Tensor, bias: Tensor | None, codes: QuantizedTensor | None = None) -> Tensor:
         """The product. `codes` is `input` already quantized."""
-        if type(input) is not Tensor or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
             return self._product(input, bias, codes)
-        # Within an attention module's scope, every look at a tensor would go through Python.
-        with torch._C.DisableTorchFunction():
-            return self._product(input, bias, codes)
+        if private.tracks_tangents():
+            return F.linear(input, self.dense_weight(), bias)
+        if type(input) is Tensor:
+            # Within an attention module's scope, every look at a tensor would go through Python.
+            with private.without_modes():
+                if not input.is_nested:
+                    return self._product(input, bias, codes)
+        if isinstance(input, Tensor) and input.is_nested:
+            return self._multiply_nested(input, bias)
+        return self._product(input, bias, codes)
+
+    def _multiply_nested(self, input: Any, bias: Tensor | None) -> Tensor:
+        if input.layout == torch.strided:
+            return torch.nested.as_nested_tensor([self.multiply(part, bias) for part in input.unbind()])
+        ragged = next(axis for axis, size in enumerate(input.shape) if not isinstance(size, int))
+        values = self.multiply(input.values(), bias)
+        return torch.nested.nested_tensor_from_jagged(values, input.offsets(), input.lengths(), ragged)
 
     def _product(self, input: Tensor, bias: Tensor | None, codes: QuantizedTensor | None) -> Tensor:
         settings = self.settings
@@ -141,30 +190,72 @@ class QuantizedLinear(nn.Linear):
             return
         if value.shape != (self.out_features, self.in_features):
             raise ValueError(f"weight has shape {list(value.shape)}; expected {list(self.weight.shape)}")
-        target = value.detach().to(self.codes.device, torch.float32)
-        self._correct(target - self._bits().dequantize(), target)
+        if type(value) is nn.Parameter:  # it may be tied to another module's
+            self._become_float(value)
+            return
+        target = self._as_floats(value)
+        if not self._correct(target - self.dense_weight(), target):
+            self._leave_codes(target)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # nn.Module would register a parameter, and never reach the property.
+        (object.__setattr__ if name == "weight" else nn.Module.__setattr__)(self, name, value)
 
     def dense_weight(self) -> Tensor:
         """A float copy of the weight, with its correction."""
         return self._with_correction(self._bits().dequantize()).to(self.weight_dtype)
 
     def add_to_weight(self, change: Tensor) -> None:
-        """Adds a low-rank matrix to the weight."""
-        change = change.detach().to(self.codes.device, torch.float32).expand(self.weight.shape)
-        self._correct(self._with_correction(change), change)
+        """Adds a matrix to the weight."""
+        change = self._as_floats(change).expand(self.weight.shape)
+        if not self._correct(change, change):
+            self._leave_codes(self._with_correction(self._bits().dequantize()) + change)
+
+    def correction(self) -> tuple[Tensor, Tensor]:
+        """`correction_up` and `correction_down`, which have rank 0 if there is no correction."""
+        if self.correction_up is None or self.correction_down is None:
+            none = self.codes.new_empty(0, dtype=self.weight_dtype)
+            return none.view(self.out_features, 0), none.view(0, self.in_features)
+        return self.correction_up, self.correction_down
+
+    def _as_floats(self, matrix: Tensor) -> Tensor:
+        if self.codes.is_meta or matrix.is_meta:
+            raise RuntimeError("a quantized weight cannot be changed while it or the change is offloaded")
+        return matrix.detach().to(self.codes.device, torch.float32)
 
     def _with_correction(self, matrix: Tensor) -> Tensor:
         if self.correction_up is None or self.correction_down is None:
             return matrix
         return matrix.addmm(self.correction_up.float(), self.correction_down.float())
 
-    def _correct(self, correction: Tensor, given: Tensor) -> None:
-        """Keeps `correction`, as precisely as `given` was known in the weight's type."""
-        self._set_correction(factorize(correction, given, self.weight_dtype))
+    def _correct(self, change: Tensor, given: Tensor) -> bool:
+        """Adds to the correction, as precisely as the weight's type holds `given`. False: it cannot."""
+        factors = factorize(
+            self._with_correction(change), given, self.weight_dtype, faint=given is not change
+        )
+        if factors is not None:
+            self._set_correction(factors if len(factors[1]) else None)
+        return factors is not None
 
     def _set_correction(self, factors: tuple[Tensor, Tensor] | None) -> None:
         for name, factor in zip(CORRECTION, factors or (None, None), strict=True):
             self.register_parameter(name, None if factor is None else _frozen(factor))
+
+    def _leave_codes(self, weight: Tensor) -> None:
+        warnings.warn(
+            "a change that is not of low rank has turned a quantized layer back into floats;"
+            " call narrowbit.optimize again to quantize it",
+            stacklevel=1,  # so that it is shown once
+        )
+        self._become_float(_frozen(weight.to(self.weight_dtype, copy=True)))
+
+    def _become_float(self, weight: nn.Parameter) -> None:
+        for name in self._parameters.keys() - {"bias"}:
+            del self._parameters[name]
+        for name in _STATE:
+            del vars(self)[name]
+        self._parameters["weight"] = weight
+        _change_class(self, nn.Linear)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         moved = fn(torch.empty(0, dtype=self.weight_dtype, device=self.codes.device))
@@ -181,7 +272,7 @@ class QuantizedLinear(nn.Linear):
         if layout == RESIDENT:
             layout = PLAIN
             _store(self._bits().unpack(), destination, prefix)
-        text = json.dumps([self.format, self.group_size, self.out_features, self.in_features, layout])
+        text = json.dumps([self.spelling, self.group_size, self.out_features, self.in_features, layout])
         destination[prefix + "weight"] = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -194,6 +285,7 @@ class QuantizedLinear(nn.Linear):
                 return
             if self.layout == RESIDENT:
                 self.set_weight(weight)
+            self.spelling = weight.spelling
             _store(weight, state_dict, prefix)
             up, down = (state_dict.get(prefix + name) for name in CORRECTION)
             target = self.codes.device, self.weight_dtype
@@ -207,20 +299,20 @@ class QuantizedLinear(nn.Linear):
         if entry.is_floating_point():
             if entry.shape != shape:
                 raise ValueError(f"it has shape {list(entry.shape)}; expected {list(shape)}")
-            weight = quantize(entry, self.format, group_size=self.group_size)
+            weight = quantize(entry, self.spelling)
         else:
-            *description, layout = json.loads(bytes(entry.tolist()))
+            format, group_size, *sizes, layout = json.loads(bytes(entry.tolist()))
+            stored = parse(format, group_size)  # it may be turned otherwise
+            description = [stored.name, stored.group_size, *sizes]
             if description != (expected := [self.format, self.group_size, *shape]):
                 raise ValueError(f"it is {description}; expected {expected}")
             parts = state_dict[prefix + "codes"], state_dict[prefix + "scales"]
-            weight = QuantizedTensor.unchecked(*parts, self.format, shape, self.group_size, layout)
-        if self.layout == PLAIN:
-            return weight.unpack()
-        return pack(weight, "vulkan" if self.layout == RESIDENT else "cpu")
+            weight = QuantizedTensor.unchecked(*parts, stored.spelling, shape, layout=layout)
+        return pack_as(weight, self.layout)
 
     def extra_repr(self) -> str:
         """Adds the formats to `nn.Linear`'s description."""
-        return f"{super().extra_repr()}, weight={self.format}, input={self.settings.input_format}"
+        return f"{super().extra_repr()}, weight={self.spelling}, input={self.settings.input_format}"
 
 
 def _store(weight: QuantizedTensor, state_dict: dict[str, Any], prefix: str) -> None:

@@ -1,5 +1,6 @@
 """What code that knows only `nn.Linear` sees as a quantized layer's `weight`."""
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,36 +17,41 @@ _RANK_LIMIT = 512
 _ADVICE = "Make the change before narrowbit.optimize, or name the layer in skip."
 
 
-def factorize(matrix: Tensor, given: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
-    """The thinnest factors of `dtype` whose product is `matrix`, to within the rounding of `given`.
+def factorize(
+    matrix: Tensor, given: Tensor, dtype: torch.dtype, *, faint: bool
+) -> tuple[Tensor, Tensor] | None:
+    """The thinnest factors of `dtype` whose product is `matrix`, but for the noise of rounding `given`.
 
-    None stands for a matrix that is zero to that precision.
+    With `faint`, the matrix may be weaker than that noise. None: no factors are within the limit on the rank.
     """
     # The floor is for f32, where the factorization's own error is larger than one rounding.
-    allowed = max(torch.finfo(dtype).eps / 2, 1e-5) * given.norm()
-    if matrix.norm() <= allowed:
+    rounding = max(torch.finfo(dtype).eps / 2, 1e-5)
+    allowed = rounding * given.norm()
+    # Rounding spreads its noise over all directions. What stands out in one is a change, however small.
+    noise = rounding / 2 * (given.norm(dim=0).max() + given.norm(dim=1).max()) if faint else math.inf
+    if not (allowed + matrix.norm()).isfinite():
         return None
     generator = torch.Generator(matrix.device).manual_seed(0)
     for rank in (_RANK_LIMIT // 8, _RANK_LIMIT):
         width = min(2 * rank, *matrix.shape)
         probe = torch.randn(matrix.shape[1], width, generator=generator, device=matrix.device)
-        basis = torch.linalg.qr(matrix @ probe).Q
+        basis = torch.linalg.qr(matrix @ torch.linalg.qr(matrix.T @ torch.linalg.qr(matrix @ probe).Q).Q).Q
         projected = basis.T @ matrix
         left, singular, right = torch.linalg.svd(projected, full_matrices=False)
         missed = (matrix - basis @ projected).square().sum()
         errors = torch.cat([singular.square(), missed[None]]).flip(0).cumsum(0).flip(0).sqrt()
-        kept = int((~(errors <= allowed)).sum())
+        kept = max(int((errors > allowed).sum()), int((singular > noise).sum()))
         if kept <= min(rank, width):
             root = singular[:kept].sqrt()
-            return (basis @ left[:, :kept] * root).to(dtype), (root[:, None] * right[:kept]).to(dtype)
-    raise RuntimeError(
-        f"a quantized weight takes only finite changes of rank {_RANK_LIMIT} or less. {_ADVICE}"
-    )
+            up, down = basis @ left[:, :kept] * root, root[:, None] * right[:kept]
+            return up.to(dtype).contiguous(), down.to(dtype).contiguous()
+    return None
 
 
 class WeightView(Tensor):
     """A float matrix with no storage. Reads dequantize, and writes reach the layer or raise."""
 
+    _is_hf_initialized = True  # transformers then draws no values for it
     layer: "QuantizedLinear | None"
     _read: Callable[[], Tensor]
 
@@ -78,7 +84,8 @@ class WeightView(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        self._writable_layer().weight = value
+        if value is not self:
+            self._writable_layer().weight = value
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

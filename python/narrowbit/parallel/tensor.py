@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.distributed import _functional_collectives as collectives
 
 from narrowbit.convert.survey import why_not_plain
-from narrowbit.layers.linear import CORRECTION, QuantizedLinear
-from narrowbit.ops.quantized import QuantizedTensor, pack
-from narrowbit.ops.storage import PLAIN, RESIDENT, geometry
+from narrowbit.layers.linear import CORRECTION, QuantizedLinear, pack_as
+from narrowbit.ops.quantized import QuantizedTensor
+from narrowbit.ops.storage import geometry
 
 # transformers' styles, by the axis of the weight that they split.
 _AXES = {"colwise": 0, "rowwise": 1}
@@ -55,10 +55,9 @@ class _SumOverRanks:
 def _require_divisible(name: str, layer: nn.Linear, share: _Slice) -> None:
     step = 1
     if isinstance(layer, QuantizedLinear):
-        format = geometry(layer.format, layer.group_size)
-        step = max(
-            (format.block_rows, 1) if share.axis == 0 else (format.block_columns, format.codes_per_byte)
-        )
+        format = geometry(layer.spelling)
+        columns = format.block_columns, format.codes_per_byte, layer.hadamard or 1
+        step = max((format.block_rows, 1) if share.axis == 0 else columns)
     size = (layer.out_features, layer.in_features)[share.axis]
     if size % (step * share.ranks):
         raise ValueError(
@@ -71,11 +70,11 @@ def _slice_codes(layer: QuantizedLinear, share: _Slice) -> None:
     whole = layer.quantized.unpack()
     shape = list(whole.shape)
     shape[share.axis] //= share.ranks
-    scales = whole.scales.clone() if whole.scales.shape[share.axis] == 1 else share.of(whole.scales)
-    part = QuantizedTensor(share.of(whole.data), scales, whole.format, shape, whole.group_size)
-    layer.set_weight(
-        part if layer.layout == PLAIN else pack(part, "vulkan" if layer.layout == RESIDENT else "cpu")
-    )
+    parts = {
+        name: part.clone() if name != "data" and part.shape[share.axis] == 1 else share.of(part)
+        for name, part in whole.parts.items()
+    }
+    layer.set_weight(pack_as(QuantizedTensor.from_parts(parts, whole.spelling, shape), layer.layout))
 
 
 def _slice_layer(layer: nn.Linear, share: _Slice) -> None:
