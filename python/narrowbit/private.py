@@ -102,7 +102,7 @@ def sets_default_device(mode: object) -> bool:
 
 def without_modes() -> contextlib.AbstractContextManager[Any]:
     """Within it, no `__torch_function__` is called."""
-    return torch._C.DisableTorchFunction()  # type: ignore[return-value]
+    return torch._C.DisableTorchFunction()
 
 
 def tracks_tangents() -> bool:

@@ -146,7 +146,7 @@ def test_a_hook_that_replaces_attention(first):
     config = LayerSkipConfig(
         [0], "transformer_blocks", skip_attention=False, skip_attention_scores=True, skip_ff=False
     )
-    model, ours, inputs = with_optimized(tiny.flux(), attention=None if first else "exact")
+    model, ours, inputs = with_optimized(tiny.qwen_image(), attention=None if first else "exact")
     plain = tiny.run(model, inputs)
     for each in (model, ours):
         apply_layer_skip(each, config)

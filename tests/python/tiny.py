@@ -147,6 +147,18 @@ def sd3():
     }
 
 
+def qwen_image():
+    import diffusers
+
+    model = diffusers.QwenImageTransformer2DModel(num_layers=1, num_attention_heads=1, joint_attention_dim=32)
+    return model.eval(), {
+        "hidden_states": torch.randn(1, 16, 64),
+        "encoder_hidden_states": torch.randn(1, 8, 32),
+        "img_shapes": [[(1, 4, 4)]],
+        "timestep": torch.tensor([0.5]),
+    }
+
+
 def wan():
     import diffusers
 

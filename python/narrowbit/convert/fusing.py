@@ -24,7 +24,7 @@ _FUSED = {
 
 
 def fusing_methods(module: nn.Module) -> dict[str, Callable[..., Any]]:
-    """What must stand for a diffusers model's methods once it has quantized layers."""
+    """What must stand for a diffusers model's methods once it is optimized."""
     if not hasattr(type(module), "enable_group_offload"):
         return {}
     return {name: functools.partial(_fuse, module, name) for name in _METHODS if hasattr(type(module), name)}

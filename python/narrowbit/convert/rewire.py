@@ -61,7 +61,7 @@ class Changes(ExitStack):
                 self._set(parent, activation_relu_or_gelu=0)
             if isinstance(parent, nn.TransformerEncoder) and _has_quantized_layer(parent):
                 self._set(parent, use_nested_tensor=False)
-            if (methods := fusing_methods(parent)) and _has_quantized_layer(parent):
+            if methods := fusing_methods(parent):
                 self._set(parent, **methods)
 
     def route_attention(self, site: Site, settings: AttentionSettings) -> None:

@@ -43,6 +43,11 @@ def recipe(name: str) -> Iterator[None]:
         _override.recipe = previous
 
 
+def current_recipe() -> str | None:
+    """What `recipe` has set on this thread."""
+    return _override.recipe
+
+
 def leave_call(settings: AttentionSettings, reason: str) -> None:
     """Reports that an attention call is left to PyTorch, or raises if that is not allowed."""
     if settings.strict:
@@ -140,12 +145,11 @@ class AttentionScope(TorchFunctionMode):
 
 def _beneath(modes: list[Any], scope: AttentionScope) -> list[Any]:
     """The stack with the scope under the other modes, and in place of any other scope."""
-    devices = [mode for mode in modes if private.sets_default_device(mode)]  # PyTorch keeps these lowest
-    return [
-        *devices,
-        scope,
-        *[mode for mode in modes[len(devices) :] if not isinstance(mode, AttentionScope)],
+    devices = [mode for mode in modes if private.sets_default_device(mode)]  # these replace no attention
+    others = [
+        mode for mode in modes if not (private.sets_default_device(mode) or isinstance(mode, AttentionScope))
     ]
+    return [*devices, scope, *others]
 
 
 def run_within(
