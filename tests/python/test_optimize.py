@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import warnings
 import weakref
 from collections import Counter
@@ -51,7 +52,10 @@ def test_models_run_on_our_kernels(target, name):
     report = nb.optimize(model, backend=target.backend, strict=True, capture=False)
     with nb.trace() as calls:
         out = tiny.run(model, inputs)
-    assert (count(calls)["linear"], count(calls)["attention"]) == MODELS[name]
+    layers, attention = MODELS[name]
+    if name == "t5" and not hasattr(inspect.getmodule(model), "ALL_ATTENTION_FUNCTIONS"):
+        attention = 0  # early in transformers 5 it is written out
+    assert (count(calls)["linear"], count(calls)["attention"]) == (layers, attention)
     assert {call.backend for call in calls} == {target.backend}
     assert out.dtype == expected.dtype
     assert error(out, expected) < (0.08 if target.backend == "cuda" else 0.02)

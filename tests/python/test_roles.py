@@ -141,7 +141,7 @@ class Reader(nn.Module):
     def forward(self, x):
         x = x.to(self.a.weight.dtype) @ self.b.weight.T
         x = F.linear(self.a(x), weight=self.c.weight)
-        return x @ self.d.weight.T if self.training else self.d(x)
+        return F.linear(x, self.d.weight[:]) if self.training else self.d(x)
 
 
 @pytest.mark.parametrize("make", [tiny.mamba, lambda: (Reader().eval(), {"x": torch.randn(3, 32)})])

@@ -49,7 +49,8 @@ def compares_implementation(module: Any) -> bool:
 def weights_read(module: Any) -> frozenset[str]:
     """The paths of the layers whose `weight` a module computes with, in place of calling them.
 
-    A read in one branch does not count if the layer is called too. Code without source shows no reads.
+    A branch that only slices the weight or hands it on does not count, if the layer is called too. Code
+    without source shows no reads.
     """
     return _weights_read(module.__class__)
 
@@ -108,7 +109,8 @@ def _weights_read(kind: Any) -> frozenset[str]:
             if isinstance(node, ast.Call):
                 called.add(ast.unparse(node.func))
             elif isinstance(node, ast.Attribute) and node.attr == "weight" and _needs_values(user):
-                (sometimes if in_branch else always).add(ast.unparse(node.value))
+                is_sure = not in_branch or isinstance(user, ast.BinOp)
+                (always if is_sure else sometimes).add(ast.unparse(node.value))
     read = always | (sometimes - called)
     return frozenset(path.removeprefix("self.") for path in read if path.startswith("self."))
 
