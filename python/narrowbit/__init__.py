@@ -5,6 +5,8 @@ from narrowbit.checkpoint import from_pretrained, load, save
 from narrowbit.convert.optimize import optimize
 from narrowbit.convert.report import Report
 from narrowbit.errors import UnsupportedError
+from narrowbit.integrations.config import NarrowbitConfig
+from narrowbit.integrations.importing import follow_libraries as _follow_libraries
 from narrowbit.layers.attention import recipe
 from narrowbit.layers.linear import QuantizedLinear
 from narrowbit.ops.functional import attention, linear, merge_attention
@@ -13,9 +15,11 @@ from narrowbit.tracing import Call, trace
 from narrowbit.tuning import explain, tune
 
 __version__ = _C.version()
+_follow_libraries()
 
 __all__ = [
     "Call",
+    "NarrowbitConfig",
     "QuantizedLinear",
     "QuantizedTensor",
     "Report",

@@ -1,6 +1,10 @@
 """save, load and from_pretrained, in our own layout."""
 
+import functools
+import itertools
 import json
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -112,7 +116,7 @@ DAMAGE = {
     "2.codes and 2.scales": lambda path: rewrite(
         path, lambda tensors, _: tensors.update({"2.scales": torch.ones(3, 1)})
     ),
-    "version 2": lambda path: rewrite(path, lambda _, metadata: metadata.update(narrowbit='{"version": 2}')),
+    "version 3": lambda path: rewrite(path, lambda _, metadata: metadata.update(narrowbit='{"version": 3}')),
     "damaged description": lambda path: rewrite(
         path, lambda _, metadata: metadata.update(narrowbit='{"version": 1}')
     ),
@@ -126,8 +130,9 @@ def test_a_damaged_checkpoint_is_named_and_changes_nothing(message, tmp_path):
     nb.save(original, tmp_path)
     DAMAGE[message](tmp_path / FILE)
     before = model(x)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as caught:
         nb.load(model, tmp_path)
+    assert str(tmp_path) in str(caught.value)
     assert torch.equal(model(x), before)
 
 
@@ -136,27 +141,6 @@ def test_another_models_checkpoint_is_named(tmp_path):
     nb.save(original, tmp_path)
     with pytest.raises(ValueError, match=r"0.weight has shape \[48, 64\]"):
         nb.load(two_layers(96), tmp_path)
-
-
-def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
-    def fill_the_disk(_tensors, path, _metadata):
-        path.write_bytes(b"half")
-        raise OSError("no space")
-
-    nb.save(two_layers(), tmp_path)
-    before = (tmp_path / FILE).read_bytes()
-    monkeypatch.setattr(safetensors.torch, "save_file", fill_the_disk)
-    with pytest.raises(OSError, match="no space"):
-        nb.save(two_layers(), tmp_path)
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {FILE: before}
-
-
-def test_what_save_pretrained_writes_is_named(tmp_path):
-    model, _ = tiny.llama()
-    nb.optimize(model)
-    model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"Use narrowbit\.save"):
-        nb.from_pretrained(tmp_path)
 
 
 def test_a_mutated_description_loads_or_is_refused(tmp_path):
@@ -176,3 +160,167 @@ def test_a_mutated_description_loads_or_is_refused(tmp_path):
         else:
             assert error(model(x), original(x)) < 0.05, mutant
     assert refused > 100
+
+
+def optimized(make, **options):
+    model, inputs = make()
+    nb.optimize(model, **options)
+    return model, inputs
+
+
+def test_compiled_parts_are_saved_and_loaded_under_plain_names(tmp_path):
+    original, inputs = optimized(tiny.llama)
+    expected = tiny.run(original, inputs)
+    original.model.layers[0] = torch.compile(original.model.layers[0])
+    nb.save(torch.compile(original), tmp_path)
+    assert torch.equal(tiny.run(nb.from_pretrained(tmp_path), inputs), expected)
+    model, _ = tiny.llama()
+    nb.load(torch.compile(model), tmp_path)
+    assert torch.equal(tiny.run(model, inputs), expected)
+
+
+def add_adapter(model):
+    from peft import LoraConfig
+
+    model.add_adapter(LoraConfig(r=2, target_modules=["to_q"], init_lora_weights=False))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (add_adapter, "base_layer.weight is .* in the model, and would be absent"),
+        (lambda model: model.fuse_qkv_projections(), "to_qkv"),
+        (lambda model: model.single_transformer_blocks.pop(0), "absent in the model"),
+        (lambda model: model.enable_layerwise_casting(compute_dtype=torch.float32), "layerwise casting"),
+    ],
+)
+def test_a_model_that_would_not_load_is_not_saved(change, message, tmp_path):
+    model, _ = optimized(tiny.flux, skip=["*attn"])
+    change(model)
+    for save in (model.save_pretrained, functools.partial(nb.save, model)):
+        with pytest.raises(ValueError, match=message):
+            save(tmp_path / "new")
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_changed_model_is_saved_within_a_plain_module(tmp_path):
+    (original, inputs), (model, _) = optimized(tiny.flux), tiny.flux()
+    add_adapter(original), add_adapter(model)
+    nb.save(nn.Sequential(original), tmp_path)
+    nb.load(nn.Sequential(model), tmp_path)
+    assert torch.equal(tiny.run(model, inputs), tiny.run(original, inputs))
+
+
+def test_offloaded_weights_are_neither_saved_nor_overwritten(tmp_path):
+    import accelerate
+
+    (on_disk, _), (sequential, _), cpu = tiny.flux(), tiny.flux(), torch.device("cpu")
+    nb.save(on_disk, tmp_path / "saved")
+    on_disk.enable_group_offload(
+        cpu, cpu, num_blocks_per_group=1, offload_to_disk_path=str(tmp_path / "disk")
+    )
+    accelerate.cpu_offload(sequential, cpu)
+    for model in (on_disk, sequential):
+        with pytest.raises(ValueError, match="save before offloading"):
+            nb.save(model, tmp_path / "saved")
+        with pytest.raises(ValueError, match="load before offloading"):
+            nb.load(model, tmp_path / "saved")
+
+
+def test_a_head_that_was_untied_and_a_pooler_that_was_left_out_stay_so(tmp_path):
+    import transformers
+
+    untied, inputs = tiny.gpt2()
+    untied.lm_head.weight = nn.Parameter(torch.randn_like(untied.lm_head.weight))
+    config = transformers.BertConfig(vocab_size=96, hidden_size=48, num_hidden_layers=1, intermediate_size=32)
+    for model in (untied, transformers.BertModel(config, add_pooling_layer=False).eval()):
+        nb.optimize(model)
+        nb.save(model, folder := tmp_path / type(model).__name__)
+        for loaded in (nb.from_pretrained(folder), type(model).from_pretrained(folder)):
+            assert torch.equal(tiny.run(loaded, inputs), tiny.run(model, inputs))
+            assert getattr(loaded, "pooler", None) is None
+
+
+@pytest.mark.parametrize(
+    ("make", "key", "value"),
+    [
+        (tiny.llama, "rms_norm_eps", 0.1),
+        (tiny.llama, "rope_parameters", {"rope_type": "default", "rope_theta": 5.0}),
+        (tiny.gpt2, "n_head", 4),
+        (tiny.flux, "axes_dims_rope", (32, 16, 16)),
+    ],
+)
+def test_a_model_of_the_same_shapes_but_another_configuration_is_refused(make, key, value, tmp_path):
+    original, _ = optimized(make)
+    nb.save(original, tmp_path)
+    if make is tiny.flux:
+        other = type(original).from_config(original.config, **{key: value})
+    else:
+        other = type(original)(type(original.config).from_dict(original.config.to_dict() | {key: value}))
+    with pytest.raises(ValueError, match=f"another model: {key}"):
+        nb.load(other, tmp_path)
+    nb.load(other, tmp_path, check_config=False)
+    assert any(isinstance(each, nb.QuantizedLinear) for each in other.modules())
+
+
+@pytest.mark.parametrize("built_within", [False, True])
+@pytest.mark.parametrize("loaded_within", [False, True])
+def test_inference_mode_makes_no_difference(built_within, loaded_within, tmp_path):
+    nb.optimize(original := two_layers())
+    original[1].bias.data.normal_()
+    nb.save(original, tmp_path)
+    with torch.inference_mode(built_within):
+        model, x = two_layers(), torch.randn(3, 64)
+    with torch.inference_mode(loaded_within):
+        nb.load(model, tmp_path)
+    with torch.no_grad():
+        assert torch.equal(model(x), original(x))
+    assert not model[0].codes.is_inference()
+
+
+def test_ctrl_c_at_any_line_leaves_the_old_model_or_the_new(tmp_path):
+    nb.optimize(original := two_layers())
+    original[1].bias.data.normal_()
+    nb.save(original, tmp_path)
+    x, outcomes = torch.randn(3, 64), set()
+    for countdown in itertools.count(0, 2):
+        before = (model := two_layers())(x)
+        finished = interrupted(functools.partial(nb.load, model, tmp_path), countdown, "rewire")
+        assert torch.equal(model(x), before) or torch.equal(model(x), original(x))
+        if finished:
+            break
+        outcomes.add(torch.equal(model(x), before))
+    assert outcomes == {False, True}
+
+
+def interrupted(run, countdown, start):
+    """Raises a KeyboardInterrupt at one of our lines, counted from the call of `start`. True if none came."""
+    started = False
+
+    def trace(frame, event, _):
+        nonlocal countdown, started
+        started = started or frame.f_code.co_name == start
+        if started and event == "line" and (countdown := countdown - 1) == -1:
+            raise KeyboardInterrupt
+        return trace if str(Path(nb.__file__).parent) in frame.f_code.co_filename else None
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        run()
+    except KeyboardInterrupt:
+        return False
+    finally:
+        sys.settrace(earlier)
+    return True
+
+
+def test_narrow_sums_that_version_1_chose_by_itself_are_dropped(tmp_path):
+    path = Path(shutil.copy(Path(__file__).with_name("checkpoints") / "narrowbit-v1.safetensors", tmp_path))
+    rewrite(
+        path, lambda _, metadata: metadata.update(narrowbit=metadata["narrowbit"].replace("precise", "fast"))
+    )
+    model = nn.ModuleDict({format: nn.Linear(40, 3) for format in FORMATS})
+    model.update({"first": nn.Embedding(3, 40), "second": nn.Embedding(3, 40)})
+    nb.load(model, path)
+    assert {model[format].settings.accumulate for format in FORMATS} == {"precise"}

@@ -59,6 +59,16 @@ def quark(**weight):
     return {"quant_method": "quark", "global_quant_config": {"weight": weight}}
 
 
+def group(target, inputs=None):
+    weights = {"num_bits": 8, "type": "int", "strategy": "channel"}
+    return {"targets": [target], "weights": weights, "input_activations": inputs}
+
+
+def compressed(*groups):
+    return {"quant_method": "compressed-tensors", "config_groups": dict(enumerate(groups))}
+
+
+DYNAMIC = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
 ONES = {"weight": torch.ones(6, 4).to(E4M3), "weight_scale": torch.ones(6, 1).bfloat16()}
 
 
@@ -73,12 +83,20 @@ ONES = {"weight": torch.ones(6, 4).to(E4M3), "weight_scale": torch.ones(6, 1).bf
         ({**ONES, "pre_quant_scale": torch.ones(4)}, None, "0.pre_quant_scale"),
         ({**ONES, "input_scale": torch.ones(4)}, None, "0.input_scale"),
         ({**ONES, "input_scale": torch.zeros(1)}, None, "0.input_scale"),
-        ({**ONES, "input_zero_point": torch.ones(1)}, None, "0.input_zero_point"),
+        (
+            {**ONES, "input_zero_point": torch.ones(1), "input_scale": torch.ones(1)},
+            None,
+            "0.input_zero_point",
+        ),
         ({**ONES, "comfy_quant": note(format="int8_tensorwise", convrot=True)}, None, "0.weight is rotated"),
         ({**ONES, "comfy_quant": note(format="convrot_w4a4")}, None, "0.weight has .* 'convrot_w4a4'"),
         (ONES, quark(dtype="fp8_e4m3", qscheme="per_channel", ch_axis=1), "ch_axis 1"),
         (ONES, quark(dtype="fp6_e3m2"), "fp6_e3m2"),
         (ONES, {"quant_method": "fbgemm_fp8", "activation_scale_ub": -1}, "input limit -1"),
+        (ONES, {"quant_method": "fp8", "activation_scheme": "static"}, "lacks 0.input_scale"),
+        (ONES, compressed(group("Linear")), "0.weight holds fp8 codes, but quantization_config says int8"),
+        (ONES, compressed(group("1"), group("2", DYNAMIC)), "0.weight is quantized, but is in none"),
+        (ONES, compressed(group("re:(")), "has a target"),
         (ONES, {"quant_method": "awq"}, "quant_method"),
         (ONES, {"quant_method": "fp8", "weight_block_size": [1, 96]}, "weight_block_size"),
     ],
@@ -114,6 +132,87 @@ def test_stored_input_scales_are_used_and_saved(tensors, config, most, native, t
     nb.load(again, tmp_path / "ours", input_scales="measured")
     assert error(again(x), torch.full((2, 3, 32), 996)) < 0.01
     assert "input_scale" not in again.state_dict()
+
+
+def quark_group(inputs):
+    return {"weight": {"dtype": "int8", "qscheme": "per_channel", "ch_axis": 0}, "input_tensors": inputs}
+
+
+MIXED = compressed(group("Linear", DYNAMIC), group("re:a|c", DYNAMIC), group("a"))
+W8A16 = {"quant_algo": "W8A16"}
+
+
+@pytest.mark.parametrize(
+    ("file", "config"),
+    [
+        ("config.json", {"quantization_config": MIXED}),
+        ("config.json", {"text_config": {"quantization_config": MIXED}}),
+        ("config.json", {"compression_config": MIXED}),
+        ("config.json", {"compression_config": {"quantization_config": MIXED}}),
+        ("config.json", {}),
+        (
+            "config.json",
+            {
+                "quantization_config": {
+                    "quant_method": "quark",
+                    "global_quant_config": quark_group({"dtype": "int8", "is_dynamic": True}),
+                    "layer_quant_config": {"*a": quark_group(None)},
+                }
+            },
+        ),
+        ("hf_quant_config.json", {"quantization": W8A16}),
+        ("hf_quant_config.json", {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": W8A16}}),
+    ],
+)
+def test_inputs_are_rounded_only_where_the_configuration_says_so(file, config, tmp_path):
+    """The weight ignores one large input, and rounding would lose the small ones beside it."""
+    codes, x = torch.ones(8, 128, dtype=torch.int8), torch.ones(1, 128)
+    codes[:, 0], x[0, 0] = 0, 1000
+    tensors = {f"{name}.weight": codes.clone() for name in "ab"}
+    tensors |= {f"{name}.weight_scale": torch.ones(8, 1) for name in "ab"}
+    if file != "config.json":  # without its configuration, this would be taken for a static scale
+        tensors["a.input_scale"] = torch.ones(1) * 8
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / file).write_text(json.dumps(config))
+    nb.load(model := nn.ModuleDict({name: nn.Linear(128, 8, bias=False) for name in "ab"}), tmp_path)
+    assert model.a(x).unique().tolist() == [127]
+    assert (model.b.settings.input_format is not None) == (file == "config.json" and bool(config))
+
+
+def test_a_static_scale_is_for_the_type_that_the_configuration_names(tmp_path):
+    inputs = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
+    tensors = {"weight": torch.ones(8, 128, dtype=torch.int8), "weight_scale": torch.ones(8, 1)}
+    tensors["input_scale"] = torch.tensor([1 / 448])
+    layer = load_layer(tmp_path, tensors, (8, 128), compressed(group("Linear", inputs)))
+    assert error(layer(torch.ones(1, 128)), torch.full((1, 8), 128)) < 1e-5
+
+
+def test_markers_and_tokenizers_among_the_weights_are_passed_over(tmp_path):
+    extras = {"__index_timestep_zero__": torch.empty(0), "spiece_model": note(any="bytes")}
+    assert load_layer(tmp_path, ONES | extras, (6, 4))(torch.ones(1, 4)).tolist() == [[4] * 6]
+
+
+def test_experts_that_are_stored_one_by_one_are_joined(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 12, "num_experts_per_tok": 2}
+    config = transformers.Qwen3MoeConfig(vocab_size=96, num_hidden_layers=1, num_attention_heads=4, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    floats = {
+        name: each.clone()
+        for name, each in safetensors.torch.load_file(tmp_path / "model.safetensors").items()
+    }
+    stored = dict(floats)
+    for name in [name for name in floats if "_proj" in name]:
+        codes = nb.quantize(floats[name], "int8_row")
+        stored[name], stored[f"{name}_scale"], floats[name] = codes.data, codes.scales, codes.dequantize()
+    safetensors.torch.save_file(floats, tmp_path / "model.safetensors")
+    expected, inputs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), tiny.llama()[1]
+    safetensors.torch.save_file(stored, tmp_path / "codes.safetensors")
+    with pytest.warns(UserWarning, match="experts.* kept as floats"):
+        model = nb.from_pretrained(tmp_path / "codes.safetensors")
+    assert model.model.layers[0].self_attn.q_proj.format == "int8_row"
+    assert error(tiny.run(model, inputs), tiny.run(expected, inputs)) < 1e-5
 
 
 def test_a_kv_cache_scale_is_reported(tmp_path):

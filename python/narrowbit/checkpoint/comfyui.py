@@ -8,6 +8,7 @@ from torch import Tensor
 
 from narrowbit.checkpoint.contents import prefix_of
 from narrowbit.checkpoint.files import parse_json
+from narrowbit.checkpoint.schemes import STORED, Scheme
 
 _FORMATS = ("float8_e4m3fn", "int8_tensorwise", "mxfp8")
 _DENOISER = "model.diffusion_model."  # such a file may also hold a VAE and text encoders
@@ -41,13 +42,13 @@ def _untiled(name: str, scales: Tensor, rows: int, columns: int) -> Tensor:
     return tiles.permute(0, 3, 2, 1, 4).reshape(down * _TILE_ROWS, -1)[:rows, :columns]
 
 
-def normalize(tensors: dict[str, Tensor], metadata: Mapping[str, str]) -> set[str]:
-    """Rewrites ComfyUI's tensors as other tools store them. Returns the layers that are weight-only."""
+def normalize(tensors: dict[str, Tensor], metadata: Mapping[str, str]) -> dict[str, Scheme]:
+    """Rewrites ComfyUI's tensors as other tools store them. Returns what its notes say of each layer."""
     if any(name.startswith(_DENOISER) for name in tensors):
         denoiser = {name: each for name, each in tensors.items() if name.startswith(_DENOISER)}
         tensors.clear()
         tensors.update({name.removeprefix(_DENOISER): each for name, each in denoiser.items()})
-    weight_only = set()
+    schemes = {}
     for layer, note in _take_notes(tensors, metadata).items():
         prefix, format = prefix_of(layer), note.get("format")
         if format not in _FORMATS:
@@ -59,10 +60,9 @@ def normalize(tensors: dict[str, Tensor], metadata: Mapping[str, str]) -> set[st
                 raise ValueError(f"the checkpoint lacks a matrix {prefix}weight")
             name = prefix + "weight_scale"
             tensors[name] = _untiled(name, tensors[name], weight.shape[0], -(-weight.shape[1] // 32))
-        if note.get(_WEIGHT_ONLY):
-            weight_only.add(layer)
+        schemes[layer] = Scheme(None if note.get(_WEIGHT_ONLY) else STORED)
     for name in [name for name in tensors if name.rpartition(".")[2] == "scale_input"]:
         scale = tensors.pop(name)
         if not (scale.float() == 1).all():  # older files say "none" with 1
             tensors[name.removesuffix("scale_input") + "input_scale"] = scale
-    return weight_only
+    return schemes

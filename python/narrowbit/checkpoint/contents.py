@@ -1,13 +1,16 @@
 """What a checkpoint holds, whichever tool wrote it."""
 
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from narrowbit.layers.settings import AUTO
 from narrowbit.ops.quantized import QuantizedTensor
+from narrowbit.ops.storage import FLOATS
 
 
 @dataclass
@@ -22,6 +25,13 @@ class StoredLayer:
     """One f32 scale for every input, in place of measured ones."""
     amax_limit: float | None = None
     """Caps the magnitude that an input's scale is measured from."""
+    correction: tuple[Tensor, Tensor] | None = None
+    """The factors of a low-rank change to the weight."""
+
+    @property
+    def is_static(self) -> bool:
+        """Whether calibration has a say in how its inputs are quantized."""
+        return self.input_scale is not None or self.amax_limit is not None
 
 
 @dataclass
@@ -31,6 +41,18 @@ class Contents:
     layers: dict[str, StoredLayer]
     tensors: dict[str, Tensor]
     attention: dict[str, str] = field(default_factory=dict)
+    buffer_dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    """The types of the buffers that the model computes."""
+    absent: list[str] = field(default_factory=list)
+    """Optional modules that the model was built without."""
+
+    @functools.cached_property
+    def commonest_dtype(self) -> torch.dtype:
+        """The type that most of the floats have."""
+        counts = Counter[torch.dtype]()
+        for tensor in self.tensors.values():
+            counts[tensor.dtype] += tensor.numel()
+        return max(FLOATS, key=counts.__getitem__)
 
 
 def prefix_of(name: str) -> str:
@@ -56,9 +78,11 @@ def take_input_scale(tensors: dict[str, Tensor], name: str) -> Tensor | None:
     return torch.tensor([[value]], dtype=torch.float32, device="cpu")
 
 
-def checked_weight(names: str, data: Tensor, scales: Tensor, *description: Any) -> QuantizedTensor:
+def checked_weight(
+    names: str, parts: Mapping[str, Tensor], format: str, shape: Sequence[int]
+) -> QuantizedTensor:
     """A `QuantizedTensor`, or an error that names the stored tensors."""
     try:
-        return QuantizedTensor(data, scales, *description)
+        return QuantizedTensor.from_parts(parts, format, shape)
     except (TypeError, ValueError, OverflowError) as error:
-        raise ValueError(f"{names} do not make a {description[0]} weight: {error}") from None
+        raise ValueError(f"{names} do not make a {format} weight: {error}") from None

@@ -1,7 +1,10 @@
 """Finding a checkpoint's files and reading its tensors."""
 
+import contextlib
 import json
 import os
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,9 +12,10 @@ from typing import Any
 import safetensors
 from torch import Tensor
 
-FILE_NAME = "narrowbit.safetensors"
+OWN_NAME = "narrowbit.safetensors"
+LIBRARY_NAMES = TRANSFORMERS_NAME, DIFFUSERS_NAME = "model.safetensors", "diffusion_pytorch_model.safetensors"
 MANIFEST_KEY = "narrowbit"
-VERSION = 1
+VERSION = 2
 _LARGEST_JSON = 100 << 20  # safetensors' own limit for a header
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -23,12 +27,37 @@ class Checkpoint:
     """Tensors that are mapped from their files, and what describes them."""
 
     path: Path
+    layout: str = "narrowbit's"
+    """What the checkpoint was taken for."""
     tensors: dict[str, Tensor] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
     manifest: dict[str, Any] | None = None
-    """Present if `save` wrote the checkpoint."""
+    """Present if narrowbit wrote the checkpoint."""
+    stands_alone: bool = False
+    """Whether the JSON files beside it belong to other weights."""
     config: dict[str, Any] = field(default_factory=dict)
     """The model's configuration, as transformers or diffusers has it."""
+
+    @property
+    def folder(self) -> Path:
+        """Where the files that describe it lie."""
+        return self.path if self.path.is_dir() else self.path.parent
+
+    def described(self, name: str) -> dict[str, Any]:
+        """What the JSON file of this name holds, or else the manifest's copy of it."""
+        beside = {} if self.stands_alone else read_json(self.folder / f"{name}.json")
+        found = beside or (self.manifest or {}).get(name) or {}
+        if not isinstance(found, dict):
+            raise ValueError(f"{self.path} has a damaged description: its {name} is not an object")
+        return found
+
+    @contextlib.contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        """Adds the path and the layout to a ValueError."""
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(f"{self.path}, read in {self.layout} layout: {error}") from error.__cause__
 
 
 def parse_json(text: bytes | str, origin: object) -> dict[str, Any]:
@@ -80,36 +109,93 @@ def _add_file(checkpoint: Checkpoint, path: Path) -> None:
         raise ValueError(f"{path} {_fault(path) or f'is not a safetensors file: {error}'}") from None
     if repeated := tensors.keys() & checkpoint.tensors.keys():
         raise ValueError(f"{path} holds {min(repeated)}, and so does another file beside it")
+    if checkpoint.tensors and metadata.get(MANIFEST_KEY) != checkpoint.metadata.get(MANIFEST_KEY):
+        raise ValueError(f"{path} is from another save than the files beside it")
     checkpoint.tensors.update(tensors)
     checkpoint.metadata.update(metadata)
-    if MANIFEST_KEY in metadata:
+    if MANIFEST_KEY in metadata and checkpoint.manifest is None:
         checkpoint.manifest = parse_json(metadata[MANIFEST_KEY], path)
-        if (version := checkpoint.manifest.get("version")) != VERSION:
-            raise ValueError(f"{path} has version {version!r}; this narrowbit reads version {VERSION}")
+        if (version := checkpoint.manifest.get("version")) not in range(1, VERSION + 1):
+            raise ValueError(f"{path} has version {version!r}; this narrowbit reads versions 1 to {VERSION}")
 
 
-def _shards(index: Path) -> list[Path]:
+def is_ours(file: Path) -> bool:
+    """Whether narrowbit wrote this file."""
+    try:
+        with safetensors.safe_open(file, "pt") as opened:
+            return MANIFEST_KEY in (opened.metadata() or {})
+    except (safetensors.SafetensorError, OSError):
+        return False
+
+
+def weights_named(folder: Path, name: str, variant: str | None = None) -> list[Path]:
+    """The file, or the shards and their index, that a library writes for this name."""
+    stem, tag = name.removesuffix(".safetensors"), re.escape(f".{variant}" if variant else "")
+    pattern = rf"{stem}{tag}(-\d+-of-\d+)?\.safetensors|{stem}\.safetensors\.index{tag}\.json"
+    return [file for file in folder.glob(f"{stem}*") if re.fullmatch(pattern, file.name)]
+
+
+def superseded_by(folder: Path, name: str, variant: str | None = None) -> list[Path]:
+    """The weights that a loader might take in place of newer ones of this name."""
+    return weights_named(folder, name, variant) + ([] if variant else weights_named(folder, OWN_NAME))
+
+
+def shards_in(index: Path) -> dict[Path, str]:
+    """Each file that an index lists, with one of its tensors."""
     names = read_json(index).get("weight_map")
     if not isinstance(names, dict):
         raise ValueError(f"{index} has no weight_map")
-    files = {index.parent / Path(str(file)).name: tensor for tensor, file in names.items()}
+    return {index.parent / Path(str(file)).name: tensor for tensor, file in names.items()}
+
+
+def _shards(index: Path) -> list[Path]:
+    files = shards_in(index)
     for file, tensor in files.items():
         if not file.is_file():
             raise FileNotFoundError(f"{file} is missing; {index.name} says that it holds {tensor}")
     return sorted(files)
 
 
+def _require_newest(own: Path) -> None:
+    """`save` may put its file beside a float model's, and a later save may replace only those."""
+    rivals = [file for name in LIBRARY_NAMES for file in weights_named(own.parent, name)]
+    for rival in (*rivals, *own.parent.glob("*pytorch_model*.bin"), *own.parent.glob("model_index.json")):
+        if rival.stat().st_mtime_ns > own.stat().st_mtime_ns:
+            raise ValueError(
+                f"{own.parent} holds two checkpoints, {own.name} and the newer {rival.name}."
+                " Remove one, or name the file to load"
+            )
+
+
 def _tensor_files(folder: Path) -> list[Path]:
     """The usual names come first, since a folder may also hold variants, adapters and macOS's "._" files."""
-    for name in (FILE_NAME, "model.safetensors", "diffusion_pytorch_model.safetensors"):
-        if (folder / name).is_file():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").is_file():
+    if (own := folder / OWN_NAME).is_file():
+        _require_newest(own)
+        return [own]
+    for name in LIBRARY_NAMES:
+        single, index = folder / name, folder / f"{name}.index.json"
+        # transformers leaves the file when it saves shards, and the index when it saves one file.
+        if single.is_file() and index.is_file() and all(shard.is_file() for shard in shards_in(index)):
+            raise ValueError(f"{folder} holds two checkpoints, {single.name} and {index.name}. Remove one")
+        if single.is_file():
+            return [single]
+        if index.is_file():
             return _shards(index)
     indexes = sorted(folder.glob("[!.]*.safetensors.index*.json"))
     if len(indexes) > 1:
         raise ValueError(f"{folder} holds two checkpoints, {indexes[0].name} and {indexes[1].name}")
     return _shards(indexes[0]) if indexes else sorted(folder.glob("[!.]*.safetensors"))
+
+
+def read_files(path: Path, files: Sequence[Path]) -> Checkpoint:
+    """Reads the safetensors files of the checkpoint at `path`."""
+    checkpoint = Checkpoint(path)
+    for file in files:
+        _add_file(checkpoint, file)
+    stems = tuple(name.removesuffix(".safetensors") for name in LIBRARY_NAMES)
+    checkpoint.stands_alone = checkpoint.manifest is not None and not files[0].name.startswith(stems)
+    checkpoint.config = checkpoint.described("config")
+    return checkpoint
 
 
 def read(location: Location) -> Checkpoint:
@@ -118,13 +204,4 @@ def read(location: Location) -> Checkpoint:
     files = [path] if path.is_file() else _tensor_files(path)
     if not files:
         raise FileNotFoundError(f"{path} is neither a safetensors file nor a folder that holds one")
-    checkpoint = Checkpoint(path)
-    for file in files:
-        _add_file(checkpoint, file)
-    manifest = checkpoint.manifest
-    checkpoint.config = (
-        read_json(files[0].with_name("config.json")) if manifest is None else manifest.get("config", {})
-    )
-    if not isinstance(checkpoint.config, dict):
-        raise ValueError(f"{path} has a damaged description: its config is not an object")
-    return checkpoint
+    return read_files(path, files)

@@ -1,48 +1,83 @@
-"""Gives another tool's tensors the names that a transformers or diffusers model has for them."""
+"""Gives a checkpoint's tensors the names that a transformers or diffusers model has for them.
+
+The libraries' converters rename, split, join and reorder rows. They get each quantized weight as a column of
+row numbers, and the result says where each row goes.
+"""
 
 import bisect
+import copy
+import functools
 import itertools
 import re
+import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from narrowbit.checkpoint.configuration import is_diffusers, is_transformers
 from narrowbit.checkpoint.contents import Contents, StoredLayer, prefix_of
+from narrowbit.checkpoint.modules import modules_of, state_of
 from narrowbit.ops.quantized import QuantizedTensor
 from narrowbit.ops.storage import geometry
 
 # Older checkpoints hold these buffers, which models now compute.
 _RETIRED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
+# Row numbers start here, so that no stored integer is taken for one.
+_FIRST_ROW = 1 << 60
+
+Tensors = dict[str, Tensor]
 
 
-def _for_transformers(contents: Contents, model: Any) -> Contents:
+def _by_transformers(model: Any, stored: Tensors, *, converting: bool = True) -> Tensors:
     from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming, rename_source_key
+    from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
-    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
-    ignored = (*_RETIRED, *(model._keys_to_ignore_on_load_unexpected or ()))
-    state = model.state_dict()
+    mapping = get_model_conversion_mapping(model)
+    renamings = [each for each in mapping if not isinstance(each, WeightConverter)]
+    converters = [each for each in mapping if converting and isinstance(each, WeightConverter)]
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    state, base = state_of(model), model.base_model_prefix
+    result: Tensors = {}
+    pending: dict[str, Any] = {}
+    for old in sorted(stored, key=dot_natural_key):
+        new, pattern = rename_source_key(old, renamings, converters, base, state)
+        if old in state and (new not in state or not converting):
+            new, pattern = old, None
+        if pattern is not None and new in state:
+            if new not in pending:
+                pending[new] = copy.deepcopy(by_pattern[pattern])
+            pending[new].add_tensor(new, old, pattern, stored[old])
+        elif result.setdefault(new if pattern is None else old, stored[old]) is not stored[old]:
+            raise ValueError(f"the checkpoint holds {new} twice, once as {old}")
+    for name, converter in pending.items():
+        try:
+            made = converter.convert(name, model=model, config=model.config)
+        except Exception as error:  # a converter may raise anything at a bad shape
+            raise ValueError(f"transformers cannot make {name} from the checkpoint: {error!r}") from error
+        for new, value in (made[0] if isinstance(made, tuple) else made).items():  # a tuple in 5.0
+            result[new] = value[0] if isinstance(value, list) else value
+    return result
 
-    def renamed(stored: dict[str, Any]) -> dict[str, Any]:
-        result = {}
-        for old, value in stored.items():
-            new = (
-                old
-                if old in state
-                else rename_source_key(old, renamings, [], model.base_model_prefix, state)[0]
-            )
-            if new in result:
-                raise ValueError(f"the checkpoint holds {new} twice, once as {old}")
-            if new in state or not any(re.search(pattern, new) for pattern in ignored):
-                result[new] = value
-        return result
 
-    layers = renamed({prefix_of(name) + "weight": layer for name, layer in contents.layers.items()})
-    return Contents(
-        {name.rpartition(".")[0]: each for name, each in layers.items()}, renamed(contents.tensors)
-    )
+def _by_diffusers(model: Any, stored: Tensors) -> Tensors:
+    """From the names of a model's original code, which ComfyUI's files keep."""
+    from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES as converters
+
+    kinds = [kind.__name__ for kind in type(model).__mro__ if kind.__name__ in converters]
+    modules = modules_of(model)
+    strangers = [name for name in stored if name.rpartition(".")[0] not in modules]
+    if not kinds or not strangers:
+        return stored
+    try:
+        return dict(converters[kinds[0]]["checkpoint_mapping_fn"](checkpoint=stored, config=model.config))
+    except (LookupError, RuntimeError, ValueError) as error:
+        raise ValueError(
+            f"the checkpoint holds {min(strangers)}, which the model lacks, and diffusers cannot"
+            f" convert its names to a {kinds[0]}'s: {error!r}"
+        ) from None
 
 
 def _rows_of(name: str, layer: StoredLayer, rows: Tensor) -> StoredLayer:
@@ -50,63 +85,116 @@ def _rows_of(name: str, layer: StoredLayer, rows: Tensor) -> StoredLayer:
     whole, first = layer.weight, int(rows[0])
     if torch.equal(rows, torch.arange(whole.shape[0], device="cpu")):
         return layer
-    block_rows = geometry(whole.format, whole.group_size).block_rows
-    if block_rows > 1:
+    if geometry(whole.spelling).block_rows > 1:
         raise ValueError(f"{name} is part of a stored {whole.format} weight, whose blocks cannot be split")
     # A run of rows stays mapped from the file.
     chosen = slice(first, first + len(rows)) if (rows.diff() == 1).all() else rows
-    scales = whole.scales[chosen] if block_rows else whole.scales
-    shape = len(rows), whole.shape[1]
+    parts = {
+        part: each[chosen] if len(each) == whole.shape[0] else each for part, each in whole.parts.items()
+    }
     return replace(
-        layer, weight=QuantizedTensor(whole.data[chosen], scales, whole.format, shape, whole.group_size)
+        layer, weight=QuantizedTensor.from_parts(parts, whole.spelling, (len(rows), whole.shape[1]))
     )
 
 
-def _for_diffusers(contents: Contents, model: Any) -> Contents:
-    """From the names of a model's original code, which ComfyUI's files keep.
+class _Rows:
+    """Numbers the rows of all quantized weights."""
 
-    diffusers' converters rename, split and reorder rows. They get each quantized weight as a column of row
-    numbers, and the result says where each row goes.
-    """
-    from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES as converters
+    def __init__(self, layers: dict[str, StoredLayer]) -> None:
+        self._layers = list(layers.values())
+        sizes = (layer.weight.shape[0] for layer in self._layers)
+        self._starts = list(itertools.accumulate(sizes, initial=_FIRST_ROW))
+        self.unplaced = dict(enumerate(layers))
+        self.columns = {
+            prefix_of(name) + "weight": torch.arange(end - start, device="cpu")[:, None] + start
+            for name, (start, end) in zip(layers, itertools.pairwise(self._starts), strict=True)
+        }
 
-    kinds = [kind.__name__ for kind in type(model).__mro__ if kind.__name__ in converters]
-    strangers = contents.layers.keys() - dict(model.named_modules(remove_duplicate=False)).keys()
-    if not kinds or not strangers:
-        return contents
-    layers = list(contents.layers.values())
-    starts = [0, *itertools.accumulate(layer.weight.shape[0] for layer in layers)]
-    given = contents.tensors | {
-        prefix_of(name) + "weight": torch.arange(start, end, device="cpu")[:, None]
-        for name, start, end in zip(contents.layers, starts, starts[1:], strict=False)
-    }
-    try:
-        converted = converters[kinds[0]]["checkpoint_mapping_fn"](checkpoint=given, config=model.config)
-    except (LookupError, RuntimeError, ValueError) as error:
-        raise ValueError(
-            f"the checkpoint holds {min(strangers)}.weight, which the model lacks, and diffusers cannot"
-            f" convert its names to a {kinds[0]}'s: {error!r}"
-        ) from None
-    # Converters take what they know. A quantized weight that one left behind would be lost.
-    result, placed = Contents({}, {}), set()
-    for name, tensor in converted.items():
-        if tensor.dtype != torch.int64 or not name.endswith(".weight"):
+    def _sources(self, rows: Tensor) -> list[int]:
+        ends = (bisect.bisect_right(self._starts, int(row)) - 1 for row in rows.aminmax())
+        return list(range(next(ends), next(ends) + 1))
+
+    def take(self, name: str, numbers: Tensor, dtype: torch.dtype) -> StoredLayer | Tensor:
+        """What these row numbers stand for. Rows of several weights, as of experts, become floats."""
+        if numbers.shape[-1] != 1 or numbers.min() < _FIRST_ROW:
+            raise ValueError(f"{name} needs a quantized weight's columns rearranged, which is not supported")
+        rows, places = numbers.flatten(), {}
+        for source in self._sources(rows):
+            if (mine := (rows >= self._starts[source]) & (rows < self._starts[source + 1])).any():
+                places[source] = mine
+                self.unplaced.pop(source, None)
+        if len(places) == 1 and numbers.ndim == 2:
+            return _rows_of(name, self._layers[source], rows - self._starts[source])
+        floats = torch.empty(len(rows), self._layers[source].weight.shape[1], dtype=dtype, device="cpu")
+        for source, mine in places.items():
+            values = self._layers[source].weight.dequantize(dtype)
+            if values.shape[1] != floats.shape[1]:
+                raise ValueError(f"{name} joins quantized weights of different widths")
+            floats[mine] = values[rows[mine] - self._starts[source]]
+        return floats.view(*numbers.shape[:-1], -1)
+
+
+def _converted(contents: Contents, convert: Callable[[Tensors], Tensors]) -> Contents:
+    rows, widened = _Rows(contents.layers), []
+    result = replace(contents, layers={}, tensors={})
+    for name, tensor in convert(contents.tensors | rows.columns).items():
+        if tensor.dtype != torch.int64 or tensor.numel() == 0 or tensor.max() < _FIRST_ROW:
             result.tensors[name] = tensor
-            continue
-        rows = tensor.flatten()
-        source = bisect.bisect_right(starts, int(rows.min())) - 1
-        if rows.max() >= starts[source + 1]:
-            raise ValueError(f"{name} joins several quantized weights, each with scales of its own")
-        result.layers[name.removesuffix(".weight")] = _rows_of(name, layers[source], rows - starts[source])
-        placed.add(source)
-    for source, name in enumerate(contents.layers):
-        if source not in placed:
-            raise ValueError(f"the checkpoint holds {name}.weight, which the model lacks")
+        elif isinstance(taken := rows.take(name, tensor, contents.commonest_dtype), StoredLayer):
+            result.layers[name.rpartition(".")[0]] = taken
+        else:
+            result.tensors[name] = taken
+            widened.append(name)
+    # Converters take what they know. A quantized weight that one left behind would be lost.
+    if rows.unplaced:
+        raise ValueError(f"the checkpoint holds {min(rows.unplaced.values())}.weight, which the model lacks")
+    if widened:
+        warnings.warn(
+            f"{widened[0]} and its like join several quantized weights, and are kept as floats", stacklevel=6
+        )
     return result
 
 
-def as_named_in(model: nn.Module, contents: Contents) -> Contents:
-    """The same layers and tensors, under the model's names."""
-    if hasattr(model, "base_model_prefix"):
-        return _for_transformers(contents, model)
-    return _for_diffusers(contents, model) if hasattr(model, "from_single_file") else contents
+def _is_marker(name: str, tensor: Tensor) -> bool:
+    """ComfyUI's files hold flags and tokenizers among the weights."""
+    return tensor.numel() == 0 or (tensor.ndim == 1 and tensor.dtype == torch.uint8) or name.endswith("__")
+
+
+def as_named_in(model: Any, contents: Contents) -> Contents:
+    """Another tool's layers and tensors under the model's names, without those that are no weights."""
+    state = state_of(model)
+    kept = {
+        name: each for name, each in contents.tensors.items() if name in state or not _is_marker(name, each)
+    }
+    contents = replace(contents, tensors=kept)
+    if is_transformers(model):
+        contents = _converted(contents, functools.partial(_by_transformers, model))
+    elif is_diffusers(model) and hasattr(model, "from_single_file"):
+        contents = _converted(contents, functools.partial(_by_diffusers, model))
+    ignored = (*_RETIRED, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()))
+
+    def wanted(name: str) -> bool:
+        return name in state or not any(re.search(pattern, name) for pattern in ignored)
+
+    return Contents(
+        {name: each for name, each in contents.layers.items() if wanted(prefix_of(name) + "weight")},
+        {name: each for name, each in contents.tensors.items() if wanted(name)},
+    )
+
+
+def as_renamed_in(model: nn.Module, contents: Contents) -> Contents:
+    """Our own contents for a transformers model that has or lacks a head, or is of another version."""
+    if not is_transformers(model):
+        return contents
+    modules, base = modules_of(model), f"{model.base_model_prefix}."
+
+    def rebased(name: str) -> str:
+        names = name, name.removeprefix(base), base + name
+        return next((each for each in names if each.rpartition(".")[0] in modules), name)
+
+    return replace(
+        _converted(contents, functools.partial(_by_transformers, model, converting=False)),
+        attention={rebased(name): each for name, each in contents.attention.items()},
+        buffer_dtypes={rebased(name): each for name, each in contents.buffer_dtypes.items()},
+        absent=[name for name in contents.absent if name in modules],
+    )

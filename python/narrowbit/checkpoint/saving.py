@@ -1,8 +1,7 @@
-"""`save`: one safetensors file, whose metadata says how the model runs."""
+"""`save`, and the checks that make sure that what is saved will load."""
 
+import functools
 import json
-import os
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -10,126 +9,121 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from narrowbit.checkpoint import configuration, files, native
+from narrowbit.checkpoint.atomic import staged
 from narrowbit.checkpoint.contents import prefix_of
-from narrowbit.checkpoint.files import FILE_NAME, MANIFEST_KEY, VERSION, Location
-from narrowbit.convert.survey import roots_of
+from narrowbit.checkpoint.modules import (
+    is_optimized,
+    modules_of,
+    parts_of,
+    remove_modules,
+    require_whole,
+    state_of,
+)
+from narrowbit.convert.survey import is_conv1d
 from narrowbit.layers.linear import QuantizedLinear
-from narrowbit.layers.settings import AUTO
-from narrowbit.layers.static_linear import StaticLinear
-from narrowbit.ops.quantized import QuantizedTensor
+
+_ADVICE = (
+    "Undo that change first: unload adapters, fusing them before if they should stay, and unfuse"
+    " projections. Or save nn.Sequential(model) with narrowbit.save, and load it into the same"
+)
 
 
-def as_module(model: Any) -> nn.Module:
-    """A module as it is, or a pipeline's denoisers under their names."""
-    return model if isinstance(model, nn.Module) else nn.ModuleDict(roots_of(model)[0])
+def _float_shapes(model: nn.Module) -> dict[str, list[int]]:
+    """The shapes of the model's state as it was before `optimize`, with each linear weight as [N, K]."""
+    shapes = {name: list(each.shape) for name, each in state_of(model).items()}
+    for name, module in modules_of(model).items():
+        prefix = prefix_of(name)
+        if isinstance(module, QuantizedLinear):
+            for part in module._parameters.keys() - {"bias"}:
+                shapes.pop(prefix + part, None)
+            shapes[prefix + "weight"] = [module.out_features, module.in_features]
+        elif is_conv1d(module):
+            shapes[prefix + "weight"].reverse()
+    return shapes
 
 
-def require_whole(model: nn.Module, action: str) -> None:
-    """Refuses a model that `parallel.shard` or transformers has split across ranks."""
-    for module in model.modules():
-        if "narrowbit_shares" in vars(module) or vars(module).get("_device_mesh") is not None:
-            raise ValueError(f"model holds only this rank's share; {action} before sharding")
+def _absent_modules(model: Any) -> list[str]:
+    """The optional modules that a model lacks. Any other departure from its configuration raises."""
+    if not (config := configuration.describe(model)):
+        return []
+    try:
+        with torch.random.fork_rng(devices=[]):
+            twin = configuration.empty_model(type(model), config)
+    except TypeError:  # a class with more arguments: its caller builds it for loading too
+        return []
+    modules = modules_of(model)
+    paths = {name: name.rpartition(".") for name in modules_of(twin) if name}
+    absent = [
+        name for name, (owner, _, part) in paths.items() if getattr(modules.get(owner), part, 0) is None
+    ]
+    remove_modules(twin, absent)
+    own, built = _float_shapes(model), _float_shapes(twin)
+    for name in (*own, *built):
+        if own.get(name) != built.get(name):
+            raise ValueError(
+                f"the model is not what its configuration builds, so it could not be loaded: {name} is"
+                f" {own.get(name, 'absent')} in the model, and would be {built.get(name, 'absent')}. "
+                + _ADVICE
+            )
+    return absent
 
 
-def _dtype_name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
+def encode_checked(model: nn.Module) -> native.Encoded:
+    """The model in our layout. Raises if that would not load."""
+    require_whole(model, writing=False)
+    for name, tensor in state_of(model).items():
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta or tensor.layout != torch.strided:
+            raise ValueError(f"{name} is not a plain tensor with data; save before offloading or sharding")
+    for name, module in modules_of(model).items():
+        if "layerwise_casting" in getattr(vars(module).get("_diffusers_hook"), "hooks", ()):
+            raise ValueError(f"{name} runs only with its hook for layerwise casting; save before enabling it")
+    return native.encode(model, _absent_modules(model))
 
 
-def _describe_layer(layer: QuantizedLinear) -> dict[str, Any]:
-    settings = layer.settings
-    return {
-        "format": layer.format,
-        "group_size": layer.group_size,
-        "shape": [layer.out_features, layer.in_features],
-        "dtype": _dtype_name(layer.weight_dtype),
-        "input_format": AUTO if settings.automatic else settings.input_format,
-        "accumulate": settings.accumulate,
-        "amax_limit": layer.amax_limit if isinstance(layer, StaticLinear) else None,
-    }
+def _file_name(model: nn.Module, folder: Path) -> str:
+    """The name that the model's library loads, unless the folder holds another tool's weights."""
+    if configuration.is_transformers(model):
+        name = files.TRANSFORMERS_NAME
+    elif configuration.is_diffusers(model):
+        name = files.DIFFUSERS_NAME
+    else:
+        return files.OWN_NAME
+    rivals = files.weights_named(folder, name) or [
+        *folder.glob("[!.]*.safetensors"),
+        *folder.glob("*pytorch_model*.bin"),
+    ]
+    return name if all(files.is_ours(file) for file in rivals if file.suffix != ".json") else files.OWN_NAME
 
 
-def _describe_model(model: Any) -> dict[str, Any]:
-    """What `from_pretrained` builds a transformers or diffusers model from."""
-    if hasattr(model, "to_json_string"):
-        return {"config": json.loads(model.to_json_string())}
-    if not hasattr(getattr(model, "config", None), "to_json_string"):
-        return {}
-    config = json.loads(model.config.to_json_string(use_diff=False)) | {
-        "architectures": [type(model).__name__]
-    }
-    generation = getattr(model, "generation_config", None)
-    return {"config": config, "generation_config": generation and json.loads(generation.to_json_string())}
+def _write(model: nn.Module, encoded: native.Encoded, folder: Path) -> None:
+    name, manifest = _file_name(model, folder), encoded.manifest
+    with staged(folder, functools.partial(files.superseded_by, folder, name)) as stage:
+        safetensors.torch.save_file(encoded.tensors, stage / name, encoded.metadata)
+        if name == files.OWN_NAME:
+            return
+        config = dict(manifest["config"])
+        if name == files.TRANSFORMERS_NAME:
+            config["dtype"] = manifest["dtype"]
+        if is_optimized(model):
+            config["quantization_config"] = encoded.quantization_config
+        for file, content in (("config", config), ("generation_config", manifest["generation_config"])):
+            if content:
+                (stage / f"{file}.json").write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
 
-def _plain_state(module: nn.Module, layers: dict[str, QuantizedLinear]) -> dict[str, Tensor]:
-    state: dict[str, Tensor] = module.state_dict()
-    for name, tensor in state.items():
-        if not isinstance(tensor, Tensor) or tensor.is_meta:
-            raise ValueError(f"{name} is not a tensor with data; save before offloading")
-    unpacked: dict[int, QuantizedTensor] = {}
-    for name, layer in layers.items():
-        if id(layer.codes) not in unpacked:
-            unpacked[id(layer.codes)] = layer.quantized.unpack()
-        weight, prefix = unpacked[id(layer.codes)], prefix_of(name)
-        del state[prefix + "weight"]
-        state[prefix + "codes"], state[prefix + "scales"] = weight.data, weight.scales
-        if (name := prefix + "input_scale") in state:
-            state[name] = state[name].view(torch.float32)
-    return state
+def save(model: Any, folder: files.Location) -> None:
+    """Writes a checkpoint that every back end can load. It appears whole or not at all.
 
-
-def _without_aliases(state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Each tensor once, in memory of its own as safetensors requires, and the names of the repeats."""
-    first_names: dict[tuple[object, ...], str] = {}
-    storages = set()
-    tensors, aliases = {}, {}
-    for name, tensor in state.items():
-        identity = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-        if (first := first_names.setdefault(identity, name)) != name:
-            aliases[name] = first
-            continue
-        storage = tensor.device, tensor.untyped_storage().data_ptr()
-        tensors[name] = (tensor.clone() if storage in storages else tensor).contiguous()
-        storages.add(storage)
-    return tensors, aliases
-
-
-def save(model: Any, folder: Location) -> None:
-    """Writes `folder`/narrowbit.safetensors, which every back end can load. It appears whole or not at all.
+    A transformers or diffusers model gets the folder that `save_pretrained` writes. Any other module gets
+    narrowbit.safetensors, and so does a folder with another tool's weights, which stay as they are.
 
     Args:
-        model: An `nn.Module`, or a diffusers pipeline, whose denoisers are then saved.
-        folder: Made if it is missing. Its other files are left alone.
+        model: An `nn.Module`, or a diffusers pipeline, whose denoisers are then saved in subfolders.
+        folder: Made if it is missing. An earlier checkpoint of narrowbit's in it is replaced.
     """
-    module = as_module(model)
-    modules = dict(module.named_modules(remove_duplicate=False))
-    require_whole(module, "save")
-    layers = {name: each for name, each in modules.items() if isinstance(each, QuantizedLinear)}
-    state = _plain_state(module, layers)
-    tensors, aliases = _without_aliases(state)
-    attention = {name: vars(each).get("narrowbit_attention") for name, each in modules.items()}
-    manifest = {
-        "version": VERSION,
-        "layers": {name: _describe_layer(layer) for name, layer in layers.items()},
-        "attention": {name: each.recipe for name, each in attention.items() if each is not None},
-        "aliases": aliases,
-        # A model computes these buffers itself, but may have been cast since.
-        "buffer_dtypes": {
-            name: _dtype_name(each.dtype) for name, each in module.named_buffers() if name not in state
-        },
-        **_describe_model(module),
-    }
-
-    target = Path(folder).expanduser() / FILE_NAME
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.touch()
-        mode = partial.stat().st_mode  # what the umask allows: safetensors makes its files private
-        safetensors.torch.save_file(tensors, partial, {"format": "pt", MANIFEST_KEY: json.dumps(manifest)})
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.chmod(mode)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    path, parts = Path(folder).expanduser(), parts_of(model)
+    for name, encoded in {name: encode_checked(part) for name, part in parts.items()}.items():
+        _write(parts[name], encoded, path / name)
+    if "" not in parts:  # version 1 kept a pipeline's denoisers in one file
+        (path / files.OWN_NAME).unlink(missing_ok=True)

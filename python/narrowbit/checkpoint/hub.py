@@ -1,0 +1,39 @@
+"""Finding a checkpoint by its name, and downloading no more than its model needs."""
+
+import glob
+from pathlib import Path
+
+from narrowbit.checkpoint import files
+
+
+def _download(name: str, subfolder: str, revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    prefix = glob.escape(subfolder.strip("/") + "/" if subfolder else "")
+
+    def fetch(*patterns: str) -> Path:
+        allowed, deeper = [prefix + each for each in patterns], prefix + "*/*"
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=allowed, ignore_patterns=deeper),
+            subfolder,
+        )
+
+    folder = fetch(files.OWN_NAME, "*config.json", "*.safetensors.index.json")
+    if (folder / files.OWN_NAME).is_file():
+        return folder / files.OWN_NAME
+    for single in files.LIBRARY_NAMES:
+        if (fetch(single) / single).is_file():
+            return folder
+        if (index := folder / f"{single}.index.json").is_file():
+            return fetch(*(glob.escape(shard.name) for shard in files.shards_in(index)))
+    return fetch("*.safetensors")
+
+
+def locate(name: files.Location, subfolder: str, revision: str | None) -> Path:
+    """The folder or file on this machine that `name` stands for."""
+    path = Path(name).expanduser()
+    if path.exists():
+        return path / subfolder
+    if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise FileNotFoundError(f"{path} does not exist")
+    return _download(name, subfolder, revision)

@@ -1,0 +1,220 @@
+"""What the two libraries' quantizers share: a layer is converted when their loader reaches its weight."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from narrowbit.checkpoint import files
+from narrowbit.checkpoint.contents import prefix_of
+from narrowbit.checkpoint.loading import read_contents
+from narrowbit.checkpoint.modules import is_sharded, modules_of, remove_modules, state_of
+from narrowbit.checkpoint.names import as_renamed_in
+from narrowbit.checkpoint.placing import (
+    LayerBuilder,
+    attention_sites,
+    capture_loaded,
+    fitting_module,
+    route_attention,
+)
+from narrowbit.convert.offloading import offloading_of
+from narrowbit.convert.optimize import optimize
+from narrowbit.convert.report import Report
+from narrowbit.convert.rewire import Changes
+from narrowbit.integrations.config import NarrowbitConfig
+from narrowbit.layers.settings import AUTO
+
+# The arguments of `optimize` that are about a whole model, as they are for one layer of it.
+_ONE_LAYER: dict[str, Any] = {"attention": None, "skip": (), "include": "*", "capture": False}
+
+
+def refuse_disk(device_map: object) -> None:
+    """The libraries would look for float weights there."""
+    if isinstance(device_map, Mapping) and "disk" in device_map.values():
+        raise ValueError("device_map offloads to the disk, which narrowbit cannot load into; use the CPU")
+
+
+def _running_device(device_map: object) -> torch.device | None:
+    """Layers that a device map leaves on the CPU run on its GPU."""
+    if isinstance(device_map, Mapping):
+        gpus = (each for each in map(torch.device, device_map.values()) if each.type == "cuda")
+        return next(gpus, None)
+    return torch.device("cuda") if device_map is not None and torch.cuda.is_available() else None
+
+
+class Arrival:
+    """One model's loading. This base has nothing to convert."""
+
+    def __init__(self) -> None:
+        self.element_sizes: dict[str, float] = {}
+        """The weights that `place` takes, with the bytes that each element will need."""
+        self.own_keys: set[str] = set()
+        """Stored tensors that the library should pass over."""
+        self.report: Report | None = None
+
+    def place(self, key: str, tensor: Tensor, device: torch.device) -> None:
+        """Converts the layer whose weight the loader has just read."""
+
+    def finish(self) -> None:
+        """Does what needs the whole model."""
+
+
+@contextlib.contextmanager
+def _with_stand_ins(model: nn.Module) -> Iterator[None]:
+    """Parameters look real to `optimize`, and take no memory."""
+    places = [(each._parameters, dict(each._parameters)) for each in model.modules()]
+    stand_ins = {
+        id(each): nn.Parameter(torch.zeros((), dtype=each.dtype, device="cpu").expand(each.shape), False)
+        for each in model.parameters()
+    }
+    try:
+        for parameters, own in places:
+            parameters.update({name: stand_ins.get(id(each)) for name, each in own.items()})
+        yield
+    finally:
+        for parameters, own in places:
+            parameters.update(own)
+
+
+class FloatArrival(Arrival):
+    """Quantizes a float checkpoint."""
+
+    def __init__(self, model: nn.Module, options: dict[str, Any], tied: Collection[str]) -> None:
+        """Layers whose weights are `tied` wait for `finish`."""
+        super().__init__()
+        self._model, self._options = model, options
+        if options.get("example_inputs") is not None:
+            return
+        with _with_stand_ins(model):
+            self.report = report = optimize(model, **options, dry_run=True)
+        state = state_of(model)
+        keys = [prefix_of(each.name) + "weight" for each in report.converted if each.kind == "linear"]
+        weights = [state[key] for key in keys]
+        after = sum(each.nbytes for each in weights) - (report.bytes_before - report.bytes_after)
+        size = after / max(sum(each.numel() for each in weights), 1)
+        self.element_sizes = {key: size for key in keys if key not in tied}
+
+    def place(self, key: str, tensor: Tensor, device: torch.device) -> None:
+        module = self._model.get_submodule(key.rpartition(".")[0])
+        fits = type(tensor) is Tensor and tensor.shape == module.weight.shape  # not one rank's share
+        module.weight = nn.Parameter(tensor.to(device))
+        module.weight._is_hf_initialized = True  # type: ignore[attr-defined]
+        if fits:
+            optimize(module, **self._options | _ONE_LAYER)
+
+    def finish(self) -> None:
+        report = optimize(self._model, **self._options)
+        self.report = replace(self.report or report, uncaptured=report.uncaptured)
+
+
+class StoredArrival(Arrival):
+    """Loads our own layout. The library reads the floats, and says where each layer goes."""
+
+    def __init__(
+        self, model: Any, checkpoint: files.Checkpoint, dtype: torch.dtype, runs_on: torch.device | None
+    ) -> None:
+        super().__init__()
+        self._model, self._checkpoint, self._dtype = model, checkpoint, dtype
+        self._builder = LayerBuilder(None, runs_on)
+        # Asked for the type that it was saved in, the model gets back each tensor's own.
+        self._as_saved = str(dtype) == f"torch.{(checkpoint.manifest or {}).get('dtype')}"
+        with checkpoint.named_in_errors():
+            stored = read_contents(checkpoint, model)
+            self.own_keys = checkpoint.tensors.keys() - stored.tensors.keys()
+            self.own_keys -= {prefix_of(name) + "weight" for name in stored.layers}
+            self.contents = as_renamed_in(model, stored)
+            remove_modules(model, self.contents.absent)
+            self._modules = modules_of(model)
+            for name, layer in self.contents.layers.items():
+                if name in self._modules:  # a model without the head that was saved passes it over
+                    fitting_module(self._modules, name, layer)
+                    size = layer.weight.nbytes / max(layer.weight.shape.numel(), 1)
+                    self.element_sizes[prefix_of(name) + "weight"] = size
+            self._require_complete()
+        self._waiting = set(self.element_sizes)
+
+    def _require_complete(self) -> None:
+        """The libraries make up what is missing, which is right only for a new head."""
+        config = self._checkpoint.config
+        if type(self._model).__name__ in (config.get("_class_name"), *(config.get("architectures") or ())):
+            for name in state_of(self._model):
+                if name not in self.contents.tensors and name not in self.element_sizes:
+                    raise ValueError(f"the checkpoint lacks {name}")
+
+    def place(self, key: str, tensor: Tensor, device: torch.device) -> None:
+        name = key.rpartition(".")[0]
+        module, stored = self._modules[name], self.contents.layers[name]
+        dtype = stored.dtype if self._as_saved and stored.dtype else self._dtype
+        with Changes() as changes:
+            changes.install_layer(module, self._builder.build(name, module, stored, dtype, device))
+            changes.keep()
+        self._waiting.discard(key)
+
+    def _restore(self, name: str, dtype: torch.dtype, value: Tensor | None) -> None:
+        """Mends a tensor that the library has cast, or has missed since it is stored under another name."""
+        owner, _, attribute = name.rpartition(".")
+        current = getattr(self._modules.get(owner), attribute, None)
+        if not isinstance(current, Tensor) or self._modules[owner] in self._offloaded:
+            return
+        dtype = dtype if self._as_saved else current.dtype
+        # transformers marks what it has read, and diffusers leaves the rest on the meta device.
+        marks = hasattr(self._model, "initialize_weights") and value is not None
+        if current.is_meta and value is not None:
+            setattr(
+                self._modules[owner],
+                attribute,
+                nn.Parameter(value.to(dtype, copy=True), current.requires_grad),
+            )
+        elif current.dtype != dtype or (marks and not getattr(current, "_is_hf_initialized", False)):
+            current.data = (current if value is None else value).to(current.device, dtype, copy=True)
+
+    def finish(self) -> None:
+        with self._checkpoint.named_in_errors():
+            if is_sharded(self._model):
+                raise ValueError("it cannot be split across ranks as it loads; use narrowbit.parallel.shard")
+            if self._waiting:
+                raise ValueError(f"the library's loader did not find {min(self._waiting)}")
+            self._offloaded = offloading_of(self._model)
+            for name, value in self.contents.tensors.items():
+                self._restore(name, value.dtype, value)
+            for name, dtype in self.contents.buffer_dtypes.items():
+                self._restore(name, dtype, None)
+            sites = attention_sites(self._model)
+            recipes = {name: each for name, each in self.contents.attention.items() if name in sites}
+            with Changes() as changes:
+                changes.adapt_parents(self._model)
+                route_attention(changes, sites, recipes, None)
+                changes.keep()
+        capture_loaded(self._model, AUTO, None)
+
+
+def begin(
+    model: nn.Module,
+    config: NarrowbitConfig,
+    checkpoint_files: Sequence[str],
+    dtype: torch.dtype,
+    device_map: object,
+    *,
+    tied: Collection[str] = (),
+    keep_attention: bool = False,
+) -> Arrival:
+    """Plans the loading of a model that is still on the meta device."""
+    refuse_disk(device_map)
+    runs_on, paths = _running_device(device_map), [Path(file) for file in checkpoint_files]
+    if paths and all(path.suffix == ".safetensors" for path in paths):
+        checkpoint = files.read_files(paths[0].parent, paths)
+        if checkpoint.manifest is not None and (config.saved or checkpoint.manifest.get("layers")):
+            arrival = StoredArrival(model, checkpoint, dtype, runs_on)
+            if keep_attention:
+                arrival.contents.attention.clear()
+            return arrival
+        if config.saved and (lost := [name for name in checkpoint.tensors if name.endswith(".codes")]):
+            raise ValueError(f"{paths[0]} holds {lost[0]}, but has lost narrowbit's metadata")
+    options = {"device": runs_on, **({"attention": None} if keep_attention else {}), **config.options}
+    if config.saved:  # a variant of float weights may share its config.json with ours
+        return Arrival()
+    return FloatArrival(model, options, tied)

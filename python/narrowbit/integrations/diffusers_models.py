@@ -1,0 +1,26 @@
+"""Importing this lets diffusers' models save themselves once optimized."""
+
+import contextlib
+from typing import Any
+
+from diffusers.models.modeling_utils import ModelMixin
+
+from narrowbit.checkpoint.files import DIFFUSERS_NAME
+from narrowbit.checkpoint.native import Encoded
+from narrowbit.integrations import diffusers_quantizer
+from narrowbit.integrations.config import NarrowbitConfig
+from narrowbit.integrations.saving import holding, wrap_save_pretrained
+
+
+def _dressed(
+    model: Any, config: NarrowbitConfig, encoded: Encoded, _arguments: dict[str, Any]
+) -> contextlib.AbstractContextManager[None]:
+    quantizer = diffusers_quantizer.Quantizer(config)
+    quantizer.encoded = encoded
+    entries = type(model.config)({**model.config, "quantization_config": config})
+    return holding(model, hf_quantizer=quantizer, _internal_dict=entries)
+
+
+wrap_save_pretrained(
+    ModelMixin, DIFFUSERS_NAME, _dressed, {"safe_serialization": True, "use_flashpack": False}
+)

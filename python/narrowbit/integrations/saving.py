@@ -1,0 +1,74 @@
+"""`save_pretrained` for optimized models, around each library's own.
+
+A quantizer alone is not enough. Any part of a model may have been optimized without one, and the libraries
+write over a folder's files one by one, so a failure would leave neither the old model nor the new.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from narrowbit.checkpoint import files
+from narrowbit.checkpoint.atomic import staged
+from narrowbit.checkpoint.modules import is_optimized
+from narrowbit.checkpoint.native import Encoded
+from narrowbit.checkpoint.saving import encode_checked
+from narrowbit.integrations.config import NarrowbitConfig
+
+Dressing = Callable[[Any, NarrowbitConfig, Encoded, dict[str, Any]], contextlib.AbstractContextManager[Any]]
+
+
+@contextlib.contextmanager
+def holding(target: object, **attributes: object) -> Iterator[None]:
+    """Gives an object these attributes within the block."""
+    before = {name: vars(target)[name] for name in attributes if name in vars(target)}
+    vars(target).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            vars(target).pop(name, None)
+        vars(target).update(before)
+
+
+def wrap_save_pretrained(
+    owner: Any, weights_name: str, dressed: Dressing, fixed: Mapping[str, object]
+) -> None:
+    """Makes a model class save our layout. A model that is not optimized is saved as before.
+
+    Args:
+        owner: The library's base class of models.
+        weights_name: What it calls its safetensors file.
+        dressed: Makes the model look to the library like one of our quantizer's. It gets the arguments too.
+        fixed: Arguments that can have only this value.
+    """
+    original = owner.save_pretrained
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # With adapters, transformers saves only those.
+        adapters_only = weights_name == files.TRANSFORMERS_NAME and getattr(
+            self, "_hf_peft_config_loaded", False
+        )
+        if adapters_only or not is_optimized(self):
+            return original(self, *args, **kwargs)
+        arguments = dict(signature.bind(self, *args, **kwargs).arguments)
+        arguments.update(arguments.pop("kwargs", {}))
+        for name in fixed.keys() & signature.parameters.keys():
+            if arguments.setdefault(name, fixed[name]) != fixed[name]:
+                raise ValueError(
+                    f"{name} is {arguments[name]!r}, but an optimized model needs {fixed[name]!r}"
+                )
+        encoded, folder = encode_checked(self), Path(arguments["save_directory"])
+        if arguments.get("push_to_hub"):
+            arguments.setdefault("repo_id", folder.name)
+        older = functools.partial(files.superseded_by, folder, weights_name, arguments.get("variant"))
+        config = NarrowbitConfig.from_dict(encoded.quantization_config)
+        with dressed(self, config, encoded, arguments), staged(folder, older) as stage:
+            return original(**arguments | {"save_directory": str(stage)})
+
+    owner.save_pretrained = save_pretrained

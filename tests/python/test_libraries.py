@@ -1,0 +1,231 @@
+"""narrowbit as a quantization method of transformers and diffusers."""
+
+import copy
+import json
+import pickle
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+import tiny
+import torch
+from torch import nn
+
+import narrowbit as nb
+
+MODELS = [tiny.llama, tiny.gpt2, tiny.t5, tiny.gpt_oss, tiny.flux, tiny.wan]
+
+
+def quantized(model):
+    return {name for name, each in model.named_modules() if isinstance(each, nb.QuantizedLinear)}
+
+
+def same(first, second, inputs):
+    return quantized(first) == quantized(second) and torch.equal(
+        tiny.run(first, inputs), tiny.run(second, inputs)
+    )
+
+
+def attention_calls(model, inputs):
+    with nb.trace() as calls:
+        tiny.run(model, inputs)
+    return sum(call.op == "attention" for call in calls)
+
+
+@pytest.mark.parametrize("make", MODELS)
+def test_loading_with_the_config_is_optimizing(make, native, tmp_path):
+    original, inputs = tiny.place(make(), native.device, native.dtype)
+    original.save_pretrained(tmp_path, max_shard_size="300KB")
+    where = {"dtype": native.dtype, "device_map": native.device}
+    options = {"weight_format": "int4_group", "attention": "exact"}
+    expected = type(original).from_pretrained(tmp_path, **where)
+    report = nb.optimize(expected, **options)
+    model = type(original).from_pretrained(
+        tmp_path, quantization_config=nb.NarrowbitConfig(**options), **where
+    )
+    assert quantized(model) and same(model, expected, inputs)
+    assert attention_calls(model, inputs) == attention_calls(expected, inputs)
+    assert model.hf_quantizer.report.converted == report.converted
+
+
+@pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2, tiny.flux])
+def test_one_float_layer_exists_at_a_time(make, tmp_path):
+    original, _ = make()
+    original.save_pretrained(tmp_path)
+    floats, history = [], []
+
+    def record(module, name, parameter):
+        if name == "weight" and not parameter.is_meta:
+            floats.append(module)
+            held = [(each, each._parameters.get("weight")) for each in floats]
+            history.append({each for each, weight in held if weight is not None and not weight.is_meta})
+
+    with nn.modules.module.register_module_parameter_registration_hook(record):
+        model = type(original).from_pretrained(tmp_path, quantization_config=nb.NarrowbitConfig())
+    layers = {model.get_submodule(name) for name in quantized(model)}
+    assert layers <= set(floats)
+    assert max(len(layers & each) for each in history) == 0  # the hook runs before the new one is set
+
+
+@pytest.mark.parametrize("make", MODELS)
+def test_save_pretrained_round_trips_in_its_own_folder(make, native, tmp_path):
+    original, inputs = tiny.place(make(), native.device, torch.bfloat16)
+    original.save_pretrained(tmp_path)
+    nb.optimize(original, attention="fp8")
+    original.save_pretrained(tmp_path, max_shard_size="200KB")
+    assert (
+        json.loads((tmp_path / "config.json").read_text())["quantization_config"]["quant_method"]
+        == "narrowbit"
+    )
+    loaded, information = type(original).from_pretrained(
+        tmp_path, device_map=native.device, output_loading_info=True
+    )
+    assert same(loaded, original, inputs)
+    assert not any(information.values())
+    assert same(nb.from_pretrained(tmp_path, native.device), original, inputs)
+    nb.save(loaded, tmp_path)
+    assert same(type(original).from_pretrained(tmp_path, device_map=native.device), original, inputs)
+
+
+def test_a_part_that_was_optimized_alone_is_saved_with_its_fused_lora(tmp_path):
+    model, inputs = tiny.llama()
+    nb.optimize(mlp := model.model.layers[0].mlp, weight_format="int8_row")
+    mlp.up_proj.weight.data += torch.randn(256, 1) @ torch.randn(1, 128)
+    copy.deepcopy(model).save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path)
+    assert same(loaded, model, inputs)
+    assert same(pickle.loads(pickle.dumps(loaded)), model, inputs)
+
+
+def test_a_folder_loads_with_another_head_type_or_attention(tmp_path):
+    import transformers
+
+    model, inputs = tiny.llama(pad_token_id=0)
+    nb.optimize(model)
+    model.save_pretrained(tmp_path)
+    assert same(transformers.AutoModel.from_pretrained(tmp_path), model.model, inputs)
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    assert same(classifier.model, model.model, inputs) and attention_calls(classifier, inputs) == 2
+    eager = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16, attn_implementation="eager")
+    assert tiny.run(eager, inputs).dtype == torch.bfloat16 and attention_calls(eager, inputs) == 0
+
+    model.model.save_pretrained(tmp_path)
+    assert same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).model, model.model, inputs)
+
+
+def test_weights_that_transformers_splits_as_it_loads(tmp_path):
+    """Early versions of transformers lack this model, whose file holds Q, K and V as one matrix."""
+    import transformers
+
+    sizes = {"vocab_size": 96, "hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 64}
+    splits = "nomic_bert" in transformers.CONFIG_MAPPING
+    config = transformers.AutoConfig.for_model(
+        "nomic_bert" if splits else "bert", num_hidden_layers=1, **sizes
+    )
+    original, inputs = transformers.AutoModel.from_config(config).eval(), tiny.llama()[1]
+    original.save_pretrained(tmp_path)
+    assert splits == any(
+        "Wqkv" in name for name in safetensors.torch.load_file(tmp_path / "model.safetensors")
+    )
+    assert same(nb.from_pretrained(tmp_path), original, inputs)
+    model = transformers.AutoModel.from_pretrained(tmp_path, quantization_config=nb.NarrowbitConfig())
+    nb.optimize(original)
+    assert same(model, original, inputs)
+    model.save_pretrained(tmp_path)
+    assert same(transformers.AutoModel.from_pretrained(tmp_path), original, inputs)
+
+
+def test_a_pipeline_takes_the_config_and_round_trips(tmp_path):
+    import diffusers
+
+    original, inputs = tiny.flux_pipeline()
+    absent = {name: None for name, part in original.components.items() if part is None}
+    original.save_pretrained(tmp_path)
+    nb.optimize(original)
+    config = nb.NarrowbitConfig()
+    for given in (
+        diffusers.PipelineQuantizationConfig(quant_mapping={"transformer": config}),
+        diffusers.PipelineQuantizationConfig("narrowbit", {"weight_format": "auto"}, "transformer"),
+        config,
+    ):
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(tmp_path, quantization_config=given, **absent)
+        assert torch.equal(pipeline(**inputs)[0], original(**inputs)[0])
+    pipeline.save_pretrained(tmp_path)
+    loaded = diffusers.DiffusionPipeline.from_pretrained(tmp_path, **absent)
+    nb.load(other := tiny.flux_pipeline()[0], tmp_path)
+    for pipeline in (loaded, other):
+        assert torch.equal(pipeline(**inputs)[0], original(**inputs)[0])
+
+
+def test_layers_that_a_device_map_leaves_on_the_cpu_run(cuda, tmp_path):
+    original, inputs = tiny.place(tiny.llama(), "cuda", torch.bfloat16)
+    original.save_pretrained(tmp_path / "floats")
+    expected = type(original).from_pretrained(tmp_path / "floats", device_map="cuda")
+    nb.optimize(expected, capture=False)
+    expected.save_pretrained(tmp_path / "ours")
+    parts = ("model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm", "lm_head")
+    where = dict.fromkeys(parts, 0) | {"model.layers.1": "cpu"}
+    for name, config in (("floats", nb.NarrowbitConfig(capture=False)), ("ours", None)):
+        model = type(original).from_pretrained(tmp_path / name, device_map=where, quantization_config=config)
+        assert same(model, expected, inputs)
+
+
+def test_what_cannot_be_honoured_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="no argument 'bits'"):
+        nb.NarrowbitConfig(bits=4)
+    with pytest.raises(ValueError, match="weight_format"):
+        nb.NarrowbitConfig(weight_format="int3")
+    (model, _), (denoiser, _), config = tiny.llama(), tiny.flux(), nb.NarrowbitConfig()
+    model.save_pretrained(tmp_path)
+    with pytest.raises((ValueError, RuntimeError), match=r"has shape \[96, 128\]|mismatch"):
+        type(model).from_pretrained(tmp_path, quantization_config=config, vocab_size=64)
+    with pytest.raises(ValueError, match="disk"):
+        type(model).from_pretrained(tmp_path, quantization_config=config, device_map={"": "disk"})
+    nb.optimize(model), nb.optimize(denoiser)
+    with pytest.raises(ValueError, match="state_dict is not the model's own"):
+        model.save_pretrained(tmp_path, state_dict=tiny.llama()[0].state_dict())
+    with pytest.raises(ValueError, match="safe_serialization"):
+        denoiser.save_pretrained(tmp_path, safe_serialization=False)
+
+
+@pytest.mark.parametrize("make", [tiny.llama, tiny.flux])
+@pytest.mark.parametrize("lost", ["scales", "weight", "metadata"])
+def test_a_damaged_folder_is_refused(make, lost, tmp_path):
+    model, _ = make()
+    nb.optimize(model)
+    model.save_pretrained(tmp_path)
+    with safetensors.safe_open(path := next(tmp_path.glob("*.safetensors")), "pt") as file:
+        metadata, tensors = (
+            file.metadata(),
+            {name: file.get_tensor(name).clone() for name in file.offset_keys()},
+        )
+    if lost != "metadata":
+        del tensors[name := next(name for name in tensors if name.endswith(lost))]
+    safetensors.torch.save_file(tensors, path, None if lost == "metadata" else metadata)
+    with pytest.raises(ValueError, match="lost narrowbit's metadata" if lost == "metadata" else name):
+        type(model).from_pretrained(tmp_path)
+
+
+NEW_PROCESS = """
+import sys, pytest, torch
+if sys.argv[2] == "first":
+    import narrowbit
+    assert not {"transformers", "diffusers"} & sys.modules.keys()
+import transformers
+if sys.argv[2] == "last":
+    with pytest.raises(RuntimeError, match="mismatch"):
+        transformers.LlamaForCausalLM.from_pretrained(sys.argv[1])
+    import narrowbit
+model = transformers.LlamaForCausalLM.from_pretrained(sys.argv[1], attn_implementation="narrowbit")
+torch.save(model(torch.arange(8)[None]).logits, sys.argv[1] + "/logits.pt")
+"""
+
+
+@pytest.mark.parametrize("order", ["first", "last"])
+def test_a_new_process_needs_only_the_import(order, tmp_path):
+    model, _ = tiny.llama()
+    nb.optimize(model)
+    model.save_pretrained(tmp_path)
+    subprocess.run([sys.executable, "-c", NEW_PROCESS, tmp_path, order], check=True, timeout=300)
+    assert torch.equal(torch.load(tmp_path / "logits.pt"), model(torch.arange(8)[None]).logits)
