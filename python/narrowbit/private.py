@@ -142,3 +142,33 @@ def regroup(model: nn.Module) -> None:
     from diffusers.hooks.group_offloading import _maybe_remove_and_reapply_group_offloading
 
     _maybe_remove_and_reapply_group_offloading(model)
+
+
+def is_fake_tensor(tensor: object) -> bool:
+    """Whether `tensor` is what a trace has in place of an ordinary tensor."""
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+@contextlib.contextmanager
+def faking(mode: Any) -> Iterator[None]:
+    """Runs operators on the fake tensors of `mode`, as a trace does."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with mode, enable_python_dispatcher():
+        yield
+
+
+def unset_fake_temporarily() -> contextlib.AbstractContextManager[Any]:
+    """Makes real tensors within a trace."""
+    return torch._subclasses.fake_tensor.unset_fake_temporarily()
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    """All that nested tuples, lists and dictionaries hold."""
+    return torch.utils._pytree.tree_leaves(tree)
+
+
+def harmless_calls() -> tuple[Any, ...]:
+    """What Dynamo records for a note of usage, and for the two ends of an autocast block."""
+    autocast = torch.amp.autocast_mode
+    return torch._C._log_api_usage_once, autocast._enter_autocast, autocast._exit_autocast

@@ -1,6 +1,7 @@
 """Runs a function through the graph rewrites, but not through Inductor, which takes long."""
 
 import torch
+import torch.nn.functional as F
 from measures import error
 from torch import nn
 
@@ -9,6 +10,8 @@ from narrowbit.compile import lower, report
 from narrowbit.graph.passes.nodes import is_tensor, kind, operands, same_sizes, value
 
 TOKENS = 24
+WIDTH = 64
+CODES_MAY_MOVE = 1e-3
 
 
 class Function(nn.Module):
@@ -23,9 +26,9 @@ class Function(nn.Module):
 class Lowered:
     """A function's result through the rewrites, with the graph and the notes."""
 
-    def __init__(self, front, function, *args, dynamic=False, **kwargs):
+    def __init__(self, front, function, *args, dynamic=False, choices=None, **kwargs):
         def rewrite(module, _inputs):
-            self.module = lower(module)
+            self.module = lower(module, **choices or {})
             return self.module
 
         torch.compiler.reset()
@@ -61,6 +64,14 @@ def lowered_and_equal(front, function, *inputs, tolerance=1e-5):
         result = lowered.run(*fresh())
         assert error(result, function(*fresh())) < tolerance
     return lowered
+
+
+def layer_norm(x, *affine):
+    return F.layer_norm(x, (WIDTH,), *affine)
+
+
+def rms(x, axis=-1):
+    return x * torch.rsqrt(x.pow(2).mean(axis, keepdim=True) + 0.5)
 
 
 def qkv(kv_heads=4):

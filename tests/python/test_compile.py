@@ -130,6 +130,34 @@ def test_attention_that_needs_gradients_keeps_them():
     assert "gradients" in lowered.reasons
 
 
+@pytest.mark.parametrize(("sdpa", "written_out"), [(False, False), (False, True), (True, False)])
+def test_a_caller_chooses_which_attention_is_rewritten_and_its_back_end(sdpa, written_out):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, scale=0.5) + UNMASKED["matmul"](q, k, v)
+
+    lowered = Lowered(
+        "dynamo", attend, *qkv(), choices={"sdpa": sdpa, "written_out": written_out, "backend": "cpu"}
+    )
+    calls = [operands(node) for node in lowered.nodes("narrowbit::attention")]
+    assert [(call["scale"], call["backend"]) for call in calls] == [(0.5, "cpu")] * sdpa + [
+        (0.3, "cpu")
+    ] * written_out
+
+
+@pytest.mark.parametrize(
+    ("spread", "heads"),
+    [(lambda mask: mask.repeat_interleave(4, 0), 1), (lambda mask: mask.repeat(4, 1, 1), 4)],
+)
+def test_a_mask_that_is_repeated_for_each_head_is_left_to_the_kernel(check, spread, heads):
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, spread(mask).view(2, 4, -1, TOKENS))
+
+    assert (
+        value(check(attend, *qkv(), torch.randn(2, 1, TOKENS)).only("attention")["attn_mask"]).shape[1]
+        == heads
+    )
+
+
 def test_one_graph_serves_every_length():
     def attend(q, k, v):
         return (q @ k.mT / math.sqrt(q.shape[-1])).softmax(-1) @ v
@@ -248,7 +276,7 @@ def uncached_llama():
 # How many calls take in a rotation, and how many quantizations take in a norm.
 MODELS = {
     tiny.flux: (2, 5),
-    tiny.sd3: (0, 6),
+    tiny.sd3: (0, 7),
     tiny.wan: (2, 3),
     tiny.vit: (0, 4),
     tiny.llama: (2, 4),
@@ -332,6 +360,18 @@ def test_inductor_takes_the_rest_with_the_mode(native):
     for _ in range(2):  # on a GPU, the graph's capture and its replay
         inputs[2].normal_()
         assert error(compiled(*inputs), block(*inputs)) < 5 * native.tolerance
+
+
+def test_inductor_does_not_take_what_was_left_alone_for_attention(native):
+    def others(q, k, v):
+        over_queries = (q @ k.transpose(-1, -2) / 8).softmax(-2) @ v
+        return over_queries, (q @ k.transpose(-2, -3).mT / 8).softmax(-3) @ v
+
+    torch.compiler.reset()
+    inputs = [native.normal(1, 16, 16, 64) for _ in range(3)]
+    results = torch.compile(others, backend=backend, fullgraph=True)(*inputs)
+    assert all(error(*pair) < 4 * native.tolerance for pair in zip(results, others(*inputs), strict=True))
+    assert torch._inductor.config.pattern_matcher
 
 
 def test_an_installed_package_registers_the_back_end():

@@ -9,7 +9,22 @@ from functools import partial
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from narrowbit.graph.passes import attention, linear, nodes, operands, quantization, rotation, weights
+from narrowbit.graph.passes import (
+    activations,
+    attention,
+    branches,
+    joins,
+    linear,
+    nodes,
+    operands,
+    quantization,
+    rotation,
+    scales,
+    sizes,
+    splits,
+    views,
+    weights,
+)
 from narrowbit.graph.passes.nodes import LeftAloneError
 
 INDUCTOR_OPTIONS = {"pattern_matcher": False}
@@ -23,6 +38,10 @@ Pass = Callable[[Node], str | None]
 def _passes(sdpa: bool, written_out: bool, backend: str | None) -> list[Pass]:
     return [
         nodes.name_the_type,
+        sizes.detach_size,
+        activations.name_activation,
+        activations.narrow_activation,
+        views.rejoin,
         *[partial(attention.fuse_sdpa, backend=backend)] * sdpa,
         *[partial(attention.fuse_written_out, backend=backend)] * written_out,
         operands.drop_mask,
@@ -30,14 +49,21 @@ def _passes(sdpa: bool, written_out: bool, backend: str | None) -> list[Pass]:
         operands.group_heads,
         rotation.fuse_rotation,
         partial(weights.fuse_dequantization, backend=backend),
+        branches.join_branches,
         linear.fuse_bias,
+        splits.split_at_gate,
+        scales.fuse_stretch,
+        scales.fuse_input_factor,
         linear.fuse_gate,
         linear.fuse_activation,
         linear.fuse_residual,
+        scales.fuse_gated_residual,
+        branches.share_codes,
         quantization.share_quantization,
         quantization.fuse_prologue,
         operands.lay_out_rows,
-        linear.fuse_concatenation,
+        joins.join_tokens,
+        joins.fuse_concatenation,
     ]
 
 

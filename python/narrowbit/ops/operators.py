@@ -112,14 +112,22 @@ def linear(*operands: Any) -> Tensor:
     return out
 
 
-def _joined_output(first: Tensor, *operands: Any) -> Tensor:
-    return first.new_empty((*first.shape[:-1], first.shape[-1] + operands[_WEIGHT_ROWS]))
+def _joined_output(before: Sequence[Tensor], after: Sequence[Tensor], axis: int, *operands: Any) -> Tensor:
+    shape = [*operands[0].shape[:-1], operands[_WEIGHT_ROWS]]
+    shape[axis] += sum(part.shape[axis] for part in (*before, *after))
+    return operands[0].new_empty(shape, dtype=operands[-1])  # type: ignore[no-any-return]
 
 
-def _linear_after(first: Tensor, *operands: Any) -> Tensor:
-    out, width = _joined_output(first, *operands), first.shape[-1]
-    out[..., :width].copy_(first)
-    _C.linear(*operands[:-1], out[..., width:])
+def _linear_among(before: Sequence[Tensor], after: Sequence[Tensor], axis: int, *operands: Any) -> Tensor:
+    out = _joined_output(before, after, axis, *operands)
+    sizes = [part.shape[axis] for part in (*before, *after)]
+    sizes.insert(len(before), out.shape[axis] - sum(sizes))
+    places = list(out.split_with_sizes(sizes, axis))
+    own = places.pop(len(before))
+    for place, part in zip(places, (*before, *after), strict=True):
+        place.copy_(part)
+    if not _C.linear(*operands[:-1], own):
+        own.copy_(linear(*operands))
     return out
 
 
@@ -256,8 +264,13 @@ _LINEAR = (
     " str? backend, ScalarType out_dtype"
 )
 _define(f"linear({_LINEAR}) -> Tensor", linear, _linear_output, guard=True)
-# cat([first, linear(...)], -1), with the product written in place.
-_define(f"linear_after(Tensor first, {_LINEAR}) -> Tensor", _linear_after, _joined_output, guard=True)
+# cat([*before, linear(...), *after], axis), with the product written in place.
+_define(
+    f"linear_among(Tensor[] before, Tensor[] after, int axis, {_LINEAR}) -> Tensor",
+    _linear_among,
+    _joined_output,
+    guard=True,
+)
 
 # Tensors have four axes. A window's side is open at -1. Without return_lse the second result is empty.
 _ATTENTION = (

@@ -2,13 +2,14 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_true
 
-from narrowbit.graph.passes import masks, nodes, written_out
+from narrowbit.graph.passes import masks, nodes, views, written_out
 from narrowbit.graph.passes.nodes import LeftAloneError, argument, emit, kind, same_sizes, value
 from narrowbit.graph.passes.written_out import Factor, Found, Viewed
 
@@ -67,13 +68,6 @@ def _require_supported(found: Found) -> None:
     nodes.require_no_write(found.joined, found.out.node)
 
 
-def _permuted(before: Node, node: Node, axes: list[int]) -> Node:
-    if nodes.swaps_last_axes(node):  # as keys are before a product; undoing it shows what they come from
-        swapped = {len(axes) - 1: len(axes) - 2, len(axes) - 2: len(axes) - 1}
-        node, axes = nodes.source(node), [swapped.get(axis, axis) for axis in axes]
-    return node if axes == sorted(axes) else emit(before, aten.permute.default, node, axes)
-
-
 def _four_axes(before: Node, node: Node) -> Node:
     while value(node).ndim < 4:
         node = emit(before, aten.unsqueeze.default, node, 0)
@@ -112,31 +106,11 @@ def _one_mask(before: Node, found: Found) -> Node | None:
     return total and _four_axes(before, total)
 
 
-def _ignores_strides(node: Node) -> bool:
-    """Whether nothing after `node` can tell how its elements lie in memory."""
-    if len(users := nodes.readers(node)) != 1:
-        return False
-    user = users[0]
-    if kind(user) in ("transpose", "permute"):
-        return _ignores_strides(user)
-    return kind(user) in ("contiguous", "reshape", "flatten")
-
-
-def _like(old: Node, new: Node) -> Node:
-    """`new` with `old`'s strides, where a later `view` may rely on them."""
-    fake = value(old)
-    if same_sizes(fake.stride(), value(new).stride()) or _ignores_strides(old):
-        return new
-    order = list(fake.dim_order())
-    dense = emit(old, aten.contiguous.default, _permuted(old, new, order))
-    return _permuted(old, dense, [order.index(axis) for axis in range(fake.ndim)])
-
-
 def _replace(found: Found, backend: str | None) -> str:
     _require_supported(found)
     last = found.out.node
     query, key, values = (
-        _four_axes(last, _permuted(last, part.node, part.axes))
+        _four_axes(last, views.permuted(last, part.node, part.axes))
         for part in (found.query, found.key, found.value)
     )
     call = emit(
@@ -147,10 +121,20 @@ def _replace(found: Found, backend: str | None) -> str:
     out = emit(last, operator.getitem, call, 0)
     while value(out).ndim > value(last).ndim:
         out = emit(last, aten.squeeze.dim, out, 0)
-    out = _permuted(last, out, [found.out.axes.index(axis) for axis in range(value(last).ndim)])
-    last.replace_all_uses_with(_like(last, out))
+    out = views.permuted(last, out, [found.out.axes.index(axis) for axis in range(value(last).ndim)])
+    nodes.replace(last, views.like(last, out))
     nodes.erase(found.joined)
     return "became one attention call"
+
+
+def replace_call(call: Node, target: Any, operands: Sequence[Any]) -> None:
+    """Replaces an attention call by one whose queries, and so its result, may lie in another order."""
+    new = emit(call, target, *operands)
+    outs = [user for user in call.users if kind(user) == "getitem" and user.args[1] == 0]
+    for out in outs:
+        nodes.replace(out, views.like(out, emit(out, operator.getitem, new, 0)))
+    call.replace_all_uses_with(new)
+    nodes.erase([call, *outs])
 
 
 def fuse_sdpa(node: Node, backend: str | None) -> str | None:

@@ -14,12 +14,12 @@ import sympy
 import torch
 from sympy.core.function import AppliedUndef
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from narrowbit import private
 from narrowbit.graph.passes import nodes
 from narrowbit.graph.passes.nodes import CASTS, EXPANDS, RESHAPES, kind, value
 
@@ -116,7 +116,7 @@ class _Reader(TorchDispatchMode):
                 exact = result.dtype in (torch.bool, torch.int64)
                 if kind(node) in (_EXACT_TYPES if exact else _ANY_TYPE):
                     args, kwargs = map_arg((node.args, node.kwargs), self.run)
-                    with result.fake_mode, enable_python_dispatcher(), torch.no_grad(), self:
+                    with private.faking(result.fake_mode), torch.no_grad(), self:
                         result = nodes.call(node, args, kwargs)
                 elif result.dtype == torch.int64:  # unknown, but the same at each reading
                     self._formulas[result] = self.formula(result)
@@ -172,7 +172,7 @@ class _Reader(TorchDispatchMode):
         if name in _FILLS or name in _FILL_PLACES:
             return _constant(_FILLS[name] if name in _FILLS else given[_FILL_PLACES[name]], dtype)
         if name == "lift_fresh" and result.ndim == 0 and not nodes.is_fake(given[0]):
-            with torch._subclasses.fake_tensor.unset_fake_temporarily():
+            with private.unset_fake_temporarily():
                 return _constant(given[0].item(), dtype)
         if name == "arange" and dtype == torch.int64:
             bounds = dict(zip((each.name for each in func._schema.arguments), given, strict=True))

@@ -4,12 +4,9 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from narrowbit.graph.passes import nodes
-from narrowbit.graph.passes.nodes import LeftAloneError, argument, emit, kind, same_sizes, source, value
-
-_VECTOR = 16  # bytes
+from narrowbit.graph.passes.nodes import LeftAloneError, emit, kind, same_sizes, source, value
 
 
 def _next_step(call: Node) -> list[Node]:
@@ -22,17 +19,25 @@ def _next_step(call: Node) -> list[Node]:
     return []
 
 
-def _absorb(chain: list[Node], **changes: object) -> None:
+def require_movable(chain: list[Node]) -> None:
+    """Raises unless the call that starts a chain of steps can run at its end."""
     call, last = chain[0], chain[-1]
     if value(last).requires_grad and not value(call).requires_grad:
         raise LeftAloneError(f"{last.name} needs gradients: use torch.no_grad()")
     nodes.require_no_write(chain, last)
+
+
+def absorb(chain: list[Node], **changes: object) -> None:
+    """Replaces a chain of steps by the call that starts it, with changed operands."""
+    require_movable(chain)
+    call, last = chain[0], chain[-1]
     fused = emit(last, torch.ops.narrowbit.linear.default, *{**nodes.operands(call), **changes}.values())
-    last.replace_all_uses_with(fused)
+    nodes.replace(last, fused)
     nodes.erase(chain)
 
 
-def _is_bare(given: dict[str, Any]) -> bool:
+def is_bare(given: dict[str, Any]) -> bool:
+    """Whether a call's operands ask for a product and a bias alone."""
     return not given["epilogue"] and given["residual"] is None and given["up_data"] is None
 
 
@@ -50,7 +55,7 @@ def fuse_gate(call: Node) -> str | None:
     if kind(call) != "narrowbit::linear" or not (chain := _next_step(call)):
         return None
     given, epilogue = nodes.operands(call), nodes.activation(chain[-1])
-    if not epilogue or not _is_bare(given) or given["backend"] not in (None, "cpu", "cuda"):
+    if not epilogue or not is_bare(given) or given["backend"] not in (None, "cpu", "cuda"):
         return None
     *steps, product = _next_step(chain[-1]) or [call]
     for gate, up in nodes.factors(product, "mul"):
@@ -60,7 +65,7 @@ def fuse_gate(call: Node) -> str | None:
             raise LeftAloneError(f"{up.name} has another user")
         theirs = nodes.operands(up)
         weight = {f"up_{name}": theirs[name] for name in ("data", "scales", "bias")}
-        _absorb([*chain[:-1], *steps, up, product], epilogue=epilogue, **weight)
+        absorb([*chain[:-1], *steps, up, product], epilogue=epilogue, **weight)
         return f"took {epilogue} and {up.name} into a gated product"
     return None
 
@@ -70,11 +75,11 @@ def fuse_activation(call: Node) -> str | None:
     if kind(call) != "narrowbit::linear" or not (chain := _next_step(call)):
         return None
     last = chain[-1]
-    if not (epilogue := nodes.activation(last)) or not _is_bare(nodes.operands(call)):
+    if not (epilogue := nodes.activation(last)) or not is_bare(nodes.operands(call)):
         return None
     if [kind(user) for user in nodes.readers(last)] == ["mul"]:
         raise LeftAloneError(f"{last.name} is a gate, which costs nothing in the product that follows it")
-    _absorb(chain, epilogue=epilogue)
+    absorb(chain, epilogue=epilogue)
     return f"took {epilogue} into its epilogue"
 
 
@@ -89,11 +94,7 @@ def _added(call: Node) -> tuple[list[Node], Node] | None:
 
 def fuse_bias(call: Node) -> str | None:
     """Moves a sum with one number for each column into a call that has no bias."""
-    if (
-        not (added := _added(call))
-        or not _is_bare(given := nodes.operands(call))
-        or given["bias"] is not None
-    ):
+    if not (added := _added(call)) or not is_bare(given := nodes.operands(call)) or given["bias"] is not None:
         return None
     chain, bias = added
     ours, theirs = value(call), value(bias)
@@ -103,7 +104,7 @@ def fuse_bias(call: Node) -> str | None:
         nodes.may_write(chain[-1]) and source(chain[-1]) is bias
     ):
         return None
-    _absorb(chain, bias=bias)
+    absorb(chain, bias=bias)
     return "took in a bias"
 
 
@@ -114,37 +115,17 @@ def fuse_residual(call: Node) -> str | None:
     ):
         return None
     chain, residual = added
-    last = chain[-1]
-    if nodes.may_write(last) and last.args[0] is residual:
-        raise LeftAloneError(f"{last.name} writes to the residual")
-    ours, theirs, total = value(call), value(residual), value(last)
-    if (theirs.dtype, theirs.device) != (ours.dtype, ours.device) or not isinstance(theirs, type(ours)):
-        raise LeftAloneError(f"{last.name} adds a tensor of another type")
-    if not (same_sizes(theirs.shape, ours.shape) and same_sizes(total.stride(), ours.stride())):
-        raise LeftAloneError(f"{last.name} adds a tensor of another shape or memory order")
-    _absorb(chain, residual=residual)
+    require_residual(call, residual, chain[-1])
+    absorb(chain, residual=residual)
     return "took a residual into its epilogue"
 
 
-def fuse_concatenation(call: Node) -> str | None:
-    """Lets a call write into the tensor that its result ends."""
-    users = nodes.readers(call) if kind(call) == "narrowbit::linear" else []
-    if len(users) != 1 or kind(cat := users[0]) not in ("cat", "concat"):
-        return None
-    parts, ours, whole = argument(cat, 0, "tensors"), value(call), value(cat)
-    if len(parts) != 2 or parts[0] is call or argument(cat, 1, "dim", 0) not in (-1, ours.ndim - 1):
-        return None
-    first = value(parts[0])
-    if (
-        not nodes.is_fake(first)
-        or (first.dtype, first.ndim) != (ours.dtype, ours.ndim)
-        or whole.requires_grad
-    ):
-        return None
-    if not (whole.is_contiguous() and statically_known_true(first.shape[-1] * first.itemsize % _VECTOR == 0)):
-        raise LeftAloneError(f"{cat.name} would give it rows that are not aligned")
-    nodes.require_no_write([call], cat)
-    operands = nodes.operands(call).values()
-    cat.replace_all_uses_with(emit(cat, torch.ops.narrowbit.linear_after.default, parts[0], *operands))
-    nodes.erase([call, cat])
-    return "writes into the concatenation that follows it"
+def require_residual(call: Node, residual: Node, total: Node) -> None:
+    """Raises unless a call's epilogue can add `residual` and give `total`."""
+    if nodes.may_write(total) and total.args[0] is residual:
+        raise LeftAloneError(f"{total.name} writes to the residual")
+    ours, theirs = value(call), value(residual)
+    if (theirs.dtype, theirs.device) != (ours.dtype, ours.device) or not isinstance(theirs, type(ours)):
+        raise LeftAloneError(f"{total.name} adds a tensor of another type")
+    if not (same_sizes(theirs.shape, ours.shape) and same_sizes(value(total).stride(), ours.stride())):
+        raise LeftAloneError(f"{total.name} adds a tensor of another shape or memory order")

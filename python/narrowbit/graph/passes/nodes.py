@@ -8,19 +8,18 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import FakeTensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
+from narrowbit import private
 from narrowbit.ops.storage import FLOATS
 
 CASTS = frozenset({"to", "_to_copy", "type", "type_as", "float", "half", "bfloat16", "bool"})
 RESHAPES = frozenset({"view", "reshape", "_unsafe_view", "flatten", "unsqueeze", "squeeze"})
 EXPANDS = frozenset({"expand", "expand_as", "broadcast_to"})
+LINEAR = "narrowbit::linear"
 KERNEL_FLOATS = {"cuda": FLOATS[:2], "cpu": FLOATS}
 
 _MODULES = (
@@ -28,11 +27,12 @@ _MODULES = (
     "torch._C._nn",
     "torch.nn.functional",
     "torch.functional",
+    "torch._tensor",
     "_operator",
     "builtins",
     "math",
 )
-_OPERATORS_IN_PLACE = {
+_SYNONYMS = {"swapaxes": "transpose", "swapdims": "transpose"} | {
     f"i{name}": f"{name}_"
     for name in (
         "add",
@@ -66,7 +66,7 @@ class LeftAloneError(Exception):
 def _plain(name: str) -> str:
     if name in ("and_", "or_") or (name.startswith("__") and name.endswith("__")):
         name = name.strip("_")
-    return _OPERATORS_IN_PLACE.get(name, name)
+    return _SYNONYMS.get(name, name)
 
 
 def _spelling(node: Node) -> str:
@@ -89,32 +89,33 @@ def kind(node: object) -> str:
 
 
 def may_write(node: Node) -> bool:
-    """Whether a node may change a tensor, or a mode such as autocast."""
-    if not node.op.startswith("call") or node.target is torch._C._log_api_usage_once:
+    """Whether a node may change a tensor, or a mode. Autocast does not count: it casts no call of ours."""
+    if not node.op.startswith("call") or node.target in private.harmless_calls():
         return False
     name = _spelling(node)
     if inspect.isfunction(node.target) and node.target.__module__ == "torch.nn.functional":
         names = inspect.signature(node.target).parameters
         if {**dict(zip(names, node.args, strict=False)), **node.kwargs}.get("inplace"):
             return kind(node) != "dropout" or not is_identity(node)
-    private = name.startswith("_") and not name.startswith(_HARMLESS_PRIVATE)
-    return private or name.endswith("_") or name == "setitem" or not kind(node)
+    hidden = name.startswith("_") and not name.startswith(_HARMLESS_PRIVATE)
+    return hidden or name.endswith("_") or name == "setitem" or not kind(node)
+
+
+def _writes_only_its_source(node: Node) -> bool:
+    name = _spelling(node)
+    return name == "setitem" or (name.endswith("_") and not name.startswith("_") and bool(kind(node)))
 
 
 def written_in(graph: Graph) -> Callable[[Node], bool]:
     """A test of whether any of a graph's nodes may change the memory of a node's tensor."""
 
     def memory(node: Node) -> set[StorageWeakRef]:
-        storages = (each.untyped_storage() for each in tree_leaves(value(node)) if is_fake(each))
+        storages = (each.untyped_storage() for each in private.tree_leaves(value(node)) if is_fake(each))
         return set(map(StorageWeakRef, storages))
 
     written: set[StorageWeakRef] = set()
     for node in filter(may_write, graph.nodes):
-        name = _spelling(node)
-        only_its_source = name == "setitem" or (
-            name.endswith("_") and not name.startswith("_") and kind(node)
-        )
-        written.update(*map(memory, node.all_input_nodes[: 1 if only_its_source else None]))
+        written.update(*map(memory, node.all_input_nodes[: 1 if _writes_only_its_source(node) else None]))
     return lambda node: not written.isdisjoint(memory(node))
 
 
@@ -146,7 +147,22 @@ def is_tensor(item: object) -> bool:
 
 def is_fake(tensor: object) -> bool:
     """Whether a fake value stands for an ordinary tensor, and not for a subclass."""
-    return isinstance(tensor, FakeTensor)
+    return private.is_fake_tensor(tensor)
+
+
+def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two fake values are views of one tensor."""
+    return first.untyped_storage() is second.untyped_storage()
+
+
+def is_constant(size: Any) -> bool:
+    """Whether a size has no symbol."""
+    return not isinstance(size, torch.SymInt) or bool(size.node.expr.is_number)
+
+
+def example_size(size: Any) -> int:
+    """A size in the call that is being traced, to choose among equal rewrites. Adds no guard."""
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else int(size)
 
 
 def call(node: Node, args: Any, kwargs: Any) -> Any:
@@ -179,6 +195,8 @@ def is_identity(node: Node) -> bool:
     if name in CASTS and is_tensor(node):
         before, after = value(source(node)), value(node)
         return bool(before.dtype == after.dtype and before.device == after.device)
+    if name in ("mul", "div", "truediv") and node.args[1:] == (1,) and not node.kwargs and is_tensor(node):
+        return bool(value(source(node)).is_floating_point())
     return name in ("clone", "contiguous", "alias")
 
 
@@ -222,6 +240,11 @@ def factors(node: Any, name: str) -> list[tuple[Any, Any]]:
     return [node.args, node.args[::-1]]
 
 
+def may_end_a_sum(node: Node) -> bool:
+    """Whether a node adds tensors, or casts one to another type, as after a sum in f32."""
+    return kind(node) in ("add", "addcmul", *CASTS) and is_tensor(node) and not is_identity(node)
+
+
 def activation(node: Any) -> str | None:
     """The epilogue that a node's operation equals."""
     if kind(node) == "gelu" and argument(node, 1, "approximate") == "tanh":
@@ -251,10 +274,23 @@ def _between(first: Node, last: Node) -> Iterator[Node]:
         first = first.next
 
 
+def _writes_to_newer(write: Node, since: Node) -> bool:
+    """Whether a node writes only to a tensor that was allocated after another node."""
+    node = write
+    while may_write(node) or kind(node) in RESHAPES | {"getitem", "slice", "select"}:
+        if may_write(node) and not _writes_only_its_source(node):
+            return False
+        node = source(node)
+    return kind(node) in ("mul", "add", "sub", "clone", "empty_like") and node > since
+
+
 def require_no_write(joined: Collection[Node], last: Node) -> None:
     """Raises unless the work of `joined` can move to `last`."""
-    for node in _between(min(joined), last):
-        if node not in joined and may_write(node):
+    latest = min(joined)
+    for node in _between(latest, last):
+        if node in joined:
+            latest = node
+        elif may_write(node) and not _writes_to_newer(node, latest):
             raise LeftAloneError(f"{node.name} may write to a tensor on the way")
 
 
@@ -263,11 +299,57 @@ def emit(before: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) ->
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
     fake_args, fake_kwargs = map_arg((args, kwargs), value)
-    mode = tree_leaves(value(before))[0].fake_mode  # not the tracing context's, which Dynamo has replaced
-    with mode, enable_python_dispatcher(), torch.no_grad():
+    # Not the tracing context's mode, which Dynamo has replaced.
+    fakes = (
+        each for node in before.graph.nodes for each in private.tree_leaves(value(node)) if is_fake(each)
+    )
+    with private.faking(next(fakes).fake_mode), torch.no_grad():
         result = target(*fake_args, **fake_kwargs)
     node.meta = {key: before.meta[key] for key in ("stack_trace", "nn_module_stack") if key in before.meta}
     node.meta["example_value" if "example_value" in before.meta else "val"] = result
+    return node
+
+
+def cast(before: Node, node: Node, dtype: torch.dtype) -> Node:
+    """`node` in a type."""
+    return node if value(node).dtype == dtype else emit(before, torch.ops.aten.to.dtype, node, dtype)
+
+
+class Emitter:
+    """Inserts calls before one node, and each only once."""
+
+    def __init__(self, before: Node) -> None:
+        self.before = before
+        self._made: dict[str, Node] = {}
+
+    def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        """As `emit`."""
+        if (key := repr((target, args, kwargs))) not in self._made:
+            self._made[key] = emit(self.before, target, *args, **kwargs)
+        return self._made[key]
+
+
+def replace(old: Node, new: Node) -> None:
+    """Gives a node's users a new tensor. It takes the old one's fake value, of which theirs may be views."""
+    if same_sizes(value(old).stride(), value(new).stride()):
+        new.meta["example_value" if "example_value" in new.meta else "val"] = value(old)
+    old.replace_all_uses_with(new)
+
+
+def hoisted(node: Node, before: Node) -> Node:
+    """Moves a node, and the casts and concatenations that it needs, in front of another."""
+    late, pending = set(), [node]
+    while pending:
+        if (step := pending.pop()) >= before and step not in late:
+            late.add(step)
+            pending += step.all_input_nodes
+    calls = [step for step in late if step.op.startswith("call")]
+    if before in late or any(
+        kind(step) not in CASTS | {"cat"} or written_in(node.graph)(step) for step in calls
+    ):
+        raise LeftAloneError(f"{node.name} is not known in time")
+    for step in sorted(late):
+        before.prepend(step)
     return node
 
 

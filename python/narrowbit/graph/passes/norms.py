@@ -16,7 +16,7 @@ _DEFAULT_LAYER_EPSILON = 1e-5
 
 @dataclass
 class Norm:
-    """`(norm(input) * weight + bias) * (1 + scale) + shift`."""
+    """`(norm(input) * weight + bias) * (1 + scale) + shift`. A `factor` stands for `1 + scale`."""
 
     input: Node
     kind: str
@@ -24,6 +24,7 @@ class Norm:
     weight: Node | None = None
     bias: Node | None = None
     scale: Node | None = None
+    factor: Node | None = None
     shift: Node | None = None
     joined: list[Node] = field(default_factory=list)
     """The steps, which nothing else should need."""
@@ -40,7 +41,7 @@ def _is_per_column(term: Any, input: Node) -> bool:
     return _is_term(term, input) and same_sizes(value(term).shape, value(input).shape[-1:])
 
 
-def _is_per_entry(term: Any, input: Node) -> bool:
+def is_per_entry(term: Any, input: Node) -> bool:
     """Whether each of a term's rows meets an equal run of the input's."""
     rows = value(input).shape
     if not _is_term(term, input) or not 0 < value(term).ndim <= len(rows):
@@ -92,23 +93,26 @@ def _written_out(node: Node, input: Node, factor: Any, dtype: torch.dtype) -> No
 
 
 def _multiply(norm: Norm, term: Any) -> bool:
-    if norm.scale or norm.shift:
+    if norm.scale or norm.factor or norm.shift:
         return False
     for one, scale in factors(term, "add"):
-        if isinstance(one, int | float) and one == 1 and _is_per_entry(scale, norm.input):
+        if isinstance(one, int | float) and one == 1 and is_per_entry(scale, norm.input):
             norm.scale = scale
             norm.read.append(term)
             return True
-    if norm.weight or norm.bias or not _is_per_column(term, norm.input):
+    if not (norm.weight or norm.bias) and _is_per_column(term, norm.input):
+        norm.weight = term
+    elif is_per_entry(term, norm.input):
+        norm.factor = term
+    else:
         return False
-    norm.weight = term
     return True
 
 
 def _add(norm: Norm, term: Any) -> bool:
-    if not (norm.bias or norm.scale or norm.shift) and _is_per_column(term, norm.input):
+    if not (norm.bias or norm.scale or norm.factor or norm.shift) and _is_per_column(term, norm.input):
         norm.bias = term
-    elif not norm.shift and _is_per_entry(term, norm.input):
+    elif not norm.shift and is_per_entry(term, norm.input):
         norm.shift = term
     else:
         return False

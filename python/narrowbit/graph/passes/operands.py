@@ -57,16 +57,32 @@ def _skip_identities(node: Node, read: list[Node]) -> Node:
     return node
 
 
+def _for_one_head(call: Node, mask: Node, read: list[Node]) -> Node | None:
+    """The [batch, 1, queries, keys] behind a mask whose batch entries were repeated for each head."""
+    if (
+        kind(mask) not in nodes.RESHAPES
+        or kind(repeat := _skip_identities(source(mask), read)) != "repeat_interleave"
+    ):
+        return None
+    batch, _, *scores = value(mask).shape
+    once = source(repeat)
+    if nodes.is_tensor(argument(repeat, 1, "repeats")) or argument(repeat, 2, "dim") != 0:
+        return None
+    if not same_sizes(value(once).shape, [batch, *scores]):
+        return None
+    read.append(repeat)
+    return emit(call, aten.unsqueeze.default, once, 1)
+
+
 def narrow_mask(call: Node) -> str | None:
-    """Lets the kernel broadcast a mask that the graph expands, and perhaps copies."""
-    mask = nodes.operands(call)["attn_mask"] if kind(call) == "narrowbit::attention" else None
-    read: list[Node] = []
-    if mask is None or kind(expand := _skip_identities(mask, read)) not in nodes.EXPANDS:
+    """Lets the kernel broadcast a mask that the graph expands, or repeats for each head."""
+    if kind(call) != "narrowbit::attention" or (mask := nodes.operands(call)["attn_mask"]) is None:
         return None
-    narrow = source(expand)
-    if value(narrow).ndim != 4:
+    wide = _skip_identities(mask, read := list[Node]())
+    narrow = source(wide) if kind(wide) in nodes.EXPANDS else _for_one_head(call, wide, read)
+    if narrow is None or value(narrow).ndim != 4:
         return None
-    _update(call, [*read, expand], attn_mask=narrow)
+    _update(call, [*read, wide], attn_mask=narrow)
     return "lost a mask's broadcast"
 
 

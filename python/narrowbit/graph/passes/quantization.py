@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from narrowbit.graph.passes import nodes, norms
+from narrowbit.graph.passes import nodes, norms, views
 from narrowbit.graph.passes.nodes import LeftAloneError, emit, kind, same_sizes, source, value
+from narrowbit.ops.formats import Format, input_spelling, parse
+
+aten = torch.ops.aten
 
 
 def _quantization(call: Node) -> tuple[Any, ...] | None:
@@ -21,9 +24,11 @@ def _quantization(call: Node) -> tuple[Any, ...] | None:
         or given["backend"] == "vulkan"
     ):
         return None
-    format, _, group_size = given["input_format"].partition(":")  # as in "int8_group:32"
+    name, group_size, turn = parse(
+        input_spelling(given["input_format"], given["format"]), given["input_group_size"]
+    )
     backend = given["backend"] if given["backend"] in ("cpu", "cuda") else None
-    return given["input"], format, int(group_size or given["input_group_size"]), backend
+    return given["input"], Format(name, hadamard=turn).spelling, group_size, backend
 
 
 def _feed(calls: list[Node], quantized: Node) -> None:
@@ -69,6 +74,25 @@ def _activated(last: Node) -> tuple[Node, str, Node | None, list[Node]] | None:
     return None
 
 
+def _of_norm(call: Node, norm: norms.Norm) -> tuple[Any, ...]:
+    """The operands of `narrowbit::transform` that stand for a norm."""
+    scale = norm.scale
+    if norm.factor:
+        scale = emit(call, aten.sub.Tensor, nodes.cast(call, norm.factor, torch.float32), 1)
+    return None, None, norm.kind, norm.epsilon, norm.weight, norm.bias, scale, norm.shift
+
+
+def _is_made_per_token(term: Node | None, input: Node) -> bool:
+    """Whether the graph computes a term as large as the input, which Inductor would never store."""
+    if term is None or not same_sizes([value(term).numel()], [value(input).numel()]):
+        return False
+    if same_sizes([value(term).numel()], value(term).shape[-1:]):
+        return False
+    while kind(term) in nodes.RESHAPES | views.SPLITS | {"getitem", "slice", "select", "unbind"}:
+        term = source(term)
+    return kind(term) in ("add", "mul", "where", "tanh", *nodes.CASTS)
+
+
 def fuse_prologue(call: Node) -> str | None:
     """Joins a quantization with the norm, modulation or activation that makes its input."""
     if kind(call) == "narrowbit::quantize":
@@ -80,22 +104,26 @@ def fuse_prologue(call: Node) -> str | None:
     else:
         return None
 
-    prologue: tuple[Any, ...]
     if norm := norms.find(input, value(input).dtype):
         first, joined, read, what = norm.input, norm.joined, norm.read, f"a {norm.kind} norm"
-        prologue = None, None, norm.kind, norm.epsilon, norm.weight, norm.bias, norm.scale, norm.shift
+        if any(_is_made_per_token(term, input) for term in (norm.scale, norm.factor, norm.shift)):
+            raise LeftAloneError(
+                "its modulation is computed for each token, which costs less beside the norm"
+            )
     elif activated := _activated(input):
         (first, what, multiplier, joined), read = activated, []
-        prologue = what, multiplier, None, None, None, None, None, None
     else:
         return None
     if value(input).requires_grad:
         raise LeftAloneError("its input needs gradients: use torch.no_grad()")
     if not nodes.is_fake(value(first)) or call.args.count(input) > 1:
         return None
-    nodes.require_private(joined, call)
+    # A norm that is modulated in several ways is computed again for each, at no cost in memory traffic.
+    last = nodes.before_casts(input, value(input).dtype, casts := list[Node]())
+    nodes.require_private([last, *casts] if norm else joined, call)
     nodes.require_no_write([*joined, *read], call)
 
+    prologue = _of_norm(call, norm) if norm else (what, multiplier, None, None, None, None, None, None)
     fused = emit(call, torch.ops.narrowbit.transform.default, first, format, group_size, *prologue, backend)
     if kind(call) == "narrowbit::quantize":
         call.replace_all_uses_with(fused)
