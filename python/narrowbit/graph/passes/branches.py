@@ -111,7 +111,12 @@ def _is_down(node: Node) -> bool:
 def share_codes(call: Node) -> str | None:
     """Starts all branches on a call's input in one product of its codes, so that nothing needs its floats."""
     given = nodes.operands(call) if kind(call) == nodes.LINEAR else None
-    if not given or not given["input_format"] or given["input_scales"] or given["backend"] == "vulkan":
+    if (
+        not given
+        or not given["input_format"]
+        or given["input_scales"]
+        or given["backend"] not in (None, "cpu", "cuda")
+    ):
         return None
     input, format = given["input"], given["format"]
     downs = sorted(user for user in input.users if _is_down(user))
@@ -127,7 +132,6 @@ def share_codes(call: Node) -> str | None:
         return None
     nodes.require_no_write(downs, downs[-1])
     matrix = _joined(first, [nodes.hoisted(each, first) for each in matrices], 0)
-    backend = given["backend"] if given["backend"] in ("cpu", "cuda") else None
     quantized = emit(
         first,
         torch.ops.narrowbit.quantize.default,
@@ -137,11 +141,11 @@ def share_codes(call: Node) -> str | None:
         None,
         None,
         None,
-        backend,
+        given["backend"],
     )
     data, scales = (emit(first, operator.getitem, quantized, index) for index in (0, 1))
     bare = dict.fromkeys(("bias", "residual", "up_data", "up_scales", "up_bias", "epilogue"))
-    weight = {"data": data, "scales": scales, "layout": PLAIN, "rows": sum(ranks), "backend": backend}
+    weight = {"data": data, "scales": scales, "layout": PLAIN, "rows": sum(ranks)}
     low = emit(first, call.target, *(given | bare | weight).values())  # type: ignore[arg-type]
     for place, down in enumerate(downs):
         down.replace_all_uses_with(
