@@ -254,6 +254,16 @@ def test_what_is_not_a_rotation(check, name):
     )
 
 
+@pytest.mark.parametrize("conjugate", [False, True])
+def test_complex_rope_that_attention_cannot_take_becomes_real(check, conjugate):
+    def rotate(x, cos, sin):
+        table = angles(cos, sin).conj() if conjugate else angles(cos, sin)
+        return torch.view_as_real(table * pairs(x)).flatten(3)
+
+    lowered = check(rotate, torch.randn(2, 2, 3, WIDTH), torch.rand(3, WIDTH), torch.rand(3, WIDTH))
+    assert len(lowered.nodes("view_as_complex")) == conjugate
+
+
 def test_keys_that_a_cache_keeps_are_rotated_outside():
     def attend(q, k, cos, sin):
         key = rope(k, cos, sin)

@@ -18,6 +18,7 @@ from narrowbit.graph.passes import (
     nodes,
     operands,
     quantization,
+    rope,
     rotation,
     scales,
     sizes,
@@ -48,7 +49,8 @@ def _passes(sdpa: bool, written_out: bool, backend: str | None) -> list[Pass]:
         operands.narrow_mask,
         operands.group_heads,
         rotation.fuse_rotation,
-        partial(weights.fuse_dequantization, backend=backend),
+        rope.make_real,
+        weights.fuse_dequantization,
         branches.join_branches,
         linear.fuse_bias,
         splits.split_at_gate,
@@ -121,7 +123,7 @@ def lower(
         program: An exported program, which is not changed, or a graph with fake values, which is.
         sdpa: Whether calls of PyTorch's attention become ours.
         written_out: Whether attention that is written out as products and a softmax does.
-        backend: The back end of the calls that the rewrites make. Calls in the graph keep their own.
+        backend: The back end of the attention calls that those two make. Others keep their own.
     """
     if not isinstance(program, ExportedProgram | GraphModule):
         raise TypeError(f"program must be an ExportedProgram or a GraphModule, not {type(program).__name__}")

@@ -54,7 +54,7 @@ _ERASABLE = CASTS | RESHAPES | EXPANDS | {
     "empty", "tril", "triu", "invert", "logical_not", "bitwise_not", "repeat_interleave", "getitem", "slice",
     "contiguous", "clone", "transpose", "getattr", "mT", "arange", "add", "sub", "mul", "eq", "ne", "lt",
     "le", "gt", "ge", "and", "or", "bitwise_and", "logical_and", "where", "masked_fill", "index", "diff",
-    "cumsum",
+    "cumsum", "repeat", "permute",
 }  # fmt: skip
 _HARMLESS_PRIVATE = ("_to_copy", "_unsafe_view", "_softmax", "_assert", "_sym_")
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from narrowbit.graph.passes import masks, nodes
+from narrowbit.graph.passes import masks, nodes, views
 from narrowbit.graph.passes.nodes import LeftAloneError, argument, emit, kind, same_sizes, source, value
 
 aten = torch.ops.aten
@@ -86,31 +86,34 @@ def narrow_mask(call: Node) -> str | None:
     return "lost a mask's broadcast"
 
 
-def _before_repeating(node: Node, read: list[Node]) -> Node | None:
-    """A tensor each of whose heads `node` holds several times in a row: [b, h, t, d] or [b, h, 1, t, d]."""
-    batch, _, tokens, dim = value(node).shape
-    node = _skip_identities(node, read)
+def _before_repeating(operand: Node, read: list[Node]) -> tuple[Node, list[int]] | None:
+    """A tensor each of whose heads `operand` holds several times in a row, and where its axes are.
+
+    It may have an axis of 1 after its heads.
+    """
+    node, axes = views.before_moves(operand, views.HEADS_FIRST, value(operand).dtype, read)
+    shape, heads = list(value(node).shape), axes[1]
+    inner = shape[heads + 1 :]
     if kind(node) == "repeat_interleave":
-        repeats = argument(node, 1, "repeats")
-        if nodes.is_tensor(repeats) or argument(node, 2, "dim") not in (1, -3):
-            return None
-        inner_axes = [tokens, dim]
-    elif kind(node) in nodes.EXPANDS:
-        inner_axes = [tokens, dim]
-    elif kind(node) in nodes.RESHAPES:
-        read.append(node)
-        node = _skip_identities(source(node), read)
-        if kind(node) not in nodes.EXPANDS or not same_sizes(
-            value(node).shape[:2], value(source(node)).shape[:2]
+        if nodes.is_tensor(argument(node, 1, "repeats")) or argument(node, 2, "dim") not in (
+            heads,
+            heads - 4,
         ):
             return None
-        inner_axes = [1, tokens, dim]
-    else:
+    elif kind(node) in nodes.RESHAPES:
+        read.append(node)
+        node, inner = _skip_identities(source(node), read), [1, *inner]
+        if kind(node) not in {*nodes.EXPANDS, "repeat"}:
+            return None
+        before, after = value(source(node)).shape, value(node).shape
+        if not same_sizes([*after[: heads + 1], 1, *after[heads + 2 :]], before):
+            return None
+    elif kind(node) not in nodes.EXPANDS:
         return None
     read.append(node)
-    original: Node = source(node)
-    shape = value(original).shape
-    return original if same_sizes([*shape[:1], *shape[2:]], [batch, *inner_axes]) else None
+    fake = value(original := source(node))
+    fits = same_sizes([*fake.shape[:heads], *fake.shape[heads + 1 :]], [*shape[:heads], *inner])
+    return (original, axes) if fits and fake.dtype == value(operand).dtype else None
 
 
 def group_heads(call: Node) -> str | None:
@@ -119,15 +122,31 @@ def group_heads(call: Node) -> str | None:
         return None
     given = nodes.operands(call)
     read: list[Node] = []
-    key, values = _before_repeating(given["key"], read), _before_repeating(given["value"], read)
-    if key is None or values is None or not same_sizes(value(key).shape[:2], value(values).shape[:2]):
+    found = {name: each for name in ("key", "value") if (each := _before_repeating(given[name], read))}
+    counts = [value(node).shape[axes[1]] for node, axes in found.values()]
+    if len(found) < 2 or not same_sizes(counts[:1], counts[1:]):
         return None
     nodes.require_no_write(read, call)
-    key, values = (
-        each if value(each).ndim == 4 else emit(call, aten.squeeze.dim, each, 2) for each in (key, values)
-    )
-    _update(call, [], key=key, value=values, enable_gqa=True)
+    shared = {}
+    for name, (node, axes) in found.items():
+        heads = node if value(node).ndim == 4 else _squeezed(call, node, axes[1] + 1)
+        shared[name] = views.permuted(call, heads, [*axes, 3])
+    _update(call, [], **shared, enable_gqa=True)
     return "lost its repeated key and value heads"
+
+
+def _squeezed(call: Node, node: Node, axis: int) -> Node:
+    """`node` without an axis of 1. Undoing the step that added it shows what the keys come from."""
+    shape = value(node).shape
+    index = node.args[1] if kind(node) == "getitem" and isinstance(node.args[1], tuple) else [0]
+    adds_it = kind(node) == "unsqueeze" or all(each in (None, ..., slice(None)) for each in index)
+    if (
+        adds_it
+        and not nodes.may_write(node)
+        and same_sizes(value(source(node)).shape, [*shape[:axis], *shape[axis + 1 :]])
+    ):
+        return source(node)  # type: ignore[no-any-return]
+    return emit(call, aten.squeeze.dim, node, axis)
 
 
 def _has_rows(tensor: torch.Tensor) -> bool:

@@ -345,3 +345,24 @@ def find(last: Node, reader: Node, axes: list[int], dtype: torch.dtype) -> Rope 
             if tables := _as_rope(sums, pairing):
                 return Rope(heads, axes, pairing, *tables, sorted(_steps(head, last) - {heads}))
     return None
+
+
+def make_real(node: Node) -> str | None:
+    """Spells a product of pairs and a complex table in real numbers, the only ones that Inductor fuses."""
+    product: Any = source(node) if kind(node) == "view_as_real" else None
+    for pairs, table in nodes.factors(product, "mul"):
+        if kind(pairs) != "view_as_complex" or not nodes.is_fake(fake := value(table)) or fake.is_conj():
+            continue
+        if fake.dtype != value(pairs).dtype or nodes.may_write(product) or value(node).requires_grad:
+            continue
+        nodes.require_private([product], node)
+        nodes.require_no_write([product], node)
+        emit = Emitter(node)
+        real, angles = source(pairs), emit(aten.view_as_real.default, table)
+        a, b, cos, sin = (emit(aten.select.int, each, -1, part) for each in (real, angles) for part in (0, 1))
+        first = emit(aten.sub.Tensor, emit(aten.mul.Tensor, a, cos), emit(aten.mul.Tensor, b, sin))
+        second = emit(aten.add.Tensor, emit(aten.mul.Tensor, a, sin), emit(aten.mul.Tensor, b, cos))
+        nodes.replace(node, views.like(node, emit(aten.stack.default, [first, second], -1)))
+        nodes.discard([node, product, pairs])
+        return "is computed in real numbers"
+    return None

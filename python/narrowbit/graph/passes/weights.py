@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from narrowbit.graph.passes import nodes
 from narrowbit.graph.passes.nodes import LeftAloneError, argument, emit, kind, same_sizes, source, value
+from narrowbit.layers.settings import LinearSettings
 from narrowbit.ops.storage import DEFAULT_GROUP_SIZE, PLAIN, RESIDENT
 
 
@@ -37,7 +38,7 @@ def _product(node: Node) -> tuple[Any, Any, Any, bool] | None:
     return None
 
 
-def fuse_dequantization(node: Node, backend: str | None) -> str | None:
+def fuse_dequantization(node: Node) -> str | None:
     """Replaces `linear`, `addmm` or `matmul` on a quantized weight's values."""
     if (product := _product(node)) is None:
         return None
@@ -61,11 +62,13 @@ def fuse_dequantization(node: Node, backend: str | None) -> str | None:
     if not out.is_contiguous() or any(map(nodes.written_in(node.graph), steps)):
         raise LeftAloneError("its result has another memory order, or its weight may be written")
     nodes.require_no_write(steps, node)
-    backend = "vulkan" if given["layout"] == RESIDENT else backend
+    settings = LinearSettings(**found[0].meta.get("custom", {}).get("narrowbit_settings", {}))
+    input_format = settings.input_format_for(fake) if kind(node) == "linear" else None  # as without a graph
+    backend = "vulkan" if given["layout"] == RESIDENT else settings.backend
     call = emit(
-        node, torch.ops.narrowbit.linear.default, input, None, None, DEFAULT_GROUP_SIZE, *weight, bias,
-        None, None, None, None, None, "precise", backend, out.dtype,
+        node, torch.ops.narrowbit.linear.default, input, None, input_format, DEFAULT_GROUP_SIZE, *weight,
+        bias, None, None, None, None, None, settings.accumulate, backend, out.dtype,
     )  # fmt: skip
-    node.replace_all_uses_with(call)
+    nodes.replace(node, call)
     nodes.discard([node, *steps])
     return "became one call on the quantized weight"
