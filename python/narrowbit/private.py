@@ -1,6 +1,8 @@
 """The private names of PyTorch and transformers that we use. None is resolved at import."""
 
 import contextlib
+import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
@@ -8,6 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 from torch.fx import GraphModule
+from torch.utils import _python_dispatch
+
+_COLLECTING = "transformers.utils.output_capturing"
+ASK_WHETHER_TO_COMPILE = "_valid_auto_compile_criteria"
+"""The method of a transformers model by which `generate` does so."""
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
 
 def inductor(mode: str | None, options: dict[str, Any]) -> Callable[..., Callable[..., Any]]:
@@ -66,9 +74,77 @@ def function_modes() -> list[object]:
     return [mode for mode in mode_stack() if not sets_default_device(mode)]
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether a module has hooks of its own that run with its forward."""
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def expect_other_sizes(tensor: torch.Tensor, axis: int) -> None:
+    """Has Dynamo take a size for a variable, if the code allows that."""
+    from torch._dynamo import maybe_mark_dynamic
+
+    maybe_mark_dynamic(tensor, axis)
+
+
+def hooks(module: nn.Module) -> tuple[Callable[..., Any], ...]:
+    """A module's own hooks that run with its forward."""
+    return (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+
+
+def output_collector() -> Any:
+    """The variable that tells transformers' hooks which outputs to collect, within one of its models."""
+    collector = getattr(sys.modules.get(_COLLECTING), "_active_collector", None)
+    return None if collector is None or collector.get() is None else collector
+
+
+def collected_by(hook: Callable[..., Any]) -> str | None:
+    """The output that one of transformers' hooks collects on request. None for any other hook."""
+    if getattr(hook, "__module__", None) != _COLLECTING:
+        return None
+    return inspect.getclosurevars(hook).nonlocals.get("key")
+
+
+def collects_within_blocks() -> bool:
+    """Whether transformers has been asked for more than the hidden states, which blocks return."""
+    collector = output_collector()
+    return collector is not None and any("hidden_states" not in key for key in collector.get())
+
+
+def decodes_on_fixed_caches(model: Any) -> bool:
+    """Whether this is a decoder of transformers' that keeps its step's position in tensors."""
+    if not hasattr(type(model), ASK_WHETHER_TO_COMPILE) or model.config.is_encoder_decoder:
+        return False
+    return bool(getattr(model, "_can_compile_fullgraph", False))
+
+
+@contextlib.contextmanager
+def on_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
+    """Enters a mode. Its own `with` also sets flags that all threads share."""
+    _python_dispatch._push_mode(mode)
+    try:
+        yield
+    finally:
+        _python_dispatch._pop_mode()
+
+
+def top_dispatch_mode() -> object:
+    """The `TorchDispatchMode` that sees a call first, or None."""
+    return _python_dispatch._get_current_dispatch_mode()
+
+
+def without_top_dispatch_mode() -> contextlib.AbstractContextManager[Any]:
+    """Within it, that mode is off."""
+    return _python_dispatch._pop_mode_temporarily()
+
+
+@contextlib.contextmanager
+def spare_generator(device: torch.device) -> Iterator[None]:
+    """Gives a device's default generator another state, within the block.
+
+    A recording claims the state that it finds at its start, and other threads could then draw no numbers.
+    """
+    generator = torch.cuda.default_generators[device.index]
+    state = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(generator.clone_state())
+    try:
+        yield
+    finally:
+        generator.graphsafe_set_state(state)
 
 
 def is_observed() -> bool:

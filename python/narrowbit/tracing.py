@@ -35,6 +35,11 @@ def _record(*fields: Any) -> None:
         calls.append(call)
 
 
+def is_open() -> bool:
+    """Whether any thread is tracing."""
+    return bool(_open_traces)
+
+
 @contextlib.contextmanager
 def trace() -> Iterator[list[Call]]:
     """Gives a list that receives every call made in the block, by any thread, compiled or not.

@@ -12,6 +12,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+from capturing import REAL_GENERATE, graphs
 from measures import error
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -20,11 +21,11 @@ from torch.utils.flop_counter import FlopCounterMode
 import narrowbit as nb
 from narrowbit.graph import backend
 
+__all__ = ["graphs"]
 WIDTH = 128
 # A rounding that moves can change an input's code by one step.
 CLOSE = 0.02
 GAIN = 1.0
-REAL_GENERATE = backend.generate
 
 
 class Mixer(nn.Module):
@@ -89,20 +90,6 @@ class Pair:
     @property
     def reasons(self):
         return " ".join(self.report.uncaptured.values())
-
-
-@pytest.fixture(autouse=True)
-def graphs(monkeypatch):
-    """The graphs that are captured. On the CPU they run without Inductor, which takes long."""
-    seen = []
-
-    def generate(module, inputs, *options):
-        seen.append(module)
-        on_cuda = any(isinstance(input, torch.Tensor) and input.is_cuda for input in inputs)
-        return REAL_GENERATE(module, inputs, *options) if on_cuda else module.forward
-
-    monkeypatch.setattr(backend, "generate", generate)
-    return seen
 
 
 def test_one_graph_serves_every_block_with_the_same_bits_at_every_call(native, graphs):
@@ -264,6 +251,37 @@ def test_offloading_may_come_late(native, level):
     pair.model.enable_group_offload(torch.device(native.device), offload_type=level, num_blocks_per_group=1)
     for _ in range(2):
         pair.check(captured=level == "block_level")
+
+
+def test_a_hook_from_before_optimize_runs_and_may_be_removed(native, graphs):
+    from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
+
+    class Negate(ModelHook):
+        def post_forward(self, module, output):
+            return -output
+
+    model = Tower()
+    add_hook_to_module(model.storeys[0], Negate())
+    pair = Pair(native, (model, {"x": torch.randn(2, 24, WIDTH)}))
+    pair.change(lambda model: remove_hook_from_module(model.storeys[0]))
+    assert len(graphs) == 1
+
+
+def test_hidden_states_are_returned_and_leave_the_blocks_captured(native, graphs):
+    pair = Pair(native, tiny.llama())
+    with torch.no_grad():
+        both = [model(**pair.inputs, output_hidden_states=True) for model in (pair.model, pair.twin)]
+    assert max(map(error, *(output.hidden_states for output in both))) < CLOSE
+    assert (len(graphs), pair.reasons) == (1, "")
+    pair.check()
+
+
+def test_a_padded_mask_is_not_taken_for_a_plain_window(native):
+    pair = Pair(native, tiny.gemma2())
+    plain = pair.check()
+    mask = torch.ones_like(pair.inputs["input_ids"])
+    mask[:, 10:20] = 0
+    assert error(pair.check(attention_mask=mask), plain) > 3 * CLOSE
 
 
 def test_moving_to_the_cpu_and_back(cuda):

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from narrowbit.convert.blocks import find_blocks
+from narrowbit.generate import replay
 from narrowbit.graph import capture
 
 
@@ -35,4 +36,8 @@ def start_capture(
     kept = {
         block for block in blocks.values() if skipped is None or any(m in skipped for m in block.modules())
     }
-    return capture.install(blocks, anywhere=wanted is True, keep_attention=kept, backend=backend)
+    reasons = capture.install(blocks, anywhere=wanted is True, keep_attention=kept, backend=backend)
+    for prefix, root in roots.items():
+        for name, module in root.named_modules(prefix=prefix):
+            replay.install(name, module, wanted is True, reasons)
+    return reasons

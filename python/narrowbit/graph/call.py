@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from narrowbit import private
+from narrowbit.graph.caches import Loan, is_plain_cache
+
 Operands = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
@@ -18,13 +21,22 @@ class Call:
         earlier: Callable[..., Any] | None,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        layer: int | None,
     ) -> None:
+        """`layer` is the one of a cache that the block is expected to use."""
         self.block, self.args, self.kwargs = block, args, kwargs
         # The block's class may have been patched or swapped since optimize.
         self._forward = earlier or type(block).forward
         self._bound = () if earlier else (block,)
         self._operands: Operands | None = None
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+        self.loan: Loan | None = None
+        self.used_another_layer = False
+        if (
+            layer is not None
+            and (cache := next(filter(is_plain_cache, (*args, *kwargs.values())), None)) is not None
+        ):
+            self.loan = Loan.of(cache, layer)
 
     def run(self) -> Any:
         """Makes the call uncaptured."""
@@ -37,17 +49,28 @@ class Call:
         need a graph each.
         """
         if self._operands is None:
-            args = (*self._bound, *map(self._in_rows, self.args))
-            self._operands = self._forward, args, {k: self._in_rows(v) for k, v in self.kwargs.items()}
+            forward, args = self._forward, (*self._bound, *map(self._for_graphs, self.args))
+            if (collector := private.output_collector()) is not None:
+                forward, args = _collecting_nothing, (collector, forward, *args)
+            self._operands = forward, args, {k: self._for_graphs(v) for k, v in self.kwargs.items()}
         return self._operands
 
-    def write_back(self) -> None:
-        """Passes on to the inputs whatever a graph wrote into their copies."""
-        for original, stand_in in self._stand_ins.values():
+    def finish(self, result: Any, wrote_inputs: bool) -> Any:
+        """Passes on to the arguments what a graph did to their stand-ins, and gives the call's result."""
+        if (loan := self.loan) is not None:
+            if not loan.settle():
+                self.used_another_layer = True
+                return self.run()
+            if type(result) is tuple:
+                result = tuple(loan.cache if part is loan.stand_in else part for part in result)
+        for original, stand_in in self._stand_ins.values() if wrote_inputs else ():
             if not original.is_contiguous():
                 original.copy_(stand_in)
+        return result
 
-    def _in_rows(self, value: Any) -> Any:
+    def _for_graphs(self, value: Any) -> Any:
+        if self.loan is not None and value is self.loan.cache:
+            return self.loan.stand_in
         if type(value) is not Tensor or value.is_nested or value.layout != torch.strided or value.ndim < 2:
             return value
         if value.is_contiguous():
@@ -62,3 +85,11 @@ class Call:
             vars(stand_in).update(vars(value))
             self._stand_ins[id(value)] = value, stand_in
         return self._stand_ins[id(value)][1]
+
+
+def _collecting_nothing(collector: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Lets Dynamo through the hooks that transformers leaves in a model once asked for hidden states."""
+    token = collector.set(None)
+    result = forward(*args, **kwargs)
+    collector.reset(token)
+    return result

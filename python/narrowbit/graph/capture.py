@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from narrowbit import private
+from narrowbit.graph.caches import numbered_module
 from narrowbit.graph.call import Call
 from narrowbit.graph.kind import Kind
 from narrowbit.graph.obstacles import is_ours
@@ -25,6 +26,17 @@ class _Site:
     kind: Kind | None
     """None: it no longer captures."""
     reasons: dict[str, str]
+    numbered: nn.Module | None
+    """What says which layer of a cache is the block's."""
+
+    @property
+    def reason(self) -> str | None:
+        """Why the block's last call ran uncaptured."""
+        return self.reasons.get(self.name)
+
+
+class OutsideBlocks(private.TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """A mode that is blind within blocks, and so lets them run captured."""
 
 
 def install(
@@ -54,16 +66,20 @@ def install(
             continue
         policy = Policy(anywhere, block not in keep_attention, backend)
         kind = kinds.setdefault((policy, _structure(block)), Kind(policy))
-        earlier = vars(block).get("forward")
         if site := vars(block).get("narrowbit_capture"):
             site.name, site.kind, site.reasons = name, kind, reasons
-        elif earlier is None or is_ours(earlier):
-            site = _Site(name, kind, reasons)
-            forward = functools.partial(_forward, site, block, type(block).forward, earlier)
-            vars(forward)["__wrapped__"] = block.forward  # for inspect.signature
-            vars(block).update(forward=forward, narrowbit_capture=site)
-        else:
-            reasons[name] = "its forward was replaced before optimize, as offloading does"
+            continue
+        # Beneath the block's hooks, which then run as before, and may be removed.
+        slot, earlier = private.innermost_forward(block), None
+        if slot is None and is_ours(block.forward):
+            slot, earlier = (block, "forward"), block.forward
+        if slot is None:
+            reasons[name] = "its forward was replaced before optimize"
+            continue
+        site = vars(block)["narrowbit_capture"] = _Site(name, kind, reasons, numbered_module(block))
+        forward = functools.partial(_forward, site, block, type(block).forward, earlier)
+        vars(forward)["__wrapped__"] = type(block).forward.__get__(block)  # for inspect.signature
+        vars(slot[0])[slot[1]] = forward
     return reasons
 
 
@@ -98,11 +114,20 @@ def _forward(
     if site.kind is None or private.is_within_compiled_call():
         # There, Dynamo would trace whatever is called from here.
         return type(block).forward(block, *args, **kwargs) if earlier is None else earlier(*args, **kwargs)
-    call = Call(block, earlier, args, kwargs)
-    if operators.is_direct() and not private.is_observed():
-        result, reason = site.kind.run(call)
-    else:
+    is_direct = operators.is_direct()
+    if not is_direct and isinstance(private.top_dispatch_mode(), OutsideBlocks):
+        with private.without_top_dispatch_mode():
+            return _forward(site, block, own, earlier, *args, **kwargs)
+    call = Call(block, earlier, args, kwargs, getattr(site.numbered, "layer_idx", None))
+    reason: str | None
+    if not is_direct or private.is_observed():
         result, reason = call.run(), "a dispatch mode, a tracer or a global hook must see each operation"
+    elif private.collects_within_blocks():
+        result, reason = call.run(), "transformers was asked for outputs from within it"
+    else:
+        result, reason = site.kind.run(call)
+    if call.used_another_layer:
+        site.numbered, reason = None, "it does not use the layer of its cache that layer_idx names"
     if reason is None:
         site.reasons.pop(site.name, None)
     else:

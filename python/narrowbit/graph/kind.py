@@ -49,13 +49,11 @@ class Kind:
         Returns:
             Its result, and the reason if it ran uncaptured.
         """
-        tried = self._captures
-        for variant, _ in tried:
-            if (result := variant.run(call)) is not MISS:
-                return result, None
+        if (result := self._replay(call)) is not MISS:
+            return result, None
         try:
             situation = examine(call, self.policy.anywhere)
-            return self._capture(call, situation, tried), None
+            return self._capture(call, situation), None
         except ObstacleError as obstacle:
             reason, failed = str(obstacle), False
         except CaptureError as error:
@@ -65,13 +63,18 @@ class Kind:
             self._failures[tuple(situation.setting)] = reason
         return result, reason
 
-    def _capture(self, call: Call, situation: Situation, tried: list[_Capture]) -> Any:
+    def _replay(self, call: Call) -> Any:
+        for variant, _ in self._captures:
+            if (result := variant.run(call)) is not MISS:
+                return result
+        return MISS
+
+    def _capture(self, call: Call, situation: Situation) -> Any:
         if self._failures and (reason := self._failures.get(tuple(situation.setting))):
             raise ObstacleError(reason)
         with _capturing:
-            for variant, _ in self._captures if self._captures is not tried else ():  # another thread's
-                if (result := variant.run(call)) is not MISS:
-                    return result
+            if (result := self._replay(call)) is not MISS:  # another thread has captured it
+                return result
             captures = [capture for capture in self._captures if capture.variant.is_captured]
             _check_limits([capture.situation for capture in captures], situation)
             variant = Variant(self._family, call.block, self.policy)

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from narrowbit import private
 from narrowbit.graph.call import Call
+from narrowbit.layers.attention import current_recipe
 
 _PLAIN = (type(None), bool, int, float, str, slice, enum.Enum, torch.dtype, torch.device)
 _TENSORS = (Tensor, nn.Parameter)
@@ -44,7 +45,14 @@ def examine(call: Call, anywhere: bool) -> Situation:
         ObstacleError: It may not.
     """
     situation, tensors = Situation(), list[Tensor]()
-    _read_arguments((call.args, call.kwargs), situation.setting, tensors)
+    arguments = [*call.args, *call.kwargs.values()]
+    if (loan := call.loan) is not None:
+        lent = loan.stand_in.past, loan.stand_in.position
+        arguments = [lent if value is loan.cache else value for value in arguments]
+    _read_arguments(arguments, situation.setting, tensors)
+    if loan is not None and tensors:
+        # Prompts and single tokens each have their own count of sizes.
+        situation.setting.append(tensors[0].shape[1:2] == (1,))
     on_cuda = any(tensor.is_cuda for tensor in tensors)
     if not (on_cuda or (anywhere and any(tensor.is_cpu for tensor in tensors))):
         raise ObstacleError("its inputs are not on a CUDA device")
@@ -60,6 +68,7 @@ def examine(call: Call, anywhere: bool) -> Situation:
     _read_modules(call.block, situation.setting)
     autocast = torch.is_autocast_enabled("cuda" if on_cuda else "cpu")
     situation.setting += autocast, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    situation.setting.append(current_recipe())
     return situation
 
 
@@ -73,7 +82,7 @@ def _read_arguments(values: Iterable[Any], setting: list[object], tensors: list[
         elif isinstance(value, _PLAIN):
             setting.append(type(value))
         else:
-            raise ObstacleError(f"it is passed a {type(value).__name__}, which may differ for each block")
+            raise ObstacleError(f"a graph cannot take the {type(value).__name__} that it is passed")
 
 
 def _check_tensor(tensor: Tensor) -> None:
@@ -83,19 +92,33 @@ def _check_tensor(tensor: Tensor) -> None:
         raise ObstacleError("gradients are on: call the model within torch.no_grad()")
 
 
+def why_observed(module: nn.Module, idle: Callable[[str], bool] = bool) -> str | None:
+    """What of another's runs with a module's forward.
+
+    `idle` says, by the name of the output, which of transformers' collecting hooks do not count.
+    """
+    for hook in private.hooks(module):
+        if (output := private.collected_by(hook)) is None or not idle(output):
+            return "a module within it has a hook"
+    if "forward" in vars(module) and not is_ours(module.forward):
+        return "a module within it has had its forward replaced, as offloading does"
+    return None
+
+
+def _is_checked_at_each_call(output: str) -> bool:
+    """See `private.collects_within_blocks`."""
+    return "hidden_states" not in output
+
+
 def _read_modules(block: nn.Module, setting: list[object]) -> None:
     pending = [block]
     while pending:
         module = pending.pop()
-        state = vars(module)
         # The block's own hooks run around its forward.
-        if module is not block:
-            if private.has_hooks(module):
-                raise ObstacleError("a module within it has a hook")
-            if "forward" in state and not is_ours(state["forward"]):
-                raise ObstacleError("a module within it has had its forward replaced, as offloading does")
+        if module is not block and (reason := why_observed(module, _is_checked_at_each_call)):
+            raise ObstacleError(reason)
         for parameter in module._parameters.values():
             if parameter is not None:
                 _check_tensor(parameter)
-        setting += type(module), type(state.get("processor"))
+        setting += type(module), type(vars(module).get("processor"))
         pending += [child for child in module._modules.values() if child is not None]

@@ -101,6 +101,9 @@ class Variant:
 
     def capture(self, call: Call) -> Any:
         """Captures the call, and runs it."""
+        if call.loan is not None:
+            _, args, kwargs = call.operands()
+            call.loan.expect_other_lengths((*args, *kwargs.values()))
         try:
             with warnings.catch_warnings(), private.compiler_settings(_DYNAMO, _INDUCTOR):
                 # Advice on torch.compile means nothing to a user who did not call it.
@@ -111,15 +114,13 @@ class Variant:
         except Exception as error:
             if self.is_captured:
                 raise
-            raise CaptureError(_summary(error)) from error
+            raise CaptureError(summary(error)) from error
         if result is MISS:
             raise CaptureError("torch.compile is turned off")
         return self._finish(call, result)
 
     def _finish(self, call: Call, result: Any) -> Any:
-        if self._writes_inputs and result is not MISS:
-            call.write_back()
-        return result
+        return MISS if result is MISS else call.finish(result, self._writes_inputs)
 
     def _compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         # These take a while to import.
@@ -140,7 +141,8 @@ def _shared_by_blocks(guards: Sequence[Any]) -> list[bool]:
     ]
 
 
-def _summary(error: BaseException) -> str:
+def summary(error: BaseException) -> str:
+    """One line, with the place in the model's code if Dynamo knows it."""
     error = getattr(error, "inner_exception", error)
     first, *_ = str(error).strip().splitlines() or [""]
     frames = getattr(error, "real_stack", None)
