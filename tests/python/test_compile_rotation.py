@@ -264,6 +264,23 @@ def test_complex_rope_that_attention_cannot_take_becomes_real(check, conjugate):
     assert len(lowered.nodes("view_as_complex")) == conjugate
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("reused", [False, True])
+def test_rope_with_angles_for_each_head_loses_its_writes(check, reused, dtype):
+    def rotate(x, cos, sin):
+        heads, cos, sin = (each.transpose(1, 2) for each in (x, cos, sin))
+        split, cos, sin = heads.unflatten(-1, (2, -1)).float(), cos.unsqueeze(-2), sin.unsqueeze(-2)
+        out = split * cos
+        out[..., :1, :].addcmul_(-sin, split[..., 1:, :])
+        halfway = out.amax() if reused else 1
+        out[..., 1:, :].addcmul_(sin, split[..., :1, :])
+        return out.flatten(3).transpose(1, 2).view(2, TOKENS, -1) * halfway
+
+    tables = [torch.rand(2, TOKENS, 3, HALF) for _ in range(2)]
+    lowered = check(rotate, torch.randn(2, TOKENS, 3, WIDTH).to(dtype), *tables)
+    assert len(lowered.nodes("addcmul")) == 2 * reused
+
+
 def test_keys_that_a_cache_keeps_are_rotated_outside():
     def attend(q, k, cos, sin):
         key = rope(k, cos, sin)

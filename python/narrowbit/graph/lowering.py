@@ -18,11 +18,12 @@ from narrowbit.graph.passes import (
     nodes,
     operands,
     quantization,
-    rope,
+    respelling,
     rotation,
     scales,
     sizes,
     splits,
+    stacks,
     views,
     weights,
 )
@@ -49,7 +50,8 @@ def _passes(sdpa: bool, written_out: bool, backend: str | None) -> list[Pass]:
         operands.narrow_mask,
         operands.group_heads,
         rotation.fuse_rotation,
-        rope.make_real,
+        respelling.make_real,
+        respelling.drop_writes,
         weights.fuse_dequantization,
         branches.join_branches,
         linear.fuse_bias,
@@ -66,6 +68,7 @@ def _passes(sdpa: bool, written_out: bool, backend: str | None) -> list[Pass]:
         operands.lay_out_rows,
         joins.join_tokens,
         joins.fuse_concatenation,
+        stacks.stack_calls,
     ]
 
 

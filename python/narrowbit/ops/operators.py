@@ -97,7 +97,7 @@ def dequantize(data: Tensor, scales: Tensor, layout: str, *description_dtype: An
     return out.to(data.device)
 
 
-_WEIGHT_ROWS = 9  # the place of `rows` among linear's operands
+_WEIGHT_DATA, _WEIGHT_ROWS, _BIAS = 4, 9, 11  # places among linear's operands
 
 
 def _linear_output(*operands: Any) -> Tensor:
@@ -110,6 +110,21 @@ def linear(*operands: Any) -> Tensor:
     out = _linear_output(*operands)
     _C.linear(*operands[:-1], out)
     return out
+
+
+def _linear_into(out: Tensor, *operands: Any) -> None:
+    if not _C.linear(*operands[:-1], out):
+        out.copy_(linear(*operands))
+
+
+def _copy_rows(rows: Tensor, out: Tensor) -> None:
+    """PyTorch copies to strided rows one element at a time, so wide elements are over twice as fast."""
+    wide = torch.complex128
+    if not out.is_contiguous() and rows.is_contiguous():
+        places = rows.storage_offset(), rows.shape[-1], out.storage_offset(), out.stride(-2)
+        if math.gcd(*places) * rows.itemsize % wide.itemsize == 0 and rows.data_ptr() % wide.itemsize == 0:
+            rows, out = rows.view(-1).view(wide).view(*rows.shape[:-1], -1), out.view(wide)
+    out.copy_(rows)
 
 
 def _joined_output(before: Sequence[Tensor], after: Sequence[Tensor], axis: int, *operands: Any) -> Tensor:
@@ -125,9 +140,41 @@ def _linear_among(before: Sequence[Tensor], after: Sequence[Tensor], axis: int, 
     places = list(out.split_with_sizes(sizes, axis))
     own = places.pop(len(before))
     for place, part in zip(places, (*before, *after), strict=True):
-        place.copy_(part)
-    if not _C.linear(*operands[:-1], own):
-        own.copy_(linear(*operands))
+        _copy_rows(part, place)
+    _linear_into(own, *operands)
+    return out
+
+
+def _stacked(parts: Sequence[Tensor]) -> Tensor | None:
+    """A view of all the parts, if they lie end to end in one storage."""
+    first, rows = parts[0], 0
+    storage, end = first.untyped_storage(), first.data_ptr()
+    for part in parts:
+        if part.data_ptr() != end or part.untyped_storage() is not storage or not part.is_contiguous():
+            return None
+        end, rows = end + part.nbytes, rows + part.shape[0]
+    return first.as_strided((rows, *first.shape[1:]), first.stride())
+
+
+def _with_weight(
+    operands: Sequence[Any], data: Tensor, scales: Tensor, bias: Tensor | None = None
+) -> list[Any]:
+    changed = list(operands)
+    changed[_WEIGHT_DATA : _WEIGHT_DATA + 2] = data, scales
+    changed[_WEIGHT_ROWS], changed[_BIAS] = data.shape[0], bias
+    return changed
+
+
+def _linear_stacked(
+    data: Sequence[Tensor], scales: Sequence[Tensor], biases: Sequence[Tensor], *operands: Any
+) -> Tensor:
+    parts = (data, scales, biases) if biases else (data, scales)
+    whole: list[Any] = [_stacked(each) for each in parts]
+    if all(each is not None for each in whole):
+        return linear(*_with_weight(operands, *whole))
+    out = _linear_output(*operands)
+    for place, *weight in zip(out.split_with_sizes([len(each) for each in data], -1), *parts, strict=True):
+        _linear_into(place, *_with_weight(operands, *weight))
     return out
 
 
@@ -269,6 +316,13 @@ _define(
     f"linear_among(Tensor[] before, Tensor[] after, int axis, {_LINEAR}) -> Tensor",
     _linear_among,
     _joined_output,
+    guard=True,
+)
+# linear(...) on the lists' tensors, as if joined along their rows. It is one product if they lie so.
+_define(
+    f"linear_stacked(Tensor[] all_data, Tensor[] all_scales, Tensor[] biases, {_LINEAR}) -> Tensor",
+    _linear_stacked,
+    lambda _data, _scales, _biases, *operands: _linear_output(*operands),
     guard=True,
 )
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from narrowbit.graph.passes import nodes
+from narrowbit.graph.passes import nodes, quantization
 from narrowbit.graph.passes.nodes import LeftAloneError, argument, emit, kind, source, value
 from narrowbit.ops.formats import DEFAULT_GROUP_SIZE, parse
 from narrowbit.ops.storage import PLAIN
@@ -120,7 +120,7 @@ def share_codes(call: Node) -> str | None:
         return None
     input, format = given["input"], given["format"]
     downs = sorted(user for user in input.users if _is_down(user))
-    if not downs or parse(format).name not in _ROW_FORMATS:
+    if not downs or parse(format).name not in _ROW_FORMATS or not quantization.has_prologue(input):
         return None
     if parse(given["input_format"]).name != parse(format).name or value(downs[0]).requires_grad:
         return None

@@ -74,6 +74,11 @@ def _activated(last: Node) -> tuple[Node, str, Node | None, list[Node]] | None:
     return None
 
 
+def has_prologue(input: Node) -> bool:
+    """Whether a norm or an activation makes a tensor."""
+    return bool(norms.find(input, value(input).dtype) or _activated(input))
+
+
 def _of_norm(call: Node, norm: norms.Norm) -> tuple[Any, ...]:
     """The operands of `narrowbit::transform` that stand for a norm."""
     scale = norm.scale

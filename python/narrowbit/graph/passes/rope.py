@@ -29,6 +29,8 @@ _SHUFFLES = views.CATS | views.SPLITS | {"getitem", "slice", "narrow", "select",
 _ARITHMETIC = {"neg", "mul", "add", "sub", "addcmul"}
 _KNOWN = _RESHAPES | _SHUFFLES | _ARITHMETIC | {"empty_like", "setitem", "copy"}
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+PAIRS = {"halves": ([2, -1], -2), "interleaved": ([-1, 2], -1)}
+"""How each pairing splits the channels, and which of the two axes then runs within a pair."""
 _MOST_NODES = 48  # between the heads and their rotation
 _MOST_RUNS = 2  # in half of a table: the channels that turn, and those that do not
 
@@ -74,8 +76,9 @@ def _padded_shape(table: _Table) -> list[Any]:
 class _Head:
     """Runs nodes on one head. A tensor of it holds places in `sums`, and a complex one has an axis of two."""
 
-    def __init__(self, heads: Node, head_axis: int, dtype: torch.dtype) -> None:
-        self._like, self._head_axis, self._dtypes = value(heads), head_axis, (dtype, *_WIDE)
+    def __init__(self, heads: Node, head_axis: int | None) -> None:
+        self._like, self._head_axis, self._dtypes = value(heads), head_axis, (value(heads).dtype, *_WIDE)
+        self.negations: list[Node] = []  # of tables
         self.sums: list[_Sum] = [{}]  # the first is for memory that was never written
         dim = self._like.shape[3]
         self.results: dict[Node, Any] = {
@@ -127,10 +130,15 @@ class _Head:
         if node not in self.results:
             node, factor = factor, node
         places, fake = self._tensor(node), value(factor)
+        if kind(factor) == "neg" and len(factor.users) == 1 and not nodes.may_write(factor):
+            self.negations.append(factor)
+            return self._negate(self._multiply(node, source(factor)))
         if not nodes.is_fake(fake) or fake.device != self._like.device or fake.dtype not in (*FLOATS, *_WIDE):
             raise _NotRopeError
         shape = _padded_shape(table := _Table(factor, value(node).ndim))
-        if factor in self.results or fake.ndim > table.rank or not same_sizes([shape[self._head_axis]], [1]):
+        if factor in self.results or fake.ndim > table.rank:
+            raise _NotRopeError
+        if self._head_axis is not None and not same_sizes([shape[self._head_axis]], [1]):
             raise _NotRopeError
         if fake.is_complex() != value(node).is_complex() or fake.is_conj():
             raise _NotRopeError
@@ -234,45 +242,61 @@ class Rope:
     sin: list[_Entry]
     steps: list[Node]
 
-    def tables(self, emit: Emitter) -> list[Node]:
-        """Makes cos and sin, as [batch or 1, tokens or 1, dim]."""
-        used = sorted({entry.table for entry in self.cos + self.sin if entry.table})
-        flat = {table: self._flat(emit, table) for table in used}
+    def _tables(self, emit: Emitter) -> dict[_Table | None, Node]:
+        """The tables in one type, as [batch, heads, tokens, channels]. Constants take the sizes of None's."""
+        flat: dict[_Table | None, Node] = {}
+        for table in sorted({entry.table for entry in self.cos + self.sin if entry.table}):
+            node = table.node
+            if value(node).is_complex():
+                node = emit(aten.view_as_real.default, node)
+            for _ in range(table.rank - value(table.node).ndim):
+                node = emit(aten.unsqueeze.default, node, 0)
+            node = emit(aten.permute.default, emit(aten.flatten.using_ints, node, 3), [*self.axes, 3])
+            flat[table] = flat[None] = node
         if (dtypes := {value(each).dtype for each in flat.values()}) - {*FLOATS} or len(dtypes) > 1:
-            flat = {table: emit(aten.to.dtype, each, torch.float32) for table, each in flat.items()}
+            return {table: emit(aten.to.dtype, each, torch.float32) for table, each in flat.items()}
+        return flat
 
-        def sliced(run: list[_Entry]) -> Node:
+    def _gathered(self, emit: Emitter, entries: list[_Entry]) -> Node:
+        tables, parts = self._tables(emit), []
+        for run in _runs(entries):
             factor, table, start = run[0]
             if table is None:
-                column = emit(aten.slice.Tensor, flat[used[0]], 2, 0, 1)
-                return emit(
-                    aten.expand.default, emit(aten.full_like.default, column, factor), [-1, -1, len(run)]
-                )
-            step = run[1].channel - start if len(run) > 1 else 1
-            part = emit(aten.slice.Tensor, flat[table], 2, start, run[-1].channel + 1, step)
-            return part if factor == 1 else emit(aten.neg.default, part)
+                column = emit(aten.full_like.default, emit(aten.slice.Tensor, tables[None], 3, 0, 1), factor)
+                parts.append(emit(aten.expand.default, column, [-1, -1, -1, len(run)]))
+            else:
+                step = run[1].channel - start if len(run) > 1 else 1
+                part = emit(aten.slice.Tensor, tables[table], 3, start, run[-1].channel + 1, step)
+                parts.append(part if factor == 1 else emit(aten.neg.default, part))
+        return parts[0] if len(parts) == 1 else emit(aten.cat.default, parts, 3)
 
-        def joined(entries: list[_Entry]) -> Node:
-            parts = [sliced(run) for run in _runs(entries)]
-            return parts[0] if len(parts) == 1 else emit(aten.cat.default, parts, 2)
+    def tables(self, emit: Emitter) -> list[Node]:
+        """Makes cos and sin that all heads share, as [batch or 1, tokens or 1, dim]."""
 
         def whole(entries: list[_Entry]) -> Node:
             if len(_runs(entries)) <= _MOST_RUNS:
-                return joined(entries)
-            sides = [joined(side) for side in _sides(entries, self.pairing)]
-            both = emit(aten.stack.default, sides, 2 if self.pairing == "halves" else 3)
-            return emit(aten.flatten.using_ints, both, 2)
+                return self._gathered(emit, entries)
+            sides = [self._gathered(emit, side) for side in _sides(entries, self.pairing)]
+            return emit(aten.flatten.using_ints, emit(aten.stack.default, sides, PAIRS[self.pairing][1]), 3)
 
-        return [whole(self.cos), whole(self.sin)]
+        return [emit(aten.select.int, whole(entries), 1, 0) for entries in (self.cos, self.sin)]
 
-    def _flat(self, emit: Emitter, table: _Table) -> Node:
-        node = table.node
-        if value(node).is_complex():
-            node = emit(aten.view_as_real.default, node)
-        for _ in range(table.rank - value(table.node).ndim):
-            node = emit(aten.unsqueeze.default, node, 0)
-        node = emit(aten.permute.default, emit(aten.flatten.using_ints, node, 3), [*self.axes, 3])
-        return emit(aten.select.int, node, 1, 0)
+    def formula(self, emit: Emitter) -> Node | None:
+        """Makes the result, in f32 and in the order of `axes`. None unless each pair has one angle."""
+        (cos, other_cos), (sin, other_sin) = (_sides(each, self.pairing) for each in (self.cos, self.sin))
+        if (cos, sin) != (other_cos, other_sin):
+            return None
+        shape, axis = PAIRS[self.pairing]
+        heads = emit(aten.to.dtype, emit(aten.permute.default, self.heads, [*self.axes, 3]), torch.float32)
+        pairs = emit(aten.unflatten.int, heads, 3, shape)
+        cosines, sines = (
+            emit(aten.unsqueeze.default, self._gathered(emit, each), axis) for each in (cos, sin)
+        )
+        signs = emit(aten.arange.start_step, -1, 2, 2, device=value(heads).device)
+        signs = emit(aten.view.default, signs, [1 if size == -1 else size for size in shape])
+        turned = emit(aten.mul.Tensor, emit(aten.flip.default, pairs, [axis]), signs)
+        terms = emit(aten.mul.Tensor, pairs, cosines), emit(aten.mul.Tensor, turned, sines)
+        return emit(aten.flatten.using_ints, emit(aten.add.Tensor, *terms), 3)
 
 
 def _as_rope(sums: list[_Sum], pairing: str) -> tuple[list[_Entry], list[_Entry]] | None:
@@ -325,17 +349,24 @@ def _steps(head: _Head, last: Node) -> set[Node]:
         if (node := pending.pop()) in head.results and node not in steps:
             steps.add(node)
             pending += node.all_input_nodes
-    return steps
+    return steps | {node for node in head.negations if steps.issuperset(node.users)}
 
 
-def find(last: Node, reader: Node, axes: list[int], dtype: torch.dtype) -> Rope | None:
-    """The RoPE that `last` holds when `reader` reads it. Its steps may be wider than `dtype`."""
+def find(last: Node, reader: Node, axes: list[int], dtype: torch.dtype | None) -> Rope | None:
+    """The RoPE that `last` holds when `reader` reads it. Its steps may be wider than its heads.
+
+    Args:
+        last: A tensor with four axes.
+        reader: A user of it.
+        axes: Where the batch, the heads and the tokens are.
+        dtype: The heads' type. None takes any, and also takes tables that differ between heads.
+    """
     dim = value(last).shape[3]
     for heads in _candidates(last) if isinstance(dim, int) and dim % 2 == 0 else ():
-        if value(heads).dtype != dtype:
+        if value(heads).dtype not in ((dtype,) if dtype else FLOATS):
             continue
         with private.unset_fake_temporarily():
-            head = _Head(heads, axes[1], dtype)
+            head = _Head(heads, axes[1] if dtype else None)
             before = head.results[heads].tolist()
             _follow(head, heads, reader)
             if last not in head.results or head.results[heads].tolist() != before:
@@ -344,25 +375,4 @@ def find(last: Node, reader: Node, axes: list[int], dtype: torch.dtype) -> Rope 
         for pairing in ("interleaved", "halves"):
             if tables := _as_rope(sums, pairing):
                 return Rope(heads, axes, pairing, *tables, sorted(_steps(head, last) - {heads}))
-    return None
-
-
-def make_real(node: Node) -> str | None:
-    """Spells a product of pairs and a complex table in real numbers, the only ones that Inductor fuses."""
-    product: Any = source(node) if kind(node) == "view_as_real" else None
-    for pairs, table in nodes.factors(product, "mul"):
-        if kind(pairs) != "view_as_complex" or not nodes.is_fake(fake := value(table)) or fake.is_conj():
-            continue
-        if fake.dtype != value(pairs).dtype or nodes.may_write(product) or value(node).requires_grad:
-            continue
-        nodes.require_private([product], node)
-        nodes.require_no_write([product], node)
-        emit = Emitter(node)
-        real, angles = source(pairs), emit(aten.view_as_real.default, table)
-        a, b, cos, sin = (emit(aten.select.int, each, -1, part) for each in (real, angles) for part in (0, 1))
-        first = emit(aten.sub.Tensor, emit(aten.mul.Tensor, a, cos), emit(aten.mul.Tensor, b, sin))
-        second = emit(aten.add.Tensor, emit(aten.mul.Tensor, a, sin), emit(aten.mul.Tensor, b, cos))
-        nodes.replace(node, views.like(node, emit(aten.stack.default, [first, second], -1)))
-        nodes.discard([node, product, pairs])
-        return "is computed in real numbers"
     return None

@@ -162,7 +162,7 @@ def _by_runs(emit: Emitter, tables: list[Node], runs: list[_Run]) -> Node:
 
 def _partners(emit: Emitter, table: Node, pairing: str) -> Node:
     """Exchanges the two channels of each pair."""
-    shape, axis = ([2, -1], -2) if pairing == "halves" else ([-1, 2], -1)
+    shape, axis = rope.PAIRS[pairing]
     pairs = emit(aten.flip.default, emit(aten.unflatten.int, table, -1, shape), [axis])
     return emit(aten.flatten.using_ints, pairs, -2)
 
