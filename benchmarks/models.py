@@ -5,7 +5,7 @@
 
 Each contender that compiles has a process of its own, so that all compile at once, each on one core. They
 then have the GPU in turn, and each time is the median over interleaved rounds. "Host" is the time until a
-step returns, and "GPU" the sum of its kernels. "First call" depends on Inductor's cache: point
+step returns, and "GPU" that in which a kernel runs. "First call" depends on Inductor's cache: point
 TORCHINDUCTOR_CACHE_DIR at an empty folder for a first use, and run again for a later process.
 
     python benchmarks/models.py common
@@ -31,6 +31,7 @@ from workloads import GROUPS, WORKLOADS, build
 
 import narrowbit as nb
 
+WARM_ROUNDS = 1
 ROUNDS = 5
 CALLS = 3
 E4M3_MAX = 448
@@ -138,13 +139,21 @@ class Contender:
         return float(start.elapsed_time(end)) / CALLS, host * 1000
 
     def kernels(self) -> list[tuple[float, int, str]]:
-        """Each kernel's microseconds and count in one step, slowest first. Later steps may be slower."""
+        """Each kernel's microseconds and count in one step, slowest first. Later steps may be slower.
+
+        Where kernels overlap, the time counts for the one that began first.
+        """
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             self._step()
             torch.cuda.synchronize()
         self.rest()
-        events = [event for event in profile.key_averages() if event.device_time_total]
-        return sorted(((e.device_time_total, e.count, e.key[:150]) for e in events), reverse=True)
+        events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+        times, counts, busy_until = Counter[str](), Counter[str](), 0
+        for start, end, name in sorted((e.time_range.start, e.time_range.end, e.name) for e in events):
+            times[name] += max(0, end - max(start, busy_until))
+            counts[name] += 1
+            busy_until = max(busy_until, end)
+        return [(total, counts[name], name[:150]) for name, total in times.most_common()]
 
 
 class Worker:
@@ -226,7 +235,7 @@ class Contest:
     def run(self, profile: bool) -> None:
         """Prints the model's table. Speed and error are against the first contender."""
         facts = self.ask("facts")
-        rounds = [self.ask("milliseconds") for _ in range(ROUNDS)]
+        rounds = [self.ask("milliseconds") for _ in range(WARM_ROUNDS + ROUNDS)][WARM_ROUNDS:]
         times = [[*map(statistics.median, zip(*each, strict=True))] for each in zip(*rounds, strict=True)]
         kernels, first = self.ask("kernels"), facts[0].output
         rows = []

@@ -122,6 +122,17 @@ def on_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
         _python_dispatch._pop_mode()
 
 
+def operator_name(target: object) -> str | None:
+    """The namespace::name of the operator that a graph's node calls, if it calls one."""
+    name: str | None = getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", None)
+    return name
+
+
+def stream_handle(device: torch.device) -> int:
+    """Tells a CUDA device's current stream from others, in a tenth of `current_stream`'s time."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
 def top_dispatch_mode() -> object:
     """The `TorchDispatchMode` that sees a call first, or None."""
     return _python_dispatch._get_current_dispatch_mode()

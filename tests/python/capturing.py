@@ -1,4 +1,4 @@
-"""The fixture of the tests that capture blocks."""
+"""The fixtures of the tests that capture blocks."""
 
 import logging
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from narrowbit.graph import backend
+from narrowbit.graph.recorder import Recorder
 
 REAL_GENERATE = backend.generate
 
@@ -23,4 +24,12 @@ def graphs(monkeypatch):
     monkeypatch.setattr(backend, "generate", generate)
     # pytest's handlers would have Dynamo describe all that it does, which takes as long again.
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
+    return seen
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """Gains an entry for each CUDA graph that narrowbit records."""
+    seen, record = [], Recorder.record
+    monkeypatch.setattr(Recorder, "record", lambda *args: seen.append(1) or record(*args))
     return seen

@@ -12,7 +12,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
-from capturing import REAL_GENERATE, graphs
+from capturing import REAL_GENERATE, graphs, recordings
 from measures import error
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -21,7 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import narrowbit as nb
 from narrowbit.graph import backend
 
-__all__ = ["graphs"]
+__all__ = ["graphs", "recordings"]
 WIDTH = 128
 # A rounding that moves can change an input's code by one step.
 CLOSE = 0.02
@@ -64,15 +64,22 @@ class Tower(nn.Module):
 class Pair:
     """A captured model, and its uncaptured twin."""
 
+    repeats = 3
+
     def __init__(self, target, made=None, **options):
         made = made or (Tower().eval(), {"x": torch.randn(2, 24, WIDTH)})
         self.model, self.inputs = tiny.place(made, target.device, target.dtype)
         self.twin = copy.deepcopy(self.model)
+        options.setdefault("weight_format", "int8_row")
         self.report = nb.optimize(self.model, capture=True, **options)
         nb.optimize(self.twin, capture=False, **options)
 
     def check(self, captured=True, **inputs):
         output, expected = (tiny.run(model, self.inputs | inputs) for model in (self.model, self.twin))
+        # A GPU goes on to record the blocks, and to replay them.
+        for _ in range(self.repeats if output.is_cuda else 0):
+            assert torch.equal(tiny.run(self.model, self.inputs | inputs), output)
+            torch.cuda.synchronize()
         assert output.dtype == expected.dtype
         assert error(output, expected) < CLOSE
         assert bool(self.report.uncaptured) != captured, self.report.uncaptured
@@ -338,6 +345,7 @@ def test_a_value_that_always_changes_stops_causing_captures(native, graphs):
             return x + self.mixer(x) * self.calls
 
     pair = Pair(native, (Tower(Counting), {"x": torch.randn(2, 24, WIDTH) / 8}), input_format=None)
+    pair.repeats = 0
     for call in range(6):
         pair.check(captured=call < 4)
     assert len(graphs) == 4
@@ -365,6 +373,7 @@ def test_what_cannot_be_traced_runs_once_and_says_why(native, graphs, capsys):
             return super().forward(x)
 
     pair = Pair(native, (Tower(Talking), {"x": torch.randn(2, 24, WIDTH)}))
+    pair.repeats = 0
     pair.check(captured=False)
     assert capsys.readouterr().out.count("here") == 6
     assert "test_capture.py" in pair.reasons
@@ -440,6 +449,32 @@ def test_the_users_compile_sees_the_whole_model(native, graphs, ran_before):
     assert error(tiny.run(compiled, pair.inputs), expected) < CLOSE
     assert (len(theirs), len(graphs)) == (1, ran_before)
     pair.check()
+
+
+def test_small_blocks_are_replayed_and_leave_random_numbers_alone(cuda, recordings):
+    pair = Pair(cuda)
+    state = torch.cuda.get_rng_state()
+    first = pair.check()
+    assert len(recordings) == 3
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+    pair.check(x=pair.inputs["x"].flip(0))
+    assert len(recordings) == 3
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert torch.equal(pair.check(), first)
+
+
+def test_dropout_draws_the_numbers_that_it_draws_uncaptured(native):
+    pair = Pair(native)
+    for model in (pair.model, pair.twin):
+        for storey in model.storeys:
+            storey.bend = nn.Dropout()
+    for seed in range(5):
+        outputs = []
+        for model in (pair.model, pair.twin):
+            torch.manual_seed(seed)
+            outputs.append(tiny.run(model, pair.inputs))
+        assert error(*outputs) < CLOSE
+    assert not pair.reasons
 
 
 def test_the_users_cuda_graph_replays(cuda):

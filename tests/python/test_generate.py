@@ -10,13 +10,13 @@ import pytest
 import tiny
 import torch
 import transformers
-from capturing import graphs
+from capturing import graphs, recordings
 from measures import error
 
 import narrowbit as nb
-from narrowbit.generate import fixed_cache, recording
+from narrowbit.generate import fixed_cache
 
-__all__ = ["graphs"]
+__all__ = ["graphs", "recordings"]
 DETAILS = {"return_dict_in_generate": True, "output_logits": True, "eos_token_id": None, "pad_token_id": 0}
 
 
@@ -49,13 +49,6 @@ class Decoder:
         assert max(map(error, out.logits, expected[:, -count:].unbind(1))) < self.tolerance
         assert bool(self.report.uncaptured) != replayed, self.report.uncaptured
         return out
-
-
-@pytest.fixture
-def recordings(monkeypatch):
-    seen, record = [], recording.Recorder.record
-    monkeypatch.setattr(recording.Recorder, "record", lambda *args: seen.append(1) or record(*args))
-    return seen
 
 
 @pytest.mark.parametrize("make", [tiny.llama, tiny.gemma2, tiny.gpt2])

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from narrowbit import private
+from narrowbit.generate.audit import Audit
 from narrowbit.generate.fixed_cache import FixedCache
-from narrowbit.generate.recording import Audit, Recorder
 from narrowbit.graph.caches import is_dynamic
+from narrowbit.graph.recorder import Recorder
 from narrowbit.graph.variant import summary
 
 _CACHE, _MASK = "past_key_values", "attention_mask"
@@ -33,7 +34,7 @@ class Steps:
         self._fixed: FixedCache | None = None
         self._inputs: dict[str, Any] = {}
         self._recorder: Recorder | None = None
-        self._replay: Callable[[], Any] | None = None
+        self._replay: tuple[torch.cuda.CUDAGraph, Any] | None = None
         self._has_run = self._has_given_up = False
         self._may_record = True
 
@@ -128,7 +129,11 @@ class Steps:
             except RuntimeError as error:
                 self._may_record = False
                 self._note(f"its step could not be recorded: {summary(error)}")
-        return (self._replay or step)()
+        if self._replay is None:
+            return step()
+        graph, output = self._replay
+        graph.replay()
+        return output
 
     def _run_first(self, step: Callable[[], Any]) -> Any:
         """Captures the blocks, and finds whether a replay would leave anything out."""

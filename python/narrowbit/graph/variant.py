@@ -4,9 +4,11 @@ Dynamo traces the block, so whatever its Python read is guarded, and whatever it
 each call. Parameters are inputs of the graph: it serves every block of its kind, and holds no weight.
 """
 
+import contextlib
+import gc
 import types
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from torch.fx import GraphModule
 from narrowbit import private
 from narrowbit.graph.call import Call
 from narrowbit.graph.obstacles import is_ours
+from narrowbit.graph.replay import Replayer, can_replay
 
 MISS = object()
 """The result of a call that a variant does not serve. Nothing has run."""
@@ -105,7 +108,11 @@ class Variant:
             _, args, kwargs = call.operands()
             call.loan.expect_other_lengths((*args, *kwargs.values()))
         try:
-            with warnings.catch_warnings(), private.compiler_settings(_DYNAMO, _INDUCTOR):
+            with (
+                warnings.catch_warnings(),
+                _without_collecting(),
+                private.compiler_settings(_DYNAMO, _INDUCTOR),
+            ):
                 # Advice on torch.compile means nothing to a user who did not call it.
                 warnings.filterwarnings("ignore", module=r"torch\.")
                 options: Any = {"guard_filter_fn": _shared_by_blocks}
@@ -130,7 +137,21 @@ class Variant:
         # A call of PyTorch's attention that is still in the graph was left on purpose.
         policy = self._policy
         lowered = lowering.lower(module, sdpa=False, written_out=policy.written_out, backend=policy.backend)
-        return backend.generate(lowered, example_inputs)
+        replayable = not self._writes_inputs and can_replay(lowered)
+        run = backend.generate(lowered, example_inputs)
+        return Replayer(run, example_inputs) if replayable else run
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Python's garbage collector would take a quarter of a capture's time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _shared_by_blocks(guards: Sequence[Any]) -> list[bool]:

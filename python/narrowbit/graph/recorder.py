@@ -1,0 +1,43 @@
+"""Records work as CUDA graphs."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from narrowbit import private
+
+Result = TypeVar("Result")
+_recording = threading.Lock()
+
+
+class Recorder:
+    """Its graphs share their working memory, so no two of them may run at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._latest: torch.cuda.CUDAGraph | None = None
+
+    def record(self, work: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
+        """Runs nothing on the device. Each replay overwrites the tensors in the result.
+
+        `work` must have run before, and must neither wait for the device nor draw random numbers.
+        """
+        graph, earlier, self._latest = torch.cuda.CUDAGraph(), self._latest, None
+        # Unlike torch.cuda.graph, this neither waits for the device nor empties the allocator's cache.
+        with _recording, torch.cuda.stream(self._stream):
+            with private.spare_generator(self.device):
+                # Other threads carry on, and the garbage collector may free an earlier graph.
+                graph.capture_begin(earlier.pool() if earlier else None, capture_error_mode="relaxed")
+            try:
+                result = work()
+            except BaseException:
+                with contextlib.suppress(RuntimeError):
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+        self._latest = graph
+        return graph, result
