@@ -65,6 +65,12 @@ def test_masks_and_softcap_are_kept(check):
     assert value(call["attn_mask"]).shape == (1, 4, 1, TOKENS)
 
 
+def test_a_row_that_the_least_float_hides_whole_keeps_its_mean(check):
+    mask = torch.zeros(2, 1, TOKENS, TOKENS)
+    mask[0, :, :3] = mask[1] = torch.finfo(torch.float32).min
+    assert check(lambda q, k, v, mask: (q @ k.mT / 8 + mask).softmax(-1) @ v, *qkv(), mask).only("attention")
+
+
 def test_an_expanded_mask_is_left_to_the_kernel(check):
     def attend(q, k, v, mask):
         return F.scaled_dot_product_attention(q, k, v, mask.expand(2, 4, TOKENS, TOKENS).contiguous())
@@ -242,6 +248,14 @@ def test_a_product_with_a_layers_weight_is_one_call(check, name):
     assert call["bias"] is not None
     assert (call["epilogue"], call["residual"]) == ("gelu", call["input"])
     assert not lowered.nodes("narrowbit::dequantize")
+
+
+def test_linear_on_a_layers_weight_runs_as_the_layer_does():
+    layer, x = nn.Linear(64, 64).requires_grad_(False), torch.randn(5, 64)
+    nb.optimize(layer, weight_format="int8_row", input_format="int8_row", backend="cpu")
+    lowered = Lowered("dynamo", lambda x: F.linear(x, layer.weight, layer.bias), x)
+    assert lowered.only("linear")["backend"] == "cpu"
+    assert torch.equal(lowered.result, layer(x))
 
 
 NO_PRODUCT = {

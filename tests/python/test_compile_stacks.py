@@ -1,6 +1,7 @@
 """Projections that lie end to end in memory run as one product, and stay ordinary parameters."""
 
 import copy
+import pickle
 
 import pytest
 import tiny
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from lowering import WIDTH, Lowered
 from measures import error
+from safetensors.torch import save_model
 from torch import nn
 
 import narrowbit as nb
@@ -112,6 +114,8 @@ def test_a_stacked_model_saves_and_loads(make, tmp_path):
     assert len({each.untyped_storage().data_ptr() for each in model.parameters()}) < len(
         list(model.parameters())
     )
+    save_model(model, tmp_path / "plain")
+    assert stored_bytes(pickle.loads(pickle.dumps(model))) == stored_bytes(before)
     nb.save(model, tmp_path / "model")
     loaded, _ = make()
     nb.load(loaded, tmp_path / "model")

@@ -8,6 +8,7 @@ from torch import nn
 from narrowbit.convert.blocks import find_blocks
 from narrowbit.generate import replay
 from narrowbit.graph import capture
+from narrowbit.graph.stacking import stack_projections
 
 
 def start_capture(
@@ -36,6 +37,8 @@ def start_capture(
     kept = {
         block for block in blocks.values() if skipped is None or any(m in skipped for m in block.modules())
     }
+    for block in blocks.values():
+        stack_projections(block)
     reasons = capture.install(blocks, anywhere=wanted is True, keep_attention=kept, backend=backend)
     for prefix, root in roots.items():
         for name, module in root.named_modules(prefix=prefix):

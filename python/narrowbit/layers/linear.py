@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any, Self
 
 import torch
@@ -182,7 +183,12 @@ class QuantizedLinear(nn.Linear):
     @property
     def weight(self) -> Tensor:
         """The float matrix. Its shape, type and device cost nothing; reading its values dequantizes."""
-        return self.dense_weight() if torch.compiler.is_compiling() else WeightView(self)
+        if not torch.compiler.is_compiling():
+            return WeightView(self)
+        # The note lets a graph pass run `F.linear` on this weight as the layer would.
+        settings = {field.name: getattr(self.settings, field.name) for field in fields(self.settings)}
+        with torch.fx.traceback.annotate({"narrowbit_settings": settings}):
+            return self.dense_weight()
 
     @weight.setter
     def weight(self, value: Tensor) -> None:
@@ -265,9 +271,32 @@ class QuantizedLinear(nn.Linear):
         self.weight_dtype = moved.dtype
         return self
 
+    def _stacked_parts(self) -> dict[str, Tensor]:
+        """The parameters that share a storage with other layers', each on a storage of its own bytes.
+
+        Nothing is copied. Pickles would hold the whole storage for each, and safetensors would refuse them.
+        """
+        parts = {}
+        for name, part in self._parameters.items():
+            if type(part) is not nn.Parameter or part.is_meta or not part.is_contiguous():
+                continue
+            if 0 < part.nbytes < (storage := part.untyped_storage()).nbytes():
+                start = int(part.storage_offset()) * part.itemsize
+                own = storage[start : start + part.nbytes]
+                parts[name] = part.new_empty(0).set_(own, 0, part.shape, part.stride())
+        return parts
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        parts = self._stacked_parts().items()
+        own = {name: nn.Parameter(part, getattr(self, name).requires_grad) for name, part in parts}
+        return state | {"_parameters": self._parameters | own}
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """Adds a `weight` entry that describes the bytes: LoRA loaders look for that key too."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:
+            destination.update({prefix + name: part for name, part in self._stacked_parts().items()})
         layout = self.layout
         if layout == RESIDENT:
             layout = PLAIN
