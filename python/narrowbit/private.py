@@ -63,6 +63,13 @@ def has_compiled_code(function: FunctionType) -> bool:
     return bool(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__))
 
 
+def while_tracing() -> Callable[[Callable[[Any], None]], None]:
+    """A function that has Dynamo call its argument, with a context whose `graph()` is being built."""
+    from torch._dynamo.comptime import comptime
+
+    return comptime
+
+
 def writes_inputs(module: GraphModule) -> bool:
     """Whether a graph that Dynamo traced changes any of its inputs in place."""
     values = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))

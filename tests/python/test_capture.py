@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import narrowbit as nb
-from narrowbit.graph import backend
+from narrowbit.graph import backend, capture, variant
 
 __all__ = ["graphs", "recordings"]
 WIDTH = 128
@@ -378,6 +378,35 @@ def test_what_cannot_be_traced_runs_once_and_says_why(native, graphs, capsys):
     assert capsys.readouterr().out.count("here") == 6
     assert "test_capture.py" in pair.reasons
     assert not graphs
+
+
+def test_a_loop_over_tokens_is_not_unrolled_to_its_end(native, graphs, monkeypatch):
+    class Recurrent(Storey):
+        def forward(self, x):
+            return torch.stack([self.mixer.ask(token) for token in x.unbind(1)], 1)
+
+    monkeypatch.setattr(variant, "MOST_NODES", 30)
+    pair = Pair(native, (Tower(Recurrent), {"x": torch.randn(2, 100, WIDTH)}))
+    pair.check(captured=False)
+    assert "more than 30 nodes" in pair.reasons
+    assert not graphs
+
+
+def test_only_the_commonest_kinds_are_captured(native, graphs, monkeypatch):
+    monkeypatch.setattr(capture, "MOST_KINDS", 1)
+    model = Tower()
+    model.storeys[0].bend = nn.ReLU()
+    pair = Pair(native, (model, {"x": torch.randn(2, 24, WIDTH)}))
+    pair.check(captured=False)
+    assert (list(pair.report.uncaptured), len(graphs)) == (["storeys.0"], 1)
+
+
+def test_export_sees_the_whole_model(native):
+    pair = Pair(native)
+    expected = pair.check()
+    with torch.no_grad():
+        program = torch.export.export(pair.model, (), pair.inputs)
+    assert error(tiny.run(program.module(), pair.inputs), expected) < CLOSE
 
 
 def test_without_a_compiler_it_runs_uncaptured_and_tries_once(native, monkeypatch):

@@ -1,6 +1,7 @@
 """Makes a model's blocks run as rewritten graphs. Each kind is captured when it is first called."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,9 @@ from narrowbit.graph.obstacles import is_ours
 from narrowbit.graph.variant import Policy
 from narrowbit.layers.linear import QuantizedLinear
 from narrowbit.ops import operators
+
+# Each takes some seconds of the first call.
+MOST_KINDS = 8
 
 
 @dataclass
@@ -57,30 +61,37 @@ def install(
     Returns:
         A dictionary that, as the model runs, names each block whose last call ran uncaptured, and says why.
     """
-    kinds: dict[object, Kind] = {}
-    reasons: dict[str, str] = {}
+    groups: defaultdict[tuple[Policy, object], list[str]] = defaultdict(list)
     for name, block in blocks.items():
-        if not any(
-            isinstance(m, QuantizedLinear) or "narrowbit_attention" in vars(m) for m in block.modules()
-        ):
-            continue
-        policy = Policy(anywhere, block not in keep_attention, backend)
-        kind = kinds.setdefault((policy, _structure(block)), Kind(policy))
-        if site := vars(block).get("narrowbit_capture"):
-            site.name, site.kind, site.reasons = name, kind, reasons
-            continue
-        # Beneath the block's hooks, which then run as before, and may be removed.
-        slot, earlier = private.innermost_forward(block), None
-        if slot is None and is_ours(block.forward):
-            slot, earlier = (block, "forward"), block.forward
-        if slot is None:
-            reasons[name] = "its forward was replaced before optimize"
-            continue
-        site = vars(block)["narrowbit_capture"] = _Site(name, kind, reasons, numbered_module(block))
-        forward = functools.partial(_forward, site, block, type(block).forward, earlier)
-        vars(forward)["__wrapped__"] = type(block).forward.__get__(block)  # for inspect.signature
-        vars(slot[0])[slot[1]] = forward
+        if any(isinstance(m, QuantizedLinear) or "narrowbit_attention" in vars(m) for m in block.modules()):
+            groups[Policy(anywhere, block not in keep_attention, backend), _structure(block)].append(name)
+    reasons: dict[str, str] = {}
+    for rank, (policy, structure) in enumerate(sorted(groups, key=lambda key: -len(groups[key]))):
+        kind = Kind(policy)
+        for name in groups[policy, structure]:
+            if rank >= MOST_KINDS:
+                remove(blocks[name])
+                reasons[name] = f"only the {MOST_KINDS} commonest kinds of block are captured"
+            elif not _attach(blocks[name], _Site(name, kind, reasons, numbered_module(blocks[name]))):
+                reasons[name] = "its forward was replaced before optimize"
     return reasons
+
+
+def _attach(block: nn.Module, site: _Site) -> bool:
+    if earlier_site := vars(block).get("narrowbit_capture"):
+        vars(earlier_site).update(vars(site))
+        return True
+    # Beneath the block's hooks, which then run as before, and may be removed.
+    slot, earlier = private.innermost_forward(block), None
+    if slot is None:
+        if not is_ours(block.forward):
+            return False
+        slot, earlier = (block, "forward"), block.forward
+    forward = functools.partial(_forward, site, block, type(block).forward, earlier)
+    vars(forward)["__wrapped__"] = type(block).forward.__get__(block)  # for inspect.signature
+    vars(slot[0])[slot[1]] = forward
+    vars(block)["narrowbit_capture"] = site
+    return True
 
 
 def remove(model: nn.Module) -> None:

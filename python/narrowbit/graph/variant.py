@@ -24,6 +24,8 @@ from narrowbit.graph.replay import Replayer, can_replay
 MISS = object()
 """The result of a call that a variant does not serve. Nothing has run."""
 
+MOST_NODES = 3000
+
 # These hold only while a block is captured.
 _DYNAMO = {
     # Guards that are off by default, and that a hook or `parameter.data = ...` needs.
@@ -70,10 +72,26 @@ class CaptureError(Exception):
     """A block could not be traced or compiled. It has not run."""
 
 
+def _limit_graph(context: Any) -> None:
+    """Stops a trace that unrolls a loop over tokens or experts, which could take minutes."""
+    graph = context.graph()
+
+    def create_node(*args: Any, **kwargs: Any) -> Any:
+        if len(graph.nodes) >= MOST_NODES:
+            raise CaptureError(f"its graph has more than {MOST_NODES} nodes")
+        return type(graph).create_node(graph, *args, **kwargs)
+
+    graph.create_node = create_node
+
+
+_while_tracing: Any  # each variant's globals have it
+
+
 def _entry(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Python runs this only where the guards fail.
     if not torch.compiler.is_dynamo_compiling():
         return MISS
+    _while_tracing(_limit_graph)  # noqa: F821
     return forward(*args, **kwargs)
 
 
@@ -84,7 +102,7 @@ class Variant:
         """A size or number that differs from those of earlier variants of `family` becomes a variable."""
         code = _entry.__code__.replace(co_name=family)
         # Dynamo keeps the graph among the function's globals.
-        self._entry = types.FunctionType(code, dict(_entry.__globals__))
+        self._entry = types.FunctionType(code, {**globals(), "_while_tracing": private.while_tracing()})
         self._policy = policy
         self._writes_inputs = False
         # Dynamo does not notice when a class is given another forward.
@@ -133,6 +151,7 @@ class Variant:
         # These take a while to import.
         from narrowbit.graph import backend, lowering
 
+        vars(module.graph).pop("create_node", None)
         self._writes_inputs = private.writes_inputs(module)
         # A call of PyTorch's attention that is still in the graph was left on purpose.
         policy = self._policy
