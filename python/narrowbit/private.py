@@ -116,7 +116,9 @@ def decodes_on_fixed_caches(model: Any) -> bool:
     """Whether this is a decoder of transformers' that keeps its step's position in tensors."""
     if not hasattr(type(model), ASK_WHETHER_TO_COMPILE) or model.config.is_encoder_decoder:
         return False
-    return bool(getattr(model, "_can_compile_fullgraph", False))
+    # A loop of the model's own may ask for other reasons.
+    has_common_loop = model._sample.__qualname__ == "GenerationMixin._sample"
+    return has_common_loop and bool(getattr(model, "_can_compile_fullgraph", False))
 
 
 @contextlib.contextmanager

@@ -91,6 +91,29 @@ def test_changes_take_effect_at_the_next_call(native):
     assert [call.op for call in traced].count("attention") == 2 * 6
 
 
+@pytest.mark.parametrize("change", ["attribute", "data", "hook"])
+def test_a_change_between_two_steps_takes_effect(native, change):
+    decoder = Decoder(native)
+    tokens, mask = decoder.prompt()
+    norm = decoder.model.model.norm
+
+    def silence_after_four(so_far, scores):
+        if so_far.shape[1] == tokens.shape[1] + 3:
+            if change == "attribute":
+                norm.variance_epsilon = float("inf")
+            elif change == "data":
+                norm.weight.data = norm.weight.data * 0
+            else:
+                norm.register_forward_hook(lambda _, __, out: out * 0)
+        return scores
+
+    options = {"attention_mask": mask, "max_new_tokens": 6, "logits_processor": [silence_after_four]}
+    out = decoder.model.generate(tokens, **options, **DETAILS)
+    assert [bool(logits.any()) for logits in out.logits] == [True] * 4 + [False] * 2
+    assert "changed" in decoder.report.uncaptured["generate"]
+    assert out.past_key_values.get_seq_length() == tokens.shape[1] + 5
+
+
 def test_a_seed_beams_and_a_static_cache_give_the_uncaptured_tokens(native):
     decoder = Decoder(native)
     tokens, mask = decoder.prompt()

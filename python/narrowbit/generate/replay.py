@@ -14,7 +14,6 @@ from torch import nn
 
 from narrowbit import private, tracing
 from narrowbit.graph.caches import is_plain_cache
-from narrowbit.graph.obstacles import why_observed
 
 _ASK_FOR_STEPS = "get_compiled_call"
 # The steps that the first answer made, until the second hands them over.
@@ -50,7 +49,7 @@ def _has_steps(model: Any, state: _State, inputs: dict[str, Any], generation_con
         return False
     state.reasons.pop(state.name, None)
     note = functools.partial(state.reasons.__setitem__, state.name)
-    if reason := _objection(model, inputs.get("past_key_values"), generation_config):
+    if reason := _objection(inputs.get("past_key_values"), generation_config):
         note(reason)
         return False
 
@@ -60,16 +59,14 @@ def _has_steps(model: Any, state: _State, inputs: dict[str, Any], generation_con
     return True
 
 
-def _objection(model: nn.Module, cache: Any, generation_config: Any) -> str | None:
+def _objection(cache: Any, generation_config: Any) -> str | None:
     if generation_config.disable_compile:
         return "disable_compile is set"
     if not is_plain_cache(cache) or cache.is_compileable:
         return "it has no DynamicCache, or offloads it"
     if generation_config.output_hidden_states or generation_config.output_attentions:
         return "it was asked for hidden states or attentions"
-    if tracing.is_open():
-        return "a trace must see each call"
-    return next(filter(None, map(why_observed, model.modules())), None)
+    return "a trace must see each call" if tracing.is_open() else None
 
 
 def _steps(model: Any, *args: Any, **kwargs: Any) -> Callable[..., Any]:
