@@ -118,11 +118,15 @@ Visibility read_visibility(const nb_attention_args& given, const AttentionArgs& 
   return visibility;
 }
 
-Recipe auto_recipe(const AttentionArgs& args, const Descriptors& descriptors, const nb_context& context) {
+void choose_recipe(AttentionArgs& args, const Descriptors& descriptors, const nb_context& context) {
   const AttentionProblem problem = describe(args);
-  if (descriptors.device_kind() != DeviceKind::cuda || !has_output(args)) return Recipe::exact;
+  if (descriptors.device_kind() != DeviceKind::cuda || !has_output(args)) return;
+  // A mask that differs between heads is no padding, which is all that the 8-bit kernel could gain on.
+  if (args.mask && problem.heads > 1 && args.mask->strides[1] != 0) return;
   const Target target = find_target(Attention::kName, descriptors, context);
-  return automatic_recipe(problem, *target.device, *target.backend);
+  const AttentionProblem chosen = with_auto_recipe(problem, *target.device, *target.backend);
+  args.recipe = chosen.recipe;
+  args.audited = chosen.audited;
 }
 
 AttentionArgs read_args(const nb_attention_args& given, Descriptors& descriptors, const nb_context& context) {
@@ -156,9 +160,11 @@ AttentionArgs read_args(const nb_attention_args& given, Descriptors& descriptors
          "attention: key has {} heads and query has {}; expected equal counts, or enable_gqa", kv_heads,
          heads);
   }
-  const bool automatic = given.recipe && std::string_view(given.recipe) == "auto";
-  args.recipe = automatic ? auto_recipe(args, descriptors, context)
-                          : choice_or("attention: recipe, if not auto,", given.recipe, Recipe::exact);
+  if (given.recipe && std::string_view(given.recipe) == "auto") {
+    choose_recipe(args, descriptors, context);
+  } else {
+    args.recipe = choice_or("attention: recipe, if not auto,", given.recipe, Recipe::exact);
+  }
   return args;
 }
 

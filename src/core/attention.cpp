@@ -68,8 +68,8 @@ void validate(const AttentionProblem& problem) {
     fail(NB_INVALID_TYPE, "attention: attn_mask has type {}; expected bool, f32 or query's {}",
          name(*problem.mask), name(problem.dtype));
   }
-  if (problem.audited && problem.recipe == Recipe::exact)
-    fail(NB_INVALID_VALUE, "attention: audited needs an 8-bit recipe");
+  if (problem.audited && problem.recipe != Recipe::int8)
+    fail(NB_INVALID_VALUE, "attention: audited needs the int8 recipe");
   if (problem.mask_per_query && !problem.mask)
     fail(NB_INVALID_VALUE, "attention: mask_per_query needs a mask");
   validate(label("query_rotation"), problem.query_rotation, problem.dim);

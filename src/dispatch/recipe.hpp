@@ -5,7 +5,9 @@
 
 namespace nb {
 
-// `int8` for long, unmasked attention on a GPU, if a kernel of `backend` takes it; else `exact`.
-Recipe automatic_recipe(AttentionProblem problem, const Device& device, const Backend& backend);
+// An `exact` problem as `auto` runs it: in audited `int8` if it is long, on a GPU and neither causal nor
+// windowed, and a kernel of `backend` takes that. Otherwise unchanged.
+AttentionProblem with_auto_recipe(const AttentionProblem& problem, const Device& device,
+                                  const Backend& backend);
 
 }  // namespace nb

@@ -46,6 +46,7 @@ References<LinearProblem> references_for(const LinearProblem& problem) {
 
 References<AttentionProblem> references_for(AttentionProblem problem) {
   problem.recipe = Recipe::exact;
+  problem.audited = false;
   return {{problem}};
 }
 

@@ -116,6 +116,8 @@ Tolerance tolerance_of(const Case<Attention>& test) {
     const double logit_size = test.data == Data::normal ? 1 : 10;
     tolerance.error = std::max(2 * kPyTorchBf16 * rounding_error(p.dtype) / rounding_error(DType::bf16),
                                kSingleSums * logit_size);
+  } else if (p.audited && test.data == Data::peaked) {
+    tolerance.error = kPromisedError;
   } else if (p.recipe == Recipe::int8) {
     tolerance.error = test.data == Data::wide_channels ? 0.08 : (uneven ? 0.05 : 0.042);
   } else {
@@ -227,6 +229,7 @@ Fixture<Attention> make_fixture(Tensors& tensors, const Case<Attention>& test) {
                        .softcap = p.softcap ? kSoftcap : 0,
                        .visibility = p.visibility,
                        .recipe = p.recipe,
+                       .audited = p.audited,
                        .query_rotation = of_query.view(copy),
                        .key_rotation = of_key.view(copy)};
     if (p.mask) call.mask = broadcast(view_of(*parts.mask, copy), p);

@@ -141,8 +141,11 @@ std::vector<Target> model_targets(const Request& request, const Device& device) 
       if (p.keys > tokens && (p.visibility.causal || p.visibility.windowed()))
         p.visibility.align = CausalAlign::bottom_right;
       p.softcap = layer.softcap;
-      p.recipe = request.recipe == "auto" ? automatic_recipe(p, device, backend_of(request))
-                                          : parse_name<Recipe>("recipe", request.recipe);
+      if (request.recipe == "auto") {
+        p = with_auto_recipe(p, device, backend_of(request));
+      } else {
+        p.recipe = parse_name<Recipe>("recipe", request.recipe);
+      }
       validate(p);
       add(targets, {p, layer.name, group, layer.count});
     }

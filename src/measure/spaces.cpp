@@ -105,7 +105,7 @@ Edit<Attention> attention_shape(Length queries, Length keys, Data data = Data::n
     if (slow(draft.device) && keys.plus > 1000) return;
     // Each recipe is held only to the data that it has a budget for.
     const bool budgeted =
-        (data != Data::peaked || draft->recipe == Recipe::exact) &&
+        (data != Data::peaked || draft->recipe == Recipe::exact || draft->audited) &&
         (data != Data::wide_channels || draft->recipe == Recipe::exact || draft->recipe == Recipe::int8);
     if (budgeted) draft.test.data = data;
     if (keys.plus > 1000) {
@@ -243,6 +243,9 @@ Space<Attention> space_of(Attention /*op*/, const Backend& /*backend*/) {
                                   .value_dim = value_dim,
                                   .dtype = dtype,
                                   .recipe = recipe});
+        if (recipe != Recipe::int8) continue;
+        space.variants.push_back(space.variants.back());
+        space.variants.back().audited = true;
       }
     }
   }

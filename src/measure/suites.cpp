@@ -34,6 +34,8 @@ void add_attention(std::vector<Suite>& all) {
     all.push_back({"attention-" + recipe, "attention recipe=" + recipe, long_ones});
   }
   all.push_back(
+      {"attention-auto", "attention recipe=int8 audited=1", {long_ones.begin(), long_ones.begin() + 3}});
+  all.push_back(
       {"attention-few-queries", "attention", {{"heads=32 kv_heads=8 queries=1,2,4,8 keys=32768 dim=128"}}});
 }
 

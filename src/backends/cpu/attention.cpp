@@ -202,6 +202,11 @@ class Run {
       factor /= sum;
       for (int64_t i = 0; i < dim; ++i) values[i] = from[i * steps_.lanes] * factor;
     }
+    if (args_.recipe != Recipe::exact && args_.out.dtype == DType::f16) {
+      // The rounding of V can take a mean past the largest of its terms.
+      constexpr float kLargest = 65504;
+      for (int64_t i = 0; i < dim; ++i) values[i] = std::clamp(values[i], -kLargest, kLargest);
+    }
     routines_.write(values, dim, args_.out.dtype, row_of(args_.out, head_.batch, query.head, query.token));
     if (args_.lse) {
       *reinterpret_cast<float*>(row_of(*args_.lse, head_.batch, query.head, query.token)) =

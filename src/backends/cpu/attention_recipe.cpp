@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <span>
 
 #include "backends/cpu/addresses.hpp"
+#include "core/balance.hpp"
 #include "core/host.hpp"
 
 namespace nb::cpu {
@@ -17,6 +19,16 @@ uint32_t magnitude_of(float value) { return bits_of(value) & kMagnitudeMask; }
 
 float mx_scale(uint32_t magnitude) {
   return decode_e8m0(e8m0_scale(CodeType::e4m3, ScaleRule::ceil, float_from_bits(magnitude), kNoLimit));
+}
+
+// Turns channels' sums of squares into the widths that balanced_spread takes.
+void make_relative(std::span<double> squares) {
+  double logs = 0;
+  int count = 0;
+  for (const double sum : squares) {
+    if (std::isnormal(sum)) logs += std::log(sum), ++count;
+  }
+  for (double& sum : squares) sum = std::sqrt(sum / std::exp(logs / std::max(count, 1)));
 }
 
 }  // namespace
@@ -82,8 +94,25 @@ void RecipeOperands::measure(const Head& head) const {
     const double deviation = value - found.key_mean[channel];
     sums[channel] += deviation * deviation;
   });
-  std::ranges::transform(sums, found.key_spread.begin(),
-                         [&](double sum) { return std::sqrt(sum / counted); });
+  std::array<double, kMaxRecipeDim> of_queries = query_squares(head);
+  make_relative(sums);
+  make_relative(of_queries);
+  std::ranges::transform(sums, of_queries, found.key_spread.begin(), balanced_spread);
+}
+
+std::array<double, kMaxRecipeDim> RecipeOperands::query_squares(const Head& head) const {
+  const auto [batch, heads, queries, dim] = args_.query.sizes;
+  const int64_t group = heads / args_.key.sizes[1];
+  std::array<double, kMaxRecipeDim> sums{};
+  Channels row;
+  for (int64_t index = 0; index < group * queries; ++index) {
+    read_row(row_of(args_.query, head.batch, head.kv_head * group + index / queries, index % queries), dim,
+             row.data());
+    for (int64_t channel = 0; channel < dim; ++channel) {
+      if (std::isfinite(row[channel])) sums[channel] += static_cast<double>(row[channel]) * row[channel];
+    }
+  }
+  return sums;
 }
 
 void RecipeOperands::read_row(const std::byte* from, int64_t dim, float* to) const {
@@ -156,8 +185,7 @@ void RecipeOperands::read_keys(const Head& head, int64_t first, int count, Float
     for (int key = 0; key < count; ++key) {
       if (padding(head)[first + key]) continue;
       for (int64_t channel = 0; channel < dim; ++channel) {
-        const float spread = known.key_spread[channel];
-        to[key][channel] = spread == 0 ? 0 : (to[key][channel] - known.key_mean[channel]) / spread;
+        to[key][channel] = (to[key][channel] - known.key_mean[channel]) / known.key_spread[channel];
       }
     }
   }

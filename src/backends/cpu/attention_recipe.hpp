@@ -1,10 +1,11 @@
 // Q, K and V as a recipe sees them: quantized, then returned to f32.
 //
 // The CPU computes each 8-bit recipe's numerics, so that its quality can be judged without a GPU.
-//   int8   K loses its mean per channel and is divided by its standard deviation, by which Q is
+//   int8   K loses its mean per channel and is divided by a spread (core/balance.hpp), by which Q is
 //          multiplied. Q is then INT8 per row, K INT8 per block of keys, V e4m3 per channel.
 //   fp8    Q is e4m3 per row, K e4m3 per block of keys, V e4m3 per channel.
 //   mxfp8  e4m3 with power-of-two scales, per 32 channels of Q and K and per 32 tokens of V.
+// Weights are e4m3, scaled by the largest in their block of keys.
 // Padding, which is keys past the length and keys that a mask hides from every query,
 // counts in no statistic.
 #pragma once
@@ -61,6 +62,7 @@ class RecipeOperands {
   Statistics& statistics(const Head& head) const { return statistics_.as<Statistics>()[index_of(head)]; }
   bool* padding(const Head& head) const { return padding_.as<bool>() + index_of(head) * args_.key.sizes[2]; }
 
+  std::array<double, kMaxRecipeDim> query_squares(const Head& head) const;
   bool hidden_from_all(const Head& head, int64_t key) const;
   void read_row(const std::byte* from, int64_t dim, float* to) const;
   void read_tokens(const TensorView& tensor, const Head& head, int64_t first, int count, FloatRows to) const;

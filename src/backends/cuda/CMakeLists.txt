@@ -41,6 +41,7 @@ narrowbit_kernels("${any_card};-gencode=arch=compute_89,code=sm_89"
 narrowbit_kernels("${hopper}"
   sm90/attention_8bit.cu
   sm90/attention_exact.cu
+  sm90/attention_padding.cu
   sm90/linear/deferred.cu sm90/linear/finish.cu sm90/linear/fold.cu sm90/linear/gemm_8bit.cu
   sm90/linear/gemm_16bit.cu sm90/linear/gemm_mx.cu sm90/linear/swapped_mma.cu
   sm90/linear/swapped_wgmma.cu sm90/linear/widen.cu

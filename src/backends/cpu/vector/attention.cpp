@@ -16,24 +16,25 @@ HWY_INLINE Floats finite_base(Floats maximum) {
   return hn::IfThenZeroElse(maximum == splat(-kInfinity), maximum);
 }
 
-// Weights reach 1, so they are scaled up to use e4m3's range.
-HWY_INLINE Floats rounded_weight(Floats weight) {
-  return E4m3::nearest(weight * splat(256)) * splat(1.0F / 256);
-}
-
-// Replaces `count` vectors of scores, `pitch` floats apart, by weights, and returns their sum.
-HWY_INLINE Floats exponentiate(float* scores, int count, int pitch, Floats base, bool round_to_e4m3) {
+// Replaces `count` vectors of scores, `pitch` floats apart, by weights, and returns their sum. `top` is the
+// largest of these scores, whose weight a rounding to e4m3 puts near the top of that type's range.
+HWY_INLINE Floats exponentiate(float* scores, int count, int pitch, Floats base, Floats top,
+                               bool round_to_e4m3) {
+  const Floats unit =
+      round_to_e4m3 ? hn::Max(exp_nonpositive(top - base), splat(0x1p-100F)) / splat(256) : splat(1);
   Floats sum = splat(0);
   for (int i = 0; i < count; ++i) {
     Floats weight = exp_nonpositive(load(scores + i * pitch) - base);
-    if (round_to_e4m3) weight = rounded_weight(weight);
+    if (round_to_e4m3)
+      weight = hn::IfThenElse(hn::IsNaN(weight), weight, E4m3::nearest(weight / unit) * unit);
     sum = sum + weight;
     store(weight, scores + i * pitch);
   }
   return sum;
 }
 
-HWY_INLINE Floats largest_of(const float* scores, int count, int pitch, Floats largest) {
+HWY_INLINE Floats largest_of(const float* scores, int count, int pitch) {
+  Floats largest = splat(-kInfinity);
 #pragma GCC unroll 4
   for (int i = 0; i < count; ++i) largest = hn::Max(load(scores + i * pitch), largest);
   return largest;
@@ -89,10 +90,11 @@ void score_wide(const float* queries, int64_t dim, const float* keys, int64_t pi
 void soften_wide(float* scores, int count, bool round_to_e4m3, float* maximum, float* sum, float* rescale) {
   for (int lane = 0; lane < kWide; lane += kLanes) {
     const Floats before = load(maximum + lane);
-    const Floats after = largest_of(scores + lane, count, kWide, before);
+    const Floats top = largest_of(scores + lane, count, kWide);
+    const Floats after = hn::Max(top, before);
     const Floats base = finite_base(after);
     const Floats factor = exp_nonpositive(before - base);
-    const Floats added = exponentiate(scores + lane, count, kWide, base, round_to_e4m3);
+    const Floats added = exponentiate(scores + lane, count, kWide, base, top, round_to_e4m3);
     store(after, maximum + lane);
     store(factor, rescale + lane);
     store(hn::MulAdd(load(sum + lane), factor, added), sum + lane);
@@ -127,11 +129,13 @@ void soften_single(float* scores, int count, bool round_to_e4m3, float* maximum,
   const int vectors = ceil_div(count, kLanes);
   for (int i = count; i < vectors * kLanes; ++i) scores[i] = -kInfinity;
   const Floats before = splat(*maximum);
-  const Floats after = hn::MaxOfLanes(kF32, largest_of(scores, vectors, kLanes, before));
+  const Floats top = hn::MaxOfLanes(kF32, largest_of(scores, vectors, kLanes));
+  const Floats after = hn::Max(top, before);
   const Floats base = finite_base(after);
   *maximum = hn::GetLane(after);
   *rescale = hn::GetLane(exp_nonpositive(before - base));
-  *sum = *sum * *rescale + hn::ReduceSum(kF32, exponentiate(scores, vectors, kLanes, base, round_to_e4m3));
+  *sum =
+      *sum * *rescale + hn::ReduceSum(kF32, exponentiate(scores, vectors, kLanes, base, top, round_to_e4m3));
 }
 
 template <int Vectors>

@@ -1,14 +1,16 @@
 // The `int8` recipe's passes over queries and keys, for the mma.sync attention kernel.
 //
-// q . k = (q * b) . ((k - m) / b) + q . m, for any vectors m and b. Here m is the keys' mean, and b gives
-// both factors the same spread in each channel, so that a few wide channels do not take all the range.
+// q . k = (q * b) . ((k - m) / b) + q . m, for any vectors m and b. Here m is the keys' mean, and b evens
+// out the channels that are wide in either factor.
 // Since any choice is exact, both come from a sample of the tokens. Each token then gets its own scale.
 #include <array>
+#include <cfloat>
 
 #include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/sm80/attention_rows.cuh"
 #include "backends/cuda/tile/encode.cuh"
 #include "backends/cuda/tile/row_copy.cuh"
+#include "core/balance.hpp"
 
 namespace nb::gpu::sm80 {
 namespace {
@@ -121,15 +123,17 @@ __device__ inline float row_sum(float value) {
   return over_row(value, [](float a, float b) { return a + b; });
 }
 
-// Divides variances by their average. A channel that is nearly flat in the sample may not be so elsewhere,
-// hence the floor.
+// Turns variances into the widths that balanced_spread takes.
 __device__ inline void make_relative(float (&variances)[kOwn]) {
-  float sum = 0;
+  float logs = 0;
+  float count = 0;
 #pragma unroll
-  for (const float variance : variances) sum += variance / kChannels;
-  sum = row_sum(sum);
+  for (const float variance : variances) {
+    if (variance >= FLT_MIN) logs += __log2f(variance), count += 1;
+  }
+  const float typical = ptx::exp2(row_sum(logs) / fmaxf(row_sum(count), 1));
 #pragma unroll
-  for (float& variance : variances) variance = sum > 0 ? fmaxf(variance / sum, 0x1p-10F) : 1.0F;
+  for (float& variance : variances) variance = sqrtf(variance / typical);
 }
 
 // Keys that a mask hides from all these queries are taken for padding, which may hold anything.
@@ -196,7 +200,7 @@ __global__ void __launch_bounds__(kThreads, 1) measure_channels(const __grid_con
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
     params.channels[blockIdx.x].mean[own_channel() + i] = mean[i];
-    params.channels[blockIdx.x].balance[own_channel() + i] = sqrtf(sqrtf(of_keys[i] / of_queries[i]));
+    params.channels[blockIdx.x].balance[own_channel() + i] = balanced_spread(of_keys[i], of_queries[i]);
   }
 }
 

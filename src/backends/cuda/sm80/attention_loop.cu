@@ -241,7 +241,7 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
         ptx::commit_copies();
         offset ^= kStageBytes;
         attention.score(ring + offset, kShape.key_bytes());
-        attention.template accumulate<true>(ring + offset + kValuesOffset, Dim);
+        attention.accumulate(ring + offset + kValuesOffset, Dim);
       } while (key < plain.end);
     }
     ptx::wait_for_copies<kMaxAttentionStages - 2>(stages - 2);
@@ -264,8 +264,7 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
       }
     }
     if (own.begin < coverage.all.begin || own.end > coverage.all.end) attention.hide_unseen(own.begin);
-    attention.template accumulate<false>(ring + offset + kValuesOffset + warp_key * kShape.value_pitch(),
-                                         p.value_dim);
+    attention.accumulate(ring + offset + kValuesOffset + warp_key * kShape.value_pitch(), p.value_dim);
   }
 
   __syncthreads();

@@ -2,7 +2,7 @@
 //
 // Scores stay in the product's own units until the exponential, unless a cap, a mask's values or a scale
 // that is not positive make them `logits` first. A row's reference maximum moves only when a score passes
-// it by a factor of 2^8, so most tiles need neither shuffles nor a rescaling of the sums.
+// it by a large factor, so most tiles need neither shuffles nor a rescaling of the sums.
 #pragma once
 
 #include <cfloat>
@@ -109,14 +109,11 @@ class WarpAttention {
     });
   }
 
-  // `Plain` scores are in the product's own units, and all visible.
-  template <bool Plain>
   __device__ void accumulate(uint32_t values, int value_dim) {
     raise_maxima();
     for_each_score([&](int row, int group, int i) {
       float& score = scores_[row][group][i];
-      score = ptx::exp2(Plain ? fmaf(score, factor(row), -max_[row] * factor(row))
-                              : (score - max_[row]) * factor(row));
+      score = ptx::exp2(fmaf(score - max_[row], factor(row), tile::kReferenceBinade<T>));
       sum_[row] += score;
     });
     uint4 weights[kTiles][kGroups / 2];
@@ -140,7 +137,9 @@ class WarpAttention {
       const float sum = tile::quad_sum(sum_[row]);
       const QueryScale scale = rows_[8 * row].scale;
       const int own = 8 * row + lane() / 4;
-      if (lane() % 4 == 0) masses[own] = {fmaf(max_[row], logits ? 1.0F : scale.unit, scale.offset), sum};
+      if (lane() % 4 == 0)
+        masses[own] = {fmaf(max_[row], logits ? 1.0F : scale.unit, scale.offset),
+                       sum / (1 << tile::kReferenceBinade<T>)};
       const float inverse = sum == 0 ? 0.0F : ptx::reciprocal(sum);
 #pragma unroll
       for (int group = 0; group < Dim / 8; ++group) {
@@ -169,14 +168,14 @@ class WarpAttention {
   }
 
   __device__ void raise_maxima() {
-    constexpr float kHeadroom = 8;
     float most[kRows];
 #pragma unroll
     for (int row = 0; row < kRows; ++row) most[row] = max_[row];
     for_each_score([&](int row, int group, int i) { most[row] = fmaxf(most[row], scores_[row][group][i]); });
     bool passed = false;
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) passed |= (most[row] - max_[row]) * factor(row) > kHeadroom;
+    for (int row = 0; row < kRows; ++row)
+      passed |= (most[row] - max_[row]) * factor(row) > tile::kHeadroom<T>;
     if (!__any_sync(kAllLanes, passed)) return;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {

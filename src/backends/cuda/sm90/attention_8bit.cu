@@ -1,8 +1,10 @@
-// The int8, fp8 and mxfp8 recipes on Hopper: sample K and V, pack them, then run the main loop.
+// The int8, fp8 and mxfp8 recipes on Hopper: sample K and V, pack them, then run the main loop. An
+// audited call goes on as attention_audit.cuh describes.
 //
 // mxfp8 is fp8 with every scale a power of two. Its blocks' own scales fold into the e4m3 exponent,
 // which changes no code unless a block lies about 2^15 below the others that share a scale with it.
 #include "backends/cuda/sm90/attention_8bit.cuh"
+#include "backends/cuda/sm90/attention_audit.cuh"
 #include "backends/cuda/sm90/attention_launch.cuh"
 
 namespace nb::gpu {
@@ -32,15 +34,84 @@ sm90::HeadSource source(const TensorView& tensor) {
       tensor.data(), {tensor.pitch(0), tensor.pitch(1), tensor.pitch(2)}, static_cast<int>(tensor.sizes[3])};
 }
 
+// An audit's SMs, calls and memory. The default is no audit.
+struct Audit {
+  int workers = 0;
+  AttentionArgs sample;  // the call for the audited rows
+  float* energies = nullptr;
+  float* query_scales = nullptr;
+  int* doubted = nullptr;
+};
+
+// The fewest SMs on which the audited rows take no longer than the main loop does on the others.
+int audit_workers(const AttentionShape& shape, int64_t heads, int64_t queries, int processors) {
+  const double cost = shape.dim == 64 ? 0.65 : 0.85;  // of a head's audited rows, in the main loop's tiles
+  const auto tiles = static_cast<double>(heads * ceil_div(queries, shape.tile_queries()));
+  int workers = 1;
+  while (workers < std::min<int64_t>(heads, processors / 2) &&
+         cost * static_cast<double>(ceil_div(heads, workers)) > tiles / (processors - workers))
+    ++workers;
+  return workers;
+}
+
+Audit lay_out_audit(const AttentionShape& shape, const AttentionArgs& args, const Device& device,
+                    Workspace& workspace) {
+  if (!args.audited) return {};
+  const auto [batch, heads, queries, dim] = args.query.sizes;
+  const DType dtype = args.query.dtype;
+  Audit audit{.workers = audit_workers(shape, batch * heads, queries, device.processors),
+              .sample = args,
+              .energies = sm90::take_dense(workspace, DType::f32, {batch, heads, queries}).data<float>(),
+              .query_scales = sm90::take_dense(workspace, DType::f32, {batch, heads, queries}).data<float>(),
+              .doubted = sm90::take_dense(workspace, DType::i32, {1 + batch * heads}).data<int>()};
+  const sm90::AuditedRows rows(static_cast<int>(queries));
+  AttentionArgs& sample = audit.sample;
+  sample.query.memory = args.query.memory + rows.first * args.query.pitch(2);
+  sample.query.sizes[2] = rows.count;
+  sample.query.strides[2] *= rows.step;
+  sample.out = sm90::take_dense(workspace, dtype, {batch, heads, rows.count, args.out.sizes[3]});
+  if (args.lse) sample.lse = sm90::take_dense(workspace, DType::f32, {batch, heads, rows.count});
+  return audit;
+}
+
+template <int Dim>
+void judge(const AttentionArgs& args, const Queue& queue, const sm90::LoopParams& loop,
+           const sm90::PackedKv<Dim>& packed, const Audit& audit) {
+  // For codes that are spread as normal data's are, a sum's error is this many steps for each root of a
+  // channel.
+  constexpr float kStepsOfError = 17;
+  const tile::AttentionSchedule& schedule = loop.schedule;
+  queue.launch(sm90::judge_kernel<Dim>,
+               {.grid = static_cast<unsigned>(schedule.batch * schedule.heads),
+                .block = sm90::kJudgeThreads,
+                .overlap = true},
+               {.schedule = schedule,
+                .gate = loop.gate,
+                .packed = packed,
+                .rows = sm90::AuditedRows(schedule.queries),
+                .dtype = args.out.dtype,
+                .out = source(args.out),
+                .exact = source(audit.sample.out),
+                .lse = loop.lse,
+                .exact_lse = args.lse ? audit.sample.lse->data<float>() : nullptr,
+                .energies = audit.energies,
+                .query_scales = audit.query_scales,
+                .logit_error = kStepsOfError * std::sqrt(static_cast<float>(args.query.sizes[3])) *
+                               tile::kLn2 / tile::kExp2Unit,
+                .doubted = audit.doubted});
+}
+
 template <int Dim, class T, bool Integer>
-void pack(const AttentionArgs& args, const Queue& queue, const sm90::PackedKv<Dim>& packed) {
+void pack(const AttentionArgs& args, const Queue& queue, const sm90::PackedKv<Dim>& packed,
+          const tile::AttentionSchedule& schedule, int* doubted) {
   const sm90::PackParams<Dim> params{source(args.query),
                                      static_cast<int>(args.query.sizes[1] / args.key.sizes[1]),
                                      source(args.key),
                                      source(args.value),
                                      {args.key_rotation, args.key.sizes[3]},
                                      packed,
-                                     tile::AttentionSchedule::of(args, 1, 0)};
+                                     schedule,
+                                     doubted};
   const auto heads = static_cast<unsigned>(args.key.sizes[0] * packed.heads);
   queue.launch(sm90::sample_kernel<Dim, T>,
                {.grid = {heads, 2}, .block = sm90::kSampleThreads, .overlap = true}, params);
@@ -56,20 +127,44 @@ class EightBitPlan final : public DevicePlan<Attention> {
 
   int64_t workspace_bytes(const AttentionArgs& args) const override {
     Workspace workspace;
-    lay_out<Shape.dim>(args, workspace);
-    sm90::share_last_round(Shape, args, device(), workspace);
+    arrange(args, workspace);
     return workspace.used();
   }
 
  private:
+  struct Arrangement {
+    sm90::PackedKv<Shape.dim> packed;
+    Audit audit;
+    sm90::LoopSetup loop;
+  };
+
+  Arrangement arrange(const AttentionArgs& args, Workspace& workspace) const {
+    Arrangement parts{lay_out<Shape.dim>(args, workspace), lay_out_audit(Shape, args, device(), workspace)};
+    parts.loop = sm90::share_last_round(Shape, args, device().processors - parts.audit.workers, workspace);
+    parts.loop.padded = sm90::Padded::lay_out(args, workspace);
+    parts.loop.energies = parts.audit.energies;
+    return parts;
+  }
+
   void run(const AttentionArgs& args, const Queue& queue, Memory memory) const override {
     Workspace workspace(memory);
-    const auto packed = lay_out<Shape.dim>(args, workspace);
+    const auto [packed, audit, setup] = arrange(args, workspace);
+    const sm90::Padded& padded = setup.padded;
+    if (args.audited && (sm90::needs_shaping(args.scale) || (args.mask && padded.order == nullptr)))
+      return sm90::launch_exact_shaped(args, queue, {});
+    if (args.mask) padded.prepare(args, queue, sm90::kAuditedBlockKeys);
     const DType dtype = args.query.dtype;
     (dtype == DType::bf16 ? pack<Shape.dim, tile::bf16, Integer>
-                          : pack<Shape.dim, tile::f16, Integer>)(args, queue, packed);
-    sm90::launch_loop<sm90::EightBitMath<Shape, Integer>>(
-        args, queue, {packed, args.scale, dtype}, sm90::share_last_round(Shape, args, device(), workspace));
+                          : pack<Shape.dim, tile::f16, Integer>)(args, queue, packed,
+                                                                 setup.schedule(args, 1, 0), audit.doubted);
+    const sm90::LoopParams loop = sm90::launch_loop<sm90::EightBitMath<Shape, Integer>>(
+        args, queue, {packed, args.scale, dtype, audit.query_scales}, setup);
+    if (args.audited) sm90::launch_exact_beside(audit.sample, queue, padded, audit.workers);
+    sm90::merge_parts<Shape>(args, queue, loop, setup);
+    if (!args.audited) return;
+    judge(args, queue, loop, packed, audit);
+    sm90::launch_exact_heads(args, queue, padded, audit.doubted);
+    if (args.mask) sm90::launch_exact_shaped(args, queue, padded);
   }
 };
 
@@ -97,6 +192,10 @@ constexpr Variant kVariants[] = {
 };
 
 Refusal refuses(const AttentionProblem& problem, const Device& device) {
+  if (problem.mask && !(problem.audited && sm90::may_only_pad(problem)))
+    return "takes a mask only under auto, and if it may only pad";
+  if (problem.audited && (problem.visibility != Visibility() || !problem.key_rotation.empty()))
+    return "audits no call with causality, a window or keys that are yet to be rotated";
   if (!sm90::KeyRotation::takes(problem.key_rotation, problem.dim, sm90::padded_dim(problem)))
     return "takes no norm across heads, and RoPE in halves only of an unpadded head";
   return sm90::loop_refuses(problem, device, 128);
@@ -123,7 +222,7 @@ extern const Kernel<Attention> sm90_attention_8bit{
     refuses,
     configs,
     plan,
-    {kPlainScores |
-     Options{Option::int8_recipe, Option::fp8_recipe, Option::mxfp8_recipe, Option::key_rotation}}};
+    {kPlainScores | Options{Option::int8_recipe, Option::fp8_recipe, Option::mxfp8_recipe, Option::audit,
+                            Option::mask, Option::key_rotation}}};
 
 }  // namespace nb::gpu

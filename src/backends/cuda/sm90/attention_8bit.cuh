@@ -1,8 +1,11 @@
 // The 8-bit recipes' numerics for attention_loop.cuh, over the K and V of attention_pack.cuh.
 //
 // Q is quantized per row into registers, to INT8 (`Integer`) or e4m3. P is e4m3, with a row's
-// reference at 128 and room up to 448. The tensor cores add FP8 products in about 14 bits, so every
+// reference at 64 and room up to 448. The tensor cores add FP8 products in about 14 bits, so every
 // few blocks the sums move on into f32 totals in shared memory.
+//
+// Behind a sink, thousands of keys can hold much of a row's weight and each be too light for e4m3. So a
+// reference also falls, to a block that lies far below it, and the sums then move on at once.
 //
 // Every instruction of the softmax adds to the time, so the tensor cores take over what they can. V has one
 // more channel, of ones, which sums the weights as they were rounded. Integer scores start from an offset
@@ -33,13 +36,19 @@ class EightBitMath {
   // One of those holds the offset's operand. memcheck takes that for a whole tile, so it must not come last.
   static constexpr int kOffsetCodes = kBlockBytes + kPackedKeys;
   // Scores and references are in units of 1 / kExp2Unit of a binade.
-  static constexpr float kTop = 7 * tile::kExp2Unit;
-  static constexpr float kHeadroom = 1.8F * tile::kExp2Unit;
+  static constexpr float kTop = 6 * tile::kExp2Unit;
+  static constexpr float kHeadroom = 2.8F * tile::kExp2Unit;
+  // A reference stays while the block's largest weight is at most this far below its own.
+  static constexpr float kDepth = 8 * tile::kExp2Unit;
+  static constexpr float kMiddle = (kHeadroom - kDepth) / 2;
+  static constexpr float kReach = (kHeadroom + kDepth) / 2;
   static constexpr int kBlocksPerFlush = 8;
   static constexpr int kOffset = 255 * 255 * 32;
   static_assert(kOffset >= 127 * 127 * kDim);
   using Score = ptx::Accumulator<kScoreMma>;
   static constexpr auto kHidden = std::bit_cast<Score>(-std::numeric_limits<float>::infinity());
+  // To bound the time that it takes, references fall only once between flushes, or after a steep rise.
+  enum class Fall { allowed, made, spent };
 
  public:
   static constexpr AttentionShape kShape = Shape;
@@ -52,6 +61,7 @@ class EightBitMath {
     PackedKv<kDim> packed;
     float scale;
     DType dtype;
+    float* query_scales;  // for an audit, or null: laid out as the LSE is
   };
 
   struct Shared {
@@ -135,20 +145,19 @@ class EightBitMath {
   template <bool First>
   __device__ void weigh(const KeyBlock& block) {
     hide_scores(scores_, kHidden, loop_, seat_, block);
-    float top[2];
+    float middle[2];  // the reference that would put the thread's largest weight in the middle of its range
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      top[row] = fmaxf(fmaf(half_max<0>(row), multiplier(row, 0), -kTop),
-                       fmaf(half_max<kHalf>(row), multiplier(row, 1), -kTop));
+      middle[row] = fmaxf(fmaf(half_max<0>(row), multiplier(row, 0), -kTop - kMiddle),
+                          fmaf(half_max<kHalf>(row), multiplier(row, 1), -kTop - kMiddle));
     }
     if constexpr (First) {
-      softmax_.start(top);
-    } else if (softmax_.outgrown(top, kHeadroom, scales_.values != value_factor_)) [[unlikely]] {
-      float factor[2];
-      softmax_.follow(top, 1 / tile::kExp2Unit, factor);
-      ptx::wgmma_wait<0>();
-      hold_sums();
-      rescale(factor);
+      softmax_.start({middle[0] + kMiddle, middle[1] + kMiddle});
+    } else {
+      const float away =
+          fmaxf(fabsf(middle[0] - softmax_.reference[0]), fabsf(middle[1] - softmax_.reference[1]));
+      if (any((away > kReach) | (scales_.values != value_factor_))) [[unlikely]]
+        move_references(middle);
     }
   }
 
@@ -164,6 +173,7 @@ class EightBitMath {
   __device__ void start_sums() {
     summed_blocks_ = 0;
     flushed_ = false;
+    fall_ = Fall::allowed;
     value_factor_ = scales_.values;
   }
 
@@ -172,14 +182,22 @@ class EightBitMath {
 #pragma unroll
     for (int row = 0; row < 2; ++row) softmax_.sum[row] += std::exchange(weight_sum(row), 0);
     settle_weights();
-    if (++summed_blocks_ < kBlocksPerFlush) [[likely]]
+    if ((++summed_blocks_ < kBlocksPerFlush) & (fall_ != Fall::made)) [[likely]]
       return;
     add_flushed();
 #pragma unroll
     for (int i = 0; i < kSums; i += 4) flushed(i) = {sums_[i], sums_[i + 1], sums_[i + 2], sums_[i + 3]};
-    summed_blocks_ = 0;
     flushed_ = true;
     flushed_factor_[0] = flushed_factor_[1] = 1;
+    if (summed_blocks_ == kBlocksPerFlush) {
+      summed_blocks_ = 0;
+      fall_ = Fall::allowed;
+      return;
+    }
+    // Only this warp starts afresh, which the flag of its warpgroup's next product cannot say.
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) sums_[i] = 0;
+    fall_ = Fall::spent;
   }
 
   __device__ Totals totals() const { return {softmax_, {mean_score_[0], mean_score_[1]}}; }
@@ -193,11 +211,19 @@ class EightBitMath {
       rows[row] =
           tile::RowTotal::of(totals.softmax.reference[row] * (tile::kLn2 / tile::kExp2Unit), sum, nullptr);
       rows[row].multiplier *= value_factor_;
-      rows[row].lse += totals.mean_score[row];
+      rows[row].lse.reference += totals.mean_score[row];
     }
     const float* scales = statistics(tile).value_scale + seat_.column;
 #pragma unroll
     for (int i = 0; i < kSums; ++i) sums_[i] *= scales[tile::fragment_column(i)];
+    if (loop_.energies != nullptr && tile.slot < 0) {
+      float squares[2]{};
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) squares[tile::fragment_row(i)] += sums_[i] * sums_[i];
+      note_rows(loop_.energies, tile, [&](int row) {
+        return tile::quad_sum(squares[row]) * rows[row].multiplier * rows[row].multiplier;
+      });
+    }
     if (params_.dtype == DType::bf16) {
       store_rows<tile::bf16>(sums_, rows, address);
     } else {
@@ -243,6 +269,53 @@ class EightBitMath {
   }
 
   __device__ float multiplier(int row, int half) const { return query_scale_[row] * scales_.keys[half]; }
+
+  __device__ static bool any(bool wanted) { return __any_sync(0xffffffffU, wanted) != 0; }
+
+  // By the whole warp, for a block whose weights leave their range or whose V has another factor.
+  __device__ void move_references(const float (&middle)[2]) {
+    const float top[2] = {middle[0] + kMiddle, middle[1] + kMiddle};
+    float factor[2];
+    if (softmax_.outgrown(top, kHeadroom, scales_.values != value_factor_)) {
+      softmax_.follow(top, 1 / tile::kExp2Unit, factor);
+      if (any(fminf(factor[0], factor[1]) < 0x1p-6F)) fall_ = Fall::allowed;
+    } else {
+      if (fall_ == Fall::spent) return;
+      fall_ = lower_references(top, factor) ? Fall::made : Fall::spent;
+      if (fall_ == Fall::spent) return;
+    }
+    ptx::wgmma_wait<0>();
+    hold_sums();
+    rescale(factor);
+  }
+
+  // As OnlineSoftmax::follow, for rows that are far above their block. False if there is none.
+  __device__ bool lower_references(const float (&top)[2], float (&factor)[2]) {
+    constexpr float kSpare = 2 * tile::kExp2Unit;  // room for the blocks to come
+    constexpr float kLargestSum = 36;              // in binades, far inside f32's range
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float depth = softmax_.reference[row] - tile::quad_max(top[row]);
+      const float room = kLargestSum - __log2f(fmaxf(__shfl_sync(~0U, softmax_.sum[row], 0, 4), 448));
+      const float drop =
+          depth > kDepth && depth < INFINITY && room > 1 ? fminf(depth - kSpare, room * tile::kExp2Unit) : 0;
+      const float lowered = softmax_.reference[row] - drop;
+      factor[row] = ptx::exp2((softmax_.reference[row] - lowered) * (1 / tile::kExp2Unit));
+      softmax_.reference[row] = lowered;
+      softmax_.sum[row] *= factor[row];
+    }
+    return any(fmaxf(factor[0], factor[1]) > 1);
+  }
+
+  // By the whole warp: stores `value(row)` for each of its rows that exists.
+  template <class Value>
+  __device__ void note_rows(float* notes, const tile::QueryTile& tile, Value value) const {
+    const float first = value(0);
+    const float second = value(1);
+    const int query = tile.first_query + seat_.row + 4 * seat_.column;
+    if (seat_.column < 4 && query < loop_.schedule.queries)
+      notes[loop_.row_index(tile, query)] = seat_.column == 0 ? first : second;
+  }
 
   __device__ void rescale(float (&factor)[2]) {
     const float change = value_factor_ * ptx::reciprocal(scales_.values);
@@ -292,6 +365,8 @@ class EightBitMath {
       query_scale_[row] =
           ptx::max_or_nan(scale * fabsf(params_.scale) * (tile::kLog2e * tile::kExp2Unit), kLeastScale);
     }
+    if (params_.query_scales != nullptr)
+      note_rows(params_.query_scales, tile, [&](int row) { return query_scale_[row]; });
     const auto word = [&](int i) {
       return encode4<Integer>(values[i], values[i + 1], values[i + kDim / 4], values[i + kDim / 4 + 1],
                               inverse[tile::fragment_row(i)]);
@@ -331,6 +406,7 @@ class EightBitMath {
   tile::OnlineSoftmax softmax_{};
   int summed_blocks_ = 0;
   bool flushed_ = false;
+  Fall fall_ = Fall::spent;
 };
 
 }  // namespace nb::gpu::sm90

@@ -1,37 +1,40 @@
 // Exact attention on Hopper: the tile shapes of attention_exact.cuh, and the choice among them.
 #include "backends/cuda/sm90/attention_exact.cuh"
+#include "backends/cuda/sm90/attention_exact.hpp"
 #include "backends/cuda/sm90/attention_launch.cuh"
-#include "backends/cuda/sm90/attention_padding.cuh"
 
 namespace nb::gpu {
 namespace {
 
 using sm90::AttentionShape;
-using sm90::Gate;
 
 template <AttentionShape Shape, bool Shaped>
-void launch(const AttentionArgs& args, const Queue& queue, const sm90::LoopMemory& memory, Gate gate) {
+void launch(const AttentionArgs& args, const Queue& queue, const sm90::LoopSetup& setup) {
   sm90::ExactParams params{.key = sm90::panel_map(args.key, Shape.keys),
                            .value = sm90::panel_map(args.value, Shape.keys),
                            .scale = args.scale,
                            .softcap = args.softcap};
-  if (args.mask && gate != Gate::unless_holes) {
+  if (setup.padded.order != nullptr && !setup.applies_mask) {
+    params.gathered_key = sm90::panel_map(setup.padded.keys, Shape.keys);
+    params.gathered_value = sm90::panel_map(setup.padded.values, Shape.keys);
+    params.closed = setup.padded.paddings;
+  }
+  if (args.mask && setup.applies_mask) {
     params.mask = args.mask->data();
     params.mask_dtype = args.mask->dtype;
     std::ranges::copy(args.mask->strides, params.mask_strides);
   }
-  if (args.query.dtype == DType::bf16) {
-    sm90::launch_loop<sm90::ExactMath<Shape, tile::bf16, Shaped>>(args, queue, params, memory, gate);
-  } else {
-    sm90::launch_loop<sm90::ExactMath<Shape, tile::f16, Shaped>>(args, queue, params, memory, gate);
-  }
+  const auto start = args.query.dtype == DType::bf16
+                         ? sm90::launch_loop<sm90::ExactMath<Shape, tile::bf16, Shaped>>
+                         : sm90::launch_loop<sm90::ExactMath<Shape, tile::f16, Shaped>>;
+  sm90::merge_parts<Shape>(args, queue, start(args, queue, params, setup), setup);
 }
 
 struct Variant {
   AttentionShape shape;
   bool shaped;
   double flops;  // per SM
-  void (*launch)(const AttentionArgs&, const Queue&, const sm90::LoopMemory&, Gate);
+  void (*launch)(const AttentionArgs&, const Queue&, const sm90::LoopSetup&);
 };
 
 template <AttentionShape Shape, bool Shaped = false>
@@ -49,14 +52,20 @@ constexpr Variant kVariants[] = {
     variant<AttentionShape{.dim = 256, .consumers = 2, .keys = 48, .stages = 2}, true>(5.7),
 };
 
+constexpr const Variant& first_variant(int dim, bool shaped) {
+  return *std::ranges::find_if(kVariants, [&](const Variant& variant) {
+    return variant.shape.dim == dim && variant.shaped == shaped;
+  });
+}
+
 Refusal refuses(const AttentionProblem& problem, const Device& device) {
   return sm90::loop_refuses(problem, device, 256);
 }
 
-// A mask of keys may turn out to be padding, which the plain variants take.
+// A mask may turn out to be padding, which the plain variants take.
 bool fits(const Variant& variant, const AttentionProblem& problem) {
   return variant.shape.dim == sm90::padded_dim(problem) &&
-         (variant.shaped || !(problem.softcap || (problem.mask && problem.mask_per_query)));
+         (variant.shaped || !(problem.softcap || (problem.mask && !sm90::may_only_pad(problem))));
 }
 
 std::vector<Config> configs(const AttentionProblem& problem, const Device& device) {
@@ -66,11 +75,7 @@ std::vector<Config> configs(const AttentionProblem& problem, const Device& devic
 class ExactPlan final : public DevicePlan<Attention> {
  public:
   ExactPlan(const Variant& chosen, const Device& device)
-      : DevicePlan(device),
-        chosen_(chosen),
-        shaped_(*std::ranges::find_if(kVariants, [&](const Variant& variant) {
-          return variant.shaped && variant.shape.dim == chosen.shape.dim;
-        })) {}
+      : DevicePlan(device), chosen_(chosen), shaped_(first_variant(chosen.shape.dim, true)) {}
 
   int64_t workspace_bytes(const AttentionArgs& args) const override {
     Workspace workspace;
@@ -79,40 +84,24 @@ class ExactPlan final : public DevicePlan<Attention> {
   }
 
  private:
-  static bool masks_keys(const AttentionArgs& args) {
-    const auto broadcasts = [&](int axis) {
-      return args.mask->sizes[axis] == 1 || args.mask->strides[axis] == 0;
-    };
-    return args.mask && broadcasts(1) && broadcasts(2);
+  sm90::LoopSetup lay_out(const AttentionArgs& args, Workspace& workspace) const {
+    sm90::LoopSetup setup{device().processors};
+    if (!unmasked(args).shaped) setup = sm90::share_last_round(chosen_.shape, args, setup.workers, workspace);
+    setup.padded = sm90::Padded::lay_out(args, workspace);
+    return setup;
   }
 
-  sm90::LoopMemory lay_out(const AttentionArgs& args, Workspace& workspace) const {
-    sm90::LoopMemory memory;
-    if (!chosen_.shaped) memory = sm90::share_last_round(chosen_.shape, args, device(), workspace);
-    if (masks_keys(args))
-      memory.paddings = workspace.take(args.query.sizes[0] * sizeof(tile::Padding)).as<tile::Padding>();
-    return memory;
+  const Variant& unmasked(const AttentionArgs& args) const {
+    return sm90::needs_shaping(args.scale) ? shaped_ : chosen_;
   }
 
   void run(const AttentionArgs& args, const Queue& queue, Memory base) const override {
     Workspace workspace(base);
-    const sm90::LoopMemory memory = lay_out(args, workspace);
-    const auto launch = [&](const Variant& variant, Gate gate) {
-      // Shaped scores may be too large for an LSE to weigh parts of a row.
-      variant.launch(args, queue, variant.shaped ? sm90::LoopMemory{.paddings = memory.paddings} : memory,
-                     gate);
-    };
-    // The plain loop finds the largest score before it scales it.
-    const Variant& unmasked = args.scale >= FLT_MIN ? chosen_ : shaped_;
-    if (!masks_keys(args)) return launch(args.mask ? shaped_ : unmasked, Gate::open);
-    const TensorView& mask = *args.mask;
-    queue.launch(
-        sm90::padding_kernel<sm90::kPaddingThreads>,
-        {.grid = static_cast<unsigned>(args.query.sizes[0]), .block = sm90::kPaddingThreads, .overlap = true},
-        {mask.data(), mask.dtype, static_cast<int>(args.key.sizes[2]), mask.strides[0], mask.strides[3]},
-        memory.paddings);
-    launch(unmasked, Gate::unless_holes);
-    launch(shaped_, Gate::if_holes);
+    const sm90::LoopSetup setup = lay_out(args, workspace);
+    const bool may_only_pad = setup.padded.paddings != nullptr;
+    if (may_only_pad) setup.padded.prepare(args, queue, unmasked(args).shape.keys);
+    if (may_only_pad || !args.mask) unmasked(args).launch(args, queue, setup);
+    if (args.mask) sm90::launch_exact_shaped(args, queue, setup.padded);
   }
 
   const Variant& chosen_;
@@ -124,7 +113,37 @@ std::unique_ptr<Plan<Attention>> plan(const AttentionProblem& problem, const Dev
   return std::make_unique<ExactPlan>(sm90::named_variant(kVariants, fits, problem, config), device);
 }
 
+// One consumer cannot keep the tensor cores busy, but has the least to do.
+template <int Dim>
+constexpr AttentionShape kBeside{.dim = Dim,
+                                 .consumers = 1,
+                                 .keys = sm90::kAuditedBlockKeys,
+                                 .stages = 384 / Dim,
+                                 .take_turns = false,
+                                 .beside = true};
+static_assert(kBeside<64>.tile_queries() == sm90::kAuditedRows);
+static_assert(first_variant(64, false).shape.keys == sm90::kAuditedBlockKeys &&
+              first_variant(128, false).shape.keys == sm90::kAuditedBlockKeys);
+
 }  // namespace
+
+void sm90::launch_exact_beside(const AttentionArgs& args, const Queue& queue, const Padded& padded,
+                               int workers) {
+  const auto start = padded_dim(args) == 64 ? launch<kBeside<64>, false> : launch<kBeside<128>, false>;
+  start(args, queue, {.workers = workers, .padded = padded});
+}
+
+void sm90::launch_exact_heads(const AttentionArgs& args, const Queue& queue, const Padded& padded,
+                              const int* chosen) {
+  first_variant(padded_dim(args), false)
+      .launch(args, queue, {.workers = queue.device().processors, .padded = padded, .chosen = chosen});
+}
+
+void sm90::launch_exact_shaped(const AttentionArgs& args, const Queue& queue, const Padded& padded) {
+  first_variant(padded_dim(args), true)
+      .launch(args, queue, {.workers = queue.device().processors, .padded = padded, .applies_mask = true});
+  padded.clear_blind_rows(args, queue);
+}
 
 extern const Kernel<Attention> sm90_attention_exact{
     "sm90_attention_exact", refuses, configs, plan, {kShapedScores | Options{Option::exact_recipe}}};

@@ -12,6 +12,10 @@ namespace nb::gpu::sm90 {
 struct ExactParams {
   CUtensorMap key;
   CUtensorMap value;
+  // If hidden keys are left out, as attention_padding.hpp describes.
+  CUtensorMap gathered_key;
+  CUtensorMap gathered_value;
+  const tile::Padding* closed;
   float scale;
   float softcap;
   const void* mask;
@@ -28,10 +32,13 @@ class ExactMath {
   static constexpr int kScores = Shape.keys / 2;
   // With a third consumer to fill the wait for P V, the exponentials do better after it, mixed with
   // the rounding of P.
-  static constexpr bool kWeighEarly = Shape.consumers == 2;
+  static constexpr bool kWeighEarly = Shape.consumers <= 2;
   // Shaped scores stay natural: a mask of the lowest float would overflow in base 2.
   static constexpr float kLog2Unit = Shaped ? tile::kLog2e : 1.0F;
-  static constexpr float kHeadroom = 8.0F / kLog2Unit;
+  static constexpr float kHeadroom = tile::kHeadroom<T> / kLog2Unit;
+  static constexpr int kTop = tile::kReferenceBinade<T>;
+  // A reference is a rounded product. From this size on, its rounding would show in the weights.
+  static constexpr float kHugeReference = 0x1p12F;
 
  public:
   static constexpr AttentionShape kShape = Shape;
@@ -49,11 +56,11 @@ class ExactMath {
 
   __device__ static void load_keys(const Params& params, Shared& shared, int stage, int3 block,
                                    ptx::Barrier& done) {
-    load(shared.keys[stage], params.key, block, done);
+    load(shared.keys[stage], params.key, params.gathered_key, params.closed, block, done);
   }
   __device__ static void load_values(const Params& params, Shared& shared, int stage, int3 block,
                                      ptx::Barrier& done) {
-    load(shared.values[stage], params.value, block, done);
+    load(shared.values[stage], params.value, params.gathered_value, params.closed, block, done);
   }
 
   __device__ ExactMath(const LoopParams& loop, const Params& params, Shared& shared, const Seat& seat)
@@ -98,10 +105,13 @@ class ExactMath {
                           tile::row_max<0, kScores>(scores_, 1) * multiplier()};
     if constexpr (First) {
       softmax_.start(top);
+      subtract_huge_references();
     } else {
-      rescale_ = softmax_.outgrown(top, kHeadroom);
-      if (rescale_) [[unlikely]]
+      rescale_ = softmax_.outgrown(top, kHeadroom, subtracted_);
+      if (rescale_) [[unlikely]] {
         softmax_.follow(top, kLog2Unit, factor_);
+        subtract_huge_references();
+      }
     }
     if constexpr (kWeighEarly) exponentiate();
     hold_scores();
@@ -111,8 +121,13 @@ class ExactMath {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       const int row = tile::fragment_row(i);
-      scores_[i] = ptx::exp2(Shaped ? (scores_[i] - softmax_.reference[row]) * kLog2Unit
-                                    : fmaf(scores_[i], multiplier(), -softmax_.reference[row]));
+      const float reference = softmax_.reference[row];
+      if constexpr (Shaped) {
+        scores_[i] = ptx::exp2(fmaf(scores_[i] - reference, kLog2Unit, kTop));
+      } else {
+        scores_[i] = ptx::exp2(
+            fmaf(scores_[i], subtracted_ ? 1 : multiplier(), subtracted_ ? kTop : kTop - reference));
+      }
       softmax_.sum[row] += scores_[i];
     }
   }
@@ -142,20 +157,45 @@ class ExactMath {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       rows[row] = tile::RowTotal::of(totals.reference[row] * (Shaped ? 1.0F : tile::kLn2),
-                                     tile::quad_sum(totals.sum[row]), sink);
+                                     tile::quad_sum(totals.sum[row]) / (1 << kTop), sink);
+      rows[row].multiplier /= 1 << kTop;
     }
     store_rows<T>(sums_, rows, address);
   }
 
  private:
-  __device__ static void load(std::byte* to, const CUtensorMap& map, int3 block, ptx::Barrier& done) {
+  __device__ static void load(std::byte* to, const CUtensorMap& in_place, const CUtensorMap& gathered,
+                              const tile::Padding* closed, int3 block, ptx::Barrier& done) {
+    const CUtensorMap* map = &in_place;
+    if (closed != nullptr) {
+      const tile::Padding& padding = closed[block.z];
+      if (std::max(block.x, 0) < padding.gathered) {
+        map = &gathered;
+      } else {
+        block.x += padding.shift;
+      }
+    }
 #pragma unroll
     for (int panel = 0; panel < Shape.dim / kPanelChannels; ++panel) {
-      ptx::tma_load(to + panel * kPanelBytes, map, {panel * kPanelChannels, block.x, block.y, block.z}, done);
+      ptx::tma_load(to + panel * kPanelBytes, *map, {panel * kPanelChannels, block.x, block.y, block.z},
+                    done);
     }
   }
 
   __device__ float multiplier() const { return Shaped ? 1.0F : params_.scale * tile::kLog2e; }
+
+  // Where a row's reference is huge, scores are scaled and rounded as it was before it is taken from them.
+  __device__ void subtract_huge_references() {
+    if constexpr (!Shaped) {
+      const float size = fmaxf(fabsf(softmax_.reference[0]), fabsf(softmax_.reference[1]));
+      subtracted_ = __any_sync(0xffffffffU, size > kHugeReference);
+      if (!subtracted_) [[likely]]
+        return;
+#pragma unroll
+      for (int i = 0; i < kScores; ++i)
+        scores_[i] = __fmul_rn(scores_[i], multiplier()) - softmax_.reference[tile::fragment_row(i)];
+    }
+  }
 
   __device__ void shape_scores(const tile::QueryTile& tile, int key) {
     if (params_.softcap != 0) {
@@ -215,6 +255,7 @@ class ExactMath {
   float factor_[2]{};
   bool rescale_ = false;
   bool summing_ = false;
+  int subtracted_ = 0;  // a bool would be packed with those above, and unpacked at every step
 };
 
 }  // namespace nb::gpu::sm90

@@ -7,6 +7,7 @@
 #include "backends/cuda/runtime/launch.hpp"
 #include "backends/cuda/runtime/tensor_map.hpp"
 #include "backends/cuda/sm90/attention_loop.cuh"
+#include "backends/cuda/sm90/attention_padding.hpp"
 #include "backends/cuda/sm90/attention_parts.cuh"
 #include "core/error.hpp"
 
@@ -28,8 +29,12 @@ inline Refusal loop_refuses(const AttentionProblem& problem, const Device& devic
   return std::nullopt;
 }
 
-inline int padded_dim(const AttentionProblem& problem) {
-  return static_cast<int>(std::bit_ceil<uint64_t>(std::max<int64_t>({problem.dim, problem.value_dim, 64})));
+inline int padded_dim(int64_t dim, int64_t value_dim) {
+  return static_cast<int>(std::bit_ceil<uint64_t>(std::max<int64_t>({dim, value_dim, 64})));
+}
+inline int padded_dim(const AttentionProblem& problem) { return padded_dim(problem.dim, problem.value_dim); }
+inline int padded_dim(const AttentionArgs& args) {
+  return padded_dim(args.key.sizes[3], args.value.sizes[3]);
 }
 
 inline std::string shape_name(const AttentionShape& shape) {
@@ -42,7 +47,7 @@ struct Division {
   int64_t blocks;  // of keys, in the average tile
   tile::SharedRound shared;
 
-  Division(const AttentionShape& shape, const AttentionProblem& problem, const Device& device) {
+  Division(const AttentionShape& shape, const AttentionProblem& problem, int workers) {
     const int rows = shape.tile_queries();
     const Visibility& seen = problem.visibility;
     int64_t keys = problem.keys;
@@ -58,12 +63,11 @@ struct Division {
     tiles = problem.batch * problem.heads * ceil_div(problem.queries, rows);
     blocks = ceil_div(keys, shape.keys);
     // Causal rounds are even already.
-    if (seen.causal && tiles >= device.processors) return;
+    if (seen.causal && tiles >= workers) return;
     // The slots hold at most half as much as K and V.
     const int64_t values =
         problem.batch * problem.kv_heads * problem.keys * (problem.dim + problem.value_dim);
-    shared = tile::SharedRound::of(tiles, device.processors, blocks,
-                                   values / 2 / (rows * (problem.value_dim + 2)));
+    shared = tile::SharedRound::of(tiles, workers, blocks, values / 2 / (rows * (problem.value_dim + 4)));
   }
 };
 
@@ -73,8 +77,8 @@ inline Config loop_config(const AttentionShape& shape, double flops, const Atten
   constexpr double kBoundaryKeys = 48;  // what changing tiles costs, as keys
   constexpr double kLaunchSeconds = 4e-6;
   constexpr double kBytesPerSecond = 2.7e12;
-  const auto [tiles, blocks, shared] = Division(shape, problem, device);
   const int workers = device.processors;
+  const auto [tiles, blocks, shared] = Division(shape, problem, workers);
   double rounds = problem.visibility.causal ? std::max(static_cast<double>(tiles) / workers, 1.0)
                                             : ceil_div(tiles, workers);
   if (shared.workers > 0) rounds -= 1 - static_cast<double>(shared.tiles) / shared.workers;
@@ -117,58 +121,78 @@ inline CUtensorMap panel_map(const TensorView& tensor, int rows) {
                           {tensor.sizes[0], tensor.pitch(0), 1}});
 }
 
-// What a launch has in the workspace, apart from its recipe's own.
-struct LoopMemory {
+// A launch's SMs, and what it has in the workspace apart from its recipe's own.
+struct LoopSetup {
+  int workers;
   tile::SharedRound shared;
   TensorView part_out;  // [1, slot, row, channel]
-  float* part_lse = nullptr;
-  tile::Padding* paddings = nullptr;
+  tile::SplitLse* part_lse = nullptr;
+  Padded padded;
+  bool applies_mask = false;  // else it runs only where the mask, if there is one, only pads
+  const int* chosen = nullptr;
+  float* energies = nullptr;
+
+  Gate gate() const {
+    if (padded.paddings == nullptr) return Gate::open;
+    return applies_mask ? Gate::if_holes : Gate::unless_holes;
+  }
+  tile::AttentionSchedule schedule(const AttentionArgs& args, int tile_queries, int64_t cached_bytes) const {
+    auto schedule = tile::AttentionSchedule::of(args, tile_queries, cached_bytes);
+    schedule.paddings = padded.paddings;
+    schedule.order = applies_mask ? nullptr : padded.order;
+    schedule.chosen = chosen;
+    schedule.shared = shared;
+    return schedule;
+  }
 };
 
-inline LoopMemory share_last_round(const AttentionShape& shape, const AttentionArgs& args,
-                                   const Device& device, Workspace& workspace) {
-  const tile::SharedRound shared = Division(shape, describe(args), device).shared;
-  const int64_t rows = int64_t{shared.slots()} * shape.tile_queries();
-  const int64_t dim = args.out.sizes[3];
-  return {shared,
-          TensorView::dense(workspace.take(rows * dim * 2), args.out.dtype,
-                            {1, shared.slots(), shape.tile_queries(), dim}),
-          workspace.take(rows * sizeof(float)).as<float>()};
+inline LoopSetup share_last_round(const AttentionShape& shape, const AttentionArgs& args, int workers,
+                                  Workspace& workspace) {
+  const tile::SharedRound shared = Division(shape, describe(args), workers).shared;
+  return {
+      workers, shared,
+      take_dense(workspace, args.out.dtype, {1, shared.slots(), shape.tile_queries(), args.out.sizes[3]}),
+      workspace.take(shared.slots() * shape.tile_queries() * sizeof(tile::SplitLse)).as<tile::SplitLse>()};
 }
 
+// merge_parts must follow.
 template <class Math>
-void launch_loop(const AttentionArgs& args, const Queue& queue, const typename Math::Params& math,
-                 const LoopMemory& memory, Gate gate = Gate::open) {
+LoopParams launch_loop(const AttentionArgs& args, const Queue& queue, const typename Math::Params& math,
+                       const LoopSetup& setup) {
   constexpr AttentionShape kShape = Math::kShape;
   using Loop = AttentionLoop<Math>;
   static_assert(sizeof(typename Loop::Shared) <= 227 * 1024);
-  const bool shares = memory.shared.workers > 0;
-  LoopParams loop{
-      .query = panel_map(args.query, 64),
-      .out = panel_map(args.out, 64),
-      .part_out = shares ? panel_map(memory.part_out, 64) : CUtensorMap{},
-      .schedule = tile::AttentionSchedule::of(args, kShape.tile_queries(), queue.device().cache_bytes / 3),
-      .group = static_cast<uint32_t>(args.query.sizes[1] / args.key.sizes[1]),
-      .sinks = args.sinks ? args.sinks->data<const float>() : nullptr,
-      .lse = args.lse ? args.lse->data<float>() : nullptr,
-      .part_lse = memory.part_lse,
-      .gate = gate};
-  loop.schedule.paddings = memory.paddings;
-  loop.schedule.shared = memory.shared;
+  const bool shares = setup.shared.workers > 0;
+  LoopParams loop{.query = panel_map(args.query, 64),
+                  .out = panel_map(args.out, 64),
+                  .part_out = shares ? panel_map(setup.part_out, 64) : CUtensorMap{},
+                  .schedule = setup.schedule(args, kShape.tile_queries(), queue.device().cache_bytes / 3),
+                  .group = static_cast<uint32_t>(args.query.sizes[1] / args.key.sizes[1]),
+                  .sinks = args.sinks ? args.sinks->data<const float>() : nullptr,
+                  .lse = args.lse ? args.lse->data<float>() : nullptr,
+                  .part_lse = setup.part_lse,
+                  .energies = setup.energies,
+                  .gate = setup.gate()};
   queue.launch(attention_kernel<Math>,
-               {.grid = static_cast<unsigned>(loop.schedule.workers(queue.device().processors)),
+               {.grid = static_cast<unsigned>(loop.schedule.workers(setup.workers)),
                 .block = kShape.threads(),
                 .shared_bytes = sizeof(typename Loop::Shared),
                 .overlap = true},
                {loop, math});
-  if (!shares) return;
+  return loop;
+}
+
+template <AttentionShape kShape>
+void merge_parts(const AttentionArgs& args, const Queue& queue, const LoopParams& loop,
+                 const LoopSetup& setup) {
+  if (setup.shared.workers == 0) return;
   constexpr unsigned kBlocksPerTile = kShape.tile_queries() * kShape.dim / (8 * kMergeThreads);
   queue.launch(merge_parts_kernel<kShape.tile_queries(), kShape.dim>,
-               {.grid = {static_cast<unsigned>(memory.shared.tiles), kBlocksPerTile},
+               {.grid = {static_cast<unsigned>(setup.shared.tiles), kBlocksPerTile},
                 .block = kMergeThreads,
                 .overlap = true},
                {loop,
-                memory.part_out.data(),
+                setup.part_out.data(),
                 args.out.data(),
                 {args.out.pitch(0), args.out.pitch(1), args.out.pitch(2)},
                 static_cast<int>(args.out.sizes[3]),

@@ -31,6 +31,8 @@ struct AttentionShape {
   int keys;       // per block
   int stages;
   bool take_turns = true;
+  // Whether it starts without waiting for the previous grid. It still ends after that one.
+  bool beside = false;
 
   constexpr int tile_queries() const { return 64 * consumers; }
   constexpr int threads() const { return 128 * (consumers + 1); }
@@ -40,7 +42,7 @@ struct AttentionShape {
 constexpr int kPanelChannels = 64;
 constexpr int kQueryPanelBytes = 64 * 128;
 
-// Whether a mask of keys only pads is known on the device alone. So such a call launches two kernels,
+// Whether a mask only pads is known on the device alone. So such a call launches two kernels,
 // and the one that does not fit returns at once.
 enum class Gate : uint8_t { open, if_holes, unless_holes };
 
@@ -52,11 +54,12 @@ struct LoopParams {
   uint32_t group;  // query heads per KV head
   const float* sinks;
   float* lse;
-  float* part_lse;
+  tile::SplitLse* part_lse;
+  float* energies;  // if not null, gets each output row's squared norm, laid out as the LSE is
   Gate gate;
 
-  __device__ float* head_lse(const tile::QueryTile& tile) const {
-    return lse + (int64_t{tile.batch} * schedule.heads + tile.head) * schedule.queries;
+  __device__ int64_t row_index(const tile::QueryTile& tile, int query) const {
+    return (int64_t{tile.batch} * schedule.heads + tile.head) * schedule.queries + query;
   }
 };
 
@@ -146,22 +149,23 @@ class AttentionLoop {
     const int warp = ptx::uniform(static_cast<int>(threadIdx.x / 32));
     if (threadIdx.x == 0) init_barriers();
     if constexpr (requires { Math::prepare(shared_.math); }) Math::prepare(shared_.math);
-    if (threadIdx.x == 32) shared_.rounds = schedule().rounds(blockIdx.x, gridDim.x);
-    __syncthreads();
-    ptx::wait_for_previous_grid();
+    if (schedule().chosen == nullptr) count_rounds();
+    if constexpr (!kShape.beside) ptx::wait_for_previous_grid();
     ptx::release_next_grid();
-    if (!gate_is_open(params_.loop.gate, schedule())) return;
+    if (schedule().chosen != nullptr) count_rounds();
+    if (!gate_is_open(params_.loop.gate, schedule()) || shared_.rounds == 0) return;
     if (warp < 4) {
-      ptx::lower_registers<kShape.consumers == 2 ? 40 : 32>();
+      if constexpr (kShape.consumers > 1) ptx::lower_registers<kShape.consumers == 2 ? 40 : 32>();
       if (warp <= kShape.consumers && ptx::elect_one()) {
         if (warp == 0) {
           stream_keys_and_values();
+          if constexpr (kShape.beside) ptx::wait_for_previous_grid();
         } else {
           serve(warp - 1);
         }
       }
     } else {
-      ptx::raise_registers<kShape.consumers == 2 ? 232 : 160>();
+      if constexpr (kShape.consumers > 1) ptx::raise_registers<kShape.consumers == 2 ? 232 : 160>();
       consume(warp / 4 - 1);
     }
   }
@@ -177,6 +181,12 @@ class AttentionLoop {
       }
     }
     ptx::publish_barriers();
+  }
+
+  // By the whole block, which it also brings to a barrier.
+  __device__ void count_rounds() {
+    if (threadIdx.x == 32) shared_.rounds = schedule().rounds(blockIdx.x, gridDim.x);
+    __syncthreads();
   }
 
   __device__ static int first_row(int consumer) { return 64 * consumer; }
@@ -363,11 +373,11 @@ class AttentionLoop {
       return;
     }
     if (params_.loop.lse == nullptr) return;
-    float* lse = params_.loop.head_lse(tile);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int query = tile.first_query + seat.row + 8 * row;
-      if (query < schedule().queries) lse[query] = rows[row].lse;
+      if (query < schedule().queries)
+        params_.loop.lse[params_.loop.row_index(tile, query)] = rows[row].lse.joined();
     }
   }
 

@@ -18,6 +18,7 @@
 #include "backends/cuda/tile/element.cuh"
 #include "backends/cuda/tile/softmax.cuh"
 #include "backends/cuda/tile/swizzle.hpp"
+#include "core/balance.hpp"
 
 namespace nb::gpu::sm90 {
 
@@ -104,6 +105,7 @@ struct PackParams {
   KeyRotation rotation;
   PackedKv<Dim> packed;
   tile::AttentionSchedule schedule;
+  int* doubted;  // an audit's count, which starts here at zero; or null
 };
 
 template <class T>
@@ -130,26 +132,19 @@ __device__ inline float larger_half(uint32_t magnitudes) {
   return tile::unpack2<T>(max(magnitudes & 0xffffU, magnitudes >> 16)).x;
 }
 
-// By whole warps: the ratio of a thread's channel to the geometric mean of those that are not empty.
+// By whole warps: the geometric mean of the widths that are not empty.
 template <int Dim>
-__device__ inline float relative_width(const float (&widths)[Dim]) {
+__device__ inline float typical_width(const float (&widths)[Dim]) {
   float logs = 0;
   float count = 0;
   for (int i = static_cast<int>(threadIdx.x % 32); i < Dim; i += 32) {
-    if (widths[i] > kLeastScale) logs += __log2f(widths[i]), count += 1;
+    if (widths[i] > kLeastScale * kLeastScale) logs += __log2f(widths[i]), count += 1;
   }
   for (int step = 16; step > 0; step /= 2) {
     logs += __shfl_xor_sync(0xffffffffU, logs, step);
     count += __shfl_xor_sync(0xffffffffU, count, step);
   }
-  return widths[threadIdx.x] * ptx::exp2(-logs / fmaxf(count, 1));
-}
-
-// Makes a channel as wide in Q as in K, but narrows neither below the typical width: what looks empty in the
-// sample may not be so elsewhere. Small differences are left alone.
-__device__ inline float balanced_spread(float in_keys, float in_queries) {
-  const float spread = fminf(fmaxf(sqrtf(in_keys / in_queries), 1 / fmaxf(in_queries, 1)), fmaxf(in_keys, 1));
-  return isfinite(spread) && spread > 0 && (spread > 1.5F || spread < 1 / 1.5F) ? spread : 1;
+  return ptx::exp2(logs / fmaxf(count, 1));
 }
 
 constexpr int kSampleThreads = 512;
@@ -162,15 +157,16 @@ __global__ void __launch_bounds__(kSampleThreads)
   constexpr int kRows = 8;
   __shared__ float partial[kLanes][Dim];
   __shared__ float total[Dim];
-  __shared__ float query_widths[Dim];
+  __shared__ float query_squares[Dim];
   ptx::wait_for_previous_grid();
   ptx::release_next_grid();
+  if (params.doubted != nullptr && blockIdx.x + blockIdx.y + threadIdx.x == 0) *params.doubted = 0;
 
   const int batch = static_cast<int>(blockIdx.x) / params.packed.heads;
   const int head = static_cast<int>(blockIdx.x) % params.packed.heads;
   const int lane = static_cast<int>(threadIdx.x) / (Dim / 8);
   const int channel = static_cast<int>(threadIdx.x) % (Dim / 8) * 8;
-  const int length = params.schedule.length(batch);
+  const int length = params.schedule.closed_length(batch);
   const HeadSource& source = blockIdx.y == 0 ? params.key : params.value;
   // Steps of the golden ratio cover the tokens evenly, and follow no period of an image or a video.
   const auto token_of = [&](int row, int tokens) {
@@ -180,7 +176,8 @@ __global__ void __launch_bounds__(kSampleThreads)
   uint4 bits[kRows][1]{};
   if (length > 0) {
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) bits[row][0] = source.load(batch, head, key_of(row), channel);
+    for (int row = 0; row < kRows; ++row)
+      bits[row][0] = source.load(batch, head, params.schedule.source_key(batch, key_of(row)), channel);
   }
 
   float sample[kRows][8];
@@ -219,11 +216,9 @@ __global__ void __launch_bounds__(kSampleThreads)
     reduce(
         total, [](float value, int) { return fabsf(value); }, [](float a, float b) { return fmaxf(a, b); });
     if (threadIdx.x >= Dim) return;
-    float widest = 0;
-    for (int i = static_cast<int>(threadIdx.x % 32); i < Dim; i += 32) widest = fmaxf(widest, total[i]);
     // The sample's largest becomes 32, which leaves room for 14 times that. A channel that looked
     // empty must not get so fine a scale that one value in it would coarsen its whole block.
-    const float amax = fmaxf(total[threadIdx.x], warp_amax(widest) * 0x1p-8F);
+    const float amax = fmaxf(total[threadIdx.x], typical_width(total) * 0x1p-8F);
     statistics.value_scale[threadIdx.x] = params.packed.scale(amax, 32);
     return;
   }
@@ -234,17 +229,20 @@ __global__ void __launch_bounds__(kSampleThreads)
   for (int row = 0; row < kRows; ++row)
     queries[row][0] = params.query.load(batch, query_head, token_of(row, params.schedule.queries), channel);
   take(queries);
-  reduce(query_widths, [](float value, int) { return fabsf(value) * kShare; }, add);
+  reduce(query_squares, [](float value, int) { return value * value * kShare; }, add);
 
   if (length > 0 && !params.rotation.empty())
     params.rotation.template apply<T, Dim / 8, kRows / 2>(bits, batch, key_of);
   take(bits);
   reduce(total, [](float value, int) { return value * kShare; }, add);
   if (threadIdx.x < Dim) statistics.mean[threadIdx.x] = total[threadIdx.x];
-  reduce(total, [&](float value, int at) { return fabsf(value - total[at]) * kShare; }, add);
+  reduce(total, [&](float value, int at) { return (value - total[at]) * (value - total[at]) * kShare; }, add);
   if (threadIdx.x >= Dim) return;
+  const auto relative_width = [](const float (&squares)[Dim]) {
+    return sqrtf(squares[threadIdx.x] / typical_width(squares));
+  };
   statistics.spread[threadIdx.x] =
-      params.packed.scale(balanced_spread(relative_width(total), relative_width(query_widths)), 1);
+      params.packed.scale(balanced_spread(relative_width(total), relative_width(query_squares)), 1);
 }
 
 constexpr int kPackThreads = 256;
@@ -261,7 +259,7 @@ struct PackBlock {
       : batch(static_cast<int>(run / params.packed.blocks)),
         head(static_cast<int>(kv_head)),
         first_key(static_cast<int>(run % params.packed.blocks) * kPackedKeys),
-        length(params.schedule.length(batch)) {}
+        length(params.schedule.closed_length(batch)) {}
 
   template <int Dim>
   __device__ int64_t index(const PackedKv<Dim>& packed) const {
@@ -287,8 +285,9 @@ __device__ inline void pack_keys(const PackParams<Dim>& params, const PackBlock&
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
     if (!present(pass)) continue;
-    bits[pass][0] = params.key.load(block.batch, block.head, block.first_key + key_of(pass), channel(0));
-    bits[pass][1] = params.key.load(block.batch, block.head, block.first_key + key_of(pass), channel(8));
+    const int key = params.schedule.source_key(block.batch, block.first_key + key_of(pass));
+    bits[pass][0] = params.key.load(block.batch, block.head, key, channel(0));
+    bits[pass][1] = params.key.load(block.batch, block.head, key, channel(8));
   }
   if constexpr (Rotated)
     params.rotation.template apply<T, kLanesPerKey, 1>(
@@ -358,7 +357,9 @@ __device__ inline void pack_values(const PackParams<Dim>& params, const PackBloc
 #pragma unroll
   for (int load = 0; load < kLoads; ++load) {
     const int key = block.first_key + key_of(load);
-    if (key < block.length) bits[load] = params.value.load(block.batch, block.head, key, chunk * 8);
+    if (key < block.length)
+      bits[load] =
+          params.value.load(block.batch, block.head, params.schedule.source_key(block.batch, key), chunk * 8);
   }
 #pragma unroll
   for (int load = 0; load < kLoads; ++load) {

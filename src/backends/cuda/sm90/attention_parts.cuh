@@ -33,7 +33,8 @@ __global__ void __launch_bounds__(kMergeThreads)
   const int query = tile.first_query + row;
   ptx::wait_for_previous_grid();
   ptx::release_next_grid();
-  if (!gate_is_open(loop.gate, schedule) || query >= schedule.queries || channel >= params.dim) return;
+  if (!gate_is_open(loop.gate, schedule) || query >= schedule.queries) return;
+  const bool inside = channel < params.dim;
 
   float top = -FLT_MAX;
   float sum = 0;
@@ -41,12 +42,13 @@ __global__ void __launch_bounds__(kMergeThreads)
 #pragma unroll 4
   for (int slot = first; slot <= last; ++slot) {
     const int part = slot * Queries + row;
-    const float lse = loop.part_lse[part];
-    const uint4 bits = *reinterpret_cast<const uint4*>(params.parts + 2 * (part * params.dim + channel));
+    const tile::SplitLse lse = loop.part_lse[part];
+    const uint4 bits =
+        inside ? *reinterpret_cast<const uint4*>(params.parts + 2 * (part * params.dim + channel)) : uint4{};
     const uint32_t words[4] = {bits.x, bits.y, bits.z, bits.w};
-    const float raised = fmaxf(top, lse);
+    const float raised = fmaxf(top, lse.reference);
     const float kept = __expf(top - raised);
-    const float weight = __expf(lse - raised);
+    const float weight = __expf(lse.reference - raised + lse.log_sum);
     top = raised;
     sum = fmaf(sum, kept, weight);
 #pragma unroll
@@ -58,13 +60,24 @@ __global__ void __launch_bounds__(kMergeThreads)
   }
 
   const auto total = tile::RowTotal::of(top, sum, loop.sinks == nullptr ? nullptr : loop.sinks + tile.head);
-  const auto pair = [&](int i) {
-    return tile::pack2(params.dtype, sums[i] * total.multiplier, sums[i + 1] * total.multiplier);
-  };
+  float energy = 0;
+#pragma unroll
+  for (float& value : sums) {
+    value *= total.multiplier;
+    energy = fmaf(value, value, energy);
+  }
+  const auto pair = [&](int i) { return tile::pack2(params.dtype, sums[i], sums[i + 1]); };
   const int64_t* pitches = params.out_pitches;
-  *reinterpret_cast<uint4*>(params.out + tile.batch * pitches[0] + tile.head * pitches[1] +
-                            query * pitches[2] + 2 * channel) = {pair(0), pair(2), pair(4), pair(6)};
-  if (loop.lse != nullptr && channel == 0) loop.head_lse(tile)[query] = total.lse;
+  if (inside) {
+    *reinterpret_cast<uint4*>(params.out + tile.batch * pitches[0] + tile.head * pitches[1] +
+                              query * pitches[2] + 2 * channel) = {pair(0), pair(2), pair(4), pair(6)};
+  }
+  if (loop.lse != nullptr && channel == 0) loop.lse[loop.row_index(tile, query)] = total.lse.joined();
+  if (loop.energies == nullptr) return;
+  constexpr unsigned kLanes = Dim / 8;  // of a row
+  const unsigned lanes = ~0U >> (32 - kLanes) << (threadIdx.x % 32 / kLanes * kLanes);
+  for (int step = kLanes / 2; step > 0; step /= 2) energy += __shfl_xor_sync(lanes, energy, step);
+  if (channel == 0) loop.energies[loop.row_index(tile, query)] = energy;
 }
 
 }  // namespace nb::gpu::sm90

@@ -20,10 +20,16 @@ struct KeySpan {
   int end;
 };
 
-// What a mask that is the same for all heads and queries says of one batch entry's keys.
+// What a mask that may only pad says of one batch entry's keys.
 struct Padding {
   KeySpan kept;  // everything outside is hidden
-  bool holes;    // whether it does anything inside
+  bool holes;    // whether it does more than the rest of this describes
+  int row;       // the query whose row of the mask was read
+  // With the hidden keys left out there are `length`. The first `gathered` come from anywhere, and the others
+  // from `shift` further on.
+  int length;
+  int gathered;
+  int shift;
 };
 
 // One head's run of queries, and the blocks of keys that cover all that they see.
@@ -87,6 +93,10 @@ struct AttentionSchedule {
   int section_tiles;  // 0 where all tiles cost the same
   const int32_t* lengths;
   const Padding* paddings = nullptr;
+  // If hidden keys are left out: [batch, keys], where each gathered one came from.
+  const int* order = nullptr;
+  // If only some heads run: their count, then each one's number across the batch. No round is shared then.
+  const int* chosen = nullptr;
   SharedRound shared;
 
   // `cached_bytes` is how much of K and V should be in use at once.
@@ -113,7 +123,9 @@ struct AttentionSchedule {
             .lengths = args.kv_lengths ? args.kv_lengths->data<const int32_t>() : nullptr};
   }
 
-  NB_HOST_DEVICE int whole_tiles() const { return tiles - shared.tiles; }
+  NB_HOST_DEVICE int whole_tiles() const {
+    return chosen == nullptr ? tiles - shared.tiles : chosen[0] * query_tiles;
+  }
   int workers(int processors) const { return std::min(std::max(tiles, shared.workers), processors); }
 
   NB_HOST_DEVICE int rounds(int worker, int workers) const {
@@ -141,6 +153,16 @@ struct AttentionSchedule {
     return lengths == nullptr ? keys : std::clamp(lengths[entry], 0, keys);
   }
 
+  // The same with hidden keys left out, and where each then lies in the caller's tensor.
+  NB_HOST_DEVICE int closed_length(int entry) const {
+    if (order == nullptr) return length(entry);
+    return paddings[entry].holes ? 0 : paddings[entry].length;
+  }
+  NB_HOST_DEVICE int source_key(int entry, int key) const {
+    if (order == nullptr) return key;
+    return key < paddings[entry].gathered ? order[int64_t{entry} * keys + key] : key + paddings[entry].shift;
+  }
+
   // Empty if begin >= end.
   NB_HOST_DEVICE KeySpan visible(const QueryTile& tile, int query) const {
     const int position = query + tile.shift;
@@ -150,8 +172,9 @@ struct AttentionSchedule {
   // A tile's queries alone.
   template <int Queries>
   NB_HOST_DEVICE QueryTile place(int index) const {
-    const Place place = section_tiles == 0 ? Place{divide(index, query_tiles), remainder(index, query_tiles)}
-                                           : place_in_section(index);
+    Place place = section_tiles == 0 ? Place{divide(index, query_tiles), remainder(index, query_tiles)}
+                                     : place_in_section(index);
+    if (chosen != nullptr) place.head = chosen[1 + place.head];
     return {.batch = divide(place.head, heads),
             .head = remainder(place.head, heads),
             .first_query = place.query_tile * Queries};
@@ -163,7 +186,8 @@ struct AttentionSchedule {
     tile.kept = {0, length(tile.batch)};
     tile.shift = bottom_right ? tile.kept.end - queries : 0;
     if (paddings != nullptr) {
-      const KeySpan kept = paddings[tile.batch].kept;
+      const KeySpan kept =
+          order == nullptr ? paddings[tile.batch].kept : KeySpan{0, paddings[tile.batch].length};
       tile.kept = {kept.begin, std::min(kept.end, tile.kept.end)};
     }
     const int end = std::max(visible(tile, std::min(tile.first_query + Queries, queries) - 1).end, 0);

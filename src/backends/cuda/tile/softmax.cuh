@@ -5,6 +5,7 @@
 
 #include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/tile/attention_schedule.hpp"
+#include "backends/cuda/tile/element.cuh"
 
 namespace nb::gpu::tile {
 
@@ -104,10 +105,26 @@ struct OnlineSoftmax {
   }
 };
 
-// What turns a finished row's accumulators into its output, and its natural log-sum-exp.
+// The base-2 logarithm of the weight that a row's reference gets. It is high in f16, whose range would else
+// lose the many keys behind a sink.
+template <class T>
+constexpr int kReferenceBinade = std::is_same_v<T, f16> ? 10 : 0;
+// How many binades a weight may lie above that.
+template <class T>
+constexpr float kHeadroom = std::is_same_v<T, f16> ? 5.9F : 8;
+
+// A natural log-sum-exp in two terms, since their sum would lose the second beside a huge first.
+struct alignas(8) SplitLse {
+  float reference;
+  float log_sum;
+
+  __device__ float joined() const { return reference + log_sum; }
+};
+
+// What turns a finished row's accumulators into its output, and its log-sum-exp.
 struct RowTotal {
   float multiplier;
-  float lse;
+  SplitLse lse;
 
   // The row's weights were exp(score - reference).
   __device__ static RowTotal of(float reference, float sum, const float* sink) {
@@ -118,7 +135,7 @@ struct RowTotal {
       sum = sum * kept + __expf(*sink - raised);
       reference = raised;
     }
-    return {sum == 0 ? 0 : kept * ptx::reciprocal(sum), reference + __logf(sum)};
+    return {sum == 0 ? 0 : kept * ptx::reciprocal(sum), {reference, __logf(sum)}};
   }
 };
 

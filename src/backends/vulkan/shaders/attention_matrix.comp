@@ -17,6 +17,8 @@ const uint SCORES_ACROSS = TILE_KEYS / MATRIX_N, SUMS_ACROSS = PADDED_VALUE_DIM 
 
 // The running maximum lags by up to this much, so that the sums are seldom rescaled.
 const float SLACK = 5;
+// The base-2 logarithm of the weight at a row's maximum. f16 would else lose the many keys behind a sink.
+const float TOP_BINADE = STAGED == F16 ? 8 : 0;
 
 const uint KEY_QUADS = PADDED_DIM / 8, VALUE_QUADS = PADDED_VALUE_DIM / 8;
 const uint KEY_PITCH = KEY_QUADS + 1, VALUE_PITCH = VALUE_QUADS + 1;  // odd, against bank conflicts
@@ -101,6 +103,7 @@ void find_scores() {
 // One copy of the masks serves all matrices, which take turns at the front.
 void mask_scores(Work work, uint first_key) {
   const Row row = find_row(work, my_row());
+  const float unit = exp2(-TOP_BINADE);
   const float factor = score_unit() == 1 ? call.scale : 1;
   [[dont_unroll]] for (uint key = first_key; key < first_key + TILE_KEYS; key += MATRIX_N) {
     spill(scores[0]);
@@ -200,7 +203,7 @@ void add_values(bool direct) {
   const float to_log2 = score_unit() * 1.44269504;
   [[unroll]] for (uint d = 0; d < SCORES_ACROSS; ++d) {
     Floats weights = scores[d] - references;
-    [[unroll]] for (int e = 0; e < weights.length(); ++e) weights[e] = exp2(weights[e] * to_log2);
+    [[unroll]] for (int e = 0; e < weights.length(); ++e) weights[e] = exp2(fma(weights[e], to_log2, TOP_BINADE));
     totals += weights;
     const Left operand = direct ? in_registers(weights) : through_scratch(weights);
     [[unroll]] for (uint j = 0; j < SUMS_ACROSS; ++j) {
@@ -218,7 +221,8 @@ void store_sums(Work work) {
   [[unroll]] for (uint i = 0; i < LANE_QUADS; ++i) total += sum_of(my_floats(i));
   [[unroll]] for (uint i = 1; i < LANES; i *= 2) total += subgroupShuffleXor(total, i);
   const Row row = find_row(work, my_row());
-  const float factor = finish_row(work, row, largest * score_unit(), total, my_part() == 0);
+  const float unit = exp2(-TOP_BINADE);
+  const float factor = finish_row(work, row, largest * score_unit(), total * unit, my_part() == 0) * unit;
   const Address result = result_row(work, row);
   [[dont_unroll]] for (uint j = 0; j < SUMS_ACROSS; ++j) {
     spill(sums[0]);

@@ -1,0 +1,27 @@
+// The launches of exact attention that an audited 8-bit call makes. See attention_audit.cuh.
+#pragma once
+
+#include <limits>
+
+#include "backends/cuda/sm90/attention_padding.hpp"
+
+namespace nb::gpu::sm90 {
+
+constexpr int kAuditedRows = 64;
+constexpr int kAuditedBlockKeys = 128;  // of the next two, which need a positive scale
+
+// For up to kAuditedRows queries a head. It runs on `workers` SMs beside the previous launch, which must have
+// waited for all that this one reads, and must leave those SMs free.
+void launch_exact_beside(const AttentionArgs& args, const Queue& queue, const Padded& padded, int workers);
+
+// For some heads alone: `chosen` is as in AttentionSchedule.
+void launch_exact_heads(const AttentionArgs& args, const Queue& queue, const Padded& padded,
+                        const int* chosen);
+
+// For any call. If its mask may only pad, this runs where it does not, and then finishes the call.
+void launch_exact_shaped(const AttentionArgs& args, const Queue& queue, const Padded& padded);
+
+// The plain loop finds the largest score before it scales it.
+inline bool needs_shaping(float scale) { return scale < std::numeric_limits<float>::min(); }
+
+}  // namespace nb::gpu::sm90

@@ -1,0 +1,309 @@
+#include <cub/block/block_reduce.cuh>
+#include <cub/block/block_scan.cuh>
+
+#include "backends/cuda/ptx/control.cuh"
+#include "backends/cuda/sm90/attention_padding.hpp"
+#include "backends/cuda/tile/element.cuh"
+
+namespace nb::gpu::sm90 {
+namespace {
+
+constexpr int kScanThreads = 1024;
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / 32;
+
+struct Tensor {
+  std::byte* data;
+  int64_t pitches[4];
+  int row_bytes;
+
+  explicit Tensor(const TensorView& view)
+      : data(view.data()),
+        pitches{view.pitch(0), view.pitch(1), view.pitch(2), view.pitch(3)},
+        row_bytes(static_cast<int>(view.sizes[3] * size_of(view.dtype))) {}
+
+  template <class T = std::byte>
+  __device__ T* row(int batch, int head, int token) const {
+    return reinterpret_cast<T*>(data + batch * pitches[0] + head * pitches[1] + token * pitches[2]);
+  }
+};
+
+struct MaskParams {
+  tile::AttentionSchedule schedule;
+  Tensor mask;
+  DType dtype;
+  int block_keys;
+  tile::Padding* paddings;
+  int* order;
+  bool* blind;
+
+  // What the mask adds to a score.
+  __device__ float bias(int batch, int query, int key) const {
+    const std::byte* element = mask.row(batch, 0, query) + key * mask.pitches[3];
+    if (dtype != DType::boolean) return tile::load_float(element, dtype, 0);
+    return *element != std::byte{0} ? 0 : -INFINITY;
+  }
+};
+
+// By a whole block, for all of its threads.
+__device__ inline int64_t block_max(int64_t value) {
+  __shared__ int64_t result;
+  __syncthreads();
+  value =
+      cub::BlockReduce<int64_t, kScanThreads>().Reduce(value, [](int64_t a, int64_t b) { return max(a, b); });
+  if (threadIdx.x == 0) result = value;
+  __syncthreads();
+  return result;
+}
+
+// What a mask does to a run of keys.
+struct Tally {
+  tile::KeySpan kept;
+  int untouched;
+  int biased;  // by more than the least float
+  int last_touched;
+};
+
+// One block per batch entry, in which each thread has a run of keys.
+__global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constant__ MaskParams params) {
+  const tile::AttentionSchedule& schedule = params.schedule;
+  const int batch = static_cast<int>(blockIdx.x);
+  const int thread = static_cast<int>(threadIdx.x);
+  ptx::wait_for_previous_grid();
+  ptx::release_next_grid();
+  const int length = schedule.length(batch);
+  int row = 0;
+  if (params.blind != nullptr) {
+    // A query that sees its own key is not padding.
+    for (int i = thread; i < min(schedule.queries, length); i += kScanThreads)
+      row = params.bias(batch, i, i) == 0 ? i : row;
+    row = static_cast<int>(block_max(row));
+  }
+
+  const int each = ceil_div(length, kScanThreads);
+  const int begin = thread * each;
+  const int end = min(begin + each, length);
+  const float least = params.dtype == DType::f16 ? -65504.0F : -0x1.fep127F;
+  const Tally empty{{schedule.keys, 0}, 0, 0, -1};
+  const auto join = [](const Tally& a, const Tally& b) {
+    return Tally{{min(a.kept.begin, b.kept.begin), max(a.kept.end, b.kept.end)},
+                 a.untouched + b.untouched,
+                 a.biased + b.biased,
+                 max(a.last_touched, b.last_touched)};
+  };
+  Tally before = empty;
+#pragma unroll 4
+  for (int key = begin; key < end; ++key) {
+    const float bias = params.bias(batch, row, key);
+    before = join(before, {bias == -INFINITY ? empty.kept : tile::KeySpan{key, key + 1}, bias == 0,
+                           bias != 0 && !(bias <= least), bias == 0 ? -1 : key});
+  }
+  Tally all{};
+  cub::BlockScan<Tally, kScanThreads, cub::BLOCK_SCAN_WARP_SCANS>().ExclusiveScan(before, before, empty, join,
+                                                                                  all);
+  const int span = all.kept.end - all.kept.begin;
+  if (params.order == nullptr) {
+    if (thread == 0) params.paddings[batch] = {all.kept, all.untouched < span};
+    return;
+  }
+
+  int64_t longest = 0;  // a run of untouched keys: its length, over its end
+  for (int key = begin, touched = before.last_touched; key < end; ++key) {
+    if (params.bias(batch, row, key) != 0) touched = key;
+    longest = max(longest, int64_t{key - touched} << 32 | (key + 1));
+  }
+  longest = block_max(longest);
+  const int run = static_cast<int>(longest >> 32);
+  const int run_end = run == 0 ? 0 : static_cast<int>(longest);
+  // A block that starts before the first key gets zeros there.
+  const int in_place = run == all.untouched && run == run_end ? run : run - run % params.block_keys;
+  int* order = params.order + int64_t{batch} * schedule.keys;
+  for (int key = begin, index = before.untouched; key < end; ++key) {
+    if (params.bias(batch, row, key) != 0) continue;
+    if (key < run_end - in_place) order[index] = key;
+    if (key >= run_end) order[index - in_place] = key;
+    ++index;
+  }
+  if (thread != 0) return;
+  // The least float hides a key only beside one that it leaves alone.
+  if (params.blind != nullptr) all.kept = {0, length};
+  const bool holes = all.biased > 0 || (all.untouched == 0 && span > 0);
+  params.paddings[batch] = {
+      all.kept, holes, row, all.untouched, all.untouched - in_place, run_end - all.untouched};
+}
+
+// A warp per row of the mask, which it reads in `Word`s.
+template <class Word>
+__global__ void __launch_bounds__(kThreads) compare_rows_kernel(const __grid_constant__ MaskParams params) {
+  const int number = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / 32);
+  const int batch = tile::divide(number, params.schedule.queries);
+  ptx::wait_for_previous_grid();
+  ptx::release_next_grid();
+  if (batch >= params.schedule.batch) return;
+  tile::Padding& padding = params.paddings[batch];
+  if (ptx::uniform(*static_cast<volatile bool*>(&padding.holes)) != 0) return;
+
+  uint32_t hidden = 0;  // four bytes of a row that hides every key
+  if (params.dtype == DType::f32) hidden = __float_as_uint(-INFINITY);
+  if (params.dtype == DType::bf16 || params.dtype == DType::f16)
+    hidden = tile::pack2(params.dtype, -INFINITY, -INFINITY);
+  const Word* own = params.mask.row<Word>(batch, 0, tile::remainder(number, params.schedule.queries));
+  const Word* model = params.mask.row<Word>(batch, 0, padding.row);
+  uint32_t differs = 0;
+  uint32_t sees = 0;
+#pragma unroll 8
+  for (unsigned i = threadIdx.x % 32; i < params.mask.row_bytes / sizeof(Word); i += 32) {
+    const Word a = own[i];
+    const Word b = model[i];
+    if constexpr (sizeof(Word) == 1) {
+      differs |= a ^ b;
+      sees |= a ^ (hidden >> i % 4 * 8 & 0xffU);
+    } else {
+      differs |= (a.x ^ b.x) | (a.y ^ b.y) | (a.z ^ b.z) | (a.w ^ b.w);
+      sees |= (a.x ^ hidden) | (a.y ^ hidden) | (a.z ^ hidden) | (a.w ^ hidden);
+    }
+  }
+  differs = __reduce_or_sync(0xffffffffU, differs);
+  sees = __reduce_or_sync(0xffffffffU, sees);
+  if (threadIdx.x % 32 != 0) return;
+  params.blind[number] = sees == 0;
+  if (differs != 0 && sees != 0) padding.holes = true;
+}
+
+struct GatherParams {
+  tile::AttentionSchedule schedule;
+  Tensor from[2];  // K and V
+  Tensor to[2];
+  int kv_heads;
+  int parts;  // blocks per KV head
+};
+
+// blockIdx.y is the tensor, and 16 lanes copy each row.
+__global__ void __launch_bounds__(kThreads) gather_kernel(const __grid_constant__ GatherParams params) {
+  constexpr int kRows = kThreads / 16;
+  const int head = tile::divide(blockIdx.x, params.parts);
+  const int batch = tile::divide(head, params.kv_heads);
+  const int kv_head = tile::remainder(head, params.kv_heads);
+  const Tensor& from = params.from[blockIdx.y];
+  ptx::wait_for_previous_grid();
+  ptx::release_next_grid();
+  const tile::Padding& padding = params.schedule.paddings[batch];
+  const int count = padding.holes ? 0 : padding.gathered;
+  for (unsigned chunk = threadIdx.x % 16; chunk < from.row_bytes / sizeof(uint4); chunk += 16) {
+    constexpr int kInFlight = 4;
+    const int step = params.parts * kRows;
+    for (int first = tile::remainder(blockIdx.x, params.parts) * kRows + static_cast<int>(threadIdx.x / 16);
+         first < count; first += kInFlight * step) {
+      uint4 bits[kInFlight]{};
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i * step < count)
+          bits[i] =
+              from.row<uint4>(batch, kv_head, params.schedule.source_key(batch, first + i * step))[chunk];
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i * step < count)
+          params.to[blockIdx.y].row<uint4>(batch, kv_head, first + i * step)[chunk] = bits[i];
+      }
+    }
+  }
+}
+
+struct ClearParams {
+  tile::AttentionSchedule schedule;
+  const bool* blind;
+  Tensor out;
+  float* lse;
+  const float* sinks;
+};
+
+// A warp per query.
+__global__ void __launch_bounds__(kThreads) clear_kernel(const __grid_constant__ ClearParams params) {
+  const tile::AttentionSchedule& schedule = params.schedule;
+  const int number = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / 32);
+  const int batch = tile::divide(number, schedule.queries);
+  const int query = tile::remainder(number, schedule.queries);
+  ptx::wait_for_previous_grid();
+  ptx::release_next_grid();
+  if (batch >= schedule.batch || schedule.paddings[batch].holes || !params.blind[number]) return;
+  const unsigned lane = threadIdx.x % 32;
+  for (int head = 0; head < schedule.heads; ++head) {
+    if (lane < params.out.row_bytes / sizeof(uint4)) params.out.row<uint4>(batch, head, query)[lane] = {};
+    if (params.lse == nullptr || lane != 0) continue;
+    params.lse[(int64_t{batch} * schedule.heads + head) * schedule.queries + query] =
+        params.sinks == nullptr ? -INFINITY : params.sinks[head];
+  }
+}
+
+tile::AttentionSchedule schedule_of(const AttentionArgs& args, const Padded& padded) {
+  auto schedule = tile::AttentionSchedule::of(args, 1, 0);
+  schedule.paddings = padded.paddings;
+  schedule.order = padded.order;
+  return schedule;
+}
+
+Launch warp_per_query(const AttentionArgs& args) {
+  return {.grid = static_cast<unsigned>(ceil_div(args.query.sizes[0] * args.query.sizes[2], kWarps)),
+          .block = kThreads,
+          .overlap = true};
+}
+
+}  // namespace
+
+bool may_only_pad(const AttentionProblem& problem) {
+  constexpr int kLeastTokens = 1024;  // below which the launches cost more than they can save
+  if (!problem.mask_per_query) return problem.mask.has_value();
+  return problem.visibility == Visibility() && std::min(problem.queries, problem.keys) >= kLeastTokens &&
+         std::max(problem.batch * problem.queries, problem.keys * 4) <= tile::kMaxTokens;
+}
+
+Padded Padded::lay_out(const AttentionArgs& args, Workspace& workspace) {
+  if (!args.mask || (args.mask->sizes[1] > 1 && args.mask->strides[1] != 0)) return {};
+  const AttentionProblem problem = describe(args);
+  if (!may_only_pad(problem) || (problem.mask_per_query && args.mask->strides[3] != 1)) return {};
+  Padded padded{workspace.take(problem.batch * sizeof(tile::Padding)).as<tile::Padding>()};
+  if (args.visibility.causal || args.visibility.windowed()) return padded;
+  const auto take_like = [&](const TensorView& tensor) {
+    return take_dense(workspace, tensor.dtype,
+                      {problem.batch, problem.kv_heads, problem.keys, tensor.sizes[3]});
+  };
+  padded.order = take_dense(workspace, DType::i32, {problem.batch, problem.keys}).data<int>();
+  padded.keys = take_like(args.key);
+  padded.values = take_like(args.value);
+  if (problem.mask_per_query) padded.blind = workspace.take(problem.batch * problem.queries).as<bool>();
+  return padded;
+}
+
+void Padded::prepare(const AttentionArgs& args, const Queue& queue, int block_keys) const {
+  const tile::AttentionSchedule schedule = schedule_of(args, *this);
+  const MaskParams params{schedule, Tensor(*args.mask), args.mask->dtype, block_keys, paddings, order, blind};
+  queue.launch(scan_kernel,
+               {.grid = static_cast<unsigned>(schedule.batch), .block = kScanThreads, .overlap = true},
+               params);
+  if (blind != nullptr) {
+    const bool aligned = args.mask->alignment() == 16 && params.mask.row_bytes % 16 == 0;
+    queue.launch(aligned ? compare_rows_kernel<uint4> : compare_rows_kernel<uint8_t>, warp_per_query(args),
+                 params);
+  }
+  if (order == nullptr) return;
+  const int kv_heads = static_cast<int>(args.key.sizes[1]);
+  const int parts = std::min(ceil_div(2 * queue.device().processors, schedule.batch * kv_heads),
+                             ceil_div(schedule.keys, 64));
+  queue.launch(
+      gather_kernel,
+      {.grid = {static_cast<unsigned>(schedule.batch * kv_heads * parts), 2},
+       .block = kThreads,
+       .overlap = true},
+      {schedule, {Tensor(args.key), Tensor(args.value)}, {Tensor(keys), Tensor(values)}, kv_heads, parts});
+}
+
+void Padded::clear_blind_rows(const AttentionArgs& args, const Queue& queue) const {
+  if (blind == nullptr) return;
+  queue.launch(
+      clear_kernel, warp_per_query(args),
+      {schedule_of(args, *this), blind, Tensor(args.out), args.lse ? args.lse->data<float>() : nullptr,
+       args.sinks ? args.sinks->data<const float>() : nullptr});
+}
+
+}  // namespace nb::gpu::sm90
