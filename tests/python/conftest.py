@@ -1,6 +1,8 @@
-"""Fixtures that run a test on each back end, and skip it where one is absent."""
+"""Fixtures that run a test on each back end, and the skips that CI expects."""
 
 import functools
+import os
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -8,16 +10,42 @@ import torch
 
 import narrowbit as nb
 
+# In CI, a skip for any other reason is a failure.
+EXPECTED_SKIPS = re.compile(
+    "needs a CUDA device|needs two GPUs|other cards may run another kernel"
+    "|Vulkan has only the exact recipe|only exact and int8 promise this|int8_group inputs are for the CPU"
+    "|a software device compiles each shader slowly|tracing takes long"
+    "|this version of \\w+ lacks"
+)
+
+
+def _fail_if_unexpectedly_skipped(report):
+    if os.environ.get("CI") and report.skipped and not EXPECTED_SKIPS.search(str(report.longrepr)):
+        report.outcome, report.longrepr = "failed", f"an unexpected skip: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_unexpectedly_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_unexpectedly_skipped((yield))
+
 
 @functools.cache
 def absence(backend):
-    """Why a back end cannot run here, or None."""
-    if backend == "cpu":
-        return None
+    """Why a back end cannot run here, or None. Any refusal but that of a whole back end is raised."""
+    if backend == "cuda" and not torch.cuda.is_available():
+        return "needs a CUDA device"
     try:
         weight = nb.pack(nb.quantize(torch.ones(16, 32), "int8_row"), backend)
         nb.linear(torch.ones(1, 32, dtype=torch.float16, device=weight.device), weight, backend=backend)
     except nb.UnsupportedError as error:
+        if "back end is unavailable" not in str(error):
+            raise
         return str(error)
     return None
 
