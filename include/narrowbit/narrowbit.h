@@ -60,7 +60,8 @@ typedef struct nb_context {
   nb_call_info* info; /* filled in if not NULL */
 } nb_context;
 
-/* A float or quantized tensor, seen as rows (all leading axes) by columns (the last). */
+/* A float or quantized tensor, seen as rows (all leading axes) by columns (the last). Wherever a format
+ * is named, the name may carry its group size and its `hadamard`, as in "int4_group:64+h128". */
 typedef struct nb_matrix {
   size_t size;
   const DLTensor* data;
@@ -70,6 +71,9 @@ typedef struct nb_matrix {
   const char* layout;     /* NULL or "plain", or what nb_packed_storage named */
   int64_t rows;           /* rows and columns are read only when quantized */
   int64_t columns;
+  /* 32, 64, 128 or 256, and a divisor of `columns`: each run of that many elements is multiplied by the
+   * orthonormal Hadamard matrix before rounding. The matrix still stands for the values before that turn. */
+  int64_t hadamard;
 } nb_matrix;
 
 /* The tensors to allocate for a quantized matrix. */
@@ -81,7 +85,7 @@ typedef struct nb_storage {
   int64_t scales_shape[2];
 } nb_storage;
 
-/* Both read only `matrix`'s format, group_size, rows and columns. */
+/* Both read only `matrix`'s format, group_size, hadamard, rows and columns. */
 NB_API nb_status nb_plain_storage(const nb_matrix* matrix, nb_storage* storage);
 NB_API nb_status nb_packed_storage(const nb_matrix* matrix, const char* backend, nb_storage* storage);
 
@@ -91,7 +95,7 @@ NB_API nb_status nb_validate_matrix(const nb_matrix* matrix);
 /* Copies a quantized matrix, exactly, from one layout to another. Both are in host memory. */
 NB_API nb_status nb_repack(const nb_matrix* from, const nb_matrix* to, const nb_context* context);
 
-/* Writes code * scale as floats. Both are in host memory, and `from` is plain. */
+/* Writes the values that the codes stand for. Both are in host memory, and `from` is plain. */
 NB_API nb_status nb_dequantize(const nb_matrix* from, const DLTensor* out, const nb_context* context);
 
 /* How a model's linear layer runs unless its user chooses. The strings are static. */
@@ -102,9 +106,13 @@ typedef struct nb_layer_defaults {
   int64_t weight_only_rows; /* an input of at most this many rows is better left as floats */
 } nb_layer_defaults;
 
-/* For inputs of `input`'s type and device, whose data is not read. A NULL `weight_format` is chosen too. */
+/* For inputs of `input`'s type and device, whose data is not read. A NULL `weight_format` is chosen
+ * too, and is best turned by nb_default_hadamard. A turned weight may have other defaults: name it whole. */
 NB_API nb_status nb_default_layer(const DLTensor* input, const char* weight_format, const nb_context* context,
                                   nb_layer_defaults* defaults);
+
+/* The `hadamard` for a weight with this many columns; 0 if no size divides them. */
+NB_API int32_t nb_default_hadamard(int64_t columns);
 
 typedef struct nb_quantize_args {
   size_t size;
@@ -133,7 +141,8 @@ typedef struct nb_transform_args {
 } nb_transform_args;
 
 /* out = epilogue(input @ weight^T + bias) + residual. With `up` it is gated, and has no residual:
- * out = epilogue(input @ weight^T + bias) * (input @ up^T + up_bias). */
+ * out = epilogue(input @ weight^T + bias) * (input @ up^T + up_bias).
+ * With a turned weight, a float input is turned first, and a quantized one must have the same `hadamard`. */
 typedef struct nb_linear_args {
   size_t size;
   const nb_matrix* input;
@@ -141,7 +150,7 @@ typedef struct nb_linear_args {
   const DLTensor* out;
   const DLTensor* bias;
   const DLTensor* residual; /* of out's type and shape; may be out itself */
-  const char* input_format; /* quantizes a float input first; "int8_group:32" names a group size */
+  const char* input_format; /* quantizes a float input first */
   const char* epilogue;     /* gelu, gelu_tanh, silu or relu */
   const char* accumulate;   /* precise (the default) or fast */
   const nb_matrix* up;      /* of weight's shape, format and layout */

@@ -81,6 +81,7 @@ struct Quantized {
   int64_t rows = 0;
   int64_t columns = 0;
   int32_t group_size = 0;
+  int32_t hadamard = 0;
 
   // The tensors to allocate: plain ones, or those that `backend` reads best.
   nb_storage storage(const char* backend = nullptr) const {
@@ -91,7 +92,8 @@ struct Quantized {
   }
 
   nb_matrix describe() const {
-    return {sizeof(nb_matrix), nullptr, nullptr, format.c_str(), group_size, nullptr, rows, columns};
+    return {sizeof(nb_matrix), nullptr, nullptr, format.c_str(), group_size,
+            nullptr,           rows,    columns, hadamard};
   }
 };
 

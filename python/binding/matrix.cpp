@@ -95,6 +95,18 @@ Object describe_tensor(DLDataType type, const int64_t* shape) {
                            static_cast<long long>(shape[1])));
 }
 
+// Takes a CUDA device's index, or -1 for the CPU.
+DLDevice take_device(Arguments& arguments) {
+  const auto index = static_cast<int32_t>(arguments.integer("device"));
+  return index < 0 ? DLDevice{kDLCPU, 0} : DLDevice{kDLCUDA, index};
+}
+
+// Takes DLPack's type code and bits.
+DLDataType take_type(Arguments& arguments) {
+  return {static_cast<uint8_t>(arguments.integer("code")), static_cast<uint8_t>(arguments.integer("bits")),
+          1};
+}
+
 // A contiguous tensor that is described and never read.
 DLTensor phantom(DLDevice device, DLDataType dtype, std::span<int64_t> shape) {
   return {
@@ -251,19 +263,24 @@ Object plain_linear(Arguments& arguments) {
 }
 
 Object default_layer(Arguments& arguments) {
-  const Tensor example("input", arguments.object(), Form::rows);
+  const DLDevice device = take_device(arguments);
+  int64_t size = 0;
+  const DLTensor example = phantom(device, take_type(arguments), {&size, 1});
   const char* weight_format = arguments.text("weight_format");
-  const nb_context context = make_context(arguments.text("backend"), example.required().device);
+  const nb_context context = make_context(arguments.text("backend"), device);
   nb_layer_defaults defaults{};
-  check(nb_default_layer(example.get(), weight_format, &context, &defaults));
+  check(nb_default_layer(&example, weight_format, &context, &defaults));
   return own(Py_BuildValue("szsL", defaults.weight_format, defaults.input_format, defaults.accumulate,
                            static_cast<long long>(defaults.weight_only_rows)));
 }
 
+Object default_hadamard(Arguments& arguments) {
+  return own(PyLong_FromLong(nb_default_hadamard(arguments.integer("columns"))));
+}
+
 Object check_linear(Arguments& arguments) {
-  const Tensor example("input", arguments.object(), Form::any);
-  const DLDevice device = example.required().device;
-  const DLDataType dtype = example.required().dtype;
+  const DLDevice device = take_device(arguments);
+  const DLDataType dtype = take_type(arguments);
   const int64_t rows = arguments.integer("rows");
   nb_matrix weight = take_description(arguments);
   const bool has_bias = arguments.flag("bias");

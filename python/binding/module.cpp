@@ -44,6 +44,7 @@ PyMethodDef functions[] = {
     entry<plain_linear>("plain_linear"),
     entry<run_tool>("run_tool"),
     entry<default_layer>("default_layer"),
+    entry<default_hadamard>("default_hadamard"),
     entry<check_linear>("check_linear"),
     entry<attention>("attention"),
     entry<rotate>("rotate"),

@@ -42,12 +42,16 @@ def plain_linear(
 
 def run_tool(tool: str, request: str, /) -> str: ...
 def default_layer(
-    like_input: Tensor, weight_format: str | None, backend: str | None, /
+    device: int, type_code: int, bits: int, weight_format: str | None, backend: str | None, /
 ) -> tuple[str, str | None, str, int]:
-    """The weight's and the input's format, `accumulate`, and the most rows that stay floats."""
+    """The weight's and the input's format, `accumulate`, and the most rows that stay floats.
 
+    `device` is a CUDA device's index, or -1 for the CPU.
+    """
+
+def default_hadamard(columns: int, /) -> int: ...
 def check_linear(
-    like_input: Tensor, rows: int, /, *weight_bias_input_format_accumulate_backend: object
+    device: int, type_code: int, bits: int, rows: int, /, *weight_bias_input_format_accumulate_backend: object
 ) -> None:
     """Raises what such a call would raise, and needs no memory."""
 

@@ -5,6 +5,7 @@
 #include "api/guard.hpp"
 #include "core/error.hpp"
 #include "core/names.hpp"
+#include "core/turn.hpp"
 #include "dispatch/backends.hpp"
 
 namespace nb::api {
@@ -127,8 +128,9 @@ MatrixView read_format(const Label& label, const nb_matrix& matrix) {
   required(label.with("format"), matrix.format);
   expect_size(label.with("rows"), matrix.rows);
   expect_size(label.with("columns"), matrix.columns);
-  return MatrixView::dense(parse_format("format", matrix.format, matrix.group_size), matrix.rows,
-                           matrix.columns);
+  const Format format = parse_format("format", matrix.format, matrix.group_size, matrix.hadamard);
+  expect_hadamard(format.hadamard, matrix.columns);
+  return MatrixView::dense(format, matrix.rows, matrix.columns);
 }
 
 MatrixView packed_views(MatrixView matrix, const Packer& packer) {
@@ -201,8 +203,9 @@ MatrixView Descriptors::matrix(std::string_view argument, const nb_matrix* given
   }
   const Layout layout = matrix.layout ? parse_name<Layout>("layout", matrix.layout) : Layout::plain;
   if (!matrix.format) {
-    if (matrix.scales || matrix.group_size != 0 || layout != Layout::plain) {
-      fail(NB_INVALID_VALUE, "{} has scales, a group_size or a layout, but no format", label.str());
+    if (matrix.scales || matrix.group_size != 0 || matrix.hadamard != 0 || layout != Layout::plain) {
+      fail(NB_INVALID_VALUE, "{} has scales, a group_size, a hadamard or a layout, but no format",
+           label.str());
     }
     return {.rows = data.sizes[0], .columns = data.sizes[1], .data = data};
   }

@@ -26,13 +26,15 @@ nb_status nb_default_layer(const DLTensor* input, const char* weight_format, con
     api::Descriptors descriptors(kOp);
     const DType dtype = descriptors.rows("input", input).dtype;
     expect_float({kOp, "input"}, dtype);
-    std::optional<Format> named;
-    if (weight_format) named = parse_format_label("default_layer: weight_format", weight_format);
     const api::Target target = api::find_target(kOp, descriptors, api::read_context(kOp, context));
-    const auto [weight, codes, accumulate, rows] = layer_defaults(*target.device, dtype, named);
+    const Format weight = weight_format ? parse_format("default_layer: weight_format", weight_format)
+                                        : default_weight(*target.device);
+    const auto [codes, rows] = layer_defaults(*target.device, dtype, weight);
     // NOLINTBEGIN(bugprone-suspicious-stringview-data-usage): names are string literals
     api::required({kOp, "defaults"}, defaults) = {name(weight).data(), codes ? name(*codes).data() : nullptr,
-                                                  name(accumulate).data(), rows};
+                                                  name(Accumulate::precise).data(), rows};
     // NOLINTEND(bugprone-suspicious-stringview-data-usage)
   });
 }
+
+int32_t nb_default_hadamard(int64_t columns) { return nb::default_hadamard(columns); }

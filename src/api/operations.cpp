@@ -65,8 +65,9 @@ LinearArgs read_args(const nb_linear_args& given, Descriptors& descriptors, cons
   if (given.up) args.up = descriptors.matrix("up", given.up, true);
   if (given.residual) args.residual = descriptors.rows("residual", given.residual);
   if (given.input_format) {
-    const Format format = parse_format_label("linear: input_format", given.input_format);
-    if (args.input.format != format) args.input_format = format;
+    const Format format = parse_format("linear: input_format", given.input_format);
+    const auto& codes = args.input.format;
+    if (!codes || (format != *codes && format != codes->turned_by(0))) args.input_format = format;
   }
   return args;
 }

@@ -3,8 +3,11 @@
 
 #ifdef __CUDACC__
 #define NB_HOST_DEVICE __host__ __device__
+// For a template that calls a function of its caller's, which may be for the host or the device alone.
+#define NB_CALLS_BACK _Pragma("nv_exec_check_disable")
 #else
 #define NB_HOST_DEVICE
+#define NB_CALLS_BACK
 #endif
 
 namespace nb {

@@ -116,24 +116,77 @@ NB_HOST_DEVICE inline int encode_integer(float value, float largest) {
   return static_cast<int>(bits_of((above > largest ? largest : above) + kUnitSteps) - bits_of(kUnitSteps));
 }
 
+// Returns use.operator()<type>(). A new type fails to compile here, and then in each `use` that lacks it.
+NB_CALLS_BACK
+template <class Use>
+NB_HOST_DEVICE constexpr decltype(auto) visit_code(CodeType type, Use&& use) {
+  switch (type) {
+    case CodeType::e4m3:
+      return use.template operator()<CodeType::e4m3>();
+    case CodeType::e2m1:
+      return use.template operator()<CodeType::e2m1>();
+    case CodeType::int8:
+      return use.template operator()<CodeType::int8>();
+    case CodeType::int4:
+      return use.template operator()<CodeType::int4>();
+  }
+  __builtin_unreachable();
+}
+
+NB_HOST_DEVICE constexpr int code_bits(CodeType type) {
+  switch (type) {
+    case CodeType::e4m3:
+    case CodeType::int8:
+      return 8;
+    case CodeType::e2m1:
+    case CodeType::int4:
+      return 4;
+  }
+  __builtin_unreachable();
+}
+
 NB_HOST_DEVICE constexpr float largest_code(CodeType type) {
-  if (type == CodeType::e4m3) return 448;
-  if (type == CodeType::int8) return 127;
-  return type == CodeType::e2m1 ? 6 : 7;
+  switch (type) {
+    case CodeType::e4m3:
+      return 448;
+    case CodeType::e2m1:
+      return 6;
+    case CodeType::int8:
+      return 127;
+    case CodeType::int4:
+      return 7;
+  }
+  __builtin_unreachable();
 }
 
 // The stored byte or nibble for x / scale. NaN, as under a NaN scale, gives the code for zero.
 NB_HOST_DEVICE inline uint8_t encode_code(CodeType type, float quotient) {
   const float value = is_nan(quotient) ? 0 : quotient;
-  if (type == CodeType::e4m3) return encode_e4m3(value);
-  if (type == CodeType::e2m1) return encode_e2m1(value);
-  return encode_integer(value, largest_code(type)) + (type == CodeType::int4 ? kInt4Bias : 0);
+  switch (type) {
+    case CodeType::e4m3:
+      return encode_e4m3(value);
+    case CodeType::e2m1:
+      return encode_e2m1(value);
+    case CodeType::int8:
+      return encode_integer(value, largest_code(type));
+    case CodeType::int4:
+      return encode_integer(value, largest_code(type)) + kInt4Bias;
+  }
+  __builtin_unreachable();
 }
 
 NB_HOST_DEVICE inline float decode_code(CodeType type, uint8_t stored) {
-  if (type == CodeType::e4m3) return decode_e4m3(stored);
-  if (type == CodeType::e2m1) return decode_e2m1(stored);
-  return static_cast<float>(type == CodeType::int4 ? stored - kInt4Bias : static_cast<int8_t>(stored));
+  switch (type) {
+    case CodeType::e4m3:
+      return decode_e4m3(stored);
+    case CodeType::e2m1:
+      return decode_e2m1(stored);
+    case CodeType::int8:
+      return static_cast<int8_t>(stored);
+    case CodeType::int4:
+      return static_cast<float>(stored - kInt4Bias);
+  }
+  __builtin_unreachable();
 }
 
 // In both scale rules `amax` is the block's largest magnitude, and must be NaN or infinite if any

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/error.hpp"
+#include "core/turn.hpp"
 
 namespace nb {
 namespace {
@@ -94,6 +95,7 @@ void expect_alignment(const Label& label, int alignment, DType dtype) {
 void expect_matrix(const Label& label, const MatrixView& matrix) {
   expect_size(label.with("rows"), matrix.rows);
   expect_size(label.with("columns"), matrix.columns);
+  expect_hadamard(hadamard_of(matrix.format), matrix.columns);
   if (!matrix.format) {
     Expect(label, matrix.data)
         .floats()

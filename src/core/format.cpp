@@ -1,32 +1,74 @@
 #include "core/format.hpp"
 
+#include <charconv>
+
 #include "core/error.hpp"
 #include "core/names.hpp"
+#include "core/turn.hpp"
 
 namespace nb {
 namespace {
 
 constexpr int kWhole = Format::kWhole;
 
+constexpr Format with_blocks(FormatId id, int rows, int columns) noexcept {
+  return visit_format(id, [=]<CodeType Code, ScaleType Scale> {
+    return Format{id, Code, Scale, rows, columns};
+  });
+}
+
 // In the order of FormatId.
 constexpr Format kFormats[] = {
-    {FormatId::fp8_tensor, CodeType::e4m3, ScaleType::f32, kWhole, kWhole},
-    {FormatId::fp8_row, CodeType::e4m3, ScaleType::f32, 1, kWhole},
-    {FormatId::fp8_group, CodeType::e4m3, ScaleType::f32, 1, 128},
-    {FormatId::fp8_block, CodeType::e4m3, ScaleType::f32, 128, 128},
-    {FormatId::mxfp8, CodeType::e4m3, ScaleType::e8m0, 1, 32},
-    {FormatId::mxfp4, CodeType::e2m1, ScaleType::e8m0, 1, 32},
-    {FormatId::int8_row, CodeType::int8, ScaleType::f32, 1, kWhole},
-    {FormatId::int8_group, CodeType::int8, ScaleType::f32, 1, 128},
-    {FormatId::int4_row, CodeType::int4, ScaleType::f32, 1, kWhole},
-    {FormatId::int4_group, CodeType::int4, ScaleType::f32, 1, 128},
+    with_blocks(FormatId::fp8_tensor, kWhole, kWhole),
+    with_blocks(FormatId::fp8_row, 1, kWhole),
+    with_blocks(FormatId::fp8_group, 1, 128),
+    with_blocks(FormatId::fp8_block, 128, 128),
+    with_blocks(FormatId::mxfp8, 1, 32),
+    with_blocks(FormatId::mxfp4, 1, 32),
+    with_blocks(FormatId::int8_row, 1, kWhole),
+    with_blocks(FormatId::int8_group, 1, 128),
+    with_blocks(FormatId::int4_row, 1, kWhole),
+    with_blocks(FormatId::int4_group, 1, 128),
 };
+
+// Takes `mark` and the number after it off the end of `label`. Returns that number, or else `given`.
+int64_t take_size(std::string_view argument, std::string_view& label, std::string_view mark, int64_t given) {
+  const size_t start = label.find(mark);
+  if (start == std::string_view::npos) return given;
+  const std::string_view digits = label.substr(start + mark.size());
+  int size = 0;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), size);
+  if (error != std::errc() || end != digits.data() + digits.size() || size <= 0)
+    fail(NB_INVALID_VALUE, "{} is {}; expected a positive whole number", argument, in_quotes(digits));
+  if (given != 0 && given != size)
+    fail(NB_INVALID_VALUE, "{} is {}, but the format is {}", argument, given, in_quotes(label));
+  label = label.substr(0, start);
+  return size;
+}
 
 }  // namespace
 
 DType Format::data_dtype() const {
-  if (code == CodeType::e4m3) return DType::e4m3;
-  return code == CodeType::int8 ? DType::i8 : DType::u8;
+  switch (code) {
+    case CodeType::e4m3:
+      return DType::e4m3;
+    case CodeType::int8:
+      return DType::i8;
+    case CodeType::e2m1:
+    case CodeType::int4:
+      return DType::u8;
+  }
+  __builtin_unreachable();
+}
+
+DType Format::scale_dtype() const {
+  switch (scale) {
+    case ScaleType::f32:
+      return DType::f32;
+    case ScaleType::e8m0:
+      return DType::u8;
+  }
+  __builtin_unreachable();
 }
 
 MatrixView MatrixView::dense(const Format& format, int64_t rows, int64_t columns) {
@@ -55,8 +97,17 @@ Format format_of(FormatId id, int group_size) {
   return format;
 }
 
-Format parse_format(std::string_view argument, std::string_view name, int group_size) {
-  return format_of(parse_name<FormatId>(argument, name), group_size);
+std::string format_label(const Format& format) {
+  std::string label(name(format));
+  if (format.block_columns != format_of(format.id).block_columns) label += text(":{}", format.block_columns);
+  return format.hadamard == 0 ? label : text("{}+h{}", label, format.hadamard);
+}
+
+Format parse_format(std::string_view argument, std::string_view label, int group_size, int64_t hadamard) {
+  hadamard = take_size("hadamard", label, "+h", hadamard);
+  group_size = take_size("group_size", label, ":", group_size);
+  expect_hadamard(hadamard, 0);
+  return format_of(parse_name<FormatId>(argument, label), group_size).turned_by(hadamard);
 }
 
 ScaleRule default_scale_rule(const Format& format) {

@@ -1,21 +1,28 @@
 #include "core/host.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "core/threads.hpp"
+#include "core/turn.hpp"
 
 namespace nb {
 namespace {
 
+// Calls visit(column, value) for each value that a row stands for.
 template <class Visit>
 void for_each_value(const MatrixView& matrix, int64_t row, const Visit& visit) {
-  const int block_columns = matrix.format->block_columns;
-  const int64_t width = block_columns == Format::kWhole ? matrix.columns : block_columns;
-  for (int64_t first = 0; first < matrix.columns; first += width) {
-    const double scale = scale_at(matrix, row, first);
-    for (int64_t column = first; column < std::min(first + width, matrix.columns); ++column) {
-      visit(column, code_at(matrix, row, column) * scale);
+  constexpr int kSmallestBlock = 32;
+  std::array<double, kHadamardSizes.back()> run;
+  for (int64_t first = 0; first < matrix.columns; first += run.size()) {
+    const int64_t count = std::min<int64_t>(run.size(), matrix.columns - first);
+    double scale = 0;
+    for (int64_t index = 0; index < count; ++index) {
+      if (index % kSmallestBlock == 0) scale = scale_at(matrix, row, first + index);
+      run[index] = code_at(matrix, row, first + index) * scale;
     }
+    turn(std::span<double>(run.data(), count), matrix.format->hadamard);
+    for (int64_t index = 0; index < count; ++index) visit(first + index, run[index]);
   }
 }
 
@@ -89,8 +96,13 @@ float scale_at(const MatrixView& matrix, int64_t row, int64_t column) {
   const Format& format = *matrix.format;
   const int64_t index =
       (format.scale_rows(row + 1) - 1) * matrix.scales.sizes[1] + format.scale_columns(column + 1) - 1;
-  if (format.scale == ScaleType::f32) return matrix.scales.data<float>()[index];
-  return decode_e8m0(matrix.scales.data<uint8_t>()[index]);
+  switch (format.scale) {
+    case ScaleType::f32:
+      return matrix.scales.data<float>()[index];
+    case ScaleType::e8m0:
+      return decode_e8m0(matrix.scales.data<uint8_t>()[index]);
+  }
+  __builtin_unreachable();
 }
 
 double value_at(const MatrixView& matrix, int64_t row, int64_t column) {

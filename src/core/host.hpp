@@ -20,13 +20,13 @@ float rounded_to(DType dtype, double value);
 float code_at(const MatrixView& matrix, int64_t row, int64_t column);
 float scale_at(const MatrixView& matrix, int64_t row, int64_t column);
 
-// The exact value of one element of a float or quantized matrix.
+// The exact value of one element of a float or quantized matrix, as it is stored.
 double value_at(const MatrixView& matrix, int64_t row, int64_t column);
 
-// As value_at, for a whole row.
+// The values that a row stands for: those of value_at, turned back.
 void read_row(const MatrixView& matrix, int64_t row, double* values);
 
-// Writes code * scale, rounded to f32 and then to the type of `out`, which is [rows, columns].
+// Writes those values, rounded to f32 and then to the type of `out`, which is [rows, columns].
 void dequantize(const MatrixView& matrix, const TensorView& out, int threads = 0);
 
 }  // namespace nb

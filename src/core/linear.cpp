@@ -5,6 +5,7 @@
 #include "core/bucket.hpp"
 #include "core/error.hpp"
 #include "core/expect.hpp"
+#include "core/turn.hpp"
 
 namespace nb {
 namespace {
@@ -25,6 +26,17 @@ void validate_operand(const Label& label, const Operand& operand) {
   expect_alignment(label.with("alignment"), operand.alignment, operand.dtype);
 }
 
+void validate_turn(const LinearProblem& problem) {
+  const int wanted = hadamard_of(problem.weight.format);
+  expect_hadamard(wanted, problem.k);
+  const auto spelled = [](int hadamard) { return hadamard == 0 ? "none" : std::to_string(hadamard); };
+  const int given = hadamard_of(problem.input.format ? problem.input.format : problem.input_format);
+  if (given != wanted && (given != 0 || problem.input.format)) {
+    fail(NB_INVALID_VALUE, "linear: {} has hadamard {}; expected the weight's, {}",
+         problem.input.format ? "input" : "input_format", spelled(given), spelled(wanted));
+  }
+}
+
 void expect_up(const LinearArgs& args) {
   if (args.up_bias.has_value() != (args.up && args.bias)) {
     fail(NB_INVALID_VALUE, "linear: up_bias is {}; expected one exactly where there are both up and bias",
@@ -40,7 +52,7 @@ void expect_up(const LinearArgs& args) {
   }
   if (up.format != weight.format || up.layout != weight.layout || up.data.dtype != weight.data.dtype)
     fail(NB_INVALID_VALUE,
-         "linear: up differs from weight in its format, group size or layout; expected the same");
+         "linear: up differs from weight in its format, group size, hadamard or layout; expected the same");
   if (args.up_bias) {
     Expect(label("up_bias"), *args.up_bias)
         .dtype(args.bias->dtype, "bias's")
@@ -67,6 +79,7 @@ void validate(const LinearProblem& problem) {
     fail(NB_INVALID_VALUE, "linear: input_format is {}, but input is already quantized as {}",
          name(*problem.input_format), name(*problem.input.format));
   }
+  validate_turn(problem);
   if (problem.gated && problem.residual) fail(NB_INVALID_VALUE, "linear: a gated product takes no residual");
 }
 
@@ -110,7 +123,17 @@ LinearProblem describe(const LinearArgs& args) {
   return problem;
 }
 
+LinearProblem unturned(LinearProblem problem) {
+  for (auto* format : {&problem.input.format, &problem.weight.format, &problem.input_format}) {
+    if (*format) (*format)->hadamard = 0;
+  }
+  return problem;
+}
+
 LinearProblem key_of(LinearProblem problem) {
+  const int hadamard = input_turn(problem);
+  problem = unturned(problem);
+  if (hadamard != 0) problem.weight.format->hadamard = hadamard;
   problem.m = bucket(problem.m);
   return problem;
 }

@@ -2,6 +2,8 @@
 //
 //   out = epilogue(input @ weight^T + bias) + residual,                   or, if it is gated,
 //   out = epilogue(input @ weight^T + bias) * (input @ up^T + up_bias).
+//
+// A turned weight meets a turned input: floats are turned first, and codes must have the same `hadamard`.
 #pragma once
 
 #include <optional>
@@ -23,7 +25,7 @@ struct LinearArgs {
   TensorView out;                      // [M, N], any float type
   std::optional<TensorView> bias;      // [N], any float type
   std::optional<TensorView> residual;  // [M, N], of out's type; may be out itself
-  std::optional<Format> input_format;  // quantizes a float input first
+  std::optional<Format> input_format;  // quantizes a float input first, turned as the weight is
   Epilogue epilogue = Epilogue::none;
   Accumulate accumulate = Accumulate::precise;
   std::optional<MatrixView> up;       // of weight's shape, format and layout, with strides of its own
@@ -76,7 +78,23 @@ LinearProblem describe(const LinearArgs& args);
 // False where a valid call has nothing to write.
 inline bool has_output(const LinearArgs& args) { return args.out.elements() > 0; }
 
-// The problem with M bucketed.
+// What the input is quantized to, where `call` (arguments or a problem) has an `input_format`.
+template <class Call>
+Format quantized_input(const Call& call) {
+  return call.input_format->turned_by(hadamard_of(call.weight.format));
+}
+
+// The `hadamard` that the call must apply to its input, or 0.
+template <class Call>
+int input_turn(const Call& call) {
+  return call.input.format ? 0 : hadamard_of(call.weight.format);
+}
+
+// The same product of operands that are not turned.
+LinearProblem unturned(LinearProblem problem);
+
+// The problem with M bucketed. Codes that are both turned are multiplied like any others, so it has a turn
+// only where the input still needs one.
 LinearProblem key_of(LinearProblem problem);
 
 }  // namespace nb

@@ -37,6 +37,7 @@ void fields(PrologueKind& p, Field& field) {
   field("norm_bias", p.bias, absent);
   field("scale", p.scale, absent);
   field("shift", p.shift, absent);
+  field("hadamard", p.hadamard, 0);
 }
 
 template <class Field>
@@ -195,12 +196,12 @@ T read(std::string_view argument, std::string_view word) {
   } else if constexpr (std::is_enum_v<T>) {
     return parse_name<T>(argument, word);
   } else if constexpr (std::is_same_v<T, Format>) {
-    return parse_format_label(argument, word);
+    return parse_format(argument, word);
   } else if constexpr (std::is_same_v<T, Elements>) {
     for (const DType dtype : {DType::bf16, DType::f16, DType::f32}) {
       if (word == name(dtype)) return {dtype};
     }
-    const Format format = parse_format_label(text("{}, if not bf16, f16 or f32,", argument), word);
+    const Format format = parse_format(text("{}, if not bf16, f16 or f32,", argument), word);
     return {format.data_dtype(), format};
   } else {
     return read<typename T::value_type>(argument, word);
@@ -322,18 +323,6 @@ AnyProblem parse_problem(std::string_view line) {
   fail(NB_INVALID_VALUE,
        "a problem starts with {}; expected linear, attention, quantize, merge, transform or rotate",
        in_quotes(op));
-}
-
-std::string format_label(const Format& format) {
-  return format == format_of(format.id) ? std::string(name(format))
-                                        : text("{}:{}", name(format), format.block_columns);
-}
-
-Format parse_format_label(std::string_view argument, std::string_view label) {
-  const size_t colon = label.find(':');
-  const int group_size =
-      colon == std::string_view::npos ? 0 : read<int>("group_size", label.substr(colon + 1));
-  return parse_format(argument, label.substr(0, colon), group_size);
 }
 
 size_t ProblemHash::operator()(const QuantizeProblem& p) const {

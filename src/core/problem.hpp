@@ -1,6 +1,7 @@
 // Problems of any operation, their one-line text form, and their hash.
 //
 //   linear m=16 n=1024 k=8192 input=fp8_row weight=int4_group:64 bias=bf16
+//   linear m=1 n=1024 k=8192 weight=int8_row+h128
 //   attention heads=32 kv_heads=8 queries=8192 keys=8192 dim=128 causal=1
 //   quantize rows=4608 columns=3072 format=mxfp4
 //   merge parts=2 heads=8 queries=1024 dim=64
@@ -46,10 +47,6 @@ std::string to_text(const AnyProblem& problem);
 
 // Throws on unknown, repeated or missing fields, contradictions, and tensors past 2^40 elements.
 AnyProblem parse_problem(std::string_view line);
-
-// "int4_group:64"; the name alone at the default group size.
-std::string format_label(const Format& format);
-Format parse_format_label(std::string_view argument, std::string_view label);
 
 struct ProblemHash {
   size_t operator()(const QuantizeProblem& problem) const;

@@ -5,6 +5,7 @@
 #include "core/bucket.hpp"
 #include "core/error.hpp"
 #include "core/expect.hpp"
+#include "core/turn.hpp"
 
 namespace nb {
 namespace {
@@ -17,6 +18,7 @@ void validate(const QuantizeProblem& problem) {
   expect_size(label("rows"), problem.rows);
   expect_size(label("columns"), problem.columns);
   expect_float(label("input"), problem.dtype);
+  expect_hadamard(problem.format.hadamard, problem.columns);
   expect_alignment(label("alignment"), problem.alignment, problem.format.data_dtype());
 }
 

@@ -4,6 +4,7 @@
 // 2^-126); a code is x / scale (a correctly rounded division), rounded to nearest even and
 // saturated at +-448, +-6, +-127 or +-7. A block that holds a NaN or an infinity gets a NaN scale
 // and codes of zero, with given scales too. The spare nibble of an odd row holds the code for zero.
+// In a turned format, x is the input after its turn.
 #pragma once
 
 #include <limits>

@@ -23,6 +23,7 @@ struct Questions {
 void ask(const QuantizeProblem& problem, Questions& needs) {
   const auto& [rows, columns, dtype, format, scale_rule, given_scales, alignment] = problem;
   needs(format);
+  needs(format.hadamard != 0, Option::turned_format, "writes no turned format");
   needs(given_scales, Option::given_scales, "takes no given scales");
 }
 
@@ -38,6 +39,7 @@ void ask(const LinearProblem& problem, Questions& needs) {
   needs(gated, Option::gate, "has no gated epilogue");
   needs(input_format.has_value(), Option::input_format, "does not quantize its input");
   needs(input_format);
+  needs(input_turn(problem) != 0, Option::turn, "does not turn its input");
   ask(input, needs);
   ask(weight, needs);
   needs(bias.has_value(), Option::bias, "adds no bias");
@@ -47,8 +49,10 @@ void ask(const LinearProblem& problem, Questions& needs) {
 
 void ask(const TransformProblem& problem, Questions& needs) {
   const auto& [rows, columns, dtype, format, prologue, alignment] = problem;
-  const auto& [activation, multiplier, norm, weight, bias, scale, shift] = prologue;
+  const auto& [activation, multiplier, norm, weight, bias, scale, shift, hadamard] = prologue;
   needs(format);
+  needs(hadamard_of(format) != 0, Option::turned_format, "writes no turned format");
+  needs(hadamard != 0, Option::turn, "does not turn floats");
   needs(activation != Epilogue::none, Option::activation, "has no activation");
   needs(multiplier, Option::multiplier, "takes no multiplier");
   needs(norm != Norm::none || weight || bias, Option::norm, "has no norm");

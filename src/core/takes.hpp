@@ -18,6 +18,8 @@ using Refusal = std::optional<std::string>;
 enum class Option : uint8_t {
   // Quantize.
   given_scales,
+  // Quantize and transform.
+  turned_format,
   // Linear.
   input_format,
   packed_weight,
@@ -26,6 +28,7 @@ enum class Option : uint8_t {
   gate,
   // Linear and transform.
   activation,
+  turn,
   // Transform.
   multiplier,
   modulation,

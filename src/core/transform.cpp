@@ -62,7 +62,8 @@ PrologueKind describe(const Prologue& prologue, const TensorView& input) {
           per_column(label("weight"), prologue.weight, columns),
           per_column(label("bias"), prologue.bias, columns),
           per_entry(label("scale"), prologue.scale, input),
-          per_entry(label("shift"), prologue.shift, input)};
+          per_entry(label("shift"), prologue.shift, input),
+          prologue.hadamard};
 }
 
 int least_alignment(const TransformArgs& args) {
@@ -83,6 +84,14 @@ void validate(const TransformProblem& problem) {
   expect_float(label("input"), problem.dtype);
   expect_alignment(label("alignment"), problem.alignment, DType::u8);
   validate(problem.prologue);
+  const int hadamard = problem.prologue.hadamard;
+  expect_hadamard(hadamard, problem.columns);
+  expect_hadamard(hadamard_of(problem.format), problem.columns);
+  if (hadamard != 0 && (problem.format || problem.prologue != PrologueKind{.hadamard = hadamard})) {
+    fail(NB_INVALID_VALUE,
+         "transform: hadamard is {}, beside a format or another step; expected it alone, or in the format",
+         hadamard);
+  }
 }
 
 TransformProblem describe(const TransformArgs& args) {
@@ -94,13 +103,13 @@ TransformProblem describe(const TransformArgs& args) {
       .shape({out.rows, out.columns}, "out's rows and columns")
       .unit_last_stride();
   expect_matrix(label("out"), out);
-  if (!out.format) Expect(label("out"), out.data).dtype(args.input.dtype, "input's");
   const TransformProblem problem{.rows = out.rows,
                                  .columns = out.columns,
                                  .dtype = args.input.dtype,
                                  .format = out.format,
                                  .prologue = describe(args.prologue, args.input),
                                  .alignment = least_alignment(args)};
+  if (!out.format) Expect(label("out"), out.data).dtype(problem.out_dtype(), "input's");
   validate(problem);
   return problem;
 }

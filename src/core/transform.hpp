@@ -3,12 +3,15 @@
 // Either  y = activation(x) * multiplier,  or  y = (norm(x) * weight + bias) * (1 + scale) + shift,  with
 // every part optional. y is computed in f32 and rounded to the input's type. Then, if the output has a
 // format, it is quantized as by `quantize` with its defaults.
+//
+// A third kind serves `linear`: y = turn(x) and nothing else, into floats of `turned_type`.
 #pragma once
 
 #include <optional>
 #include <string_view>
 
 #include "core/linear.hpp"
+#include "core/turn.hpp"
 
 namespace nb {
 
@@ -27,6 +30,7 @@ struct PrologueKind {
   std::optional<DType> bias;
   std::optional<DType> scale;
   std::optional<DType> shift;
+  int hadamard = 0;
 
   bool operator==(const PrologueKind&) const = default;
   bool activates() const { return activation != Epilogue::none || multiplier; }
@@ -41,11 +45,12 @@ struct Prologue {
   std::optional<TensorView> bias;
   std::optional<TensorView> scale;  // [entries, columns]: each row serves an equal run of the input's rows
   std::optional<TensorView> shift;  // the same, with its own number of entries
+  int hadamard = 0;
 };
 
 struct TransformArgs {
   TensorView input;  // [rows, columns]
-  MatrixView out;    // plain; of the input's type unless it has a format
+  MatrixView out;    // plain; of the input's type unless it has a format or is turned
   Prologue prologue;
 };
 
@@ -58,6 +63,10 @@ struct TransformProblem {
   int alignment = 16;  // the least of its tensors', scales aside
 
   bool operator==(const TransformProblem&) const = default;
+  DType out_dtype() const {
+    if (format) return format->data_dtype();
+    return prologue.hadamard == 0 ? dtype : turned_type(dtype);
+  }
 };
 
 struct Transform {

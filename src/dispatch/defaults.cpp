@@ -4,35 +4,59 @@ namespace nb {
 namespace {
 
 constexpr int kFirstWithFp8 = 89;
+constexpr int kSlowInt8 = 103;  // the B300
 // Up to here a GPU product is bound by reading the weight, and quantizing the input only adds a launch.
 constexpr int64_t kWeightOnlyRows = 16;
 
-std::optional<Format> fp8_input_for(const Format& weight) {
+bool has_fp8(const Device& device) {
+  return device.kind == DeviceKind::cuda && device.architecture >= kFirstWithFp8;
+}
+
+std::optional<Format> cuda_input_for(const Format& weight, DType dtype, const Device& device) {
+  const auto fp8 = [&](FormatId id) { return has_fp8(device) ? std::optional(format_of(id)) : std::nullopt; };
   switch (weight.id) {
     case FormatId::fp8_row:
     case FormatId::fp8_tensor:
     case FormatId::mxfp4:
-      return format_of(FormatId::fp8_row);
+      return fp8(FormatId::fp8_row);
     case FormatId::fp8_block:
-      return format_of(FormatId::fp8_group);
+      return fp8(FormatId::fp8_group);
     case FormatId::mxfp8:
-      return weight;
-    default:
-      return std::nullopt;
+      return fp8(FormatId::mxfp8);
+    case FormatId::int8_row:
+      // Unturned, an input's outliers cost a scale per row too much. But no kernel takes f32 as it is.
+      if (weight.hadamard != 0 || dtype == DType::f32) return format_of(FormatId::int8_row);
+      break;
+    case FormatId::fp8_group:
+    case FormatId::int8_group:
+    case FormatId::int4_row:
+    case FormatId::int4_group:
+      break;
   }
+  return {};
 }
 
 }  // namespace
 
-LayerDefaults layer_defaults(const Device& device, DType dtype, std::optional<Format> weight) {
-  const bool cuda = device.kind == DeviceKind::cuda;
-  const bool has_fp8 = cuda && device.architecture >= kFirstWithFp8;
-  const Format format = weight.value_or(format_of(has_fp8 ? FormatId::fp8_row : FormatId::int8_row));
-  if (cuda)
-    return {format, has_fp8 ? fp8_input_for(format) : std::nullopt, Accumulate::fast, kWeightOnlyRows};
-  const bool halves = device.kind == DeviceKind::vulkan && dtype != DType::f32;
-  if (halves || format.code == CodeType::e4m3) return {format};
-  return {format, format_of(FormatId::int8_group)};
+Format default_weight(const Device& device) {
+  const bool slow_int8 = device.kind == DeviceKind::cuda && device.architecture == kSlowInt8;
+  return format_of(slow_int8 ? FormatId::fp8_row : FormatId::int8_row);
+}
+
+int default_hadamard(int64_t columns) {
+  for (const int size : {128, 64, 32}) {
+    if (columns % size == 0) return size;
+  }
+  return 0;
+}
+
+LayerDefaults layer_defaults(const Device& device, DType dtype, const Format& weight) {
+  if (device.kind == DeviceKind::cuda)
+    return {cuda_input_for(weight, dtype, device), dtype == DType::f32 ? 0 : kWeightOnlyRows};
+  // Turned f16 is kept as bf16, which fewer Vulkan devices can multiply.
+  const bool halves = dtype == DType::bf16 || (dtype == DType::f16 && weight.hadamard == 0);
+  if ((device.kind == DeviceKind::vulkan && halves) || weight.code == CodeType::e4m3) return {};
+  return {format_of(FormatId::int8_group)};
 }
 
 }  // namespace nb

@@ -115,6 +115,12 @@ Survey<Op> Selector::survey(const typename Op::Problem& key) const {
 template <class Op>
 std::optional<Choice<Op>> Selector::tuned(const typename Op::Problem& key) const {
   std::vector<Tuning::Found> entries = tuning_.find(device_, key);
+  // A turned product with no entry of its own follows the unturned one's, if that kernel can turn.
+  const size_t first_borrowed = entries.size();
+  if constexpr (kIsLinear<Op>) {
+    if (input_turn(key) != 0) std::ranges::move(tuning_.find(device_, unturned(key)), back_inserter(entries));
+  }
+  const size_t end_borrowed = entries.size();
   // A sequence with no entry of its own follows that of what is left after its stages. One that
   // runs a kernel twice does not, since a kernel that fuses the two runs may beat it.
   std::string prefix;
@@ -127,7 +133,8 @@ std::optional<Choice<Op>> Selector::tuned(const typename Op::Problem& key) const
       entries.push_back(std::move(entry));
     }
   }
-  for (const Tuning::Found& entry : entries) {
+  for (size_t index = 0; index < entries.size(); ++index) {
+    const Tuning::Found& entry = entries[index];
     const Winner& winner = entry.winner;
     if (only_ && only_->name != winner.backend) continue;
     Survey<Op> offered;
@@ -140,7 +147,7 @@ std::optional<Choice<Op>> Selector::tuned(const typename Op::Problem& key) const
       if (candidate.name() == winner.kernel && candidate.config.name == winner.config)
         return Choice<Op>{candidate, entry.source};
     }
-    tuning_.note_stale(entry, to_text(key));
+    if (index < first_borrowed || index >= end_borrowed) tuning_.note_stale(entry, to_text(key));
   }
   return {};
 }

@@ -85,7 +85,7 @@ TensorView take_like(TensorView view, Workspace& workspace) {
 }
 
 Calls<Linear, Quantize> quantize_input(const LinearArgs& args, Workspace& workspace) {
-  const Format& format = *args.input_format;
+  const Format format = quantized_input(args);
   MatrixView codes = MatrixView::dense(format, args.input.rows, args.input.columns);
   codes.data = take_like(codes.data, workspace);
   codes.scales.memory = workspace.take(codes.scales.extent_bytes());
@@ -93,6 +93,16 @@ Calls<Linear, Quantize> quantize_input(const LinearArgs& args, Workspace& worksp
   rest.input = codes;
   rest.input_format.reset();
   return {{.input = args.input.data, .out = codes, .scale_rule = default_scale_rule(format)}, rest};
+}
+
+Calls<Linear, Transform> turn_input(const LinearArgs& args, Workspace& workspace) {
+  LinearArgs rest = args;
+  TensorView& turned = rest.input.data;
+  turned.dtype = turned_type(turned.dtype);
+  turned = take_like(turned, workspace);
+  rest.weight.format->hadamard = 0;
+  if (rest.up) rest.up->format->hadamard = 0;
+  return {{args.input.data, rest.input, {.hadamard = input_turn(args)}}, rest};
 }
 
 Calls<Linear, Transform> gate_output(const LinearArgs& args, Workspace& workspace) {
@@ -116,7 +126,7 @@ Calls<Transform, Quantize> quantize_output(const TransformArgs& args, Workspace&
           rest};
 }
 
-template <TensorView AttentionArgs::* kTensor, Rotation AttentionArgs::* kRotation>
+template <TensorView AttentionArgs::*kTensor, Rotation AttentionArgs::*kRotation>
 Calls<Attention, Rotate> rotate(const AttentionArgs& args, Workspace& workspace) {
   AttentionArgs rest = args;
   rest.*kTensor = take_like(args.*kTensor, workspace);
@@ -132,12 +142,17 @@ QuantizeProblem quantizing(int64_t rows, int64_t columns, DType dtype, const For
 
 std::optional<Split<Linear>> split(const LinearProblem& problem) {
   const auto& p = problem;
-  LinearProblem rest = p;
-  if (const auto& format = p.input_format) {
-    rest.input = {format->data_dtype(), format, Layout::plain, kRowAlignment};
+  LinearProblem rest = unturned(p);
+  if (p.input_format) {
+    rest.input = {p.input_format->data_dtype(), rest.input_format, Layout::plain, kRowAlignment};
     rest.input_format.reset();
-    return {{quantizing(p.m, p.k, p.input.dtype, *format, p.input.alignment), rest, "quantize+", "",
-             join<Linear, Quantize, quantize_input>}};
+    return {{quantizing(p.m, p.k, p.input.dtype, quantized_input(p), p.input.alignment), rest, "quantize+",
+             "", join<Linear, Quantize, quantize_input>}};
+  }
+  if (const int hadamard = input_turn(p)) {
+    rest.input = {turned_type(p.input.dtype), {}, Layout::plain, kRowAlignment};
+    return {{TransformProblem{p.m, p.k, p.input.dtype, {}, {.hadamard = hadamard}, p.input.alignment}, rest,
+             "turn+", "", join<Linear, Transform, turn_input>}};
   }
   if (!p.gated) return {};
   rest.epilogue = Epilogue::none;

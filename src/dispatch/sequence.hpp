@@ -2,6 +2,7 @@
 // the other lies in the workspace, in rows aligned to 16 bytes.
 //
 //   quantize+<kernel>    linear with input_format
+//   turn+<kernel>        linear with a float input and a turned weight
 //   <kernel>+gate        gated linear: the kernel runs once for each weight
 //   <kernel>+quantize    transform into a format
 //   rotate+<kernel>      attention with a rotation: of the queries, and then again of the keys

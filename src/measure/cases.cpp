@@ -79,10 +79,10 @@ bool Draft<Op>::change(const std::function<void(Problem&)>& edit) {
 }
 
 template <class Op>
-bool Draft<Op>::resize(int64_t Problem::* size, int64_t value) {
+bool Draft<Op>::resize(int64_t Problem::*size, int64_t value) {
   // A configuration that is only for long axes still gets a ragged one.
   for (const int64_t wanted : {value, test.problem.*size + value % 128}) {
-    for (const int multiple : {1, 8, 16, 32, 128}) {
+    for (const int multiple : {1, 8, 16, 32, 128, 256}) {
       if (set(size, round_up(wanted, multiple))) return true;
     }
   }
@@ -95,6 +95,24 @@ std::vector<Format> sized_formats() {
     if (!format.has_group_size()) continue;
     for (const int size : {32, 64}) formats.push_back(format_of(format.id, size));
   }
+  return formats;
+}
+
+std::vector<Format> turned_formats() {
+  std::vector<Format> formats;
+  size_t turn = 0;
+  for (const Format& format : sized_formats()) {
+    const bool usual =
+        format == format_of(FormatId::int8_row) || format == format_of(FormatId::int4_group, 64);
+    for (size_t count = usual ? kHadamardSizes.size() : 1; count > 0; --count)
+      formats.push_back(format.turned_by(kHadamardSizes[turn++ % kHadamardSizes.size()]));
+  }
+  return formats;
+}
+
+std::vector<Format> checked_formats() {
+  std::vector<Format> formats = sized_formats();
+  std::ranges::copy(turned_formats(), std::back_inserter(formats));
   return formats;
 }
 

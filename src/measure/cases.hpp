@@ -24,10 +24,10 @@ class Draft {
   bool change(const std::function<void(Problem&)>& edit);
 
   // The same for one size, which is rounded up for kernels that need multiples.
-  bool resize(int64_t Problem::* size, int64_t value);
+  bool resize(int64_t Problem::*size, int64_t value);
 
   template <class T, class U>
-  bool set(T Problem::* field, const U& value) {
+  bool set(T Problem::*field, const U& value) {
     return change([&](Problem& problem) { problem.*field = value; });
   }
   const Problem* operator->() const { return &test.problem; }
@@ -70,12 +70,18 @@ std::vector<RotationKind> rotation_kinds(DType dtype);
 // Every format, with every group size.
 std::vector<Format> sized_formats();
 
+// Every format with one size of turn, and those of the default layers with each.
+std::vector<Format> turned_formats();
+
+// Both lists.
+std::vector<Format> checked_formats();
+
 // Enough tiles that every block of a persistent kernel takes more than one.
 int64_t tiles_to_wrap(const Device& device, const std::array<int, 3>& tile);
 
 // An option's values: `field` set to each of `values`.
 template <class Op, class T>
-std::vector<Edit<Op>> each(T Op::Problem::* field, const std::type_identity_t<std::vector<T>>& values) {
+std::vector<Edit<Op>> each(T Op::Problem::*field, const std::type_identity_t<std::vector<T>>& values) {
   std::vector<Edit<Op>> edits;
   edits.reserve(values.size());
   for (const T value : values) edits.push_back([=](Draft<Op>& draft) { draft.set(field, value); });

@@ -51,6 +51,7 @@ std::string_view name_of(const Operand& operand) {
 
 Phrase phrase_of(const QuantizeProblem& p) { return {name(p.dtype), "to", name(p.format)}; }
 Phrase phrase_of(const TransformProblem& p) {
+  if (p.prologue.hadamard != 0) return {name(p.dtype), "turned to", "floats"};
   return {name(p.dtype), "to", p.format ? name(*p.format) : "floats"};
 }
 Phrase phrase_of(const RotateProblem& p) { return {"heads", "in", name(p.dtype)}; }

@@ -59,7 +59,7 @@ void fill_operands(const Matrix& input, const Matrix& weight, Data data) {
   fill(input, distribution_of(data), 1, 0);
   fill(weight, distribution_of(data), kWeightDeviation, 1);
   if (input.data->bytes() == 0 || weight.data->bytes() == 0) return;
-  if (data == Data::wide_scales) widen_scales(weight, input);
+  if (data == Data::wide_scales && hadamard_of(weight.shape.format) == 0) widen_scales(weight, input);
   if (data == Data::nan) {
     zero_columns(input, 0, input.shape.columns);
     plant_nan(input);
@@ -79,13 +79,14 @@ Matrix pack(Tensors& tensors, const Matrix& plain, Layout layout) {
 
 Tolerance tolerance_of(const Case<Linear>& test) {
   const LinearProblem& p = test.problem;
-  if (test.data == Data::integers && p.epilogue == Epilogue::none && !p.residual && !p.input_format &&
-      !p.gated)
+  const bool turned = hadamard_of(p.weight.format) != 0;
+  if (test.data == Data::integers && !turned && p.epilogue == Epilogue::none && !p.residual &&
+      !p.input_format && !p.gated)
     return {};
   const bool weight_only = !p.input.format && !p.input_format && p.weight.format;
   double bound = 1.9e-3;
   if (test.data == Data::positive) bound = 3e-3;
-  if (weight_only && !p.weight.is(FormatId::mxfp4)) bound = 3.5e-3;
+  if (weight_only && (turned || !p.weight.is(FormatId::mxfp4))) bound = 3.5e-3;
   if (p.accumulate == Accumulate::fast && !weight_only) bound = 5e-3;
   // Both factors of a gated product have the error, and a sequence rounds both.
   return {bound_for(p.out, bound) * (p.gated ? 2 : 1)};
@@ -202,9 +203,10 @@ MatrixView host_input(Tensors& tensors, const LinearProblem& p, const Matrix& in
     for (const int64_t row : rows) input.data->fetch_rows(row, 1);
     return input.view(kHost);
   }
+  const Format format = quantized_input(p);
   const MatrixView codes =
-      tensors.matrix("quantized input", p.m, p.k, {p.input_format->data_dtype(), p.input_format}).view(kHost);
-  quantize_rows(*input.data, {input.data->host(), codes, {}, default_scale_rule(*p.input_format)}, rows);
+      tensors.matrix("quantized input", p.m, p.k, {format.data_dtype(), format}).view(kHost);
+  quantize_rows(*input.data, {input.data->host(), codes, {}, default_scale_rule(format)}, rows);
   return codes;
 }
 

@@ -121,10 +121,10 @@ PrologueArrays::PrologueArrays(Tensors& tensors, const TransformProblem& problem
 }
 
 Prologue PrologueArrays::view(int copy) const {
-  return {problem_.prologue.activation, view_of(multiplier_, copy),
-          problem_.prologue.norm,       kEpsilon,
-          view_of(weight_, copy),       view_of(bias_, copy),
-          view_of(scale_, copy),        view_of(shift_, copy)};
+  return {
+      problem_.prologue.activation, view_of(multiplier_, copy), problem_.prologue.norm, kEpsilon,
+      view_of(weight_, copy),       view_of(bias_, copy),       view_of(scale_, copy),  view_of(shift_, copy),
+      problem_.prologue.hadamard};
 }
 
 std::vector<double> PrologueArrays::exact_row(int64_t row) const {
@@ -211,8 +211,7 @@ Fixture<Transform> make_fixture(Tensors& tensors, const Case<Transform>& test) {
   tensors.input(input);
   const PrologueArrays prologue(tensors, p, input);
   const Matrix out =
-      tensors.matrix("out", p.rows, p.columns,
-                     {p.format ? p.format->data_dtype() : p.dtype, p.format, Layout::plain, p.alignment});
+      tensors.matrix("out", p.rows, p.columns, {p.out_dtype(), p.format, Layout::plain, p.alignment});
   tensors.output(*out.data);
   if (p.format) tensors.output(*out.scales);
 

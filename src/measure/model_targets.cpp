@@ -81,15 +81,15 @@ LinearProblem linear_problem(const Request& request, const Device& device, DType
   LinearProblem p{.m = rows, .n = layer.n, .k = layer.k, .input = {dtype}, .weight = {dtype}, .out = dtype};
   if (layer.bias) p.bias = dtype;
   if (request.weight_format != "none") {
-    std::optional<Format> named;
-    if (request.weight_format != "auto") named = parse_format_label("weight_format", request.weight_format);
-    const LayerDefaults defaults = layer_defaults(device, dtype, named);
-    p.weight = {defaults.weight.data_dtype(), defaults.weight};
-    p.accumulate = defaults.accumulate;
+    const Format weight = request.weight_format == "auto"
+                              ? default_weight(device).turned_by(default_hadamard(layer.k))
+                              : parse_format("weight_format", request.weight_format);
+    const LayerDefaults defaults = layer_defaults(device, dtype, weight);
+    p.weight = {weight.data_dtype(), weight};
     if (request.input_format == "auto" && rows > defaults.weight_only_rows) p.input_format = defaults.input;
   }
   if (settled(request.input_format, "none") != "none")
-    p.input_format = parse_format_label("input_format", request.input_format);
+    p.input_format = parse_format("input_format", request.input_format);
   p.accumulate = parse_name<Accumulate>("accumulate", settled(request.accumulate, name(p.accumulate)));
   p.gated = layer.gate && p.weight.format && device.kind == DeviceKind::cuda;
   if (p.gated) p.epilogue = *layer.gate;

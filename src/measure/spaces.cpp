@@ -61,6 +61,14 @@ std::vector<LinearProblem> linear_variants(const Backend& backend) {
       }
     }
   }
+  for (const DType dtype : kFloats) {
+    for (const Format& format : turned_formats()) {
+      LinearProblem problem{.input = {dtype}, .weight = {format.data_dtype(), format}, .out = dtype};
+      variants.push_back(problem);
+      problem.input_format = format_of(format.id == FormatId::int8_row ? format.id : FormatId::int8_group);
+      variants.push_back(problem);
+    }
+  }
   return variants;
 }
 
@@ -80,7 +88,7 @@ void gate(Draft<Linear>& draft) {
 }
 
 // Every kind of rotation, and as often none.
-std::vector<Edit<Attention>> rotations(RotationKind AttentionProblem::* field) {
+std::vector<Edit<Attention>> rotations(RotationKind AttentionProblem::*field) {
   const size_t kinds = rotation_kinds(DType::bf16).size();
   std::vector<Edit<Attention>> edits;
   edits.reserve(2 * kinds);
@@ -160,7 +168,9 @@ Edit<Quantize> quantize_shape(Length rows, Length columns, Data data = Data::nor
     draft.resize(&QuantizeProblem::columns,
                  columns.of(std::max(draft.tile[1], 128), scales_without_codes ? 0 : 1));
     draft.resize(&QuantizeProblem::rows, rows.of(std::max(draft.tile[0], draft->format.block_rows)));
-    draft.test.data = data;
+    // A turn would overflow the one, and make subnormals of the other, which Vulkan may flush.
+    const bool extreme = data == Data::edges || data == Data::tiny;
+    draft.test.data = extreme && draft->format.hadamard != 0 ? Data::normal : data;
   };
 }
 
@@ -297,7 +307,7 @@ Space<Attention> space_of(Attention /*op*/, const Backend& /*backend*/) {
 Space<Quantize> space_of(Quantize /*op*/, const Backend& /*backend*/) {
   using P = QuantizeProblem;
   Space<Quantize> space;
-  for (const Format& format : sized_formats()) {
+  for (const Format& format : checked_formats()) {
     for (const DType dtype : kFloats) {
       space.variants.push_back({.dtype = dtype, .format = format, .scale_rule = default_scale_rule(format)});
     }

@@ -42,7 +42,7 @@ std::vector<RotationKind> rotation_kinds(DType dtype) {
 Space<Transform> space_of(Transform /*op*/, const Backend& /*backend*/) {
   Space<Transform> space;
   std::vector<std::optional<Format>> formats{std::nullopt};
-  for (const Format& format : sized_formats()) formats.emplace_back(format);
+  for (const Format& format : checked_formats()) formats.emplace_back(format);
   for (const DType dtype : {bf16, f16, f32}) {
     const PrologueKind kinds[] = {
         {.norm = Norm::layer, .weight = dtype, .bias = dtype},
@@ -59,6 +59,7 @@ Space<Transform> space_of(Transform /*op*/, const Backend& /*backend*/) {
     for (const auto& format : formats) {
       for (const PrologueKind& kind : kinds) space.variants.push_back({16, 256, dtype, format, kind});
     }
+    for (const int size : kHadamardSizes) space.variants.push_back({16, 256, dtype, {}, {.hadamard = size}});
   }
   for (const int columns : {256, 4096, 65536})
     space.probes.emplace_back([=](TransformProblem& p) { p.columns = columns; });

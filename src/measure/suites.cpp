@@ -61,6 +61,9 @@ void add_linear(std::vector<Suite>& all) {
       {{"large", large}, {"narrow", narrow}, {"wide", {{"m=128 n=28672 k=4096"}}}});
   add("mxfp8", "input=mxfp8 weight=mxfp8 accumulate=fast", {{"large", large}});
   add("int8", "input=int8_row weight=int8_row", {{"large", large}});
+  add("default", "weight=int8_row+h128 input_format=int8_row",
+      {{"large", {{"m=4608 n=12288 k=3072"}, {"m=4096 n=14336 k=4096"}, {"m=512 n=3072 k=3072"}}}});
+  add("default", "weight=int8_row+h128", {{"narrow", narrow_decode}, {"wide", wide_decode}});
   for (const auto& [name, format] :
        {std::pair{"mxfp4", "mxfp4"}, {"int4", "int4_group"}, {"int8", "int8_row"}, {"fp8", "fp8_row"}}) {
     add(text("weight-{}", name), text("weight={}", format),
@@ -77,8 +80,11 @@ std::vector<Suite> suites() {
                    text("quantize format={}", name(format)),
                    {{"rows=4608 columns=3072"}, {"rows=75600 columns=5120"}}});
   }
+  all.push_back({"quantize-turned",
+                 "quantize format=int8_row+h128",
+                 {{"rows=4608 columns=3072"}, {"rows=75600 columns=5120"}}});
   all.push_back({"transform",
-                 "transform format=fp8_row",
+                 "transform format=fp8_row,int8_row+h128",
                  {{"rows=4608 columns=3072 norm=layer scale=bf16 shift=bf16", "FLUX.1"},
                   {"rows=32760 columns=1536 norm=layer scale=f32 shift=f32", "Wan"},
                   {"rows=12608 columns=1024 norm=layer norm_weight=bf16 norm_bias=bf16", "ViT-L"},

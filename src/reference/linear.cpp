@@ -20,7 +20,7 @@ std::vector<double> decode_rows(const MatrixView& matrix, std::span<const int64_
 
 std::vector<double> decode_input(const LinearArgs& args, std::span<const int64_t> rows) {
   if (!args.input_format) return decode_rows(args.input, rows);
-  const Format& format = *args.input_format;
+  const Format format = quantized_input(args);
   MatrixView quantized = MatrixView::dense(format, args.input.rows, args.input.columns);
   std::vector<std::byte> data(quantized.data.extent_bytes());
   std::vector<std::byte> scales(quantized.scales.extent_bytes());

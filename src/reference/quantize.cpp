@@ -3,6 +3,7 @@
 
 #include "core/host.hpp"
 #include "core/threads.hpp"
+#include "core/turn.hpp"
 #include "reference/reference.hpp"
 
 namespace nb::reference {
@@ -34,10 +35,15 @@ void write_scale(const QuantizeArgs& args, int64_t index, float amax) {
   if (args.given_scales && is_finite(amax)) {
     const int bytes = size_of(scales.dtype);
     std::memcpy(scales.data() + index * bytes, args.given_scales->data() + index * bytes, bytes);
-  } else if (format.scale == ScaleType::f32) {
-    scales.data<float>()[index] = f32_scale(format.code, amax, args.amax_limit);
-  } else {
-    scales.data<uint8_t>()[index] = e8m0_scale(format.code, args.scale_rule, amax, args.amax_limit);
+    return;
+  }
+  switch (format.scale) {
+    case ScaleType::f32:
+      scales.data<float>()[index] = f32_scale(format.code, amax, args.amax_limit);
+      break;
+    case ScaleType::e8m0:
+      scales.data<uint8_t>()[index] = e8m0_scale(format.code, args.scale_rule, amax, args.amax_limit);
+      break;
   }
 }
 
@@ -54,9 +60,7 @@ void write_codes(const QuantizeArgs& args, int64_t row) {
   }
 }
 
-}  // namespace
-
-void quantize(const QuantizeArgs& args) {
+void round_blocks(const QuantizeArgs& args) {
   const MatrixView& out = args.out;
   const int64_t blocks_across = out.scales.sizes[1];
   const int64_t blocks = out.scales.elements();
@@ -67,6 +71,20 @@ void quantize(const QuantizeArgs& args) {
     write_scale(args, block, block_amax(args.input, rows, columns));
   });
   parallel_for(threads, out.rows, [&](int64_t row, int /*thread*/) { write_codes(args, row); });
+}
+
+}  // namespace
+
+void quantize(const QuantizeArgs& args) {
+  const MatrixView& out = args.out;
+  if (out.format->hadamard == 0) return round_blocks(args);
+  std::vector<float> turned(out.rows * out.columns);
+  for (int64_t index = 0; index < std::ssize(turned); ++index)
+    turned[index] = load(args.input, index / out.columns * args.input.strides[0] + index % out.columns);
+  turn(std::span(turned), out.format->hadamard);
+  QuantizeArgs rest = args;
+  rest.input = TensorView::dense({turned.data()}, DType::f32, {out.rows, out.columns});
+  round_blocks(rest);
 }
 
 }  // namespace nb::reference

@@ -38,6 +38,7 @@ std::vector<double> transform(const TransformArgs& args, int64_t row) {
     if (prologue.bias) value += load(*prologue.bias, column);
     value = value * (1 + of_entry(prologue.scale, column)) + of_entry(prologue.shift, column);
   }
+  turn(std::span(values), prologue.hadamard);
   return values;
 }
 

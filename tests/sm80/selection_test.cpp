@@ -34,7 +34,7 @@ const Kernel<Op>& kernel(std::string_view name) {
 
 Operand operand(std::string_view label) {
   if (label == "bf16" || label == "f16") return {label == "f16" ? DType::f16 : DType::bf16};
-  const Format format = parse_format_label("format", label);
+  const Format format = parse_format("format", label);
   return {format.data_dtype(), format};
 }
 

@@ -1,10 +1,11 @@
 """How a layer or an attention module runs, and the rules behind "auto"."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
 
-from narrowbit import _C
+from narrowbit import _C, private
 from narrowbit.errors import UnsupportedError
 from narrowbit.ops.formats import DEFAULT_GROUP_SIZE, parse
 from narrowbit.ops.storage import FLOATS, geometry
@@ -13,6 +14,8 @@ AUTO = "auto"
 FOUR_BITS = "4bit"
 RECIPES = ("exact", "int8", "fp8", "mxfp8", AUTO)
 
+_DLPACK_TYPES = {torch.bfloat16: (4, 16), torch.float16: (2, 16), torch.float32: (2, 32)}
+_FOUR_BIT_FORMAT = "int4_group:64"
 _PROBED_ROWS = (1, 1024)
 
 
@@ -21,20 +24,24 @@ class LinearSettings:
     """A layer's arguments to `narrowbit.linear`."""
 
     input_format: str | None = None
+    """If automatic, the choice for the device and type that the layer was planned for."""
     accumulate: str = "precise"
     backend: str | None = None
-    automatic: bool = False
-    """Whether input_format was ours to choose, and so may be dropped where it does not pay."""
-    weight_only_rows: int = 0
-    """If automatic, an input of at most this many rows stays floats."""
+    automatic_for: str | None = None
+    """The weight's spelling, if the input's format is ours to choose for each call."""
+
+    @property
+    def automatic(self) -> bool:
+        """Whether the input's format follows each call's device, type and size."""
+        return self.automatic_for is not None
 
     def input_format_for(self, input: torch.Tensor) -> str | None:
         """The format that this input is quantized to."""
-        if not (self.automatic and input.is_cuda):
+        if self.automatic_for is None or input.dtype not in FLOATS or input.is_meta:
             return self.input_format
-        if self.input_format == "int8_group" or input.numel() <= self.weight_only_rows * input.shape[-1]:
-            return None
-        return self.input_format
+        device = input.device.index if input.is_cuda else -1
+        format, weight_only_rows = _automatic_input(self.automatic_for, device, input.dtype, self.backend)
+        return None if weight_only_rows and input.numel() <= weight_only_rows * input.shape[-1] else format
 
 
 @dataclass(frozen=True)
@@ -46,16 +53,30 @@ class AttentionSettings:
     strict: bool = False
 
 
-def _like_input(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _place(device: torch.device, dtype: torch.dtype) -> tuple[int, int, int]:
+    """A device and a type as `_C` takes them."""
     if device.type not in ("cpu", "cuda") or dtype not in FLOATS:
         raise UnsupportedError(f"no kernel takes {dtype} on {device.type}")
-    return torch.empty(0, dtype=dtype, device=device)
+    if device.type == "cpu":
+        return -1, *_DLPACK_TYPES[dtype]
+    return torch.cuda.current_device() if device.index is None else device.index, *_DLPACK_TYPES[dtype]
+
+
+_default_layer = functools.cache(_C.default_layer)
+
+
+@private.constant_under_dynamo
+def _automatic_input(
+    weight_format: str, device: int, dtype: torch.dtype, backend: str | None
+) -> tuple[str | None, int]:
+    _, format, _, weight_only_rows = _default_layer(device, *_DLPACK_TYPES[dtype], weight_format, backend)
+    return format, weight_only_rows
 
 
 def default_weight_format(device: torch.device) -> str:
-    """The format that "auto" stands for. A device with no kernels gets the CPU's."""
-    like_input = _like_input(torch.bfloat16, device if device.type == "cuda" else torch.device("cpu"))
-    return _C.default_layer(like_input, None, None)[0]
+    """The name of the format that "auto" stands for. A device with no kernels gets the CPU's."""
+    place = _place(device if device.type == "cuda" else torch.device("cpu"), torch.bfloat16)
+    return _default_layer(*place, None, None)[0]
 
 
 def check_weight_format(weight_format: str, group_size: int, hadamard: int | str | None) -> None:
@@ -77,11 +98,17 @@ def choose_weight_format(
 ) -> str:
     """The spelling that `optimize`'s arguments stand for, in a layer of `columns` inputs on `device`."""
     check_weight_format(weight_format, group_size, hadamard)
-    name = {AUTO: default_weight_format(device), FOUR_BITS: "int4_group"}.get(weight_format, weight_format)
-    size = hadamard if type(hadamard) is int else None
-    if size is not None and columns % size != 0:
-        raise ValueError(f"hadamard is {size}; expected a divisor of the {columns} columns")
-    return parse(name, group_size, size).spelling
+    ours = {AUTO: default_weight_format(device), FOUR_BITS: _FOUR_BIT_FORMAT}
+    format = parse(ours.get(weight_format, weight_format), group_size)
+    if type(hadamard) is int:
+        format = parse(format.spelling, hadamard=hadamard)
+    elif format.hadamard is None and (hadamard is True or (hadamard == AUTO and weight_format in ours)):
+        format = format._replace(hadamard=_C.default_hadamard(columns) or None)
+    if format.hadamard is not None and not hadamard:
+        raise ValueError(f"hadamard is {hadamard}, but weight_format is {weight_format!r}")
+    if format.hadamard is not None and columns % format.hadamard != 0:
+        raise ValueError(f"hadamard is {format.hadamard}; expected a divisor of the {columns} columns")
+    return format.spelling
 
 
 def choose_settings(
@@ -99,25 +126,24 @@ def choose_settings(
     Raises:
         UnsupportedError: No kernel takes such a layer.
     """
-    like_input = _like_input(dtype, device)
-    _, preferred, preferred_accumulate, weight_only_rows = _C.default_layer(
-        like_input, description[0], backend
-    )
+    place, spelling = _place(device, dtype), parse(*description[:2]).spelling
+    _, preferred, preferred_accumulate, _ = _default_layer(*place, spelling, backend)
     if accumulate == AUTO:
         accumulate = preferred_accumulate
 
     def refusal(format: str | None) -> UnsupportedError | None:
         try:
             for rows in _PROBED_ROWS:
-                _C.check_linear(like_input, rows, *description, bias, format, accumulate, backend)
+                _C.check_linear(*place, rows, *description, bias, format, accumulate, backend)
         except UnsupportedError as error:
             return error
         return None
 
-    settings = LinearSettings(input_format, accumulate, backend)
+    automatic = False
     if input_format == AUTO:
         input_format = None if refusal(preferred) else preferred
-        settings = LinearSettings(input_format, accumulate, backend, refusal(None) is None, weight_only_rows)
+        # A vendor's library may take only one of the two kinds of input.
+        automatic = backend is None or (input_format == preferred and refusal(None) is None)
     if error := refusal(input_format):
         raise error
-    return settings
+    return LinearSettings(input_format, accumulate, backend, spelling if automatic else None)

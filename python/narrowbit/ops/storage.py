@@ -10,7 +10,6 @@ from torch import Tensor
 
 from narrowbit import _C
 from narrowbit.ops.formats import DEFAULT_GROUP_SIZE as DEFAULT_GROUP_SIZE
-from narrowbit.ops.formats import parse
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 PLAIN = "plain"
@@ -54,7 +53,6 @@ def _blocks(size: int, block: int) -> int:
 @functools.cache
 def geometry(format: str, group_size: int = DEFAULT_GROUP_SIZE) -> Geometry:
     """Reads a format's geometry off the library's storage for one large matrix."""
-    format, group_size, _ = parse(format, group_size)
     _, (data_type, data_shape), (scales_type, scales_shape) = _C.storage(
         format, group_size, _PROBE, _PROBE, None
     )

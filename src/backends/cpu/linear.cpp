@@ -283,6 +283,6 @@ const Operation<Linear> kLinear{
     refuses,
     configs,
     plan,
-    {kEpilogues | Options{Option::input_format, Option::packed_weight}, kScaledFormats}};
+    {kEpilogues | Options{Option::input_format, Option::turn, Option::packed_weight}, kScaledFormats}};
 
 }  // namespace nb::cpu

@@ -53,7 +53,7 @@ void PreparedInput::prepare(int64_t row, int64_t slot) const {
 }
 
 MatrixView PreparedInput::quantize(int64_t row, int64_t slot) const {
-  const Format& format = *args_.input_format;
+  const Format format = quantized_input(args_);
   const TensorView& input = args_.input.data;
   const int64_t columns = args_.input.columns;
   const int64_t bytes = format.row_bytes(columns);
@@ -98,8 +98,10 @@ void PreparedInput::arrange(const MatrixView& matrix, int64_t row, int64_t slot)
 void PreparedInput::arrange_floats(const MatrixView& matrix, int64_t row, int64_t first, int count,
                                    float* to) const {
   const std::byte* from = row_of(matrix.data, row);
-  if (!matrix.format)
-    return routines_.read(matrix.data.dtype, from + first * size_of(matrix.data.dtype), count, to);
+  if (!matrix.format) {
+    routines_.read(matrix.data.dtype, from + first * size_of(matrix.data.dtype), count, to);
+    return routines_.turn(input_turn(args_), to, count);
+  }
   const auto& values = code_values(matrix.format->code);
   const auto* bytes = reinterpret_cast<const uint8_t*>(from + matrix.format->row_bytes(first));
   const bool nibbles = matrix.format->code_bits() == 4;

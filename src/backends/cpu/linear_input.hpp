@@ -15,7 +15,7 @@ class PreparedInput {
   PreparedInput(const LinearArgs& args, const RowRoutines& routines, const Product& product, int span,
                 int64_t capacity, Workspace& workspace);
 
-  // Fills `slot` from a row of the input, which it quantizes first if the call asks for that.
+  // Fills `slot` from a row of the input, which it turns and quantizes first if the call asks for that.
   void prepare(int64_t row, int64_t slot) const;
 
   std::byte* operands(int64_t block, int64_t slot) const {

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 
 #include "backends/cpu/addresses.hpp"
 #include "backends/cpu/kernels.hpp"
@@ -23,34 +22,61 @@ struct Run {
   int64_t count;
 };
 
-// Calls use(values, first, count) for each piece of a run, as floats padded with zeros to kStep.
-template <class Use>
-void for_pieces(const RowRoutines& routines, const TensorView& input, const Run& run, const Use& use) {
-  std::array<float, kPiece> buffer;
-  for (int64_t first = run.first; first < run.first + run.count; first += kPiece) {
-    const int64_t count = std::min<int64_t>(kPiece, run.first + run.count - first);
-    const std::byte* from = row_of(input, run.row) + first * size_of(input.dtype);
-    if (input.dtype == DType::f32 && count % kStep == 0) {
-      use(reinterpret_cast<const float*>(from), first, count);
-    } else {
-      routines.read(input.dtype, from, count, buffer.data());
-      std::fill(buffer.begin() + count, buffer.begin() + round_up(count, kStep), 0.0F);
-      use(buffer.data(), first, count);
+// The input as floats, turned if the format is. It keeps the last piece that it converted, which then serves
+// a block's second pass and the other blocks of its turn.
+class Reader {
+ public:
+  Reader(const RowRoutines& routines, const QuantizeArgs& args)
+      : routines(routines), args(args), hadamard_(args.out.format->hadamard) {}
+
+  // Calls use(values, first, count) for each piece of a run, padded with zeros to kStep.
+  template <class Use>
+  void for_pieces(const Run& run, const Use& use) {
+    for (int64_t first = run.first; first < run.first + run.count; first += kPiece) {
+      const int64_t count = std::min<int64_t>(kPiece, run.first + run.count - first);
+      use(read({run.row, first, count}), first, count);
     }
   }
-}
 
-int32_t measure(const RowRoutines& routines, const TensorView& input, const Run& run) {
+  const RowRoutines& routines;
+  const QuantizeArgs& args;
+
+ private:
+  const float* read(const Run& piece) {
+    const TensorView& input = args.input;
+    if (input.dtype == DType::f32 && piece.count % kStep == 0 && hadamard_ == 0)
+      return reinterpret_cast<const float*>(row_of(input, piece.row)) + piece.first;
+    const int64_t end = piece.first + piece.count;
+    if (piece.row != held_.row || piece.first < held_.first || end > held_.first + held_.count) {
+      const int64_t whole = std::max(hadamard_, 1);
+      const int64_t first = piece.first / whole * whole;
+      held_ = {piece.row, first, round_up(end, whole) - first};
+      routines.read(input.dtype, row_of(input, piece.row) + first * size_of(input.dtype), held_.count,
+                    buffer_.data());
+      std::fill(buffer_.begin() + held_.count, buffer_.begin() + round_up(held_.count, kStep), 0.0F);
+      routines.turn(hadamard_, buffer_.data(), held_.count);
+    }
+    return buffer_.data() + (piece.first - held_.first);
+  }
+
+  int hadamard_;
+  Run held_{-1, 0, 0};
+  alignas(64) std::array<float, kPiece> buffer_;
+};
+
+int32_t measure(Reader& reader, const Run& run) {
   int32_t largest = 0;
-  for_pieces(routines, input, run, [&](const float* values, int64_t /*first*/, int64_t count) {
-    largest = std::max(largest, routines.magnitude(values, count));
+  reader.for_pieces(run, [&](const float* values, int64_t /*first*/, int64_t count) {
+    largest = std::max(largest, reader.routines.magnitude(values, count));
   });
   return largest;
 }
 
-void encode(const RowRoutines& routines, const QuantizeArgs& args, const Run& run, float scale) {
+void encode(Reader& reader, const Run& run, float scale) {
+  const RowRoutines& routines = reader.routines;
+  const QuantizeArgs& args = reader.args;
   const Format& format = *args.out.format;
-  for_pieces(routines, args.input, run, [&](const float* values, int64_t first, int64_t count) {
+  reader.for_pieces(run, [&](const float* values, int64_t first, int64_t count) {
     std::byte* to = row_of(args.out.data, run.row) + format.row_bytes(first);
     const int64_t whole = count / kStep * kStep;
     routines.encode(format.code, values, whole, scale, to);
@@ -70,27 +96,30 @@ float set_scale(const QuantizeArgs& args, int64_t row, int64_t column, int32_t m
   std::byte* to = scale_address(args.out, row, column);
   const bool given = args.given_scales && is_finite(amax);
   const std::byte* from = given ? args.given_scales->data() + (to - args.out.scales.data()) : nullptr;
-  if (format.scale == ScaleType::e8m0) {
-    *to = given ? *from : std::byte{e8m0_scale(format.code, args.scale_rule, amax, args.amax_limit)};
-    return decode_e8m0(static_cast<uint8_t>(*to));
+  switch (format.scale) {
+    case ScaleType::e8m0:
+      *to = given ? *from : std::byte{e8m0_scale(format.code, args.scale_rule, amax, args.amax_limit)};
+      return decode_e8m0(static_cast<uint8_t>(*to));
+    case ScaleType::f32:
+      return *reinterpret_cast<float*>(to) = given ? *reinterpret_cast<const float*>(from)
+                                                   : f32_scale(format.code, amax, args.amax_limit);
   }
-  const float scale =
-      given ? *reinterpret_cast<const float*>(from) : f32_scale(format.code, amax, args.amax_limit);
-  std::memcpy(to, &scale, sizeof scale);
-  return scale;
+  __builtin_unreachable();
 }
 
 void quantize_tensor(const RowRoutines& routines, const QuantizeArgs& args, int threads) {
   std::atomic<int32_t> largest = 0;
   parallel_for(threads, args.out.rows, [&](int64_t row, int /*thread*/) {
-    const int32_t magnitude = measure(routines, args.input, {row, 0, args.out.columns});
+    Reader reader(routines, args);
+    const int32_t magnitude = measure(reader, {row, 0, args.out.columns});
     int32_t seen = largest.load();
     while (seen < magnitude && !largest.compare_exchange_weak(seen, magnitude)) {
     }
   });
   const float scale = set_scale(args, 0, 0, largest);
   parallel_for(threads, args.out.rows, [&](int64_t row, int /*thread*/) {
-    encode(routines, args, {row, 0, args.out.columns}, scale);
+    Reader reader(routines, args);
+    encode(reader, {row, 0, args.out.columns}, scale);
   });
 }
 
@@ -128,18 +157,20 @@ void quantize_block_row(const RowRoutines& routines, const QuantizeArgs& args, i
   const int64_t columns = args.out.columns;
   const int64_t end_row = std::min(first_row + format.block_rows, args.out.rows);
   const int64_t width = format.block_columns == Format::kWhole ? columns : format.block_columns;
+  Reader reader(routines, args);
   for (int64_t block = 0, blocks = format.scale_columns(columns); block < blocks; ++block) {
     const int64_t first = block * width;
     const int64_t count = std::min(width, columns - first);
     int32_t largest = 0;
     for (int64_t row = first_row; row < end_row; ++row) {
-      largest = std::max(largest, measure(routines, args.input, {row, first, count}));
+      largest = std::max(largest, measure(reader, {row, first, count}));
     }
     const float scale = set_scale(args, first_row, first, largest);
-    for (int64_t row = first_row; row < end_row; ++row) encode(routines, args, {row, first, count}, scale);
+    for (int64_t row = first_row; row < end_row; ++row) encode(reader, {row, first, count}, scale);
   }
 }
 
-const Operation<Quantize> kQuantize{nullptr, configs, plan, {{Option::given_scales}, kScaledFormats}};
+const Operation<Quantize> kQuantize{
+    nullptr, configs, plan, {{Option::given_scales, Option::turned_format}, kScaledFormats}};
 
 }  // namespace nb::cpu

@@ -23,6 +23,8 @@ struct RowRoutines {
   void (*add)(DType dtype, const std::byte* from, int64_t count, float factor, float* to);
   void (*activate)(Epilogue epilogue, float* values, int64_t count);  // padded
   void (*cap)(float softcap, float* values, int64_t count);           // padded
+  // As core/turn.hpp defines it. `count` is a multiple of `hadamard`, or that is 0.
+  void (*turn)(int hadamard, float* values, int64_t count);
   // The bits of the largest magnitude, which order like integers with NaNs last; padded.
   int32_t (*magnitude)(const float* values, int64_t count);
   // Writes the codes of values / scale. `count` is a multiple of 32.

@@ -30,7 +30,8 @@ void transform_row(const RowRoutines& routines, const TransformArgs& args, int64
   combine(prologue.bias, std::plus<>());
   combine(prologue.scale, [](float value, float scale) { return value * (1 + scale); });
   combine(prologue.shift, std::plus<>());
-  routines.write(values, columns, args.input.dtype, row_of(args.out.data, row));
+  routines.turn(prologue.hadamard, values, columns);
+  routines.write(values, columns, args.out.data.dtype, row_of(args.out.data, row));
 }
 
 class TransformPlan final : public Plan<Transform> {
@@ -67,6 +68,6 @@ std::unique_ptr<Plan<Transform>> plan(const TransformProblem& /*problem*/, const
 
 }  // namespace
 
-const Operation<Transform> kTransform{nullptr, configs, plan, {kPrologues}};
+const Operation<Transform> kTransform{nullptr, configs, plan, {kPrologues | Options{Option::turn}}};
 
 }  // namespace nb::cpu

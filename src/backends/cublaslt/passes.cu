@@ -114,7 +114,7 @@ struct Finish {
     const int64_t column = index % n;
     float value = integer ? static_cast<float>(static_cast<const int32_t*>(sums)[index])
                           : static_cast<const float*>(sums)[index];
-    if (input_scales) value = value * input_scales[row * input_step] * weight_scales[column * weight_step];
+    if (input_scales) value = value * weight_scales[column * weight_step] * input_scales[row * input_step];
     if (bias) value += vendor::load_float(bias, bias_dtype, column);
     value = activate(epilogue, value);
     if (residual) value += vendor::load_float(residual, out_dtype, row * residual_stride + column);

@@ -28,6 +28,7 @@ narrowbit_kernels("${any_card}"
   sm80/linear_widening.cu
   sm80/merge.cu
   sm80/rotate.cu
+  sm80/turn.cu
 )
 target_sources(narrowbit_cuda PRIVATE sm80/attention.cpp sm80/linear_tiling.cpp)
 

@@ -8,7 +8,7 @@ namespace gpu {
 
 // Passes over an operand.
 extern const Kernel<Quantize> sm80_quantize;
-extern const Kernel<Transform> sm80_transform, sm80_transform_any;
+extern const Kernel<Transform> sm80_transform, sm80_transform_any, sm80_turn;
 extern const Kernel<Rotate> sm80_rotate;
 
 // Linear layers on Hopper.
@@ -52,7 +52,7 @@ const Backend& cuda_backend() {
                                        &sm80_attention_int8,
                                    },
                                    KernelList<Merge>{&sm80_merge},
-                                   KernelList<Transform>{&sm80_transform, &sm80_transform_any},
+                                   KernelList<Transform>{&sm80_transform, &sm80_transform_any, &sm80_turn},
                                    KernelList<Rotate>{&sm80_rotate},
                                }};
   return backend;

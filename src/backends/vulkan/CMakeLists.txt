@@ -15,6 +15,7 @@ function(narrowbit_shader name source)
 endfunction()
 
 narrowbit_shader(kQuantize quantize)
+narrowbit_shader(kTurn turn)
 narrowbit_shader(kLinearVector linear_vector)
 narrowbit_shader(kLinearVectorDot linear_vector -DINTEGER_DOT)
 narrowbit_shader(kLinearTiled linear_tiled)
@@ -42,6 +43,7 @@ narrowbit_component(vulkan
   kernels/merge.cpp
   kernels/merger.cpp
   kernels/quantize.cpp
+  kernels/turn.cpp
   runtime/adapter.cpp
   runtime/gpu.cpp
   runtime/runtime.cpp

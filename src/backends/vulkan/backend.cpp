@@ -24,7 +24,7 @@ const Backend& vulkan_backend() {
                                          {&kLinearVector, &kLinearTiled, &kLinearMatrix},
                                          {&kAttentionTiled, &kAttentionMatrix},
                                          {&kMerge},
-                                         {},
+                                         {&kTurn},
                                          {}}};
   return backend;
 }

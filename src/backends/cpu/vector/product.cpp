@@ -163,13 +163,18 @@ constexpr Product kProduct = make_product<Arithmetic, Decoder>(
     std::make_integer_sequence<int, kDirectRows>(), std::make_integer_sequence<int, kDecodedRows>());
 
 Product choose(CodeType weight, bool integer_input) {
-  if (weight == CodeType::e4m3) return kProduct<FloatArithmetic, E4m3Decoder>;
-  if (weight == CodeType::int8) {
-    return integer_input ? kProduct<Int8Arithmetic, Int8Decoder<Int8Arithmetic>>
-                         : kProduct<FloatArithmetic, Int8Decoder<FloatArithmetic>>;
+  switch (weight) {
+    case CodeType::e4m3:
+      return kProduct<FloatArithmetic, E4m3Decoder>;
+    case CodeType::int8:
+      return integer_input ? kProduct<Int8Arithmetic, Int8Decoder<Int8Arithmetic>>
+                           : kProduct<FloatArithmetic, Int8Decoder<FloatArithmetic>>;
+    case CodeType::e2m1:
+    case CodeType::int4:
+      return integer_input ? kProduct<NibbleArithmetic, NibbleDecoder<NibbleArithmetic>>
+                           : kProduct<FloatArithmetic, NibbleDecoder<FloatArithmetic>>;
   }
-  return integer_input ? kProduct<NibbleArithmetic, NibbleDecoder<NibbleArithmetic>>
-                       : kProduct<FloatArithmetic, NibbleDecoder<FloatArithmetic>>;
+  __builtin_unreachable();
 }
 
 void widen_scales(const std::byte* e8m0, int count, float factor, float* to) {

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "backends/cpu/vector/simd.hpp"
+#include "core/turn.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace nb::cpu::NB_ISA {
@@ -11,8 +12,8 @@ namespace {
 
 // Where the hardware cannot convert f16, Highway's stand-in loses infinities and NaNs.
 template <class T>
-constexpr bool kConvertedByLane =
-    hwy::IsSame<T, hwy::float16_t>() && !HWY_ARCH_ARM_A64 && !(HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2);
+constexpr bool kConvertedByLane = hwy::IsSame<T, hwy::float16_t>() && !HWY_ARCH_ARM_A64 &&
+                                  !(HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2);
 
 template <class T>
 HWY_INLINE Floats load_as_floats(const T* from) {
@@ -147,6 +148,35 @@ void cap(float softcap, float* values, int64_t count) {
   }
 }
 
+// The pairs of a turn that lie `Distance` lanes apart or less.
+template <int Distance>
+HWY_INLINE Floats turn_lanes(Floats own) {
+  const Words lane = hn::Iota(kI32, 0);
+  const Words distance = hn::Set(kI32, Distance);
+  const Floats other = hn::TableLookupLanes(own, hn::IndicesFromVec(kF32, hn::Xor(lane, distance)));
+  const Floats sign =
+      from_bits(hn::ShiftLeft<31 - std::countr_zero(unsigned{Distance})>(hn::And(lane, distance)));
+  const Floats sums = other + hn::Xor(own, sign);
+  if constexpr (Distance > 1) return turn_lanes<Distance / 2>(sums);
+  return sums;
+}
+
+void turn(int hadamard, float* values, int64_t count) {
+  if (hadamard == 0) return;
+  for (int distance = hadamard / 2; distance >= kLanes; distance /= 2) {
+    for (int64_t pair = 0; pair < count / 2; pair += kLanes) {
+      float* first = values + pair + (pair & -distance);
+      const Floats a = load(first);
+      const Floats b = load(first + distance);
+      store(a + b, first);
+      store(a - b, first + distance);
+    }
+  }
+  const Floats factor = splat(turn_factor(hadamard));
+  for (int64_t i = 0; i < count; i += kLanes)
+    store(turn_lanes<kLanes / 2>(load(values + i)) * factor, values + i);
+}
+
 int32_t magnitude(const float* values, int64_t count) {
   Words largest = hn::Zero(kI32);
 #pragma GCC unroll 4
@@ -164,12 +194,16 @@ template <CodeType Code>
 HWY_INLINE Words code_of(Floats quotients) {
   const Floats values = hn::IfThenZeroElse(hn::IsNaN(quotients), quotients);
   constexpr auto kRounderBits = std::bit_cast<int32_t>(kRounder);
-  if constexpr (Code == CodeType::int8)
+  if constexpr (Code == CodeType::int8) {
     return bits_of(round_integer(values, 127)) - hn::Set(kI32, kRounderBits);
-  if constexpr (Code == CodeType::int4)
+  } else if constexpr (Code == CodeType::int4) {
     return bits_of(round_integer(values, 7)) - hn::Set(kI32, kRounderBits - kInt4Bias);
-  if constexpr (Code == CodeType::e4m3) return E4m3::code<-0x80>(values);
-  return E2m1::code<0x8>(values);
+  } else if constexpr (Code == CodeType::e4m3) {
+    return E4m3::code<-0x80>(values);
+  } else {
+    static_assert(Code == CodeType::e2m1);
+    return E2m1::code<0x8>(values);
+  }
 }
 
 template <CodeType Code>
@@ -178,7 +212,7 @@ void encode_as(const float* values, int64_t count, float scale, std::byte* to) {
   for (int64_t i = 0; i < count; i += 2 * kLanes) {
     const auto codes = hn::OrderedDemote2To(kI16, code_of<Code>(load(values + i) / splat(scale)),
                                             code_of<Code>(load(values + i + kLanes) / splat(scale)));
-    if constexpr (Code == CodeType::int8 || Code == CodeType::e4m3) {
+    if constexpr (code_bits(Code) == 8) {
       hn::StoreU(hn::DemoteTo(bytes, codes), bytes, reinterpret_cast<int8_t*>(to + i));
     } else {
       const hn::Rebind<uint8_t, decltype(kI32)> pair_bytes;
@@ -190,16 +224,7 @@ void encode_as(const float* values, int64_t count, float scale, std::byte* to) {
 }
 
 void encode(CodeType code, const float* values, int64_t count, float scale, std::byte* to) {
-  switch (code) {
-    case CodeType::e4m3:
-      return encode_as<CodeType::e4m3>(values, count, scale, to);
-    case CodeType::e2m1:
-      return encode_as<CodeType::e2m1>(values, count, scale, to);
-    case CodeType::int8:
-      return encode_as<CodeType::int8>(values, count, scale, to);
-    case CodeType::int4:
-      return encode_as<CodeType::int4>(values, count, scale, to);
-  }
+  visit_code(code, []<CodeType Code> { return &encode_as<Code>; })(values, count, scale, to);
 }
 
 void snap(CodeType code, const float* scales, float* values, int64_t count) {
@@ -213,7 +238,7 @@ void snap(CodeType code, const float* scales, float* values, int64_t count) {
 
 }  // namespace
 
-extern const RowRoutines kRows{read, write, add, activate, cap, magnitude, encode, snap};
+extern const RowRoutines kRows{read, write, add, activate, cap, turn, magnitude, encode, snap};
 
 }  // namespace nb::cpu::NB_ISA
 HWY_AFTER_NAMESPACE();

@@ -21,7 +21,7 @@ constexpr int kExpandedPerThread = 32;  // one MX block
 template <CodeType Code>
 __global__ void __launch_bounds__(kPassThreads)
     expand_input(const LinearOperand input, const uint8_t* scales, int64_t row_blocks, uint4* out) {
-  constexpr int kBytes = kExpandedPerThread * tile::code_bits(Code) / 8;
+  constexpr int kBytes = kExpandedPerThread * code_bits(Code) / 8;
   const int64_t block = int64_t{blockIdx.x} * kPassThreads + threadIdx.x;
   const int64_t row = block / row_blocks;
   const int64_t offset = (block - row * row_blocks) * kBytes;

@@ -31,7 +31,7 @@ class Stream {
   static constexpr int kTiles = Rows / 16;
   static constexpr int kGroups = Tokens / 8;
   static constexpr int kAhead = 4 / kTiles;  // steps in flight
-  static constexpr bool kNibbles = tile::code_bits(Code) == 4;
+  static constexpr bool kNibbles = code_bits(Code) == 4;
   static constexpr bool kMx = Code == CodeType::e2m1;
   static constexpr int kOctets = kNibbles ? 4 : 2;  // of elements, in 16 bytes of weights
   static constexpr int kInputPerByte = (kNibbles ? 2 : 1) * (CodedInput ? 1 : 2);
@@ -258,16 +258,15 @@ LinearFunction select(int tokens, int rows) {
 
 template <class T>
 LinearFunction select(CodeType code, int tokens, int rows) {
-  if (code == CodeType::int4) return select<T, CodeType::int4>(tokens, rows);
-  return code == CodeType::int8 ? select<T, CodeType::int8>(tokens, rows)
-                                : select<T, CodeType::e4m3>(tokens, rows);
+  return visit_code(code, [&]<CodeType Code>() {
+    return select<std::conditional_t<Code == CodeType::e2m1, tile::bf16, T>, Code>(tokens, rows);
+  });
 }
 
 }  // namespace
 
 LinearFunction streaming_linear(DType input, CodeType weight, int tokens, int rows) {
   if (input == DType::e4m3) return select<tile::f16, CodeType::e4m3, true>(tokens, rows);
-  if (weight == CodeType::e2m1) return select<tile::bf16, CodeType::e2m1>(tokens, rows);
   return input == DType::bf16 ? select<tile::bf16>(weight, tokens, rows)
                               : select<tile::f16>(weight, tokens, rows);
 }

@@ -14,10 +14,10 @@ namespace {
 template <class T, CodeType Code, bool BlockScaled, int Tokens>
 struct Widening {
   using Sum = float;
-  static constexpr StageShape kShape{Tokens, tile::code_bits(Code), 16};
+  static constexpr StageShape kShape{Tokens, code_bits(Code), 16};
   static constexpr int kWeightPitch = kShape.weight_pitch();
   static constexpr int kInputPitch = kShape.input_pitch();
-  static constexpr bool kNibbles = tile::code_bits(Code) == 4;
+  static constexpr bool kNibbles = code_bits(Code) == 4;
 
   int weights_at;  // the lane's first in a stage, as are the inputs
   int inputs_at;
@@ -71,11 +71,11 @@ struct Widening {
       }
 #pragma unroll
       for (int group = 0; group < Tokens / 8; ++group) {
-        if (is_past_last<Tokens == 32 ? 2 : 4>(group, tokens)) break;
+        if (is_past_last < Tokens == 32 ? 2 : 4 > (group, tokens)) break;
         const uint4 input = *reinterpret_cast<const uint4*>(inputs + 8 * group * kInputPitch + 64 * block);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          float (&sum)[4] = sums[half][group];
+          float(&sum)[4] = sums[half][group];
           if constexpr (BlockScaled) {
             float part[4] = {};
             multiply(part, rows[2 * half], rows[2 * half + 1], input);
@@ -99,7 +99,7 @@ struct Scaled {
 // Scaling by one costs nothing while memory is the limit, so only wide tiles have kernels that skip it.
 template <class T, CodeType Code>
 LinearFunction select(bool block_scaled, int tokens) {
-  if constexpr (tile::code_bits(Code) == 8) {
+  if constexpr (code_bits(Code) == 8) {
     if (!block_scaled && tokens == 128) return linear_kernel<Widening<T, Code, false, 128>>;
   }
   return linear_for_tokens<Scaled<T, Code>::template Product>(tokens);
@@ -107,10 +107,7 @@ LinearFunction select(bool block_scaled, int tokens) {
 
 template <class T>
 LinearFunction select(CodeType code, bool block_scaled, int tokens) {
-  if (code == CodeType::e4m3) return select<T, CodeType::e4m3>(block_scaled, tokens);
-  if (code == CodeType::e2m1) return select<T, CodeType::e2m1>(block_scaled, tokens);
-  if (code == CodeType::int8) return select<T, CodeType::int8>(block_scaled, tokens);
-  return select<T, CodeType::int4>(block_scaled, tokens);
+  return visit_code(code, [&]<CodeType Code>() { return select<T, Code>(block_scaled, tokens); });
 }
 
 }  // namespace

@@ -2,7 +2,8 @@
 //
 // Each thread loads four chunks of 8 elements and keeps them while the threads that share a scale find
 // their largest magnitude: a few lanes for a group, a block for a row or a 128 x 128 square. So the input
-// is read once, except in rows of over 32768 elements and under a scale for the whole tensor.
+// is read once, except in rows of over 32768 elements (16384 if they are turned) and under a scale for the
+// whole tensor. Each kernel is a template of what `Held` the chunks: `Chunks` of one type, or `TurnedChunks`.
 #include <algorithm>
 
 #include "backends/cuda/runtime/launch.hpp"
@@ -25,11 +26,11 @@ __device__ inline Walk flat_walk(const QuantizeParams& p, int64_t block) {
   return {band * kChunksPerThread, static_cast<int64_t>(thread - band * p.row_chunks) * kChunk, 1, 0};
 }
 
-template <DType Type>
+template <class Held>
 __global__ void __launch_bounds__(kFlatThreads) quantize_groups(const __grid_constant__ QuantizeParams p) {
   const Walk walk = flat_walk(p, blockIdx.x);
   enter();
-  Chunks<Type> chunks;
+  Held chunks;
   chunks.load(p, walk);
 
   // A group has at least four lanes, so they settle one row's scale each and then share.
@@ -51,14 +52,14 @@ __global__ void __launch_bounds__(kFlatThreads) quantize_groups(const __grid_con
       {settled.of_quad_lane(0), settled.of_quad_lane(1), settled.of_quad_lane(2), settled.of_quad_lane(3)});
 }
 
-template <DType Type>
-__global__ void __launch_bounds__(kMaxThreads) quantize_rows(const __grid_constant__ QuantizeParams p) {
-  const int step = static_cast<int>(blockDim.x) * kChunk;
-  const int span = step * kChunksPerThread;
-  Walk walk{int64_t{blockIdx.x} * blockDim.y + threadIdx.y, threadIdx.x * kChunk, 0, step};
+template <class Held>
+__global__ void __launch_bounds__(Held::kMostThreads)
+    quantize_rows(const __grid_constant__ QuantizeParams p) {
+  const int span = static_cast<int>(blockDim.x) * kChunk * kChunksPerThread;
+  Walk walk = row_walk<Held::kTurned>();
   enter();
   if (walk.row >= p.rows) return;
-  Chunks<Type> chunks;
+  Held chunks;
   uint32_t amax = 0;
   for (int64_t end = span;; end += span, walk.column += span) {
     chunks.load(p, walk);
@@ -74,7 +75,7 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_rows(const __grid_consta
   }
 }
 
-template <DType Type>
+template <class Held>
 __global__ void __launch_bounds__(kSquareThreads) quantize_squares(const __grid_constant__ QuantizeParams p) {
   constexpr int kAcross = kSquare / kChunk;
   const auto squares = static_cast<unsigned>(p.scale_columns);
@@ -82,19 +83,20 @@ __global__ void __launch_bounds__(kSquareThreads) quantize_squares(const __grid_
                   int64_t{blockIdx.x % squares} * kSquare + threadIdx.x % kAcross * kChunk,
                   kSquareThreads / kAcross, 0};
   enter();
-  Chunks<Type> chunks;
+  Held chunks;
   chunks.load(p, walk);
   chunks.store(p, walk, settle_scale(p, blockIdx.x, team_max(chunks.amax()), threadIdx.x == 0));
 }
 
-template <DType Type>
-__global__ void __launch_bounds__(kMaxThreads) measure_tensor(const __grid_constant__ QuantizeParams p) {
+template <class Held>
+__global__ void __launch_bounds__(Held::kMostThreads)
+    measure_tensor(const __grid_constant__ QuantizeParams p) {
   enter();
   uint32_t amax = 0;
   for (int64_t block = blockIdx.x;; block += gridDim.x) {
     const Walk walk = flat_walk(p, block);
-    if (walk.row >= p.rows) break;
-    Chunks<Type> chunks;
+    if (__all_sync(0xffffffffU, walk.row >= p.rows)) break;
+    Held chunks;
     chunks.load(p, walk);
     amax = max(amax, chunks.amax());
   }
@@ -103,11 +105,11 @@ __global__ void __launch_bounds__(kMaxThreads) measure_tensor(const __grid_const
 }
 
 // Runs backward, to begin with what the first pass left in L2.
-template <DType Type>
+template <class Held>
 __global__ void __launch_bounds__(kFlatThreads) quantize_tensor(const __grid_constant__ QuantizeParams p) {
   const Walk walk = flat_walk(p, gridDim.x - 1 - blockIdx.x);
   enter();
-  Chunks<Type> chunks;
+  Held chunks;
   chunks.load(p, walk);
   uint32_t amax = 0;
   for (int i = static_cast<int>(threadIdx.x); i < p.maxima_count; i += kFlatThreads)
@@ -126,7 +128,7 @@ class QuantizePlan final : public DevicePlan<Quantize> {
  private:
   int max_maxima() const { return 2 * device().processors; }
 
-  template <DType Type>
+  template <class Flat, class Square = Flat, class Row = Flat>
   void run_as(const QuantizeArgs& args, const Queue& queue, Memory workspace) const {
     const Format& format = *args.out.format;
     QuantizeParams p = quantize_params(args);
@@ -136,23 +138,28 @@ class QuantizePlan final : public DevicePlan<Quantize> {
     const int64_t flat_threads = std::max<int64_t>(ceil_div(p.rows, kChunksPerThread) * p.row_chunks, 1);
     if (format.block_rows == Format::kWhole) {
       p.maxima = workspace.as<uint32_t>();
-      p.maxima_count = static_cast<int>(std::min<int64_t>(ceil_div(flat_threads, kMaxThreads), max_maxima()));
-      launch(measure_tensor<Type>, p.maxima_count, kMaxThreads);
-      launch(quantize_tensor<Type>, ceil_div(flat_threads, kFlatThreads), kFlatThreads);
+      p.maxima_count =
+          static_cast<int>(std::min<int64_t>(ceil_div(flat_threads, Flat::kMostThreads), max_maxima()));
+      launch(measure_tensor<Flat>, p.maxima_count, Flat::kMostThreads);
+      launch(quantize_tensor<Flat>, ceil_div(flat_threads, kFlatThreads), kFlatThreads);
     } else if (format.block_rows == kSquare) {
-      launch(quantize_squares<Type>, format.scale_rows(p.rows) * p.scale_columns, kSquareThreads);
+      launch(quantize_squares<Square>, format.scale_rows(p.rows) * p.scale_columns, kSquareThreads);
     } else if (format.block_columns == Format::kWhole) {
-      const dim3 threads = row_block(p.rows, p.columns, device(), kMaxThreads);
-      launch(quantize_rows<Type>, ceil_div(p.rows, threads.y), threads);
+      const dim3 threads = row_block(p.rows, p.columns, Row::kTurned, device(), Row::kMostThreads);
+      launch(quantize_rows<Row>, ceil_div(p.rows, threads.y), threads);
     } else {
-      launch(quantize_groups<Type>, ceil_div(flat_threads, kFlatThreads), kFlatThreads);
+      launch(quantize_groups<Flat>, ceil_div(flat_threads, kFlatThreads), kFlatThreads);
     }
   }
 
   void run(const QuantizeArgs& args, const Queue& queue, Memory workspace) const override {
-    if (args.input.dtype == DType::bf16) return run_as<DType::bf16>(args, queue, workspace);
-    if (args.input.dtype == DType::f16) return run_as<DType::f16>(args, queue, workspace);
-    run_as<DType::f32>(args, queue, workspace);
+    if (args.out.format->hadamard != 0) {
+      return run_as<TurnedChunks<Spread::warp>, TurnedChunks<Spread::half_warp>, TurnedChunks<Spread::quads>>(
+          args, queue, workspace);
+    }
+    if (args.input.dtype == DType::bf16) return run_as<Chunks<DType::bf16>>(args, queue, workspace);
+    if (args.input.dtype == DType::f16) return run_as<Chunks<DType::f16>>(args, queue, workspace);
+    run_as<Chunks<DType::f32>>(args, queue, workspace);
   }
 };
 
@@ -180,7 +187,10 @@ std::unique_ptr<Plan<Quantize>> plan(const QuantizeProblem& /*problem*/, const D
 }  // namespace
 }  // namespace sm80
 
-extern const Kernel<Quantize> sm80_quantize{
-    "sm80_quantize", sm80::refuses, sm80::configs, sm80::plan, {{Option::given_scales}, kScaledFormats}};
+extern const Kernel<Quantize> sm80_quantize{"sm80_quantize",
+                                            sm80::refuses,
+                                            sm80::configs,
+                                            sm80::plan,
+                                            {{Option::given_scales, Option::turned_format}, kScaledFormats}};
 
 }  // namespace nb::gpu

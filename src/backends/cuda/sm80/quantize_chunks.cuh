@@ -5,9 +5,11 @@
 #include <bit>
 #include <cstddef>
 
+#include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/sm80/row_team.cuh"
 #include "backends/cuda/tile/decode.cuh"
 #include "backends/cuda/tile/encode.cuh"
+#include "backends/cuda/tile/turn.cuh"
 #include "core/device.hpp"
 #include "core/quantize.hpp"
 
@@ -25,8 +27,10 @@ struct QuantizeParams {
   bool codes_aligned;  // to a chunk's codes
   int64_t rows;
   int64_t columns;
+  DType dtype;
+  int hadamard;
   CodeType code;
-  bool e8m0;
+  ScaleType scale;
   ScaleRule rule;
   float amax_limit;
   void* scales;
@@ -47,6 +51,7 @@ inline QuantizeParams quantize_params(const QuantizeArgs& args) {
                    .input_vectors = args.input.alignment() == 16 && args.out.columns % kChunk == 0,
                    .rows = args.out.rows,
                    .columns = args.out.columns,
+                   .dtype = args.input.dtype,
                    .rule = args.scale_rule,
                    .amax_limit = args.amax_limit,
                    .given_scales = args.given_scales ? args.given_scales->data() : nullptr};
@@ -54,7 +59,8 @@ inline QuantizeParams quantize_params(const QuantizeArgs& args) {
     const int block_chunks = std::max(format->block_columns / kChunk, 1);
     p.codes_aligned = args.out.data.alignment() >= format->row_bytes(kChunk);
     p.code = format->code;
-    p.e8m0 = format->scale == ScaleType::e8m0;
+    p.scale = format->scale;
+    p.hadamard = format->hadamard;
     p.scales = args.out.scales.data();
     p.scale_columns = format->scale_columns(args.out.columns);
     p.block_shift = std::countr_zero(static_cast<unsigned>(block_chunks));
@@ -64,9 +70,9 @@ inline QuantizeParams quantize_params(const QuantizeArgs& args) {
 }
 
 // The block of a kernel with a team to a row. Few rows get a thread per chunk, since then only latency
-// counts.
-inline dim3 row_block(int64_t rows, int64_t columns, const Device& device, int most_threads) {
-  const int each = rows < device.processors ? kChunk : kChunk * kChunksPerThread;
+// counts, unless they are turned.
+inline dim3 row_block(int64_t rows, int64_t columns, bool turned, const Device& device, int most_threads) {
+  const int each = rows < device.processors && !turned ? kChunk : kChunk * kChunksPerThread;
   return team_block(std::min<int64_t>(ceil_div(columns, each), most_threads));
 }
 
@@ -77,6 +83,15 @@ struct Walk {
   int row_step;
   int column_step;
 };
+
+// A thread's chunks of its team's row. Those that are turned lie as tile/turn.cuh has them in quads.
+template <bool Turned>
+__device__ inline Walk row_walk() {
+  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  if constexpr (!Turned) return {row, threadIdx.x * kChunk, 0, static_cast<int>(blockDim.x) * kChunk};
+  return {row, threadIdx.x / 4 * kChunksPerThread * tile::kStretch + threadIdx.x % 4 * kChunk, 0,
+          tile::kStretch};
+}
 
 // Divides by a block's scale, correctly rounded.
 struct Divisor {
@@ -107,22 +122,30 @@ __device__ inline Divisor settle_scale(const QuantizeParams& p, int64_t index, u
                                        bool writes) {
   const float amax = __uint_as_float(amax_bits);
   const bool given = p.given_scales && is_finite(amax);
-  if (p.e8m0) {
-    const uint8_t byte = given ? static_cast<const uint8_t*>(p.given_scales)[index]
-                               : e8m0_scale(p.code, p.rule, amax, p.amax_limit);
-    if (writes) static_cast<uint8_t*>(p.scales)[index] = byte;
-    return Divisor::of(decode_e8m0(byte), amax);
+  switch (p.scale) {
+    case ScaleType::e8m0: {
+      const uint8_t byte = given ? static_cast<const uint8_t*>(p.given_scales)[index]
+                                 : e8m0_scale(p.code, p.rule, amax, p.amax_limit);
+      if (writes) static_cast<uint8_t*>(p.scales)[index] = byte;
+      return Divisor::of(decode_e8m0(byte), amax);
+    }
+    case ScaleType::f32: {
+      const float scale =
+          given ? static_cast<const float*>(p.given_scales)[index] : f32_scale(p.code, amax, p.amax_limit);
+      if (writes) static_cast<float*>(p.scales)[index] = scale;
+      return Divisor::of(scale, amax);
+    }
   }
-  const float scale =
-      given ? static_cast<const float*>(p.given_scales)[index] : f32_scale(p.code, amax, p.amax_limit);
-  if (writes) static_cast<float*>(p.scales)[index] = scale;
-  return Divisor::of(scale, amax);
+  __builtin_unreachable();
 }
 
 // Unless they were `Computed`, the rare slow path reads its elements again, which frees their registers.
 template <DType Type, bool Computed = false>
 class Chunks {
  public:
+  static constexpr bool kTurned = false;
+  static constexpr int kMostThreads = kMaxThreads;  // in a block, for their registers
+
   Chunks() = default;
 
   __device__ explicit Chunks(const uint4 (&vectors)[kChunksPerThread]) {
@@ -158,12 +181,20 @@ class Chunks {
     }
   }
 
+  __device__ void unpack(tile::FloatChunk (&floats)[kChunksPerThread]) const {
+#pragma unroll
+    for (int i = 0; i < kChunksPerThread * kChunk; ++i)
+      floats[i / kChunk].values[i % kChunk] = element(i / kChunk, i % kChunk);
+  }
+
   // As the bits of an f32, whose order as integers puts infinities and NaN above all else.
   __device__ uint32_t amax(int i) const {
     uint32_t most = 0;
 #pragma unroll
     for (const uint32_t word : words_[i]) {
-      most = kSize == 4 ? max(most, word & kMagnitudeMask) : __vmaxu2(most, word & 0x7fff7fffU);
+      most = kSize == 4
+                 ? __float_as_uint(ptx::max_or_nan(__uint_as_float(most), fabsf(__uint_as_float(word))))
+                 : __vmaxu2(most, word & 0x7fff7fffU);
     }
     return kSize == 4 ? most : __float_as_uint(tile::unpack2(Type, max(most & 0xffffU, most >> 16)).x);
   }
@@ -173,16 +204,8 @@ class Chunks {
   __device__ void store(const QuantizeParams& p, const Walk& walk,
                         const Divisor (&divisors)[kChunksPerThread]) const {
     const Extent extent(p, walk);
-    unsigned left = 0;
-    if (p.code == CodeType::e4m3) {
-      left = store_vectors<CodeType::e4m3>(p, walk, extent, divisors);
-    } else if (p.code == CodeType::int8) {
-      left = store_vectors<CodeType::int8>(p, walk, extent, divisors);
-    } else if (p.code == CodeType::e2m1) {
-      left = store_vectors<CodeType::e2m1>(p, walk, extent, divisors);
-    } else {
-      left = store_vectors<CodeType::int4>(p, walk, extent, divisors);
-    }
+    unsigned left =
+        visit_code(p.code, [&]<CodeType Code>() { return store_vectors<Code>(p, walk, extent, divisors); });
     for (; left != 0; left &= left - 1) {
       const int i = __ffs(static_cast<int>(left)) - 1;
       const float scale = pick(i, divisors[0].scale, divisors[1].scale, divisors[2].scale, divisors[3].scale);
@@ -192,6 +215,14 @@ class Chunks {
 
   __device__ void store(const QuantizeParams& p, const Walk& walk, const Divisor& divisor) const {
     store(p, walk, {divisor, divisor, divisor, divisor});
+  }
+
+ protected:
+  __device__ void hold(const tile::FloatChunk (&floats)[kChunksPerThread]) {
+    static_assert(Computed && kSize == 4);
+#pragma unroll
+    for (int i = 0; i < kChunksPerThread * kChunk; ++i)
+      words_[i / kChunk][i % kChunk] = __float_as_uint(floats[i / kChunk].values[i % kChunk]);
   }
 
  private:
@@ -247,7 +278,7 @@ class Chunks {
   template <CodeType Code>
   __device__ unsigned store_vectors(const QuantizeParams& p, const Walk& walk, const Extent& extent,
                                     const Divisor (&divisors)[kChunksPerThread]) const {
-    constexpr int kBits = tile::code_bits(Code);
+    constexpr int kBits = code_bits(Code);
     std::byte* to = destination(p, walk, 0, kBits);
     const int64_t step = walk.row_step * p.codes_pitch + walk.column_step / kChunk * kBits;
     unsigned left = 0;
@@ -277,16 +308,20 @@ class Chunks {
   __device__ float any_element(const QuantizeParams& p, const Walk& walk, int i, int j) const {
     if constexpr (!Computed) return tile::load_float(source(p, walk, i), Type, j);
     const auto of_chunk = [&](const uint32_t* words) {
-      return pick(j / 2, words[0], words[1], words[2], words[3]);
+      const int index = j * kSize / 4;
+      const auto of_four = [&](const uint32_t* four) {
+        return pick(index % 4, four[0], four[1], four[2], four[3]);
+      };
+      return index < 4 ? of_four(words) : of_four(words + kWords - 4);
     };
     const uint32_t word =
         pick(i, of_chunk(words_[0]), of_chunk(words_[1]), of_chunk(words_[2]), of_chunk(words_[3]));
-    return tile::unpack2(Type, word >> j % 2 * 16).x;
+    return kSize == 4 ? __uint_as_float(word) : tile::unpack2(Type, word >> j % 2 * 16).x;
   }
 
   __device__ void store_by_definition(const QuantizeParams& p, const Walk& walk, int i, int count,
                                       float scale) const {
-    const int bits = tile::code_bits(p.code);
+    const int bits = code_bits(p.code);
     std::byte* to = destination(p, walk, i, bits);
     uint32_t byte = 0;
 #pragma unroll 1
@@ -298,6 +333,50 @@ class Chunks {
   }
 
   uint32_t words_[kChunksPerThread][kWords];
+};
+
+// Where a row's neighbouring chunks lie.
+enum class Spread : uint8_t { warp, half_warp, quads };
+
+// Chunks of any float type, held as f32 after their turn. A whole warp loads them together.
+template <Spread Over>
+class TurnedChunks : public Chunks<DType::f32, true> {
+  using Floats = tile::FloatChunk[kChunksPerThread];
+
+ public:
+  static constexpr bool kTurned = true;
+  static constexpr int kMostThreads = kMaxThreads / 2;
+
+  __device__ void load(const QuantizeParams& p, const Walk& walk) {
+    constexpr int kLanes = Over == Spread::half_warp ? 16 : 32;
+    Floats floats;
+    load_floats(p, walk, floats);
+    if (Over == Spread::half_warp && p.hadamard > kLanes * kChunk) {
+      Floats far;
+      load_floats(p, {walk.row, walk.column ^ kLanes * kChunk, walk.row_step, walk.column_step}, far);
+      const float sign = (walk.column & kLanes * kChunk) != 0 ? -1.0F : 1.0F;
+#pragma unroll
+      for (int i = 0; i < kChunksPerThread; ++i)
+        floats[i].apply(far[i], [=](float own, float other) { return fmaf(own, sign, other); });
+    }
+    if constexpr (Over == Spread::quads) {
+      tile::turn_in_quads(floats, p.hadamard);
+    } else {
+      tile::turn_across_lanes(floats, p.hadamard, kLanes);
+    }
+    hold(floats);
+  }
+
+ private:
+  __device__ static void load_floats(const QuantizeParams& p, const Walk& walk, Floats& floats) {
+    const auto load_as = [&](auto stored) {
+      stored.load(p, walk);
+      stored.unpack(floats);
+    };
+    if (p.dtype == DType::bf16) return load_as(Chunks<DType::bf16>());
+    if (p.dtype == DType::f16) return load_as(Chunks<DType::f16>());
+    load_as(Chunks<DType::f32>());
+  }
 };
 
 }  // namespace nb::gpu::sm80

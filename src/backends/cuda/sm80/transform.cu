@@ -1,7 +1,8 @@
 // A norm and modulation, or an activation, in one pass with the quantization that follows it.
 //
 // `sm80_transform` holds a row in its team's registers, four chunks of 8 to a thread, and writes floats or
-// codes with a scale per row. `sm80_transform_any` takes every size, type and alignment, and writes floats.
+// codes with a scale per row, which it turns on the tensor cores. `sm80_transform_any` takes every size, type
+// and alignment, and writes floats.
 #include "backends/cuda/runtime/launch.hpp"
 #include "backends/cuda/sm80/quantize_chunks.cuh"
 #include "backends/cuda/sm80/rates.hpp"
@@ -37,7 +38,6 @@ struct Term {
 
 struct TransformParams {
   QuantizeParams matrix;  // `codes` receives floats where there are no `scales`
-  DType dtype;
   Epilogue activation;
   Norm norm;
   float epsilon;
@@ -45,15 +45,13 @@ struct TransformParams {
 };
 
 // A thread's chunks of a row. Those past its end hold zeros.
+template <bool Turned>
 struct Share {
   const TransformParams& p;
   Walk walk;
   unsigned inside[kChunksPerThread];  // each chunk's column, or the row's last chunk's
 
-  __device__ explicit Share(const TransformParams& p)
-      : p(p),
-        walk{int64_t{blockIdx.x} * blockDim.y + threadIdx.y, threadIdx.x * kChunk, 0,
-             static_cast<int>(blockDim.x) * kChunk} {
+  __device__ explicit Share(const TransformParams& p) : p(p), walk(row_walk<Turned>()) {
 #pragma unroll
     for (int i = 0; i < kChunksPerThread; ++i)
       inside[i] = max(min(column(i), static_cast<int>(p.matrix.columns) - kChunk), 0);
@@ -87,6 +85,8 @@ struct Share {
   template <DType Type>
   __device__ void finish(const uint4 (&bits)[kChunksPerThread]) const {
     const QuantizeParams& matrix = p.matrix;
+    if constexpr (Turned)
+      return finish_turned<std::conditional_t<Type == DType::bf16, tile::bf16, tile::f16>>(bits);
     if (matrix.scales == nullptr) {
       auto* row = reinterpret_cast<uint4*>(matrix.codes + walk.row * matrix.codes_pitch);
 #pragma unroll
@@ -98,11 +98,49 @@ struct Share {
     const Chunks<Type, true> chunks(bits);
     chunks.store(matrix, walk, settle_scale(matrix, walk.row, team_max(chunks.amax()), threadIdx.x == 0));
   }
+
+  // The turn's sums are not the definition's to the last bit, so a product serves for the division.
+  template <class T>
+  __device__ void finish_turned(const uint4 (&bits)[kChunksPerThread]) const {
+    const QuantizeParams& matrix = p.matrix;
+    tile::QuadRun run;
+    tile::turn_by_products<T>(bits, matrix.hadamard, run);
+    float most[kChunksPerThread] = {};
+#pragma unroll
+    for (int i = 0; i < kChunksPerThread; ++i) {
+#pragma unroll
+      for (const float value : run[i].values) most[i] = ptx::max_or_nan(most[i], fabsf(value));
+    }
+    const float own = ptx::max_or_nan(ptx::max_or_nan(most[0], most[1]), ptx::max_or_nan(most[2], most[3]));
+    const float factor = turn_factor(matrix.hadamard);
+    const float amax = __uint_as_float(team_max(__float_as_uint(own))) * factor;
+    visit_code(matrix.code, [&]<CodeType Code>() {
+      constexpr int kBits = code_bits(Code);
+      const float scale = f32_scale(Code, amax, INFINITY);
+      if (threadIdx.x == 0) static_cast<float*>(matrix.scales)[walk.row] = scale;
+      const float to_codes = factor * __frcp_rn(scale);
+      auto* row = reinterpret_cast<uint32_t*>(matrix.codes + walk.row * matrix.codes_pitch) +
+                  column(0) / 32 * kBits + threadIdx.x % 4 * kBits / 4;
+      const auto store = [&](auto quotient) {
+#pragma unroll
+        for (int i = 0; i < kChunksPerThread; ++i) {
+          run[i].apply(quotient);
+          const auto word = [&](int first) { return tile::encode_word<Code, true>(run[i].values + first); };
+          if (kBits == 4 && holds(i)) row[i * kBits] = word(0);
+          if constexpr (kBits == 8) {
+            if (holds(i)) *reinterpret_cast<uint2*>(row + i * kBits) = {word(0), word(4)};
+          }
+        }
+      };
+      if (is_nan(scale)) return store([](float /*value*/) { return 0.0F; });
+      store([=](float value) { return value * to_codes; });
+    });
+  }
 };
 
-template <DType Type>
+template <DType Type, bool Turned>
 __global__ void __maxnreg__(kNormRegisters) normalize_rows(const __grid_constant__ TransformParams p) {
-  const Share share(p);
+  const Share<Turned> share(p);
   enter();
   if (share.walk.row >= p.matrix.rows) return;
   uint4 bits[kChunksPerThread];
@@ -142,12 +180,12 @@ __global__ void __maxnreg__(kNormRegisters) normalize_rows(const __grid_constant
   share.apply(p.shift, chunks, add);
 #pragma unroll
   for (int i = 0; i < kChunksPerThread; ++i) bits[i] = share.holds(i) ? chunks[i].pack(Type) : uint4{};
-  share.finish<Type>(bits);
+  share.template finish<Type>(bits);
 }
 
-template <DType Type>
+template <DType Type, bool Turned>
 __global__ void __launch_bounds__(kMaxThreads) activate_rows(const __grid_constant__ TransformParams p) {
-  const Share share(p);
+  const Share<Turned> share(p);
   enter();
   if (share.walk.row >= p.matrix.rows) return;
   uint4 bits[kChunksPerThread];
@@ -183,7 +221,7 @@ __global__ void __launch_bounds__(kMaxThreads) activate_rows(const __grid_consta
     case Epilogue::none:
       activate(Epilogue::none);
   }
-  share.finish<Type>(bits);
+  share.template finish<Type>(bits);
 }
 
 __global__ void __launch_bounds__(kAnyThreads) transform_any(const __grid_constant__ TransformParams p) {
@@ -191,7 +229,7 @@ __global__ void __launch_bounds__(kAnyThreads) transform_any(const __grid_consta
   const int64_t columns = p.matrix.columns;
   const auto count = static_cast<float>(columns);
   const auto input = [&](int64_t column) {
-    return tile::load_float(p.matrix.input + row * p.matrix.input_pitch, p.dtype, column);
+    return tile::load_float(p.matrix.input + row * p.matrix.input_pitch, p.matrix.dtype, column);
   };
   const auto partial_sum = [&](auto term) {
     float sum = 0;
@@ -213,7 +251,7 @@ __global__ void __launch_bounds__(kAnyThreads) transform_any(const __grid_consta
     if (p.bias.data != nullptr) value += p.bias.at(row, column);
     if (p.scale.data != nullptr) value *= 1 + p.scale.at(row, column);
     if (p.shift.data != nullptr) value += p.shift.at(row, column);
-    tile::store_float(p.matrix.codes + row * p.matrix.codes_pitch, p.dtype, column, value);
+    tile::store_float(p.matrix.codes + row * p.matrix.codes_pitch, p.matrix.dtype, column, value);
   }
 }
 
@@ -226,7 +264,6 @@ TransformParams params_of(const TransformArgs& args) {
   };
   const Prologue& prologue = args.prologue;
   return {quantize_params({args.input, args.out}),
-          args.input.dtype,
           prologue.activation,
           prologue.norm,
           prologue.epsilon,
@@ -239,17 +276,21 @@ TransformParams params_of(const TransformArgs& args) {
 
 int most_threads(const PrologueKind& prologue) { return prologue.activates() ? kMaxThreads : kNormThreads; }
 
+using RowsKernel = void (*)(TransformParams);
+
+template <DType Type>
+RowsKernel rows_kernel(bool activates, bool turned) {
+  if (activates) return turned ? activate_rows<Type, true> : activate_rows<Type, false>;
+  return turned ? normalize_rows<Type, true> : normalize_rows<Type, false>;
+}
+
 class RowsPlan final : public DevicePlan<Transform> {
  public:
-  RowsPlan(const TransformProblem& problem, const Device& device)
-      : DevicePlan(device),
-        block_(row_block(problem.rows, problem.columns, device, most_threads(problem.prologue))) {
-    const bool bf16 = problem.dtype == DType::bf16;
-    if (problem.prologue.activates()) {
-      kernel_ = bf16 ? activate_rows<DType::bf16> : activate_rows<DType::f16>;
-    } else {
-      kernel_ = bf16 ? normalize_rows<DType::bf16> : normalize_rows<DType::f16>;
-    }
+  RowsPlan(const TransformProblem& problem, const Device& device) : DevicePlan(device) {
+    const bool turned = hadamard_of(problem.format) != 0;
+    block_ = row_block(problem.rows, problem.columns, turned, device, most_threads(problem.prologue));
+    kernel_ = (problem.dtype == DType::bf16 ? rows_kernel<DType::bf16>
+                                            : rows_kernel<DType::f16>)(problem.prologue.activates(), turned);
   }
 
   int64_t workspace_bytes(const TransformArgs& /*args*/) const override { return 0; }
@@ -261,7 +302,7 @@ class RowsPlan final : public DevicePlan<Transform> {
   }
 
   dim3 block_;
-  void (*kernel_)(TransformParams) = nullptr;
+  RowsKernel kernel_ = nullptr;
 };
 
 class AnyPlan final : public DevicePlan<Transform> {
@@ -315,8 +356,11 @@ std::unique_ptr<Plan<Transform>> any_plan(const TransformProblem& /*problem*/, c
 }  // namespace
 }  // namespace sm80
 
-extern const Kernel<Transform> sm80_transform{
-    "sm80_transform", sm80::rows_refuse, sm80::configs<85>, sm80::rows_plan, {kPrologues, kRowFormats}};
+extern const Kernel<Transform> sm80_transform{"sm80_transform",
+                                              sm80::rows_refuse,
+                                              sm80::configs<85>,
+                                              sm80::rows_plan,
+                                              {kPrologues | Options{Option::turned_format}, kRowFormats}};
 extern const Kernel<Transform> sm80_transform_any{
     "sm80_transform_any", sm80::any_refuses, sm80::configs<25>, sm80::any_plan, {kPrologues}};
 

@@ -97,6 +97,7 @@ __device__ inline uint32_t decode_pair(uint32_t word, uint32_t index) {
       return add2<T>(permute(word ^ 0x80808080U, 0x64, 0x4140 + 0x0202 * index), twice(0xe480));
     }
   } else {
+    static_assert(Code == CodeType::e4m3);
 #if __CUDA_ARCH__ >= 890
     if constexpr (!kIsBf16<T>) {
       uint32_t pair = 0;
@@ -113,8 +114,6 @@ __device__ inline uint32_t decode_pair(uint32_t word, uint32_t index) {
     }
   }
 }
-
-constexpr int code_bits(CodeType code) { return code == CodeType::e2m1 || code == CodeType::int4 ? 4 : 8; }
 
 // Eight codes: all of `words` if they have 8 bits, else its first word.
 template <class T, CodeType Code>

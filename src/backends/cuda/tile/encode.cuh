@@ -23,8 +23,8 @@ __device__ inline uint32_t pack_rounded(const float* values, Round round) {
 
 }  // namespace detail
 
-// One word of codes from 4 or 8 values, none of them NaN.
-template <CodeType Code>
+// One word of codes from 4 or 8 values, none of them NaN. Those that are `InRange` need no saturating.
+template <CodeType Code, bool InRange = false>
 __device__ inline uint32_t encode_word(const float* values) {
   using namespace detail;
   if constexpr (Code == CodeType::e4m3) {
@@ -50,10 +50,10 @@ __device__ inline uint32_t encode_word(const float* values) {
                  min(__vimin3_u32(line(2, 0), line(1, 2), line(0.5F, 4)), kUnitStepsBits + 7));
            });
   } else {
-    constexpr int kBits = Code == CodeType::int8 ? 8 : 4;
-    const uint32_t biased = pack_rounded<kBits>(values, [](float value) {
+    static_assert(Code == CodeType::int8 || Code == CodeType::int4);
+    const uint32_t biased = pack_rounded<code_bits(Code)>(values, [](float value) {
       constexpr float kLargest = largest_code(Code);
-      return fminf(fmaxf(value, -kLargest), kLargest) + (kUnitSteps + kLargest + 1);
+      return (InRange ? value : fminf(fmaxf(value, -kLargest), kLargest)) + (kUnitSteps + kLargest + 1);
     });
     return Code == CodeType::int8 ? biased ^ 0x80808080U : biased;
   }

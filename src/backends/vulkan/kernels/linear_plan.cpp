@@ -30,7 +30,13 @@ struct Parameters {
 Scaling scaling_of(const Operand& operand) {
   if (!operand.format) return Scaling::none;
   if (operand.format->block_columns == Format::kWhole) return Scaling::per_row;
-  return operand.format->scale == ScaleType::f32 ? Scaling::per_group : Scaling::per_group_e8m0;
+  switch (operand.format->scale) {
+    case ScaleType::f32:
+      return Scaling::per_group;
+    case ScaleType::e8m0:
+      return Scaling::per_group_e8m0;
+  }
+  __builtin_unreachable();
 }
 
 Element element_of(const Operand& operand) {

@@ -25,11 +25,22 @@ struct Parameters {
   uint32_t team;
   uint32_t rule;
   float amax_limit;
+  float turn_factor;
 };
 
 struct Variant {
   Config config;
 };
+
+uint32_t rule_of(ScaleType type, ScaleRule rule) {
+  switch (type) {
+    case ScaleType::f32:
+      return kF32Scale;
+    case ScaleType::e8m0:
+      return static_cast<uint32_t>(rule);
+  }
+  __builtin_unreachable();
+}
 
 class QuantizePlan final : public Plan<Quantize> {
  public:
@@ -38,7 +49,7 @@ class QuantizePlan final : public Plan<Quantize> {
         format_(problem.format),
         pipeline_(compile(device, {spirv::kQuantize, words(kThreads, element_of(problem.dtype),
                                                            access_of(problem.alignment, 8, problem.columns),
-                                                           element_of(format_.code))})) {}
+                                                           element_of(format_.code), format_.hadamard)})) {}
 
   int64_t workspace_bytes(const QuantizeArgs& /*args*/) const override {
     return banded() ? 4 * kMaxBands : 0;
@@ -58,10 +69,11 @@ class QuantizePlan final : public Plan<Quantize> {
     call.blocks_across = format_.scale_columns(columns);
     const uint64_t pieces = uint64_t{call.block_rows} * ceil_div(call.block_columns, kPiece);
     call.team = std::min<uint64_t>(std::bit_ceil(pieces), kThreads);
-    call.rule = format_.scale == ScaleType::f32 ? kF32Scale : static_cast<uint32_t>(args.scale_rule);
+    call.rule = rule_of(format_.scale, args.scale_rule);
     call.amax_limit = args.amax_limit;
+    call.turn_factor = turn_factor(format_.hadamard);
     const int64_t groups = ceil_div(int64_t{call.blocks_down} * call.blocks_across, kThreads / call.team);
-    const double operations = kOperationsPerElement * rows * columns;
+    const double operations = (kOperationsPerElement + format_.hadamard / 2.0) * rows * columns;
 
     enqueue(device_, context, [&](Commands& commands) {
       call.input = commands.address(args.input);
@@ -87,10 +99,7 @@ class QuantizePlan final : public Plan<Quantize> {
 };
 
 Refusal refuses(const QuantizeProblem& problem, const Device& /*device*/) {
-  if (std::max(problem.rows, problem.columns) > kMaxSize || problem.rows * problem.columns > 64 * kMaxSize) {
-    return "takes at most 2^28 rows or columns, and 2^34 elements";
-  }
-  return {};
+  return exceeds_limits(problem.rows, problem.columns);
 }
 
 std::vector<Variant> variants(const QuantizeProblem& problem, const Device& device) {
@@ -101,6 +110,6 @@ std::vector<Variant> variants(const QuantizeProblem& problem, const Device& devi
 }  // namespace
 
 constinit const Kernel<Quantize> kQuantize = kernel_of<QuantizePlan, variants>(
-    "quantize_teams", refuses, Quantize{}, {{Option::given_scales}, kScaledFormats});
+    "quantize_teams", refuses, Quantize{}, {{Option::given_scales, Option::turned_format}, kScaledFormats});
 
 }  // namespace nb::vulkan

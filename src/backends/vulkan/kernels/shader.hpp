@@ -18,6 +18,12 @@ inline constexpr int kQuadBytes = 16;
 // Shaders count in 32 bits, and add sizes to one another.
 inline constexpr int64_t kMaxSize = int64_t{1} << 28;
 
+// For a pass that counts a matrix's pieces.
+inline Refusal exceeds_limits(int64_t rows, int64_t columns) {
+  if (std::max(rows, columns) <= kMaxSize && rows * columns <= 64 * kMaxSize) return {};
+  return "takes at most 2^28 rows or columns, and 2^34 elements";
+}
+
 // As in shaders/elements.glsl and shaders/pieces.glsl.
 enum class Element : uint32_t { f32, f16, bf16, e4m3, e2m1, int8, int4, boolean };
 enum class Access : uint32_t { unaligned, aligned, whole, whole_tiles };
@@ -29,9 +35,17 @@ constexpr Element element_of(DType dtype) {
 }
 
 constexpr Element element_of(CodeType code) {
-  if (code == CodeType::e4m3) return Element::e4m3;
-  if (code == CodeType::e2m1) return Element::e2m1;
-  return code == CodeType::int8 ? Element::int8 : Element::int4;
+  switch (code) {
+    case CodeType::e4m3:
+      return Element::e4m3;
+    case CodeType::e2m1:
+      return Element::e2m1;
+    case CodeType::int8:
+      return Element::int8;
+    case CodeType::int4:
+      return Element::int4;
+  }
+  __builtin_unreachable();
 }
 
 // `tile_columns` is 0 for a shader that makes no use of whole tiles.

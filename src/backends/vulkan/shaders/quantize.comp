@@ -3,12 +3,13 @@
 // magnitude, then encodes the block, a piece per thread at a time. A scale for the whole tensor takes
 // two passes over bands of rows: the first stores each band's maximum, and the second joins them.
 // Magnitudes are compared and divided as integers, since devices flush subnormals and divide roughly.
-#include "pieces.glsl"
+#include "turn.glsl"
 
 layout(local_size_x_id = 0) in;
 layout(constant_id = 1) const uint INPUT = F32;
 layout(constant_id = 2) const uint ACCESS = 0;  // of the input and of the codes
 layout(constant_id = 3) const uint CODE = INT8;
+layout(constant_id = 4) const uint HADAMARD = 0;
 const uint THREADS = gl_WorkGroupSize.x;
 
 const uint BLOCKS = 0, MEASURE_BANDS = 1, ENCODE_BANDS = 2;
@@ -21,7 +22,9 @@ layout(push_constant) uniform Parameters {
   uint block_rows, block_columns, blocks_down, blocks_across;
   uint team;  // a power of two
   uint rule, amax_limit;
-} call;
+  float turn_factor;
+}
+call;
 
 const float LARGEST = CODE == E4M3 ? 448.0 : CODE == E2M1 ? 6.0 : CODE == INT8 ? 127.0 : 7.0;
 
@@ -77,13 +80,14 @@ uint encode(uint value, uint scale) {
 }
 
 Piece load_input(uint row, uint column) {
-  return load_piece(INPUT, ACCESS, advance(call.input_data, row, call.input_pitch), column, call.columns,
-                    PIECE);
+  const Address start = advance(call.input_data, row, call.input_pitch);
+  if (HADAMARD == 0) return load_piece(INPUT, ACCESS, start, column, call.columns, PIECE);
+  return load_turned(INPUT, ACCESS, start, column, call.columns, HADAMARD, call.turn_factor);
 }
 
 // Element `index` as f32 bits, which do not pass through a float unless they must.
 uint bits_at(Piece piece, uint index) {
-  if (INPUT == F32) return word_of(piece, index);
+  if (INPUT == F32 || HADAMARD != 0) return word_of(piece, index);
   const uint bits = word_of(piece, index / 2) >> (index % 2 * 16);
   return INPUT == BF16 ? bits << 16 : floatBitsToUint(unpack_halves(bits).x);
 }

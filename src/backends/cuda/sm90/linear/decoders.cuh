@@ -12,7 +12,7 @@ enum class Scaling : uint8_t { none, e8m0, f32 };
 
 template <class T, CodeType Code, Scaling Scale>
 struct Decoder {
-  static constexpr int kBits = tile::code_bits(Code);
+  static constexpr int kBits = code_bits(Code);
 
   // The stored scale of the element at (row, column), which may lie past the matrix's edges.
   __device__ static uint32_t load_scale(const Codes& codes, int row, int column) {
@@ -75,20 +75,18 @@ struct Fp4AsFp8 {
 // Calls `use` with the format's Decoder.
 template <class T, class Use>
 __device__ inline void with_decoder(const Format& format, Use use) {
-  if constexpr (std::is_same_v<T, tile::bf16>) {
-    if (format.scale == ScaleType::e8m0) {
-      if (format.code == CodeType::e2m1) return use(Decoder<T, CodeType::e2m1, Scaling::e8m0>());
-      return use(Decoder<T, CodeType::e4m3, Scaling::e8m0>());
+  constexpr bool kTakesBlocks = std::is_same_v<T, tile::bf16>;
+  visit_format(format.id, [&]<CodeType Code, ScaleType Scale>() {
+    if constexpr (Scale == ScaleType::e8m0) {
+      if constexpr (kTakesBlocks) use(Decoder<T, Code, Scaling::e8m0>());
+    } else {
+      static_assert(Scale == ScaleType::f32);
+      if constexpr (kTakesBlocks) {
+        if (format.block_columns != Format::kWhole) return use(Decoder<T, Code, Scaling::f32>());
+      }
+      use(Decoder<T, Code, Scaling::none>());
     }
-    if (format.block_columns != Format::kWhole) {
-      if (format.code == CodeType::int4) return use(Decoder<T, CodeType::int4, Scaling::f32>());
-      if (format.code == CodeType::int8) return use(Decoder<T, CodeType::int8, Scaling::f32>());
-      return use(Decoder<T, CodeType::e4m3, Scaling::f32>());
-    }
-  }
-  if (format.code == CodeType::int4) return use(Decoder<T, CodeType::int4, Scaling::none>());
-  if (format.code == CodeType::int8) return use(Decoder<T, CodeType::int8, Scaling::none>());
-  use(Decoder<T, CodeType::e4m3, Scaling::none>());
+  });
 }
 
 }  // namespace nb::gpu::linear

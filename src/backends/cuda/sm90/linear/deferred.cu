@@ -19,15 +19,11 @@ struct Piece {
 __device__ uint4 load_halves(const Codes& codes, int row, int column) {
   const uint8_t* from = codes.data + row * codes.pitch;
   if (!codes.scales) return reinterpret_cast<const uint4*>(from)[column / 8];
-  const CodeType code = codes.format.code;
-  if (tile::code_bits(code) == 4) {
-    const uint2 nibbles{reinterpret_cast<const uint32_t*>(from)[column / 8], 0};
-    return code == CodeType::int4 ? tile::decode8<tile::f16, CodeType::int4>(nibbles)
-                                  : tile::decode8<tile::f16, CodeType::e2m1>(nibbles);
-  }
-  const uint2 bytes = reinterpret_cast<const uint2*>(from)[column / 8];
-  return code == CodeType::int8 ? tile::decode8<tile::f16, CodeType::int8>(bytes)
-                                : tile::decode8<tile::f16, CodeType::e4m3>(bytes);
+  return visit_code(codes.format.code, [&]<CodeType Code>() {
+    return tile::decode8<tile::f16, Code>(code_bits(Code) == 4
+                                              ? uint2{reinterpret_cast<const uint32_t*>(from)[column / 8], 0}
+                                              : reinterpret_cast<const uint2*>(from)[column / 8]);
+  });
 }
 
 __device__ Piece load_piece(const Codes& codes, int row, int column) {

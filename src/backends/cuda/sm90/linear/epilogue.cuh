@@ -31,7 +31,9 @@ class Finisher {
     }
     const bool narrow = output_.dtype != DType::f32;
     if (narrow && output_.residual) prefetch_residual(places);
-    if (output_.bias) {
+    if (has_huge_rows()) {
+      scale_huge(sums);
+    } else if (output_.bias) {
       tall_ ? scale<true, true>(sums) : scale<true, false>(sums);
     } else {
       tall_ ? scale<false, true>(sums) : scale<false, false>(sums);
@@ -110,15 +112,39 @@ class Finisher {
     }
   }
 
+  // The factor of the first or second of this thread's rows in a chunk.
+  __device__ float row_factor(int chunk, int row) const {
+    return terms_.rows[(tall_ ? chunk / 2 * kGroupRows : 0) + reader_.thread_row() + 8 * row];
+  }
+  __device__ float column_term(const float* terms, int chunk, int index) const {
+    return term_of(own_terms(terms, tall_ ? chunk % 2 : chunk, index / 8), index);
+  }
+
+  // Each of a quad's lanes looks at one of its rows.
+  __device__ bool has_huge_rows() const { return __any_sync(~0U, is_huge(row_factor(lane_ & 2, lane_ & 1))); }
+
+  __device__ void scale_huge(Sums& sums) const {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+#pragma unroll
+      for (int index = 0; index < kValues; ++index) {
+        const float factor = row_factor(chunk, index / 2 % 2);
+        float& sum = sums[chunk][index];
+        sum = sum * column_term(terms_.factors, chunk, index) *
+                  (is_huge(factor) ? factor / kHugeFactor : 1.0F) +
+              column_term(terms_.bias, chunk, index);
+      }
+    }
+  }
+
   // Every activation keeps a zero.
   __device__ void clear_deferred(Sums& sums) const {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const float* rows = terms_.rows + (tall_ ? chunk / 2 * kGroupRows : 0) + reader_.thread_row();
-      const float row_factors[2] = {rows[0], rows[8]};
+      const float row_factors[2] = {row_factor(chunk, 0), row_factor(chunk, 1)};
 #pragma unroll
       for (int index = 0; index < kValues; ++index) {
-        const float factor = term_of(own_terms(terms_.factors, tall_ ? chunk % 2 : chunk, index / 8), index);
+        const float factor = column_term(terms_.factors, chunk, index);
         sums[chunk][index] = isnan(row_factors[index / 2 % 2]) | isnan(factor) ? 0 : sums[chunk][index];
       }
     }

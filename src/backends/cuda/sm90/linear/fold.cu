@@ -154,7 +154,7 @@ __device__ void prefetch_row(const Codes& codes, int row, const Team& team) {
       ptx::prefetch_to_l2(static_cast<const uint8_t*>(base) + offset + byte);
   };
   prefetch(codes.scales, int64_t{row >> codes.row_shift} * codes.scale_pitch(), codes.scale_pitch());
-  prefetch(codes.data, row * codes.pitch, codes.columns / 8 * tile::code_bits(codes.format.code));
+  prefetch(codes.data, row * codes.pitch, codes.columns / 8 * code_bits(codes.format.code));
 }
 
 // With `prefetches`, the operands are drawn into L2 while the previous kernel still runs.
@@ -177,14 +177,11 @@ __global__ void __launch_bounds__(kThreads, 8)
     if (share.job.method == Fold::Method::survey)
       return format.code == CodeType::e2m1 ? run(Fp4Survey()) : run(Fp8Survey());
     format.code == CodeType::e2m1 ? run(Fp4Folder()) : run(Fp8Folder());
-  } else if (format.scale == ScaleType::e8m0) {
-    format.code == CodeType::e2m1 ? run(HalfFolder<CodeType::e2m1, uint8_t>())
-                                  : run(HalfFolder<CodeType::e4m3, uint8_t>());
-  } else if (format.code == CodeType::e4m3) {
-    run(HalfFolder<CodeType::e4m3, float>());
   } else {
-    format.code == CodeType::int4 ? run(HalfFolder<CodeType::int4, float>())
-                                  : run(HalfFolder<CodeType::int8, float>());
+    visit_format(format.id, [&]<CodeType Code, ScaleType Scale>() {
+      static_assert(Scale == ScaleType::e8m0 || Scale == ScaleType::f32);
+      run(HalfFolder<Code, std::conditional_t<Scale == ScaleType::e8m0, uint8_t, float>>());
+    });
   }
 }
 

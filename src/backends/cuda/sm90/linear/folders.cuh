@@ -88,7 +88,7 @@ struct Fp8Folder {
 
 template <CodeType Code, class StoredScale>
 struct HalfFolder {
-  using Unit = std::conditional_t<tile::code_bits(Code) == 4, uint32_t, uint2>;
+  using Unit = std::conditional_t<code_bits(Code) == 4, uint32_t, uint2>;
   using Scale = StoredScale;
   static constexpr int kElements = 8;
   static constexpr int kHeadroom = 6;
@@ -155,6 +155,8 @@ struct Fp8Survey : Fp8Folder {
 };
 
 template <class Folder>
-concept Surveys = requires { Folder::drop_byte(0); };
+concept Surveys = requires {
+  Folder::drop_byte(0);
+};
 
 }  // namespace nb::gpu::linear

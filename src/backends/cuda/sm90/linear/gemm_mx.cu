@@ -11,7 +11,7 @@ namespace {
 template <CodeType Code>
 class FoldingFeed {
   static constexpr bool kNibbles = Code == CodeType::e2m1;
-  static constexpr int kRowBytes = kStepBytes * tile::code_bits(Code) / 8;
+  static constexpr int kRowBytes = kStepBytes * code_bits(Code) / 8;
 
  public:
   static constexpr ptx::Mma kKind = kNibbles ? ptx::Mma::e5m2_e4m3 : ptx::Mma::e4m3;

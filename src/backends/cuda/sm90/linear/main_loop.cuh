@@ -9,6 +9,11 @@ namespace nb::gpu::linear {
 
 constexpr int kWgmmaBytes = 32;
 
+// Sums meet their row's factor before their column's, and a huge one would overflow them on the way. So a
+// loop applies this much of it, and the epilogue the rest.
+constexpr float kHugeFactor = 0x1p64F;
+__device__ inline bool is_huge(float factor) { return fabsf(factor) > kHugeFactor; }
+
 // A consumer warp's side of the ring.
 class Reader {
  public:
@@ -48,7 +53,7 @@ class Reader {
   __device__ float2 row_factors(int round, int group) const {
     block.header().terms_staged[round % 2].wait(round / 2 % 2);
     const float* rows = block.header().terms.rows + group * kGroupRows + thread_row();
-    return {rows[0], rows[8]};
+    return {is_huge(rows[0]) ? kHugeFactor : rows[0], is_huge(rows[8]) ? kHugeFactor : rows[8]};
   }
 
   const Block& block;

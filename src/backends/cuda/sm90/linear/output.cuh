@@ -49,7 +49,7 @@ class QuadWriter {
     float values[4] = {sums.x, sums.y, sums.z, sums.w};
 #pragma unroll
     for (int index = 0; index < 4; ++index)
-      values[index] = values[index] * row.factor * terms_[index].x + terms_[index].y;
+      values[index] = values[index] * terms_[index].x * row.factor + terms_[index].y;
     if (output_.activation != Epilogue::none) {
 #pragma unroll
       for (float& value : values) value = tile::activate(output_.activation, value);
@@ -59,7 +59,7 @@ class QuadWriter {
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
         const float2 terms = column_terms(output_, within(index), true);
-        values[index] *= seconds[index] * row.factor * terms.x + terms.y;
+        values[index] *= seconds[index] * terms.x * row.factor + terms.y;
       }
     }
 #pragma unroll
@@ -88,7 +88,7 @@ class QuadWriter {
            output.activation == Epilogue::none && !output.residual && !output.gated && !output.defers;
   }
   __device__ void write_plain(int row, float factor, float4 sums) const {
-    const auto value = [&](float sum, int index) { return sum * factor * terms_[index].x + terms_[index].y; };
+    const auto value = [&](float sum, int index) { return sum * terms_[index].x * factor + terms_[index].y; };
     *reinterpret_cast<uint2*>(static_cast<uint16_t*>(output_.data) + row * output_.stride + column_) = {
         tile::pack2(output_.dtype, value(sums.x, 0), value(sums.y, 1)),
         tile::pack2(output_.dtype, value(sums.z, 2), value(sums.w, 3))};

@@ -61,6 +61,7 @@ struct SwappedParams {
   const void* up_scales;
   Output output;
   SwappedLayout layout;
+  DType input_type;
   bool interleaved;  // the input, as `widen` can make it; only for wgmma and MXFP4 weights
 };
 
@@ -69,6 +70,13 @@ using SwappedKernel = void (*)(SwappedParams);
 
 // `input` is bf16, f16, or that of the weights' codes; `tokens` is 8 or, unless they are MXFP4, 16.
 SwappedKernel swapped_mma_kernel(DType input, int tokens);
+
+// The same for a 16-bit input that it turns, with a weight that `turns_for` it.
+SwappedKernel swapped_turning_kernel(int tokens);
+constexpr int most_turned_tokens(int code_bits) { return code_bits == 4 ? 8 : 16; }  // as registers allow
+constexpr bool turns_for(const Format& weight) {
+  return weight.hadamard <= 128 && (weight.id == FormatId::int8_row || weight.id == FormatId::int4_group);
+}
 
 // `input` is bf16 or f16; `tokens` is one of kWgmmaTokens.
 SwappedKernel swapped_wgmma_kernel(DType input, int tokens);

@@ -32,6 +32,7 @@ Refusal refuses(const LinearProblem& problem, const Device& device) {
            "or an f16 input with any but mxfp4";
   }
   const SwappedWork work = work_of(problem);
+  if (work.turns() && !turns_for(work.weight)) return "turns runs of up to 128, for int8_row and int4_group";
   if (problem.k % kPassColumns != 0 && (work.is_mx_pair() || !work.suits_wgmma()))
     return "needs K to be a multiple of 32";
   const int most = work.suits_wgmma() ? kMostTokens : kMostMmaTokens;
@@ -88,9 +89,11 @@ class SwappedPlan final : public DevicePlan<Linear> {
                                .up_scales = up.scales,
                                .output = output_of(args),
                                .layout = layout,
+                               .input_type = tiling_.input_type(work),
                                .interleaved = interleaves};
+    const auto kernel_for = tiling_.wgmma ? swapped_wgmma_kernel : swapped_mma_kernel;
     queue.launch(
-        (tiling_.wgmma ? swapped_wgmma_kernel : swapped_mma_kernel)(tiling_.input_type(work), tiling_.tokens),
+        work.turns() ? swapped_turning_kernel(tiling_.tokens) : kernel_for(params.input_type, tiling_.tokens),
         {.grid = dim3(tiling_.splits, ceil_div(input.rows, tiling_.tokens),
                       ceil_div(weight.rows, layout.columns)),
          .block = 32 * tiling_.warps() + producer_threads(tiling_.tokens),
@@ -117,10 +120,11 @@ std::unique_ptr<Plan<Linear>> plan(const LinearProblem& problem, const Device& d
 
 namespace nb::gpu {
 
-extern constexpr Kernel<Linear> kLinearSwapped{"linear_swapped",
-                                               linear::refuses,
-                                               linear::configs,
-                                               linear::plan,
-                                               {kEpilogues | Options{Option::gate}, kScaledFormats}};
+extern constexpr Kernel<Linear> kLinearSwapped{
+    "linear_swapped",
+    linear::refuses,
+    linear::configs,
+    linear::plan,
+    {kEpilogues | Options{Option::gate, Option::turn}, kScaledFormats}};
 
 }  // namespace nb::gpu

@@ -15,23 +15,20 @@ enum class ScaleSpan : uint8_t { row, mx, run, part };
 // Calls `use.operator()<Code, ScaleSpan>()` for a format. f16 lacks the range to decode MXFP4.
 template <class T, class Use>
 __device__ __forceinline__ void with_format(const Format& format, Use use) {
-  const bool whole = format.block_columns == Format::kWhole;
-  const bool runs = format.block_columns == 128;
-  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    if (format.code == CodeType::e2m1) return use.template operator()<CodeType::e2m1, ScaleSpan::mx>();
-  }
-  if (format.code == CodeType::int4) {
-    if (whole) return use.template operator()<CodeType::int4, ScaleSpan::row>();
-    if (runs) return use.template operator()<CodeType::int4, ScaleSpan::run>();
-    return use.template operator()<CodeType::int4, ScaleSpan::part>();
-  }
-  if (format.code == CodeType::int8) {
-    if (whole) return use.template operator()<CodeType::int8, ScaleSpan::row>();
-    return use.template operator()<CodeType::int8, ScaleSpan::part>();
-  }
-  if (whole) return use.template operator()<CodeType::e4m3, ScaleSpan::row>();
-  if (runs) return use.template operator()<CodeType::e4m3, ScaleSpan::run>();
-  use.template operator()<CodeType::e4m3, ScaleSpan::mx>();
+  visit_format(format.id, [&]<CodeType Code, ScaleType Scale>() {
+    if constexpr (Scale == ScaleType::e8m0) {
+      if constexpr (Code != CodeType::e2m1 || std::is_same_v<T, __nv_bfloat16>)
+        use.template operator()<Code, ScaleSpan::mx>();
+    } else {
+      static_assert(Scale == ScaleType::f32);
+      if (format.block_columns == Format::kWhole) return use.template operator()<Code, ScaleSpan::row>();
+      if constexpr (Code == CodeType::int4) {
+        if (format.block_columns == 128) return use.template operator()<Code, ScaleSpan::run>();
+      }
+      // FP8's blocks are all of 128.
+      use.template operator()<Code, Code == CodeType::e4m3 ? ScaleSpan::run : ScaleSpan::part>();
+    }
+  });
 }
 
 // The weights of a quad: `first` is the row of its warp's first.

@@ -27,7 +27,8 @@ double word_cycles(const SwappedTiling& tiling, const SwappedWork& work) {
   const DType input = tiling.input_type(work);
   const double e4m3 = work.weight.code == CodeType::e4m3 && input != DType::e4m3 ? 3 : 0;
   if (!tiling.wgmma)
-    return (size_of(input) == 2 ? 22.5 : (input == DType::u8 ? 32 : 14.5)) + e4m3 + tiling.tokens;
+    return (size_of(input) == 2 ? 22.5 : (input == DType::u8 ? 32 : 14.5)) + e4m3 +
+           tiling.tokens * (work.turns() ? 2 : 1);
   const bool scaled = work.weight.block_columns != Format::kWhole;
   const double decoding = work.weight.code_bits() == 8 ? 38 + e4m3 + (scaled ? 20 : 0)
                                                        : (tiling.interleaves(work) || !scaled ? 32 : 46);
@@ -98,7 +99,8 @@ std::vector<SwappedTiling> tiles_for(const SwappedWork& work) {
   const auto add = [&](bool wgmma, int tokens, int least_rows, int most_rows) {
     for (int rows = least_rows; rows <= most_rows; rows += least_rows) tiles.push_back({wgmma, tokens, rows});
   };
-  for (int tokens = 8; work.suits_mma() && tokens <= 16; tokens *= 2) {
+  const int most_tokens = work.turns() ? most_turned_tokens(work.weight.code_bits()) : 16;
+  for (int tokens = 8; work.suits_mma() && tokens <= most_tokens; tokens *= 2) {
     const int64_t most_tiles = work.suits_wgmma() ? 4 : kMostTokenTiles;
     if ((tokens == 8 || tokens < 2 * work.m) && work.m <= most_tiles * tokens)
       add(false, tokens, kMmaWarpRows, kMmaWarps * kMmaWarpRows);
@@ -149,6 +151,7 @@ std::string name_of(const SwappedTiling& tiling) {
 bool SwappedWork::suits_mma() const { return k % 32 == 0; }
 
 bool SwappedWork::suits_wgmma() const {
+  if (turns()) return false;
   return is_mx_pair() || input.dtype == DType::bf16 ||
          (input.dtype == DType::f16 && weight.block_columns == Format::kWhole);
 }

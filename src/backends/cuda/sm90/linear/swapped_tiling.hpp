@@ -18,6 +18,7 @@ struct SwappedWork {
   int halves;  // 2 if it is gated
 
   bool is_mx_pair() const { return input.format && weight.scale == ScaleType::e8m0; }
+  bool turns() const { return weight.hadamard != 0; }
   bool suits_mma() const;
   bool suits_wgmma() const;
 };

@@ -85,7 +85,7 @@ class StepFactors {
 // A lane's codes for `Batch` parts. `load` takes the address of the stage's weights plus `offset`.
 template <class T, CodeType Code, int Batch>
 class OrderedCodes {
-  static constexpr int kVectors = tile::code_bits(Code) / 4;  // in a part
+  static constexpr int kVectors = code_bits(Code) / 4;  // in a part
   static constexpr int kPitch = kParts * kVectors * 16;
 
  public:
@@ -173,7 +173,7 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
                                          typename Block<Tokens>::Sums& sums) {
   constexpr ptx::Mma kKind = std::is_same_v<T, tile::bf16> ? ptx::Mma::bf16 : ptx::Mma::f16;
   // As far as registers allow, several parts are decoded at once.
-  constexpr bool kNibbles = tile::code_bits(Code) == 4;
+  constexpr bool kNibbles = code_bits(Code) == 4;
   constexpr int kBatch = kNibbles && (Tokens <= 32 || Tokens > 192 || (Tokens == 64 && Interleaved)) ? 2 : 1;
   // Large tiles have few warps to take turns, so each keeps a batch in flight. At 128 tokens it lacks the
   // registers.
@@ -246,7 +246,7 @@ __global__ void __launch_bounds__(32 * wgmma_warps(Tokens) + producer_threads(To
           if (params.interleaved) return multiply<T, Code, Kind, true>(block, walk, sums);
         }
         if constexpr ((std::is_same_v<T, tile::bf16> || Kind == ScaleSpan::row) &&
-                      Tokens <= wgmma_tokens(tile::code_bits(Code)))
+                      Tokens <= wgmma_tokens(code_bits(Code)))
           multiply<T, Code, Kind, false>(block, walk, sums);
       });
     });

@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kWarps * 32)
   ptx::release_next_grid();
   if (const int column = first + threadIdx.x % 32 * (kStretch / 32);
       row < codes.rows && column < codes.columns) {
-    ptx::prefetch_to_l2(codes.data + row * codes.pitch + column / 8 * tile::code_bits(codes.format.code));
+    ptx::prefetch_to_l2(codes.data + row * codes.pitch + column / 8 * code_bits(codes.format.code));
     if (codes.format.scale == ScaleType::e8m0)
       ptx::prefetch_to_l2(static_cast<const uint8_t*>(codes.scales) + int64_t{row} * codes.row_scales +
                           column / 32);
