@@ -5,13 +5,14 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.fx import GraphModule
 from torch.utils import _python_dispatch
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _COLLECTING = "transformers.utils.output_capturing"
 ASK_WHETHER_TO_COMPILE = "_valid_auto_compile_criteria"
 """The method of a transformers model by which `generate` does so."""
@@ -268,3 +269,9 @@ def harmless_calls() -> tuple[Any, ...]:
     """What Dynamo records for a note of usage, and for the two ends of an autocast block."""
     autocast = torch.amp.autocast_mode
     return torch._C._log_api_usage_once, autocast._enter_autocast, autocast._exit_autocast
+
+
+def constant_under_dynamo(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
