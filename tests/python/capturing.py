@@ -1,11 +1,12 @@
 """The fixtures of the tests that capture blocks."""
 
 import logging
+import math
 
 import pytest
 import torch
 
-from narrowbit.graph import backend
+from narrowbit.graph import backend, pace
 from narrowbit.graph.recorder import Recorder
 
 REAL_GENERATE = backend.generate
@@ -22,6 +23,9 @@ def graphs(monkeypatch):
         return REAL_GENERATE(module, inputs, *options) if on_cuda else module.forward
 
     monkeypatch.setattr(backend, "generate", generate)
+    # Whether a block is replayed must not depend on a time.
+    monkeypatch.setattr(pace, "MARGIN", math.inf)
+    monkeypatch.setattr(pace, "FEWEST_TRIALS", 1)
     # pytest's handlers would have Dynamo describe all that it does, which takes as long again.
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
     return seen

@@ -7,7 +7,6 @@ kernels as the generated code, and gives the same bits.
 
 import itertools
 import threading
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,10 +16,9 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from narrowbit import private, tracing
+from narrowbit.graph.pace import Pace
 from narrowbit.graph.recorder import Recorder
 
-# A block is replayed unless the device takes this many times as long as the host, whose guards are not timed.
-_WORTH = 1.5
 _MOST_SIZES = 4
 _MOST_RECORDINGS = 512
 _THROUGH_THE_HOST = ("narrowbit::dequantize", "narrowbit::unpack")
@@ -83,10 +81,10 @@ def _are_apart(outputs: Sequence[Any], inputs: Sequence[Any]) -> bool:
 class _Size:
     """The calls with one set of sizes, on one stream."""
 
-    def __init__(self) -> None:
-        self.is_worthwhile: bool | None = None
-        self.trial: tuple[Any, Any, float] | None = None
-        """Events around one call, and the host's seconds for it."""
+    def __init__(self, device: torch.device) -> None:
+        self.pace = Pace(device)
+        self.is_replayed: bool | None = None
+        """None: not so far. False: it cannot be."""
         self.graphs: dict[tuple[int, ...], torch.cuda.CUDAGraph | None] = {}
         """By the weights' addresses. None: they have been seen once."""
         self.inputs: list[Tensor] = []
@@ -111,7 +109,7 @@ class Replayer:
     def __call__(self, *inputs: Any) -> Any:
         """The graph's outputs."""
         size = self._size((private.stream_handle(self._device), *[inputs[place] for place in self._numbers]))
-        if size.is_worthwhile is False or torch.cuda.is_current_stream_capturing():
+        if size.is_replayed is False or torch.cuda.is_current_stream_capturing():
             return self._run(*inputs)
         if tracing.is_open():
             size.graphs.clear()  # tuning may follow, and choose other kernels
@@ -122,50 +120,37 @@ class Replayer:
                 size.graphs.clear()
             size.graphs[addresses] = None
             return self._run(*inputs)
-        if size.trial is None:
-            return self._try(size, inputs)
-        if size.is_worthwhile is None:
-            start, end, host_seconds = size.trial
-            if end.query():
-                size.is_worthwhile = start.elapsed_time(end) / 1000 < _WORTH * host_seconds
-        return self._replay(size, addresses, inputs) if size.is_worthwhile else self._run(*inputs)
+        if size.is_replayed:
+            return self._replay(size, addresses, inputs)
+        if not size.pace.device_waits():
+            return size.pace.run(self._run, *inputs)
+        outputs = self._run(*inputs)
+        with self._lock:
+            if size.is_replayed is None:
+                size.outputs = [_like(output, "meta") for output in outputs]
+                size.is_replayed = _are_apart(outputs, inputs)
+        return outputs
 
     def _size(self, key: tuple[Any, ...]) -> _Size:
         """Forgets the sizes that have not been seen for longest."""
         with self._lock:
-            size = self._sizes[key] = self._sizes.pop(key) if key in self._sizes else _Size()
+            size = self._sizes[key] = self._sizes.pop(key) if key in self._sizes else _Size(self._device)
             if len(self._sizes) > _MOST_SIZES:
                 del self._sizes[next(iter(self._sizes))]
         return size
-
-    def _try(self, size: _Size, inputs: Sequence[Any]) -> Any:
-        """Times a call, without waiting for it."""
-        stream = torch.cuda.current_stream(self._device)
-        start, end = (torch.Event(self._device, enable_timing=True) for _ in range(2))
-        start.record(stream)
-        before = time.perf_counter()
-        outputs = self._run(*inputs)
-        host_seconds = time.perf_counter() - before
-        end.record(stream)
-        with self._lock:
-            if size.trial is None:
-                size.outputs = [_like(output, "meta") for output in outputs]
-                size.is_worthwhile = None if _are_apart(outputs, inputs) else False
-                size.trial = start, end, host_seconds
-        return outputs
 
     def _replay(self, size: _Size, addresses: tuple[int, ...], inputs: Sequence[Any]) -> Any:
         with self._lock:
             arena = size.arena = size.arena or self._arena()
         given = [inputs[place] for place in self._copied]
         with arena.lock:
-            if not size.is_worthwhile:  # another thread's recording has failed
+            if not size.is_replayed:  # another thread's recording has failed
                 return self._run(*inputs)
             if (graph := size.graphs.get(addresses)) is None:
                 try:
                     graph = size.graphs[addresses] = self._record(size, arena, inputs)
                 except RuntimeError:  # it draws random numbers, or memory is short
-                    size.is_worthwhile, size.inputs, size.outputs, size.graphs = False, [], [], {}
+                    size.is_replayed, size.inputs, size.outputs, size.graphs = False, [], [], {}
                     return self._run(*inputs)
             _copy(size.inputs, given)
             graph.replay()
