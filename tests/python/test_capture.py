@@ -70,7 +70,6 @@ class Pair:
         made = made or (Tower().eval(), {"x": torch.randn(2, 24, WIDTH)})
         self.model, self.inputs = tiny.place(made, target.device, target.dtype)
         self.twin = copy.deepcopy(self.model)
-        options.setdefault("weight_format", "int8_row")
         self.report = nb.optimize(self.model, capture=True, **options)
         nb.optimize(self.twin, capture=False, **options)
 

@@ -102,7 +102,7 @@ def passes_over_tokens(lowered, tokens):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_block_of_ones_own_gets_every_fusion(dynamic):
-    block, given = duet(weight_format="int8_row"), inputs(20, 36)
+    block, given = duet(), inputs(20, 36)
     for tensor, axis in zip(given, (1, 1, None, 0, 0), strict=True):
         if dynamic and axis is not None:
             torch._dynamo.mark_dynamic(tensor, axis)

@@ -11,7 +11,7 @@ import narrowbit as nb
 @pytest.fixture
 def layers():
     def layer(bias):
-        weight = nb.quantize(torch.randn(WIDTH, WIDTH) / 8, "int8_row")
+        weight = nb.quantize(torch.randn(WIDTH, WIDTH) / 8, "int8_row", hadamard=32)
         return lambda x, input_format="int8_group", **options: nb.linear(
             x, weight, bias, input_format=input_format, **options
         )
@@ -29,6 +29,19 @@ def test_calls_share_one_quantization_of_an_unchanged_input(check, layers, forma
         return first * layers[1](x, format) * layers[2](x, "int8_row")
 
     assert len(check(project, torch.randn(5, WIDTH)).nodes("narrowbit::quantize")) == (not overwritten)
+
+
+def test_only_calls_with_one_turn_share_codes_or_a_product(check):
+    weights = [nb.quantize(torch.randn(WIDTH, WIDTH) / 8, "int8_row", hadamard=n) for n in (32, None, 64, 32)]
+
+    def project(x):
+        normed = layer_norm(x)
+        gate, up, third, fourth = (nb.linear(normed, each, input_format="int8_row") for each in weights)
+        return F.silu(gate) * up * third * fourth
+
+    lowered = check(project, torch.randn(5, WIDTH), tolerance=CODES_MAY_MOVE)
+    assert len(lowered.nodes("narrowbit::linear")) == 4
+    assert lowered.only("quantize")["format"] == "int8_row+h32"
 
 
 @pytest.mark.parametrize("swapped", [False, True])

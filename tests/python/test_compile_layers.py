@@ -14,7 +14,7 @@ from narrowbit.graph.passes.nodes import operands
 RANK = 8
 
 
-def layer(rows=WIDTH, format="int8_row", input_format="int8_row", packed=False, dtype=torch.float32):
+def layer(rows=WIDTH, format="int8_row+h32", input_format="int8_row", packed=False, dtype=torch.float32):
     weight, bias = nb.quantize(torch.randn(rows, WIDTH) / 8, format), torch.randn(rows).to(dtype)
     weight = nb.pack(weight, "cpu") if packed else weight
     return lambda x: nb.linear(x, weight, bias, input_format=input_format)

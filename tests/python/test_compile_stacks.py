@@ -59,7 +59,7 @@ def stored_bytes(model):
 
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize(
-    "options", [{"weight_format": "int8_row"}, {"weight_format": "int4_group", "input_format": None}], ids=str
+    "options", [{}, {"weight_format": "int4_group", "input_format": None, "hadamard": True}], ids=str
 )
 def test_stacked_layers_are_one_product_until_one_moves(options, bias):
     (model, before), x = stacked(Mixer(bias), **options), torch.randn(2, 5, WIDTH)
