@@ -107,7 +107,7 @@ void add_tools(CLI::App& program, Command& command) {
   Tool check(program, command, "check", "Run every kernel and configuration against the reference");
   CLI::Option* problem = check.problems();
   check.filters();
-  check.option<std::string>("--op", "op", "Only linear, attention, quantize, merge, transform or rotate")
+  check.option<std::string>("--op", "op", "Only this operation, such as linear or attention")
       ->excludes(problem);
   check.flag("--quick", "quick", true, "Four small cases per configuration");
   check.flag("--no-guards", "guards", false, "Allocate exact sizes, for a memory sanitizer");

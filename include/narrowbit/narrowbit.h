@@ -157,6 +157,26 @@ typedef struct nb_linear_args {
   const DLTensor* up_bias;  /* of bias's type; both or neither */
 } nb_linear_args;
 
+/* A layer of E experts, of outer width H and inner width I. Each token's result is the weighted sum of
+ * activation(x @ gate_up[e]^T + gate_up_bias[e]) @ down[e]^T + down_bias[e] over the experts that `indices`
+ * names, added in a fixed order. An index outside 0..E-1 adds nothing. */
+typedef struct nb_experts_args {
+  size_t size;
+  const DLTensor* input;        /* [tokens, H] */
+  const nb_matrix* gate_up;     /* quantized [E * 2I, H], each expert's gate first; [E * I, H] if ungated */
+  const nb_matrix* down;        /* quantized [E * H, I] */
+  const DLTensor* indices;      /* int32 or int64 [tokens, top] */
+  const DLTensor* weights;      /* [tokens, top] */
+  const DLTensor* out;          /* of input's type and shape */
+  const DLTensor* gate_up_bias; /* [E, 2I], or [E, I] */
+  const DLTensor* down_bias;    /* [E, H] */
+  /* silu (the default), gelu, gelu_tanh or relu of the gate, times up; any of those after "ungated_", or
+   * ungated_relu2; or clamped, which is gate * sigmoid(1.702 gate) * (up + 1) */
+  const char* activation;
+  const float* limit;       /* first caps the gate, and up's magnitude; 7 for clamped, else none */
+  const char* input_format; /* quantizes the input of each product first */
+} nb_experts_args;
+
 /* What is done to queries or keys before attention: RMSNorm, then RoPE. Either is optional. */
 typedef struct nb_rotation {
   size_t size;
@@ -217,6 +237,8 @@ NB_API nb_status nb_quantize_workspace(const nb_quantize_args* args, const nb_co
 NB_API nb_status nb_quantize(const nb_quantize_args* args, const nb_context* context);
 NB_API nb_status nb_linear_workspace(const nb_linear_args* args, const nb_context* context, size_t* bytes);
 NB_API nb_status nb_linear(const nb_linear_args* args, const nb_context* context);
+NB_API nb_status nb_experts_workspace(const nb_experts_args* args, const nb_context* context, size_t* bytes);
+NB_API nb_status nb_experts(const nb_experts_args* args, const nb_context* context);
 NB_API nb_status nb_attention_workspace(const nb_attention_args* args, const nb_context* context,
                                         size_t* bytes);
 NB_API nb_status nb_attention(const nb_attention_args* args, const nb_context* context);

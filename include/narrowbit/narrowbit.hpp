@@ -160,6 +160,7 @@ class Context {
 
   void quantize(const nb_quantize_args& args) { run(args, nb_quantize_workspace, nb_quantize); }
   void linear(const nb_linear_args& args) { run(args, nb_linear_workspace, nb_linear); }
+  void experts(const nb_experts_args& args) { run(args, nb_experts_workspace, nb_experts); }
   void attention(const nb_attention_args& args) { run(args, nb_attention_workspace, nb_attention); }
   void merge(const nb_merge_args& args) { run(args, nb_merge_workspace, nb_merge); }
   void transform(const nb_transform_args& args) { run(args, nb_transform_workspace, nb_transform); }

@@ -17,7 +17,7 @@ constexpr int64_t kMaxSpan = int64_t{1} << 48;  // of elements and offsets, so t
 // In the order of DType.
 constexpr DLDataType kTypes[] = {{kDLFloat, 32, 1},        {kDLFloat, 16, 1}, {kDLBfloat, 16, 1},
                                  {kDLFloat8_e4m3fn, 8, 1}, {kDLUInt, 8, 1},   {kDLInt, 8, 1},
-                                 {kDLInt, 32, 1},          {kDLBool, 8, 1}};
+                                 {kDLInt, 32, 1},          {kDLBool, 8, 1},   {kDLInt, 64, 1}};
 
 std::string type_text(DLDataType type) {
   constexpr std::string_view kClasses[] = {"i", "u", "f", "handle", "bf", "complex", "bool"};
@@ -31,8 +31,9 @@ DType read_dtype(const Label& label, DLDataType type) {
     if (type.code == known.code && type.bits == known.bits && type.lanes == 1)
       return static_cast<DType>(index);
   }
-  fail(NB_INVALID_TYPE, "{} has type {}; the types in use are bf16, f16, f32, e4m3, u8, i8, i32 and bool",
-       label.str(), type_text(type));
+  fail(NB_INVALID_TYPE,
+       "{} has type {}; the types in use are bf16, f16, f32, e4m3, u8, i8, i32, i64 and bool", label.str(),
+       type_text(type));
 }
 
 DeviceKind read_kind(const Label& label, const DLDevice& device) {

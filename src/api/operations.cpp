@@ -72,6 +72,22 @@ LinearArgs read_args(const nb_linear_args& given, Descriptors& descriptors, cons
   return args;
 }
 
+ExpertsArgs read_args(const nb_experts_args& given, Descriptors& descriptors, const nb_context& /*context*/) {
+  ExpertsArgs args{.input = descriptors.rows("input", given.input),
+                   .gate_up = descriptors.matrix("gate_up", given.gate_up),
+                   .down = descriptors.matrix("down", given.down),
+                   .indices = descriptors.rows("indices", given.indices),
+                   .weights = descriptors.rows("weights", given.weights),
+                   .out = descriptors.rows("out", given.out),
+                   .gate_up_bias = descriptors.optional_tensor("gate_up_bias", given.gate_up_bias),
+                   .down_bias = descriptors.optional_tensor("down_bias", given.down_bias),
+                   .activation = choice_or("experts: activation", given.activation, Activation::silu)};
+  if (given.input_format) args.input_format = parse_format("experts: input_format", given.input_format);
+  if (args.activation == Activation::clamped) args.limit = kClampedLimit;
+  if (given.limit) args.limit = *given.limit;
+  return args;
+}
+
 // A tensor of the wrong shape is returned as it is, for validation to report.
 TensorView broadcast(const TensorView& tensor, std::initializer_list<int64_t> sizes) {
   TensorView full{tensor.memory, tensor.dtype, static_cast<int>(sizes.size())};
@@ -221,6 +237,14 @@ nb_status nb_linear_workspace(const nb_linear_args* args, const nb_context* cont
 
 nb_status nb_linear(const nb_linear_args* args, const nb_context* context) {
   return run<nb::Linear>(args, context);
+}
+
+nb_status nb_experts_workspace(const nb_experts_args* args, const nb_context* context, size_t* bytes) {
+  return query<nb::Experts>(args, context, bytes);
+}
+
+nb_status nb_experts(const nb_experts_args* args, const nb_context* context) {
+  return run<nb::Experts>(args, context);
 }
 
 nb_status nb_attention_workspace(const nb_attention_args* args, const nb_context* context, size_t* bytes) {

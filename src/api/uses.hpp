@@ -66,6 +66,18 @@ void for_each_tensor(LinearArgs& args, const Use& use) {
 }
 
 template <class Use>
+void for_each_tensor(ExpertsArgs& args, const Use& use) {
+  use("input", args.input, Access::read);
+  for_each_tensor("gate_up", args.gate_up, Access::read, use);
+  for_each_tensor("down", args.down, Access::read, use);
+  use("indices", args.indices, Access::read);
+  use("weights", args.weights, Access::read);
+  if (args.gate_up_bias) use("gate_up_bias", *args.gate_up_bias, Access::read);
+  if (args.down_bias) use("down_bias", *args.down_bias, Access::read);
+  use("out", args.out, Access::write);
+}
+
+template <class Use>
 void for_each_tensor(AttentionArgs& args, const Use& use) {
   use("query", args.query, Access::read);
   use("key", args.key, Access::read);

@@ -7,11 +7,8 @@
 #include <tuple>
 #include <vector>
 
-#include "core/attention.hpp"
 #include "core/kernel.hpp"
-#include "core/linear.hpp"
-#include "core/merge.hpp"
-#include "core/quantize.hpp"
+#include "core/operations.hpp"
 #include "core/runtime.hpp"
 
 namespace nb {
@@ -38,6 +35,16 @@ struct Availability {
 template <class Op>
 using KernelList = std::vector<const Kernel<Op>*>;
 
+using KernelLists = Operations::Tuple<KernelList>;
+
+// Kernels of any operations. Those of one operation keep their order.
+template <class... Ops>
+KernelLists list_kernels(const Kernel<Ops>&... kernels) {
+  KernelLists lists;
+  (std::get<KernelList<Ops>>(lists).push_back(&kernels), ...);
+  return lists;
+}
+
 struct Backend {
   std::string_view name;
   DeviceKind device_kind = DeviceKind::cpu;
@@ -46,9 +53,7 @@ struct Backend {
   Availability (*availability)() = nullptr;  // may load libraries, so ask only when needed
   Runtime* runtime = nullptr;                // null in a back end that was left out of the build
   const Packer* packer = nullptr;            // null where kernels read plain weights only
-  std::tuple<KernelList<Quantize>, KernelList<Linear>, KernelList<Attention>, KernelList<Merge>,
-             KernelList<Transform>, KernelList<Rotate>>
-      lists;
+  KernelLists lists;
 
   template <class Op>
   const KernelList<Op>& kernels() const {

@@ -42,6 +42,8 @@ float load(const TensorView& tensor, int64_t offset) {
       return tensor.data<int8_t>()[offset];
     case DType::i32:
       return static_cast<float>(tensor.data<int32_t>()[offset]);
+    case DType::i64:
+      return static_cast<float>(tensor.data<int64_t>()[offset]);
     case DType::u8:
     case DType::boolean:
       break;
@@ -71,6 +73,9 @@ void store(const TensorView& tensor, int64_t offset, float value) {
       break;
     case DType::i32:
       tensor.data<int32_t>()[offset] = static_cast<int32_t>(value);
+      break;
+    case DType::i64:
+      tensor.data<int64_t>()[offset] = static_cast<int64_t>(value);
       break;
     case DType::boolean:
       tensor.data<uint8_t>()[offset] = value != 0;

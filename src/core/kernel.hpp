@@ -1,4 +1,4 @@
-// Kernels and their plans. `Op` is Quantize, Linear, Attention, Merge, Transform or Rotate.
+// Kernels and their plans. `Op` is one of core/operations.hpp.
 #pragma once
 
 #include <array>
@@ -54,7 +54,7 @@ struct Config {
   std::string name;    // stored in tuning tables; no spaces
   double seconds = 0;  // estimated; ranks configurations across one back end's kernels
   // The conformance check takes its sizes from this: (M, N, K) for linear, (queries, keys, 1) for
-  // attention, (rows, columns, 1) otherwise.
+  // attention, (an expert's tokens, 1, 1) for experts, (rows, columns, 1) otherwise.
   std::array<int, 3> tile{1, 1, 1};
 };
 

@@ -5,6 +5,7 @@
 #include "core/attention.hpp"
 #include "core/device.hpp"
 #include "core/error.hpp"
+#include "core/experts.hpp"
 #include "core/linear.hpp"
 
 namespace nb {
@@ -19,7 +20,7 @@ constexpr auto list(Names... names) {
 template <class Enum>
 constexpr auto kNames = nullptr;
 template <>
-constexpr auto kNames<DType> = list("f32", "f16", "bf16", "e4m3", "u8", "i8", "i32", "bool");
+constexpr auto kNames<DType> = list("f32", "f16", "bf16", "e4m3", "u8", "i8", "i32", "bool", "i64");
 template <>
 constexpr auto kNames<FormatId> = list("fp8_tensor", "fp8_row", "fp8_group", "fp8_block", "mxfp8", "mxfp4",
                                        "int8_row", "int8_group", "int4_row", "int4_group");
@@ -31,6 +32,10 @@ template <>
 constexpr auto kNames<Layout> = list("plain", "cpu_panels");
 template <>
 constexpr auto kNames<Epilogue> = list("none", "gelu", "gelu_tanh", "silu", "relu");
+template <>
+constexpr auto kNames<Activation> =
+    list("silu", "gelu", "gelu_tanh", "relu", "clamped", "ungated_silu", "ungated_gelu", "ungated_gelu_tanh",
+         "ungated_relu", "ungated_relu2");
 template <>
 constexpr auto kNames<Norm> = list("none", "layer", "rms");
 template <>
@@ -55,6 +60,7 @@ std::string_view name(DeviceKind kind) { return name_of(kind); }
 std::string_view name(ScaleRule rule) { return name_of(rule); }
 std::string_view name(Layout layout) { return name_of(layout); }
 std::string_view name(Epilogue epilogue) { return name_of(epilogue); }
+std::string_view name(Activation activation) { return name_of(activation); }
 std::string_view name(Norm norm) { return name_of(norm); }
 std::string_view name(Pairing pairing) { return name_of(pairing); }
 std::string_view name(Accumulate accumulate) { return name_of(accumulate); }
@@ -77,6 +83,7 @@ template DeviceKind parse_name(std::string_view, std::string_view);
 template ScaleRule parse_name(std::string_view, std::string_view);
 template Layout parse_name(std::string_view, std::string_view);
 template Epilogue parse_name(std::string_view, std::string_view);
+template Activation parse_name(std::string_view, std::string_view);
 template Norm parse_name(std::string_view, std::string_view);
 template Pairing parse_name(std::string_view, std::string_view);
 template Accumulate parse_name(std::string_view, std::string_view);

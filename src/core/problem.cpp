@@ -145,6 +145,40 @@ void fields(MergeProblem& p, Field& field) {
   field("alignment", p.alignment, 16);
 }
 
+// A weight that is always quantized.
+void set_format(Operand& weight, const Format& format) {
+  weight.format = format;
+  weight.dtype = format.data_dtype();
+}
+
+template <class Field>
+void fields(ExpertsProblem& p, Field& field) {
+  field("tokens", p.tokens);
+  field("experts", p.experts);
+  field("top", p.top);
+  field("outer", p.outer);
+  field("inner", p.inner);
+  field("dtype", p.dtype, DType::bf16);
+  Format gate_up = p.gate_up.format.value_or(Format());
+  Format down = p.down.format.value_or(Format());
+  field("gate_up", gate_up);
+  field("down", down, gate_up);
+  set_format(p.gate_up, gate_up);
+  set_format(p.down, down);
+  field("layout", p.gate_up.layout, Layout::plain);
+  field("down_layout", p.down.layout, p.gate_up.layout);
+  field("input_format", p.input_format, std::optional<Format>());
+  field("activation", p.activation, Activation::silu);
+  field("limited", p.limited, false);
+  field("gate_up_bias", p.gate_up_bias, std::optional<DType>());
+  field("down_bias", p.down_bias, std::optional<DType>());
+  field("indices", p.indices, DType::i64);
+  field("weights", p.weights, DType::f32);
+  field("alignment", p.alignment, 16);
+  field("gate_up_alignment", p.gate_up.alignment, 16);
+  field("down_alignment", p.down.alignment, 16);
+}
+
 template <class... Sizes>
 double product(Sizes... sizes) {
   return (static_cast<double>(sizes) * ...);
@@ -158,6 +192,10 @@ double largest_tensor(const LinearProblem& p) {
 }
 double largest_tensor(const MergeProblem& p) {
   return product(p.parts, p.batch, p.heads, p.queries, p.dim + 1);
+}
+double largest_tensor(const ExpertsProblem& p) {
+  return std::max(product(p.experts, p.gate_up_rows(), p.outer),
+                  product(p.tokens, p.top + 1, std::max(p.gate_up_rows(), p.outer)));
 }
 double largest_tensor(const AttentionProblem& p) {
   return product(p.batch, std::max(p.heads, p.kv_heads), std::max(p.queries, p.keys),
@@ -293,6 +331,28 @@ size_t mix(Values... values) {
 
 int id_of(const std::optional<Format>& format) { return format ? static_cast<int>(format->id) : -1; }
 
+size_t hash_of(const QuantizeProblem& p) { return mix(p.rows, p.columns, p.dtype, p.format.id); }
+
+size_t hash_of(const LinearProblem& p) {
+  return mix(p.m, p.n, p.k, id_of(p.input.format), id_of(p.weight.format), id_of(p.input_format), p.epilogue);
+}
+
+size_t hash_of(const AttentionProblem& p) {
+  return mix(p.batch, p.heads, p.queries, p.keys, p.dim, p.recipe, p.visibility.left, p.visibility.right);
+}
+
+size_t hash_of(const MergeProblem& p) { return mix(p.parts, p.batch, p.heads, p.queries, p.dim); }
+
+size_t hash_of(const TransformProblem& p) {
+  return mix(p.rows, p.columns, id_of(p.format), p.prologue.activation, p.prologue.norm);
+}
+
+size_t hash_of(const RotateProblem& p) { return mix(p.batch, p.heads, p.tokens, p.dim); }
+
+size_t hash_of(const ExpertsProblem& p) {
+  return mix(p.tokens, p.experts, p.outer, p.inner, id_of(p.gate_up.format), id_of(p.input_format));
+}
+
 }  // namespace
 
 AnyProblem key_of(const AnyProblem& problem) {
@@ -314,40 +374,23 @@ AnyProblem parse_problem(std::string_view line) {
     fail(NB_INVALID_VALUE, "a problem is {} bytes long; expected at most {}", line.size(), kMaxLineBytes);
   }
   const std::string_view op = next_word(line);
-  if (op == Quantize::kName) return parse<Quantize>(line);
-  if (op == Linear::kName) return parse<Linear>(line);
-  if (op == Attention::kName) return parse<Attention>(line);
-  if (op == Merge::kName) return parse<Merge>(line);
-  if (op == Transform::kName) return parse<Transform>(line);
-  if (op == Rotate::kName) return parse<Rotate>(line);
-  fail(NB_INVALID_VALUE,
-       "a problem starts with {}; expected linear, attention, quantize, merge, transform or rotate",
-       in_quotes(op));
+  std::optional<AnyProblem> problem;
+  std::string names;
+  Operations::for_each([&]<class Op>(Op) {
+    append_item(names, Op::kName);
+    if (op == Op::kName) problem = parse<Op>(line);
+  });
+  if (!problem) fail(NB_INVALID_VALUE, "a problem starts with {}; expected one of {}", in_quotes(op), names);
+  return *problem;
 }
 
-size_t ProblemHash::operator()(const QuantizeProblem& p) const {
-  return mix(p.rows, p.columns, p.dtype, p.format.id);
+template <OneProblem Problem>
+size_t ProblemHash::operator()(const Problem& problem) const {
+  return hash_of(problem);
 }
 
-size_t ProblemHash::operator()(const LinearProblem& p) const {
-  return mix(p.m, p.n, p.k, id_of(p.input.format), id_of(p.weight.format), id_of(p.input_format), p.epilogue);
-}
-
-size_t ProblemHash::operator()(const AttentionProblem& p) const {
-  return mix(p.batch, p.heads, p.queries, p.keys, p.dim, p.recipe, p.visibility.left, p.visibility.right);
-}
-
-size_t ProblemHash::operator()(const MergeProblem& p) const {
-  return mix(p.parts, p.batch, p.heads, p.queries, p.dim);
-}
-
-size_t ProblemHash::operator()(const TransformProblem& p) const {
-  return mix(p.rows, p.columns, id_of(p.format), p.prologue.activation, p.prologue.norm);
-}
-
-size_t ProblemHash::operator()(const RotateProblem& p) const {
-  return mix(p.batch, p.heads, p.tokens, p.dim);
-}
+#define NB_INSTANTIATE(Op) template size_t ProblemHash::operator()(const Op::Problem&) const;
+NB_FOR_EACH_OP(NB_INSTANTIATE)
 
 size_t ProblemHash::operator()(const AnyProblem& problem) const { return std::visit(*this, problem); }
 

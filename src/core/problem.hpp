@@ -7,39 +7,20 @@
 //   merge parts=2 heads=8 queries=1024 dim=64
 //   transform rows=4608 columns=3072 format=fp8_row norm=layer scale=bf16 shift=bf16
 //   rotate heads=24 tokens=4608 dim=128 norm=bf16 rope=f32
+//   experts tokens=16 experts=128 top=8 outer=2048 inner=768 gate_up=int8_row+h128
 //
 // Fields are named as in the structs, may come in any order, and are left out at their default.
-// `out` and `weight` default to a float input's type, `kv_heads` to `heads`, `value_dim` to `dim`.
+// `out` and `weight` default to a float input's type, `kv_heads` to `heads`, `value_dim` to `dim`, and
+// `down` to `gate_up`.
 #pragma once
 
 #include <cstddef>
 #include <string>
 #include <string_view>
-#include <variant>
 
-#include "core/attention.hpp"
-#include "core/linear.hpp"
-#include "core/merge.hpp"
-#include "core/quantize.hpp"
+#include "core/operations.hpp"
 
 namespace nb {
-
-using AnyProblem = std::variant<QuantizeProblem, LinearProblem, AttentionProblem, MergeProblem,
-                                TransformProblem, RotateProblem>;
-
-// For explicit instantiations.
-#define NB_FOR_EACH_OP(MACRO) \
-  MACRO(Quantize) MACRO(Linear) MACRO(Attention) MACRO(Merge) MACRO(Transform) MACRO(Rotate)
-
-// OpOf<LinearProblem> is Linear, and so on.
-Quantize op_of(const QuantizeProblem&);
-Linear op_of(const LinearProblem&);
-Attention op_of(const AttentionProblem&);
-Merge op_of(const MergeProblem&);
-Transform op_of(const TransformProblem&);
-Rotate op_of(const RotateProblem&);
-template <class Problem>
-using OpOf = decltype(op_of(std::declval<Problem>()));
 
 AnyProblem key_of(const AnyProblem& problem);
 
@@ -49,12 +30,8 @@ std::string to_text(const AnyProblem& problem);
 AnyProblem parse_problem(std::string_view line);
 
 struct ProblemHash {
-  size_t operator()(const QuantizeProblem& problem) const;
-  size_t operator()(const LinearProblem& problem) const;
-  size_t operator()(const AttentionProblem& problem) const;
-  size_t operator()(const MergeProblem& problem) const;
-  size_t operator()(const TransformProblem& problem) const;
-  size_t operator()(const RotateProblem& problem) const;
+  template <OneProblem Problem>
+  size_t operator()(const Problem& problem) const;
   size_t operator()(const AnyProblem& problem) const;
 };
 

@@ -47,6 +47,19 @@ void ask(const LinearProblem& problem, Questions& needs) {
   needs(epilogue != Epilogue::none, Option::activation, "has no activation");
 }
 
+// Every kernel has all activations.
+void ask(const ExpertsProblem& problem, Questions& needs) {
+  const auto& [tokens, experts, top, outer, inner, dtype, gate_up, down, input_format, activation, limited,
+               gate_up_bias, down_bias, indices, weights, alignment] = problem;
+  needs(input_format.has_value(), Option::input_format, "does not quantize its input");
+  needs(input_format);
+  needs(hadamard_of(gate_up.format) != 0 || hadamard_of(down.format) != 0, Option::turn,
+        "does not turn its input");
+  ask(gate_up, needs);
+  ask(down, needs);
+  needs(gate_up_bias || down_bias, Option::bias, "adds no bias");
+}
+
 void ask(const TransformProblem& problem, Questions& needs) {
   const auto& [rows, columns, dtype, format, prologue, alignment] = problem;
   const auto& [activation, multiplier, norm, weight, bias, scale, shift, hadamard] = prologue;

@@ -12,11 +12,12 @@
 
 namespace nb {
 
-enum class DType : uint8_t { f32, f16, bf16, e4m3, u8, i8, i32, boolean };
+enum class DType : uint8_t { f32, f16, bf16, e4m3, u8, i8, i32, boolean, i64 };
 
 std::string_view name(DType dtype);
 
 NB_HOST_DEVICE constexpr int size_of(DType dtype) {
+  if (dtype == DType::i64) return 8;
   if (dtype == DType::f32 || dtype == DType::i32) return 4;
   return dtype == DType::f16 || dtype == DType::bf16 ? 2 : 1;
 }

@@ -79,12 +79,13 @@ class Dispatcher {
     }
   };
   template <class Op>
-  using Cache = LruCache<Key<Op>, Prepared<Op>, KeyHash>;
+  struct Cache : LruCache<Key<Op>, Prepared<Op>, KeyHash> {
+    Cache() : LruCache<Key<Op>, Prepared<Op>, KeyHash>(kPlansPerOp) {}
+  };
 
   std::vector<const Backend*> backends_;
   Tuning tuning_;
-  std::tuple<Cache<Quantize>, Cache<Linear>, Cache<Attention>, Cache<Merge>, Cache<Transform>, Cache<Rotate>>
-      caches_{kPlansPerOp, kPlansPerOp, kPlansPerOp, kPlansPerOp, kPlansPerOp, kPlansPerOp};
+  Operations::Tuple<Cache> caches_;
 };
 
 // The one that the C interface uses, over all_backends() and shipped_files().

@@ -5,10 +5,7 @@
 #include <string_view>
 #include <variant>
 
-#include "core/attention.hpp"
-#include "core/linear.hpp"
-#include "core/merge.hpp"
-#include "core/quantize.hpp"
+#include "core/operations.hpp"
 
 namespace nb::measure {
 
@@ -26,8 +23,8 @@ enum class Data : uint8_t {
   limited,         // quantize: with an amax limit
   outliers,        // attention: rare large values, and an offset per channel of K
   wide_channels,   // attention: four channels of K 30 times as wide
-  flat,            // attention: every logit -100 and V = 1
-  peaked,          // attention, merge: far wider logits
+  flat,            // attention: every logit -100 and V = 1; experts: all tokens on one
+  peaked,          // attention, merge: far wider logits; experts: uneven routing, some of it out of range
   negative_scale,  // attention
 };
 inline constexpr std::array<std::string_view, 15> kDataNames{

@@ -24,10 +24,10 @@ class Draft {
   bool change(const std::function<void(Problem&)>& edit);
 
   // The same for one size, which is rounded up for kernels that need multiples.
-  bool resize(int64_t Problem::*size, int64_t value);
+  bool resize(int64_t Problem::* size, int64_t value);
 
   template <class T, class U>
-  bool set(T Problem::*field, const U& value) {
+  bool set(T Problem::* field, const U& value) {
     return change([&](Problem& problem) { problem.*field = value; });
   }
   const Problem* operator->() const { return &test.problem; }
@@ -57,12 +57,10 @@ struct Space {
   std::vector<std::vector<Edit<Op>>> options;
 };
 
-Space<Quantize> space_of(Quantize, const Backend& backend);
-Space<Linear> space_of(Linear, const Backend& backend);
-Space<Attention> space_of(Attention, const Backend& backend);
-Space<Merge> space_of(Merge, const Backend& backend);
-Space<Transform> space_of(Transform, const Backend& backend);
-Space<Rotate> space_of(Rotate, const Backend& backend);
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a type
+#define NB_DECLARE(Op) Space<Op> space_of(Op, const Backend& backend);
+NB_FOR_EACH_OP(NB_DECLARE)
+#undef NB_DECLARE
 
 // The rotations that are tried on a tensor of this type.
 std::vector<RotationKind> rotation_kinds(DType dtype);
@@ -81,7 +79,7 @@ int64_t tiles_to_wrap(const Device& device, const std::array<int, 3>& tile);
 
 // An option's values: `field` set to each of `values`.
 template <class Op, class T>
-std::vector<Edit<Op>> each(T Op::Problem::*field, const std::type_identity_t<std::vector<T>>& values) {
+std::vector<Edit<Op>> each(T Op::Problem::* field, const std::type_identity_t<std::vector<T>>& values) {
   std::vector<Edit<Op>> edits;
   edits.reserve(values.size());
   for (const T value : values) edits.push_back([=](Draft<Op>& draft) { draft.set(field, value); });

@@ -57,6 +57,9 @@ Phrase phrase_of(const TransformProblem& p) {
 Phrase phrase_of(const RotateProblem& p) { return {"heads", "in", name(p.dtype)}; }
 Phrase phrase_of(const MergeProblem& p) { return {"parts", "in", name(p.dtype)}; }
 Phrase phrase_of(const AttentionProblem& p) { return {name(p.recipe), "in", name(p.dtype)}; }
+Phrase phrase_of(const ExpertsProblem& p) {
+  return {p.input_format ? name(*p.input_format) : name(p.dtype), "by", name_of(p.gate_up)};
+}
 Phrase phrase_of(const LinearProblem& p) {
   if (p.input_format) return {name(*p.input_format), "(quantized inside) by", name_of(p.weight)};
   return {name_of(p.input), "by", name_of(p.weight)};

@@ -79,12 +79,13 @@ struct Fixture {
 };
 
 // Adds a case's tensors to `tensors`, which must outlive the result.
-Fixture<Quantize> make_fixture(Tensors& tensors, const Case<Quantize>& test);
-Fixture<Linear> make_fixture(Tensors& tensors, const Case<Linear>& test);
-Fixture<Attention> make_fixture(Tensors& tensors, const Case<Attention>& test);
-Fixture<Merge> make_fixture(Tensors& tensors, const Case<Merge>& test);
-Fixture<Transform> make_fixture(Tensors& tensors, const Case<Transform>& test);
-Fixture<Rotate> make_fixture(Tensors& tensors, const Case<Rotate>& test);
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a type
+#define NB_DECLARE(Op) Fixture<Op> make_fixture(Tensors& tensors, const Case<Op>& test);
+NB_FOR_EACH_OP(NB_DECLARE)
+#undef NB_DECLARE
+
+// Fills `plain` with normal values, and makes it an input in `layout`. Returns it as the device has it.
+Matrix make_weight(Tensors& tensors, const Matrix& plain, Layout layout, double deviation, int stream);
 
 // Runs the reference's quantizer on the host, for the blocks that hold `rows` of `input`, which ascend.
 void quantize_rows(Array& input, const QuantizeArgs& args, std::span<const int64_t> rows);

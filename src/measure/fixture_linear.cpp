@@ -258,6 +258,13 @@ Expectation expect(Tensors& tensors, const Case<Linear>& test, const Parts& part
 
 }  // namespace
 
+Matrix make_weight(Tensors& tensors, const Matrix& plain, Layout layout, double deviation, int stream) {
+  fill(plain, Distribution::normal, deviation, stream);
+  const Matrix stored = layout == Layout::plain ? plain : pack(tensors, plain, layout);
+  tensors.input(stored);
+  return stored;
+}
+
 Fixture<Linear> make_fixture(Tensors& tensors, const Case<Linear>& test) {
   const LinearProblem& p = test.problem;
   Parts parts{.input = tensors.matrix("input", p.m, p.k, p.input)};

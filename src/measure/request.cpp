@@ -28,12 +28,10 @@ void expect_range(std::string_view argument, double value, double least, double 
 
 void validate(const Request& request) {
   constexpr double kMostTokens = 1 << 24;
-  constexpr std::array kOps{Quantize::kName, Linear::kName,    Attention::kName,
-                            Merge::kName,    Transform::kName, Rotate::kName};
   named_backend(request);
   data_of(request);
   strides_of(request);
-  if (!request.op.empty()) position("op", request.op, kOps);
+  if (!request.op.empty()) position("op", request.op, Operations::kNames);
   expect_range("device", request.device, 0, 1023);
   for (const int64_t tokens : request.tokens) expect_range("tokens", tokens, 1, kMostTokens);
   expect_range("context", request.context, 0, kMostTokens);

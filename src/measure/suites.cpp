@@ -71,10 +71,19 @@ void add_linear(std::vector<Suite>& all) {
   }
 }
 
+void add_experts(std::vector<Suite>& all) {
+  const Shapes few{{"tokens=1,16,128 experts=128 top=8 outer=2048 inner=768", "Qwen3-30B"}};
+  const Shapes many{{"tokens=4096 experts=128 top=8 outer=2048 inner=768", "Qwen3-30B"},
+                    {"tokens=4096 experts=8 top=2 outer=4096 inner=14336", "Mixtral"}};
+  all.push_back({"experts-few", "experts gate_up=int8_row+h128,int4_group,mxfp4,fp8_block", few});
+  all.push_back({"experts-many", "experts gate_up=int8_row+h128 input_format=int8_row", many});
+}
+
 std::vector<Suite> suites() {
   std::vector<Suite> all;
   add_attention(all);
   add_linear(all);
+  add_experts(all);
   for (const Format& format : all_formats()) {
     all.push_back({text("quantize-{}", name(format)),
                    text("quantize format={}", name(format)),

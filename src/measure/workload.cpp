@@ -1,6 +1,7 @@
 #include "measure/workload.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/error.hpp"
 
@@ -43,6 +44,16 @@ Workload workload(const LinearProblem& p) {
           matrix_bytes(p.input, p.m, p.k) + weights * matrix_bytes(p.weight, p.n, p.k) +
               written * (p.residual ? 2 : 1),
           written > 0, p.input.format || p.input_format};
+}
+
+// With even routing, under which only some experts are read.
+Workload workload(const ExpertsProblem& p) {
+  const double used = p.experts * (1 - std::pow(std::max(0.0, 1 - 1.0 * p.top / p.experts), p.tokens));
+  const double expert =
+      matrix_bytes(p.gate_up, p.gate_up_rows(), p.outer) + matrix_bytes(p.down, p.outer, p.inner);
+  return {2.0 * p.tokens * p.top * p.outer * (p.gate_up_rows() + p.inner),
+          used * expert + 2 * matrix_bytes({p.dtype}, p.tokens, p.outer), p.tokens > 0,
+          p.input_format.has_value()};
 }
 
 Workload workload(const AttentionProblem& p) {

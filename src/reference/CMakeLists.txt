@@ -1,1 +1,1 @@
-narrowbit_component(reference attention.cpp linear.cpp quantize.cpp transform.cpp)
+narrowbit_component(reference attention.cpp experts.cpp linear.cpp quantize.cpp transform.cpp)

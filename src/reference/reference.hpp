@@ -9,10 +9,7 @@
 #include <span>
 #include <vector>
 
-#include "core/attention.hpp"
-#include "core/linear.hpp"
-#include "core/merge.hpp"
-#include "core/quantize.hpp"
+#include "core/operations.hpp"
 
 namespace nb::reference {
 
@@ -33,6 +30,9 @@ std::vector<double> rotate(const TensorView& input, const Rotation& rotation, in
 
 // [rows.size(), N]. With `input_format`, the input goes through `quantize` first.
 std::vector<double> linear(const LinearArgs& args, std::span<const int64_t> rows);
+
+// [tokens.size(), H]. With `input_format`, each product's input goes through `quantize` first.
+std::vector<double> experts(const ExpertsArgs& args, std::span<const int64_t> tokens);
 
 struct Attended {
   std::vector<double> out;  // [rows.size(), value dim]

@@ -29,6 +29,8 @@ TEST(ProblemText, RoundTrips) {
            "key_pairing=halves",
            "transform rows=4 columns=5 format=fp8_row norm=layer norm_weight=f32 scale=bf16 shift=f16",
            "transform rows=4 columns=5 dtype=f16 activation=gelu multiplier=1 alignment=2",
+           "experts tokens=3 experts=8 top=2 outer=64 inner=32 gate_up=int8_row+h64 down=mxfp4 "
+           "activation=clamped",
            "rotate batch=2 heads=3 tokens=4 dim=6 norm=bf16 rope=f32",
        }) {
     EXPECT_EQ(to_text(parse_problem(line)), line);
@@ -49,7 +51,7 @@ TEST(ProblemText, FillsInDefaultsAndIgnoresOrderAndSpacing) {
 
 TEST(ProblemText, RefusalsNameTheCause) {
   const std::pair<std::string, const char*> cases[] = {
-      {"", "expected linear, attention"},
+      {"", "expected one of quantize, linear, attention"},
       {"linear m=1", "missing n, k"},
       {"linear m=1 n=1 K=1", "unknown field \"K\""},
       {"linear m=1 m=2", "\"m\" is given twice"},

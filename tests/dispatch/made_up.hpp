@@ -112,7 +112,7 @@ inline std::span<const Backend* const> backends() {
   static const Backend own{.name = "own",
                            .device_kind = DeviceKind::cuda,
                            .runtime = &runtime,
-                           .lists = {{&kQuantizer}, {&kTiled, &kFused}, {}, {}, {}, {}}};
+                           .lists = list_kernels(kQuantizer, kTiled, kFused)};
   static const Backend vendor{.name = "vendor",
                               .device_kind = DeviceKind::cuda,
                               .vendor = true,
@@ -122,7 +122,7 @@ inline std::span<const Backend* const> backends() {
                                     return Availability{!counters.vendor_missing, "its library is missing"};
                                   },
                               .runtime = &runtime,
-                              .lists = {{}, {&kVendors}, {}, {}, {}, {}}};
+                              .lists = list_kernels(kVendors)};
   static const Backend* const list[] = {&vendor, &own};
   return list;
 }

@@ -124,12 +124,12 @@ inline constexpr Kernel<Linear> kVendors{
 inline Availability usable() { return {true, "simulated"}; }
 // NOLINTBEGIN(bugprone-throwing-static-initialization): a failure ends the test program
 inline const Backend own{
-    .name = "own", .availability = usable, .runtime = &runtime, .lists = {{}, {&kOurs}, {}, {}, {}, {}}};
+    .name = "own", .availability = usable, .runtime = &runtime, .lists = list_kernels(kOurs)};
 inline const Backend vendor{.name = "vendor",
                             .vendor = true,
                             .availability = usable,
                             .runtime = &runtime,
-                            .lists = {{}, {&kVendors}, {}, {}, {}, {}}};
+                            .lists = list_kernels(kVendors)};
 // NOLINTEND(bugprone-throwing-static-initialization)
 inline const std::array<const Backend*, 2> backends{&own, &vendor};
 

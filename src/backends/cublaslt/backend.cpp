@@ -220,6 +220,6 @@ const nb::Backend& nb::cublaslt_backend() {
                                .vendor = true,
                                .availability = [] { return vendor::on_a_gpu(cublaslt::availability); },
                                .runtime = &gpu::runtime(),
-                               .lists = {{}, {&cublaslt::kMatmul}, {}, {}, {}, {}}};
+                               .lists = list_kernels(cublaslt::kMatmul)};
   return backend;
 }

@@ -31,30 +31,16 @@ extern const Kernel<Merge> sm80_merge;
 
 const Backend& cuda_backend() {
   using namespace gpu;
-  static const Backend backend{.name = "cuda",
-                               .device_kind = DeviceKind::cuda,
-                               .availability = availability,
-                               .runtime = &runtime(),
-                               .lists = {
-                                   KernelList<Quantize>{&sm80_quantize},
-                                   KernelList<Linear>{
-                                       &kLinearWgmma,
-                                       &kLinearWgmmaFolded,
-                                       &kLinearWgmmaMxInput,
-                                       &kLinearWgmmaWidened,
-                                       &kLinearSwapped,
-                                       &sm80_linear,
-                                   },
-                                   KernelList<Attention>{
-                                       &sm90_attention_exact,
-                                       &sm90_attention_8bit,
-                                       &sm80_attention_exact,
-                                       &sm80_attention_int8,
-                                   },
-                                   KernelList<Merge>{&sm80_merge},
-                                   KernelList<Transform>{&sm80_transform, &sm80_transform_any, &sm80_turn},
-                                   KernelList<Rotate>{&sm80_rotate},
-                               }};
+  static const Backend backend{
+      .name = "cuda",
+      .device_kind = DeviceKind::cuda,
+      .availability = availability,
+      .runtime = &runtime(),
+      .lists = list_kernels(
+          sm80_quantize, sm80_transform, sm80_transform_any, sm80_turn, sm80_rotate,  // passes
+          kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaMxInput, kLinearWgmmaWidened, kLinearSwapped,
+          sm80_linear,  // linear
+          sm90_attention_exact, sm90_attention_8bit, sm80_attention_exact, sm80_attention_int8, sm80_merge)};
   return backend;
 }
 

@@ -204,6 +204,6 @@ const nb::Backend& nb::cudnn_backend() {
                                .vendor = true,
                                .availability = [] { return vendor::on_a_gpu(cudnn::availability); },
                                .runtime = &gpu::runtime(),
-                               .lists = {{}, {}, {&cudnn::kSdpa}, {}, {}, {}}};
+                               .lists = list_kernels(cudnn::kSdpa)};
   return backend;
 }

@@ -20,12 +20,8 @@ const Backend& vulkan_backend() {
                                .device_kind = DeviceKind::vulkan,
                                .availability = availability,
                                .runtime = &runtime(),
-                               .lists = {{&kQuantize},
-                                         {&kLinearVector, &kLinearTiled, &kLinearMatrix},
-                                         {&kAttentionTiled, &kAttentionMatrix},
-                                         {&kMerge},
-                                         {&kTurn},
-                                         {}}};
+                               .lists = list_kernels(kQuantize, kLinearVector, kLinearTiled, kLinearMatrix,
+                                                     kAttentionTiled, kAttentionMatrix, kMerge, kTurn)};
   return backend;
 }
 
