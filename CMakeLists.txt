@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.28)
 project(narrowbit VERSION 0.1.0 LANGUAGES C CXX)
 
 set(NARROWBIT_BACKENDS "cuda;cudnn;cublaslt;vulkan;cpu" CACHE STRING "The back ends to build")
+set(NARROWBIT_CUDA_ARCHITECTURES "80;89;100;120" CACHE STRING "The cards that get machine code besides Hopper")
 option(NARROWBIT_STRICT "Fail if one of NARROWBIT_BACKENDS cannot be built" OFF)
 option(NARROWBIT_TESTS "Build the C++ tests" OFF)
 option(NARROWBIT_PYTHON "Build the Python module" OFF)

@@ -21,6 +21,22 @@ if("cuda" IN_LIST NARROWBIT_BACKENDS)
   endif()
 endif()
 
+# nvcc's flags for kernels that run on any card. Hopper's PTX is compiled once and assembled for each later card,
+# and is kept for those that are not listed. sm_89 runs sm_80's code, but for kernels that use FP8 instructions.
+set(narrowbit_any_card -gencode=arch=compute_90,code=sm_90 -gencode=arch=compute_90,code=compute_90)
+set(narrowbit_fp8_card "")
+foreach(card IN LISTS NARROWBIT_CUDA_ARCHITECTURES)
+  if(NOT card MATCHES "^(8[0-9]|1[0-9][0-9])$")
+    message(FATAL_ERROR "NARROWBIT_CUDA_ARCHITECTURES has ${card}; expected numbers from 80, other than Hopper's 90")
+  elseif(card GREATER 90)
+    list(APPEND narrowbit_any_card -gencode=arch=compute_90,code=sm_${card})
+  elseif(card EQUAL 89 AND "80" IN_LIST NARROWBIT_CUDA_ARCHITECTURES)
+    set(narrowbit_fp8_card -gencode=arch=compute_89,code=sm_89)
+  else()
+    list(APPEND narrowbit_any_card -gencode=arch=compute_${card},code=sm_${card})
+  endif()
+endforeach()
+
 if("vulkan" IN_LIST NARROWBIT_BACKENDS AND NOT NARROWBIT_GLSLC)
   set(narrowbit_vulkan_obstacle "no glslc that knows cooperative matrices was found")
 endif()

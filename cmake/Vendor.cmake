@@ -40,6 +40,5 @@ function(narrowbit_vendor_component name)
   target_include_directories(narrowbit_${name} SYSTEM PRIVATE ${NARROWBIT_VENDOR_INCLUDES})
   target_link_libraries(narrowbit_${name} PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
   target_compile_options(narrowbit_${name} PRIVATE
-    $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --compress-mode=size>)
-  set_target_properties(narrowbit_${name} PROPERTIES CUDA_ARCHITECTURES "80-real;90")
+    $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --compress-mode=size ${narrowbit_any_card}>)
 endfunction()

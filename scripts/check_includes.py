@@ -9,8 +9,8 @@ SUFFIXES = {".h", ".hpp", ".cpp", ".cuh", ".cu"}
 QUOTED_INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 
 CUDA = "src/backends/cuda"
-KERNEL_PARTS = ["src/core", f"{CUDA}/runtime", f"{CUDA}/ptx", f"{CUDA}/tile"]
-VENDOR_PARTS = ["src/core", f"{CUDA}/runtime", "src/backends/vendor"]
+KERNEL_PARTS = ["src/core", f"{CUDA}/runtime", f"{CUDA}/ptx", f"{CUDA}/tile", f"{CUDA}/linear"]
+VENDOR_PARTS = [*KERNEL_PARTS, "src/backends/vendor"]
 
 # What each folder may include besides itself and the public headers. The deepest folder decides.
 ALLOWED = {
@@ -28,6 +28,7 @@ ALLOWED = {
     f"{CUDA}/runtime": ["src/core", f"{CUDA}/ptx"],
     f"{CUDA}/ptx": [],
     f"{CUDA}/tile": ["src/core", f"{CUDA}/ptx"],
+    f"{CUDA}/linear": KERNEL_PARTS,
     f"{CUDA}/sm80": KERNEL_PARTS,
     f"{CUDA}/sm90": KERNEL_PARTS,
     "src/dispatch": ["src/core"],

@@ -32,11 +32,10 @@ const Device& find_device(const Backend& backend, int index) {
   for (const Device& device : devices) {
     if (device.index == index) return device;
   }
-  if (const Availability state = backend.availability(); !state.usable) {
-    fail(NB_UNSUPPORTED, "the {} back end is unavailable: {}", backend.name, state.detail);
-  }
-  fail(NB_INVALID_VALUE, "the {} back end has no device {}; it found {}", backend.name, index,
-       devices.size());
+  const Availability state = backend.availability();
+  if (!state.usable) fail(NB_UNSUPPORTED, "the {} back end is unavailable: {}", backend.name, state.detail);
+  fail(NB_INVALID_VALUE, "the {} back end has no device {}; it found {} ({})", backend.name, index,
+       devices.size(), state.detail);
 }
 
 const Packer* find_packer(Layout layout) {

@@ -131,8 +131,8 @@ void info(const Request& request, const Report<BackendInfo>& report) {
     const auto [usable, detail] = backend->availability();
     BackendInfo result{std::string(backend->name), backend->vendor, usable, detail};
     if (usable) std::ranges::copy(backend->runtime->devices(), std::back_inserter(result.devices));
-    const Device* device =
-        request.device < std::ssize(result.devices) ? &result.devices[request.device] : nullptr;
+    const auto found = std::ranges::find(result.devices, request.device, &Device::index);
+    const Device* device = found == result.devices.end() ? nullptr : &*found;
     std::apply([&](const auto&... lists) { (describe_kernels(*backend, lists, device, result), ...); },
                backend->lists);
     report(result);

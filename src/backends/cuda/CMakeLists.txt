@@ -1,5 +1,5 @@
 narrowbit_component(cuda backend.cpp
-  runtime/launch.cpp runtime/runtime.cpp runtime/status.cpp runtime/tensor_map.cpp)
+  runtime/cards.cpp runtime/launch.cpp runtime/rates.cpp runtime/runtime.cpp runtime/status.cpp runtime/tensor_map.cpp)
 target_sources(narrowbit_cuda PRIVATE sm90/linear/codes.cpp sm90/linear/kernels.cpp sm90/linear/product.cpp
   sm90/linear/swapped_kernel.cpp sm90/linear/swapped_tiling.cpp sm90/linear/tiling.cpp)
 target_link_libraries(narrowbit_cuda PUBLIC CUDA::cudart_static)
@@ -14,15 +14,16 @@ function(narrowbit_kernels architectures)
   set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS "${architectures}")
 endfunction()
 set(hopper -gencode=arch=compute_90a,code=sm_90a)
-# Cards newer than Hopper compile the PTX when a kernel first runs.
-set(any_card -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
-  -gencode=arch=compute_90,code=compute_90)
+list(JOIN NARROWBIT_CUDA_ARCHITECTURES , listed)
+set_source_files_properties(runtime/runtime.cpp PROPERTIES COMPILE_DEFINITIONS "NB_ARCHITECTURES=90,${listed}")
 
-narrowbit_kernels("${any_card}"
+narrowbit_kernels("${narrowbit_any_card}"
+  linear/widen.cu
   runtime/copy.cu
   sm80/attention_int8.cu
   sm80/attention_loop.cu
   sm80/attention_mask.cu
+  sm80/large_loop.cu
   sm80/linear.cu
   sm80/linear_stream.cu
   sm80/linear_widening.cu
@@ -30,10 +31,10 @@ narrowbit_kernels("${any_card}"
   sm80/rotate.cu
   sm80/turn.cu
 )
-target_sources(narrowbit_cuda PRIVATE sm80/attention.cpp sm80/linear_tiling.cpp)
+target_sources(narrowbit_cuda PRIVATE sm80/attention.cpp sm80/large.cpp sm80/linear_tiling.cpp)
 
 # These use FP8 instructions where a card has them.
-narrowbit_kernels("${any_card};-gencode=arch=compute_89,code=sm_89"
+narrowbit_kernels("${narrowbit_any_card};${narrowbit_fp8_card}"
   sm80/linear_bytes.cu
   sm80/quantize.cu
   sm80/transform.cu

@@ -16,7 +16,7 @@ extern const Kernel<Linear> kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaMxInpu
     kLinearSwapped;
 
 // Linear layers on any card.
-extern const Kernel<Linear> sm80_linear;
+extern const Kernel<Linear> sm80_linear, sm80_linear_int8, sm80_linear_widened;
 
 // Attention on Hopper.
 extern const Kernel<Attention> sm90_attention_exact;
@@ -39,7 +39,7 @@ const Backend& cuda_backend() {
       .lists = list_kernels(
           sm80_quantize, sm80_transform, sm80_transform_any, sm80_turn, sm80_rotate,  // passes
           kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaMxInput, kLinearWgmmaWidened, kLinearSwapped,
-          sm80_linear,  // linear
+          sm80_linear, sm80_linear_int8, sm80_linear_widened,  // linear
           sm90_attention_exact, sm90_attention_8bit, sm80_attention_exact, sm80_attention_int8, sm80_merge)};
   return backend;
 }

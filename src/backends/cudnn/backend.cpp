@@ -162,7 +162,8 @@ class Call {
 
 class AttentionPlan final : public Plan<Attention> {
  public:
-  explicit AttentionPlan(const Device& device) : device_(device.index), architecture_(device.architecture) {}
+  explicit AttentionPlan(const Device& device)
+      : device_(device.index), architecture_(gpu::hardware_architecture(device.index)) {}
 
   int64_t workspace_bytes(const AttentionArgs& args) const override {
     const gpu::DeviceScope scope(device_);

@@ -1,17 +1,22 @@
 #include "backends/cuda/runtime/runtime.hpp"
 
+#include <array>
+#include <cstdlib>
 #include <type_traits>
 #include <vector>
 
+#include "backends/cuda/runtime/cards.hpp"
 #include "backends/cuda/runtime/copy.hpp"
 #include "backends/cuda/runtime/status.hpp"
-#include "core/text.hpp"
+#include "core/error.hpp"
 
 namespace nb::gpu {
 namespace {
 
+constexpr std::array kArchitectures{NB_ARCHITECTURES};
+
 struct Census {
-  std::vector<Device> devices;
+  std::vector<Device> devices;  // the usable ones
   Availability availability;
 };
 
@@ -41,8 +46,23 @@ Census take_census() {
         .availability = {false, text("{} (built for CUDA {}; the driver has {})", cudaGetErrorString(status),
                                      version_text(CUDART_VERSION), version_text(driver))}};
   }
-  Census census{.availability = {true, text("CUDA {}", version_text(driver))}};
-  for (int index = 0; index < count; ++index) census.devices.push_back(describe_device(index));
+  const char* older = std::getenv("NARROWBIT_AS_CARD");
+  Census census;
+  std::string unusable;
+  for (int index = 0; index < count; ++index) {
+    const Device device = describe_device(index);
+    Refusal reason = unloadable({kArchitectures, CUDART_VERSION}, device.architecture, driver);
+    try {
+      if (!reason) census.devices.push_back(older && *older != '\0' ? as_older_card(device, older) : device);
+    } catch (const Error& error) {
+      reason = text("NARROWBIT_AS_CARD: {}", error.what());
+    }
+    if (reason)
+      append_item(unusable, text("device {} ({}) is unusable: {}", index, device.name, *reason), "; ");
+  }
+  census.availability = {!census.devices.empty(),
+                         census.devices.empty() ? "" : text("CUDA {}", version_text(driver))};
+  if (!unusable.empty()) append_item(census.availability.detail, unusable, "; ");
   return census;
 }
 
@@ -141,5 +161,13 @@ Runtime& runtime() {
 }
 
 Availability availability() { return census().availability; }
+
+int hardware_architecture(int index) {
+  int major = 0;
+  int minor = 0;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index), "describing a device");
+  check(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, index), "describing a device");
+  return 10 * major + minor;
+}
 
 }  // namespace nb::gpu

@@ -7,7 +7,10 @@ namespace nb::gpu {
 
 Runtime& runtime();
 
-// Whether there is a driver and a device, and if not, why.
+// Whether there is a driver and a device that can load our code, and if not, why.
 Availability availability();
+
+// The card's own, even while NARROWBIT_AS_CARD gives its Device an older one.
+int hardware_architecture(int index);
 
 }  // namespace nb::gpu
