@@ -202,6 +202,11 @@ def without_modes() -> contextlib.AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
 
 
+def version_of(tensor: torch.Tensor) -> int | None:
+    """How often a tensor was changed in place. None: it was made in inference mode, which does not count."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def tracks_tangents() -> bool:
     """Whether forward derivatives are being computed."""
     return torch.autograd.forward_ad._current_level >= 0

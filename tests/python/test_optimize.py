@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import narrowbit as nb
+from narrowbit.convert.rounding import round_weight
 
 # How many layers convert, and how many attention calls a forward pass makes.
 MODELS = {
@@ -314,11 +315,31 @@ def test_floats_are_freed_when_memory_runs_out(monkeypatch, room):
         made.append(nb.quantize(*args))
         return made[-1]
 
-    monkeypatch.setattr("narrowbit.convert.plan.quantize", quantize)
+    monkeypatch.setattr("narrowbit.convert.conversion.quantize", quantize)
     with contextlib.nullcontext() if room else pytest.raises(torch.OutOfMemoryError):
         nb.optimize(model)
     assert [isinstance(each, nb.QuantizedLinear) for each in model[::2]] == [True, room, room]
     assert error(model(input), expected) < 0.02
+
+
+def test_floats_are_freed_while_compensating(monkeypatch):
+    model, input = mlp(), torch.randn(200, 64)
+    floats, made = [weakref.ref(each.weight) for each in model[::2]], []
+    whole = nb.optimize(copy.deepcopy(model), weight_format="4bit", example_inputs={"input": input})
+
+    def rounded(*args, **options):
+        if len(made) > sum(weight() is None for weight in floats):
+            raise torch.OutOfMemoryError
+        made.append(round_weight(*args, **options))
+        return made[-1]
+
+    monkeypatch.setattr("narrowbit.convert.conversion.round_weight", rounded)
+    for options in ({"dry_run": True}, {"max_error": 1}):
+        with pytest.raises(torch.OutOfMemoryError):
+            nb.optimize(model, weight_format="4bit", example_inputs={"input": input}, **options)
+        assert {type(each) for each in model[::2]} == {nn.Linear}
+        made.clear()
+    assert nb.optimize(model, weight_format="4bit", example_inputs={"input": input}) == whole
 
 
 def test_optimizing_twice():

@@ -9,11 +9,14 @@ import torch
 from torch import nn
 
 from narrowbit.convert.calibration import Calibration
+from narrowbit.convert.conversion import Conversion, LinearConversion, float_weight
 from narrowbit.convert.finish import start_capture
+from narrowbit.convert.grids import GRIDS
 from narrowbit.convert.offloading import offloading_of
-from narrowbit.convert.plan import Conversion, Plan, float_weight
+from narrowbit.convert.plan import Plan
 from narrowbit.convert.report import Report
 from narrowbit.convert.rewire import Changes
+from narrowbit.convert.rounding import COMPENSATED, NEAREST, ROUNDINGS, best_without_examples
 from narrowbit.convert.survey import SKIPPED, Site, Survey, roots_of
 from narrowbit.errors import UnsupportedError, require_choice
 from narrowbit.layers.settings import (
@@ -25,7 +28,7 @@ from narrowbit.layers.settings import (
     choose_weight_format,
 )
 from narrowbit.ops import operators
-from narrowbit.ops.formats import DEFAULT_GROUP_SIZE
+from narrowbit.ops.formats import DEFAULT_GROUP_SIZE, parse
 from narrowbit.ops.quantized import BACKENDS, CUDA_BACKENDS
 from narrowbit.ops.storage import geometry
 
@@ -46,6 +49,7 @@ def optimize(
     strict: bool = False,
     group_size: int = DEFAULT_GROUP_SIZE,
     hadamard: bool | int | str | None = AUTO,
+    rounding: str = AUTO,
     include: Iterable[str] = (),
     capture: bool | str = AUTO,
 ) -> Report:
@@ -70,10 +74,15 @@ def optimize(
         group_size: For int8_group and int4_group weights.
         hadamard: Whether weights and inputs are turned before rounding, or the length of the turned runs.
             "auto" turns the formats "auto" and "4bit".
+        rounding: "nearest"; "searched" picks each scale by its error; "balanced" also spares weak columns;
+            "compensated" makes up for each error on `example_inputs`. "auto" is the best for four bits.
         include: Globs that name layers to convert although they would keep their precision.
         capture: Whether the repeated blocks run as rewritten graphs. "auto" does on CUDA.
     """
-    layers = _LayerOptions(weight_format or AUTO, group_size, hadamard, input_format, accumulate, backend)
+    layers = _LayerOptions(
+        weight_format or AUTO, group_size, hadamard, rounding, example_inputs is not None, input_format,
+        accumulate, backend,
+    )  # fmt: skip
     require_choice("attention", attention, (*RECIPES, None))
     if not isinstance(capture, bool) and capture != AUTO:
         raise ValueError(f"capture is {capture!r}; expected True, False or 'auto'")
@@ -89,11 +98,13 @@ def optimize(
         if site.kind == "attention" and attention is None:
             site.reason, site.route = "attention is None", None
     conversions = _conversions(roots.values(), sites, layers, target, strict)
-    plan = Plan(
-        list(roots.values()), sites, conversions, AttentionSettings(attention or AUTO, backend, strict)
+    settings, may_free = (
+        AttentionSettings(attention or AUTO, backend, strict),
+        not dry_run and max_error is None,
     )
-    if calibration or not dry_run:
-        plan.quantize(may_commit=calibration is None)
+    plan = Plan(list(roots.values()), sites, conversions, settings, may_free=may_free)
+    if calibration is None and not dry_run:
+        plan.quantize()
     report = plan.report(plan.calibrate(calibration, max_error) if calibration else None, dry_run)
     if not dry_run:
         with Changes() as changes:
@@ -112,6 +123,8 @@ class _LayerOptions:
     weight_format: str
     group_size: int
     hadamard: bool | int | str | None
+    rounding: str
+    has_examples: bool
     input_format: str | None
     accumulate: str
     backend: str | None
@@ -123,6 +136,9 @@ class _LayerOptions:
                 geometry(self.input_format)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"input_format: {error}") from None
+        require_choice("rounding", self.rounding, (AUTO, *ROUNDINGS))
+        if self.rounding == COMPENSATED and not self.has_examples:
+            raise ValueError(f"rounding is {COMPENSATED!r}, which needs example_inputs")
         require_choice("accumulate", self.accumulate, (AUTO, "precise", "fast"))
         require_choice("backend", self.backend, BACKENDS)
 
@@ -138,7 +154,18 @@ class _LayerOptions:
             description, weight.dtype, device, bias=site.module.bias is not None,
             input_format=self.input_format, accumulate=self.accumulate, backend=self.backend,
         )  # fmt: skip
-        return Conversion(site, description, device, settings)
+        return LinearConversion(site, device, self.rounding_of(spelling), description, settings)
+
+    def rounding_of(self, spelling: str) -> str:
+        """What `rounding` stands for in this format."""
+        has_grid = parse(spelling).name in GRIDS
+        if self.rounding == AUTO:
+            if not has_grid or geometry(spelling).codes_per_byte == 1:
+                return NEAREST
+            return COMPENSATED if self.has_examples else best_without_examples(spelling)
+        if self.rounding != NEAREST and not has_grid:
+            raise ValueError(f"rounding is {self.rounding!r}, but {spelling} is only rounded to the nearest")
+        return self.rounding
 
 
 def _target_device(device: torch.device | str | int | None, backend: str | None) -> torch.device | None:

@@ -43,8 +43,8 @@ class Changes(ExitStack):
         self._remember(target)
         vars(target).update(attributes)
 
-    def install_layer(self, module: nn.Module, layer: QuantizedLinear) -> None:
-        """Turns an `nn.Linear` or a `Conv1D` into `layer`."""
+    def install_layer(self, module: nn.Module, layer: Any) -> None:
+        """Turns a module into `layer`, by that one's `install_in`."""
         self._remember(module)
         if (slot := private.innermost_forward(module)) and slot[0] is not module:
             self._remember(slot[0])
