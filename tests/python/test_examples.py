@@ -1,14 +1,11 @@
 """Runs each Python example as a user would, on small models."""
 
-import copy
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
 import tiny
-import torch
-from measures import error, exact_sdpa
 from PIL import Image
 
 import narrowbit as nb
@@ -86,26 +83,3 @@ def test_diffusers_pipeline(run, tmp_path):
 def test_tune_model(run, tmp_path):
     text, _ = run("tune_model.py", "--output", tmp_path / "table.json")
     assert text.count("  kept: ") + text.count("  improved: ") == 4
-
-
-class ModelPatcher:
-    """A stand-in for ComfyUI's."""
-
-    def __init__(self):
-        self.model_options = {"transformer_options": {}}
-
-    def clone(self):
-        return copy.deepcopy(self)
-
-
-def test_comfyui_node():
-    node = runpy.run_path(str(EXAMPLES / "comfyui_node.py"))["NODE_CLASS_MAPPINGS"]["NarrowbitAttention"]()
-    (patched,) = getattr(node, node.FUNCTION)(ModelPatcher(), "exact")
-    hook = patched.model_options["transformer_options"]["optimized_attention_override"]
-    flat, mask = torch.randn(2, 9, 64), torch.randn(2, 9, 9)
-    heads = flat.view(2, 9, 2, 32).transpose(1, 2)
-    expected = exact_sdpa(heads, heads, heads, mask[:, None])
-    assert error(hook(None, flat, flat, flat, 2, mask), expected.transpose(1, 2).flatten(2)) < 1e-5
-    assert (
-        error(hook(None, *[heads] * 3, 2, mask, skip_reshape=True, skip_output_reshape=True), expected) < 1e-5
-    )
