@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.fx import GraphModule
 from torch.utils import _python_dispatch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _COLLECTING = "transformers.utils.output_capturing"
 ASK_WHETHER_TO_COMPILE = "_valid_auto_compile_criteria"
 """The method of a transformers model by which `generate` does so."""
+OTHER_HOOK_TABLES = ("._backward_hooks", "._backward_pre_hooks", "_with_kwargs", "_always_called")
+"""The ends of the names of a module's tables that are for gradients, or only describe its forward hooks."""
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
 
@@ -71,10 +72,16 @@ def while_tracing() -> Callable[[Callable[[Any], None]], None]:
     return comptime
 
 
-def writes_inputs(module: GraphModule) -> bool:
-    """Whether a graph that Dynamo traced changes any of its inputs in place."""
-    values = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
-    return any(isinstance(value, torch.Tensor) and value._version for value in values)
+def was_written(tensor: torch.Tensor) -> bool:
+    """False only if nothing has changed a tensor in place. Making a fake view may count as a change."""
+    return tensor._version > 0
+
+
+def borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor on another's memory, which it does not keep from being freed."""
+    owner = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def function_modes() -> list[object]:

@@ -13,6 +13,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 from capturing import REAL_GENERATE, graphs, recordings
+from conftest import TARGETS
 from measures import error
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -20,6 +21,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import narrowbit as nb
 from narrowbit.graph import backend, capture, variant
+from narrowbit.graph.passes.nodes import writes_inputs
+from narrowbit.graph.stacking import stack_projections
 
 __all__ = ["graphs", "recordings"]
 WIDTH = 128
@@ -365,6 +368,17 @@ def test_a_transposed_input_shares_the_graph_and_is_written(native, graphs):
     assert len(graphs) == 1
 
 
+def test_stacked_weights_are_not_taken_for_inputs_that_the_block_writes(graphs):
+    pair = Pair(TARGETS["cpu"])
+    for storey in pair.model.storeys:
+        for layer in storey.mixer.children():
+            layer.set_weight(layer.quantized.unpack())  # as on a GPU
+        stack_projections(storey, "cpu")
+    pair.check()
+    assert "linear_stacked" in graphs[0].code
+    assert not writes_inputs(graphs[0].graph)
+
+
 def test_what_cannot_be_traced_runs_once_and_says_why(native, graphs, capsys):
     class Talking(Storey):
         def forward(self, x):
@@ -489,6 +503,13 @@ def test_small_blocks_are_replayed_and_leave_random_numbers_alone(cuda, recordin
     assert len(recordings) == 3
     with torch.cuda.stream(torch.cuda.Stream()):
         assert torch.equal(pair.check(), first)
+
+
+def test_a_float_that_has_become_a_variable_is_replayed_with_each_value(cuda, graphs, recordings):
+    pair = Pair(cuda)
+    for strength in (-1.0, 3.0):
+        pair.change(lambda model, to=strength: [setattr(each, "strength", to) for each in model.storeys])
+    assert (len(graphs), len(recordings)) == (2, 9)
 
 
 def test_dropout_draws_the_numbers_that_it_draws_uncaptured(native):

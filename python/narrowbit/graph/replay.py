@@ -5,29 +5,42 @@ The other inputs are copied in and the outputs out, so no later call overwrites 
 kernels as the generated code, and gives the same bits.
 """
 
+import contextlib
 import itertools
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from narrowbit import private, tracing
 from narrowbit.graph.pace import Pace
 from narrowbit.graph.recorder import Recorder
 
+_Addresses = tuple[int, ...]
+
+# Recording takes the host as long as a few calls, so a size that comes only twice is not worth it.
+_RECORDED_AT = 3
 _MOST_SIZES = 4
 _MOST_RECORDINGS = 512
 _THROUGH_THE_HOST = ("narrowbit::dequantize", "narrowbit::unpack")
 
 
+def _is_float(node: Node) -> bool:
+    """Whether a node is a float that has become a variable, which Dynamo passes as a tensor on the CPU."""
+    value = node.meta.get("example_value")
+    is_scalar = node.op == "placeholder" and isinstance(value, Tensor) and value.is_cpu and value.ndim == 0
+    return is_scalar and all(user.target == "item" for user in node.users)
+
+
 def can_replay(module: GraphModule) -> bool:
     """Whether all of a graph's work is known to stay on one CUDA device."""
     devices: set[torch.device] = set()
-    for node in module.graph.nodes:
+    for node in itertools.filterfalse(_is_float, module.graph.nodes):
         name = private.operator_name(node.target)
         if name is not None and (name in _THROUGH_THE_HOST or not name.startswith(("aten::", "narrowbit::"))):
             return False
@@ -54,10 +67,10 @@ def _extent(tensor: Tensor) -> Tensor:
     return tensor.as_strided((reach + 1,), (1,))
 
 
-def _like(value: Any, device: torch.device | str) -> Any:
+def _like(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
-    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device)
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
 
 
 def _copy(targets: Sequence[Any], sources: Sequence[Any]) -> None:
@@ -78,19 +91,27 @@ def _are_apart(outputs: Sequence[Any], inputs: Sequence[Any]) -> bool:
     return all(first[1] <= second[0] or second[1] <= first[0] for first, second in pairs)
 
 
+class _Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    outputs: list[Any]
+    """They lie in the arena, where the next replay of any recording may overwrite them."""
+
+
 class _Size:
-    """The calls with one set of sizes, on one stream."""
+    """The calls with one set of sizes and numbers, on one stream."""
 
     def __init__(self, device: torch.device) -> None:
         self.pace = Pace(device)
         self.is_replayed: bool | None = None
         """None: not so far. False: it cannot be."""
-        self.graphs: dict[tuple[int, ...], torch.cuda.CUDAGraph | None] = {}
-        """By the weights' addresses. None: they have been seen once."""
+        self.sightings = Counter[_Addresses]()
+        self.recordings: dict[_Addresses, _Recording] = {}
         self.inputs: list[Tensor] = []
-        self.outputs: list[Any] = []
-        """What all of its recordings read and write."""
+        """What all of its recordings read."""
         self.arena: _Arena | None = None
+
+    def forget(self) -> None:
+        self.sightings, self.recordings = Counter(), {}
 
 
 class Replayer:
@@ -98,76 +119,82 @@ class Replayer:
 
     def __init__(self, run: Callable[..., Any], example_inputs: Sequence[Any]) -> None:
         self._run = run
-        places = list(enumerate(example_inputs))
-        self._weights = [place for place, it in places if isinstance(it, nn.Parameter)]
-        self._numbers = [place for place, it in places if not isinstance(it, Tensor)]
-        self._copied = [place for place, _ in places if place not in {*self._weights, *self._numbers}]
-        self._device = next(it.device for it in example_inputs if isinstance(it, Tensor))
+        self._weights, self._copied, self._floats, self._integers = (list[int]() for _ in range(4))
+        for place, input in enumerate(example_inputs):
+            if not isinstance(input, Tensor):
+                self._integers.append(place)
+            elif input.is_cpu:
+                self._floats.append(place)
+            else:
+                self._device = input.device
+                (self._weights if isinstance(input, nn.Parameter) else self._copied).append(place)
         self._sizes: dict[tuple[Any, ...], _Size] = {}
         self._lock = threading.Lock()
 
     def __call__(self, *inputs: Any) -> Any:
         """The graph's outputs."""
-        size = self._size((private.stream_handle(self._device), *[inputs[place] for place in self._numbers]))
+        size = self._size(inputs)
         if size.is_replayed is False or torch.cuda.is_current_stream_capturing():
             return self._run(*inputs)
         if tracing.is_open():
-            size.graphs.clear()  # tuning may follow, and choose other kernels
+            size.forget()  # tuning may follow, and choose other kernels
             return self._run(*inputs)
         addresses = tuple([inputs[place].data_ptr() for place in self._weights])
-        if addresses not in size.graphs:
-            if len(size.graphs) >= _MOST_RECORDINGS:
-                size.graphs.clear()
-            size.graphs[addresses] = None
-            return self._run(*inputs)
-        if size.is_replayed:
+        if addresses in size.recordings:
             return self._replay(size, addresses, inputs)
-        if not size.pace.device_waits():
+        if len(size.sightings) > _MOST_RECORDINGS:
+            size.forget()
+        size.sightings[addresses] = sightings = size.sightings[addresses] + 1
+        if sightings == 1:  # such a call may plan its kernels
+            return self._run(*inputs)
+        if not (size.is_replayed or size.pace.device_waits()):
             return size.pace.run(self._run, *inputs)
-        outputs = self._run(*inputs)
-        with self._lock:
-            if size.is_replayed is None:
-                size.outputs = [_like(output, "meta") for output in outputs]
-                size.is_replayed = _are_apart(outputs, inputs)
-        return outputs
+        return self._replay(size, addresses, inputs) if sightings >= _RECORDED_AT else self._run(*inputs)
 
-    def _size(self, key: tuple[Any, ...]) -> _Size:
+    def _size(self, inputs: Sequence[Any]) -> _Size:
         """Forgets the sizes that have not been seen for longest."""
+        integers = [inputs[place] for place in self._integers]
+        key = private.stream_handle(self._device), *integers, *[inputs[at].item() for at in self._floats]
         with self._lock:
             size = self._sizes[key] = self._sizes.pop(key) if key in self._sizes else _Size(self._device)
             if len(self._sizes) > _MOST_SIZES:
                 del self._sizes[next(iter(self._sizes))]
         return size
 
-    def _replay(self, size: _Size, addresses: tuple[int, ...], inputs: Sequence[Any]) -> Any:
+    def _replay(self, size: _Size, addresses: _Addresses, inputs: Sequence[Any]) -> Any:
         with self._lock:
             arena = size.arena = size.arena or self._arena()
-        given = [inputs[place] for place in self._copied]
         with arena.lock:
-            if not size.is_replayed:  # another thread's recording has failed
+            recording = size.recordings.get(addresses) or self._record(size, arena, addresses, inputs)
+            if recording is None:
                 return self._run(*inputs)
-            if (graph := size.graphs.get(addresses)) is None:
-                try:
-                    graph = size.graphs[addresses] = self._record(size, arena, inputs)
-                except RuntimeError:  # it draws random numbers, or memory is short
-                    size.is_replayed, size.inputs, size.outputs, size.graphs = False, [], [], {}
-                    return self._run(*inputs)
-            _copy(size.inputs, given)
-            graph.replay()
-            outputs = [_like(output, self._device) for output in size.outputs]
-            _copy(outputs, size.outputs)
+            _copy(size.inputs, [inputs[place] for place in self._copied])
+            recording.graph.replay()
+            outputs = [_like(output) for output in recording.outputs]
+            _copy(outputs, recording.outputs)
         return outputs
 
     def _arena(self) -> _Arena:
         stream = torch.cuda.current_stream(self._device)
         return _arenas.get(stream) or _arenas.setdefault(stream, _Arena(self._device))
 
-    def _record(self, size: _Size, arena: _Arena, inputs: Sequence[Any]) -> torch.cuda.CUDAGraph:
-        if not size.inputs:
+    def _record(
+        self, size: _Size, arena: _Arena, addresses: _Addresses, inputs: Sequence[Any]
+    ) -> _Recording | None:
+        """None: calls of this size cannot be replayed."""
+        if size.is_replayed is False:  # as another thread has just found
+            return None
+        with contextlib.suppress(RuntimeError):  # it draws random numbers, or memory is short
             with torch.inference_mode(False):
-                size.inputs = [_like(inputs[place], self._device) for place in self._copied]
-                size.outputs = [_like(output, self._device) for output in size.outputs]
-        fixed = list(inputs)
-        for place, tensor in zip(self._copied, size.inputs, strict=True):
-            fixed[place] = tensor
-        return arena.recorder.record(lambda: _copy(size.outputs, self._run(*fixed)))[0]
+                size.inputs = size.inputs or [_like(inputs[place]) for place in self._copied]
+            fixed = list(inputs)
+            for place, tensor in zip(self._copied, size.inputs, strict=True):
+                fixed[place] = tensor
+            graph, outputs = arena.recorder.record(lambda: self._run(*fixed))
+            if _are_apart(outputs, fixed):
+                borrowed = [private.borrowed(each) if isinstance(each, Tensor) else each for each in outputs]
+                size.is_replayed = True
+                return size.recordings.setdefault(addresses, _Recording(graph, borrowed))
+        size.is_replayed, size.inputs = False, []
+        size.forget()
+        return None

@@ -32,6 +32,8 @@ _DYNAMO = {
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
     "use_recursive_dict_tags_for_guards": False,
+    # It costs each call two marks for the profiler.
+    "record_runtime_overhead": False,
     # The defaults, which the user may have changed for models of their own.
     "assume_static_by_default": True,
     "automatic_dynamic_shapes": True,
@@ -133,7 +135,7 @@ class Variant:
             ):
                 # Advice on torch.compile means nothing to a user who did not call it.
                 warnings.filterwarnings("ignore", module=r"torch\.")
-                options: Any = {"guard_filter_fn": _shared_by_blocks}
+                options: Any = {"guard_filter_fn": lambda guards: [*map(_is_needed, guards)]}
                 compiled = torch.compile(self._entry, backend=self._compile, fullgraph=True, options=options)
                 result = compiled(*call.operands())
         except Exception as error:
@@ -150,9 +152,10 @@ class Variant:
     def _compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         # These take a while to import.
         from narrowbit.graph import backend, lowering
+        from narrowbit.graph.passes.nodes import writes_inputs
 
         vars(module.graph).pop("create_node", None)
-        self._writes_inputs = private.writes_inputs(module)
+        self._writes_inputs = writes_inputs(module.graph)
         # A call of PyTorch's attention that is still in the graph was left on purpose.
         policy = self._policy
         lowered = lowering.lower(module, sdpa=False, written_out=policy.written_out, backend=policy.backend)
@@ -173,12 +176,12 @@ def _without_collecting() -> Iterator[None]:
             gc.enable()
 
 
-def _shared_by_blocks(guards: Sequence[Any]) -> list[bool]:
-    """Drops the guard that ties a graph to one module's replaced forward. Its parts have guards too."""
-    return [
-        not (guard.guard_type == "CLOSURE_MATCH" and type(guard.value) is partial and is_ours(guard.value))
-        for guard in guards
-    ]
+def _is_needed(guard: Any) -> bool:
+    """Whether to keep one of Dynamo's guards. A block has about a thousand, and each call checks them all."""
+    if guard.guard_type == "EMPTY_NN_MODULE_HOOKS_DICT":
+        return not str(guard.name).endswith(private.OTHER_HOOK_TABLES)
+    # This one would tie a graph to one module's replaced forward. Its parts have guards too.
+    return not (guard.guard_type == "CLOSURE_MATCH" and type(guard.value) is partial and is_ours(guard.value))
 
 
 def summary(error: BaseException) -> str:

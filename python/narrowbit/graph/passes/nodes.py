@@ -119,6 +119,12 @@ def written_in(graph: Graph) -> Callable[[Node], bool]:
     return lambda node: not written.isdisjoint(memory(node))
 
 
+def writes_inputs(graph: Graph) -> bool:
+    """Whether a traced graph changes any of its inputs in place."""
+    may_be_written, inputs = written_in(graph), filter(is_tensor, graph.find_nodes(op="placeholder"))
+    return any(private.was_written(value(node)) and may_be_written(node) for node in inputs)
+
+
 def argument(node: Node, index: int, name: str, default: Any = None) -> Any:
     """An argument given by position or by name."""
     return node.args[index] if index < len(node.args) else node.kwargs.get(name, default)
@@ -238,6 +244,12 @@ def factors(node: Any, name: str) -> list[tuple[Any, Any]]:
     if kind(node) != name or len(node.args) != 2 or node.kwargs or not is_tensor(node):
         return []
     return [node.args, node.args[::-1]]
+
+
+def constant_factor(product: Any) -> tuple[Node, float] | None:
+    """The tensor and the constant of a product."""
+    pairs = factors(product, "mul") if kind(product) == "mul" and not may_write(product) else []
+    return next(((tensor, number) for tensor, number in pairs if isinstance(number, int | float)), None)
 
 
 def may_end_a_sum(node: Node) -> bool:
