@@ -97,6 +97,49 @@ def test_interleaved_heads_are_shared_and_tiled_ones_stay(check, repeat, heads):
     assert value(lowered.only("attention")["key"]).shape[1] == heads
 
 
+def heads(x):
+    return x.view(2, TOKENS, 4, 64).transpose(1, 2)
+
+
+def test_copies_and_a_factor_of_the_queries_are_left_to_the_kernel(check):
+    def attend(q, k, v):
+        mixed = F.scaled_dot_product_attention(*(heads(each).contiguous() for each in (q * 0.5, k, v)))
+        return mixed.transpose(1, 2).contiguous()
+
+    lowered = check(attend, *torch.randn(3, 2, TOKENS, 256))
+    assert lowered.only("attention")["scale"] == 1 / 16
+    assert (len(lowered.nodes("contiguous")), lowered.nodes("mul")) == (1, [])
+
+
+def overwritten_after(step):
+    def attend(x):
+        query = step(x)
+        x.neg_()
+        return F.scaled_dot_product_attention(query, heads(x), heads(x))
+
+    return attend
+
+
+NEEDED_BEFORE_ATTENTION = {
+    "a copy of what changes": overwritten_after(lambda x: heads(x).contiguous()),
+    "a multiple of what changes": overwritten_after(lambda x: heads(x * 0.5)),
+    "a factor of the values too": lambda x: F.scaled_dot_product_attention(y := heads(x * 0.5), heads(x), y),
+    "a factor that is reused": lambda x: (
+        F.scaled_dot_product_attention(y := heads(x * 0.5), *[heads(x)] * 2) + y
+    ),
+    "an order that is viewed": lambda x: F.scaled_dot_product_attention(*[heads(x).contiguous()] * 3).view(
+        8, -1
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NEEDED_BEFORE_ATTENTION)
+def test_a_copy_or_a_factor_that_matters_keeps_its_effect(check, name):
+    assert (
+        check(NEEDED_BEFORE_ATTENTION[name], torch.randn(2, TOKENS, 256)).only("attention")["scale"] is None
+    )
+
+
 def used_twice(q, k, v):
     weights = (q @ k.mT).softmax(-1)
     return weights @ v + weights.amax()

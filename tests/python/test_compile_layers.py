@@ -9,6 +9,7 @@ from lowering import CODES_MAY_MOVE, WIDTH, Lowered, layer_norm, lowered_and_equ
 from measures import error
 
 import narrowbit as nb
+from narrowbit.graph.passes import padding
 from narrowbit.graph.passes.nodes import operands
 
 RANK = 8
@@ -135,6 +136,21 @@ def test_a_weights_rows_are_cut_with_their_scales(format, packed, gated):
         return lowered_and_equal("dynamo", *given)
 
     assert split(check, FUSED["gate last"][0], layer(4 * WIDTH, format, None, packed))[0][1] == gated
+
+
+@pytest.mark.parametrize(
+    ("format", "tokens", "width"),
+    [("int8_row", 256, 48), ("fp8_row", 256, 48), ("int8_row", 5, 42), ("int4_row", 256, 42)],
+)
+def test_unaligned_layers_are_padded_for_many_tokens(check, monkeypatch, format, tokens, width):
+    monkeypatch.setattr(padding, "DEVICE_TYPE", "cpu")
+    (gate, up, down), bias = (nb.quantize(torch.randn(42, 42), format) for _ in range(3)), torch.randn(42)
+
+    def block(x):
+        return (x + nb.linear(F.silu(nb.linear(x, gate, bias)) * nb.linear(x, up, -bias), down)).view(-1)
+
+    calls = map(operands, check(block, torch.randn(tokens, 42)).nodes("narrowbit::linear"))
+    assert [(call["rows"] % 4 == 0, call["columns"]) for call in calls] == [(width == 48, width)] * 2
 
 
 def gelu_tanh(x, cubic=0.044715):

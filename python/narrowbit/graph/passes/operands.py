@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from narrowbit.graph.passes import masks, nodes, views
+from narrowbit.graph.passes import attention, masks, nodes, views
 from narrowbit.graph.passes.nodes import LeftAloneError, argument, emit, kind, same_sizes, source, value
 
 aten = torch.ops.aten
+_MOVES = nodes.RESHAPES | {"unflatten", "transpose", "permute"}
 
 
 def _update(call: Node, read: list[Node], **changes: Any) -> None:
@@ -55,6 +56,46 @@ def _skip_identities(node: Node, read: list[Node]) -> Node:
         read.append(node)
         node = source(node)
     return node
+
+
+def drop_copies(call: Node) -> str | None:
+    """Reads queries, keys and values where they lie, and not from copies in another order."""
+    if kind(call) != "narrowbit::attention" or value(call)[0].requires_grad:
+        return None
+    given, originals, copies = nodes.operands(call), {}, list[Node]()
+    for name in ("query", "key", "value"):
+        original = _skip_identities(given[name], steps := list[Node]())
+        is_copied = not nodes.shares_memory(value(original), value(given[name]))
+        if is_copied and nodes.is_private(steps, call) and same_sizes(value(original).stride()[3:], [1]):
+            originals[name] = original
+            copies += steps
+    if not originals or any(map(nodes.may_write, copies)):
+        return None
+    nodes.require_no_write(copies, call)
+    attention.replace_call(call, call.target, list((given | originals).values()))
+    nodes.discard(copies)
+    return f"reads its {' and '.join(originals)} without a copy"
+
+
+def fold_factor(call: Node) -> str | None:
+    """Moves a constant factor of the queries into the scale of the scores."""
+    given = nodes.operands(call) if kind(call) == "narrowbit::attention" else None
+    if not given or call.args.count(node := given["query"]) > 1 or isinstance(given["scale"], Node):
+        return None
+    steps, dim = [node], value(node).shape[-1]
+    while kind(node) in _MOVES and not nodes.may_write(node):
+        steps.append(node := source(node))
+    found = nodes.constant_factor(node)
+    if not found or not found[1] > 0 or not isinstance(dim, int) or not nodes.is_private(steps, call):
+        return None
+    before, after = value(found[0]), value(node)
+    if before.dtype != after.dtype or not same_sizes(before.stride(), after.stride()):
+        return None
+    nodes.require_no_write(steps, call)
+    node.replace_all_uses_with(found[0])
+    nodes.erase([node])
+    _update(call, [], scale=found[1] * (dim**-0.5 if given["scale"] is None else given["scale"]))
+    return "took a factor of its queries into its scale"
 
 
 def _for_one_head(call: Node, mask: Node, read: list[Node]) -> Node | None:

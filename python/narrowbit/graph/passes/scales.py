@@ -14,7 +14,8 @@ from narrowbit.ops.storage import FLOATS, PLAIN, geometry
 aten = torch.ops.aten
 
 
-def _has_row_scales(given: dict[str, Any]) -> bool:
+def has_row_scales(given: dict[str, Any]) -> bool:
+    """Whether a call's operands have a plain weight with one scale for each row."""
     weight = geometry(given["format"], given["group_size"])
     return given["layout"] == PLAIN and (weight.block_rows, weight.block_columns) == (1, 0)
 
@@ -69,7 +70,7 @@ def fuse_gated_residual(last: Node) -> str | None:
             continue
         if not _is_per_column(gate, call):
             raise LeftAloneError("its gate differs between rows")
-        if not _has_row_scales(given):
+        if not has_row_scales(given):
             raise LeftAloneError("its weight has no plain scale for each row to take in the gate")
         if any(nodes.may_write(step) for step in chain):
             raise LeftAloneError("its gate or its sum works in place")
@@ -82,19 +83,13 @@ def fuse_gated_residual(last: Node) -> str | None:
     return None
 
 
-def _number(product: Any) -> tuple[Node, float] | None:
-    """The tensor and the constant of a product."""
-    pairs = nodes.factors(product, "mul") if kind(product) == "mul" and not nodes.may_write(product) else []
-    return next(((tensor, number) for tensor, number in pairs if isinstance(number, int | float)), None)
-
-
 def fuse_stretch(product: Node) -> str | None:
     """Moves a constant factor between a call and an activation into the call."""
-    call, number = _number(product) or (product, 1)
+    call, number = nodes.constant_factor(product) or (product, 1)
     if kind(call) != nodes.LINEAR or nodes.readers(call) != [product]:
         return None
     given, users = nodes.operands(call), nodes.readers(product)
-    if not (linear.is_bare(given) and _has_row_scales(given) and all(map(nodes.activation, users))):
+    if not (linear.is_bare(given) and has_row_scales(given) and all(map(nodes.activation, users))):
         return None
     linear.require_movable([call, product])
     linear.absorb([call, product], **_gated_weight(product, given, number))
@@ -104,12 +99,12 @@ def fuse_stretch(product: Node) -> str | None:
 def fuse_input_factor(call: Node) -> str | None:
     """Moves a constant factor between an activation and a call into the call."""
     given = nodes.operands(call) if kind(call) == nodes.LINEAR else None
-    if not given or not (found := _number(product := source(call))) or given["up_data"]:
+    if not given or not (found := nodes.constant_factor(product := source(call))) or given["up_data"]:
         return None
     input, number = found
     if not nodes.activation(input) or nodes.readers(product) != [call] or call.args.count(product) > 1:
         return None
-    if not _has_row_scales(given):
+    if not has_row_scales(given):
         return None
     nodes.require_no_write([product], call)
     changes = {"input": input, **_gated_weight(call, given | {"bias": None}, number)}
