@@ -35,6 +35,8 @@ WARM_ROUNDS = 1
 ROUNDS = 5
 CALLS = 3
 E4M3_MAX = 448
+FP8_MULTIPLE = 16
+STEPS_UNTIL_REPLAYED = 5
 PROFILED_KERNELS = 24
 
 CONTENDERS = ("eager", "compiled", "fp8", "uncaptured", "narrowbit", "narrowbit-compiled")
@@ -66,13 +68,27 @@ class ScaledMatmul(nn.Module):
         return out.unflatten(0, input.shape[:-1])
 
 
+def use_scaled_matmul(model: nn.Module) -> None:
+    """Replaces the layers that narrowbit converts. Like torchao, it leaves those of unaligned sizes."""
+    for entry in nb.optimize(model, attention=None, dry_run=True).converted:
+        layer: Any = model.get_submodule(entry.name)
+        if not any(size % FP8_MULTIPLE for size in layer.weight.shape):
+            model.set_submodule(entry.name, ScaledMatmul(layer))
+
+
+def idle_in_graphs() -> int:
+    """The bytes that CUDA graphs keep for their work, which PyTorch does not count as allocated."""
+    pooled = (part for part in torch.cuda.memory_snapshot() if any(part["segment_pool_id"]))
+    return sum(part["total_size"] - part["allocated_size"] for part in pooled)
+
+
 class Facts(NamedTuple):
     """What a contender's first steps showed."""
 
     output: np.ndarray[Any, Any]
     first_seconds: float
     peak_bytes: int
-    """The most memory that a step takes, beyond the weights."""
+    """The most memory that a step takes or keeps, beyond the weights."""
     notes: str
 
 
@@ -85,8 +101,7 @@ class Contender:
         model, prepare = build(workload)
         report = None
         if name == "fp8":
-            for entry in nb.optimize(model, attention=None, dry_run=True).converted:
-                model.set_submodule(entry.name, ScaledMatmul(model.get_submodule(entry.name)))
+            use_scaled_matmul(model)
         elif name not in ("eager", "compiled"):
             capture = "auto" if name == "narrowbit" else False
             report = nb.optimize(model, weight_format=weight_format or "auto", capture=capture)
@@ -102,19 +117,23 @@ class Contender:
             return compiled
 
         call = torch.compile(model, backend=backend, dynamic=False) if name in BACKENDS else model
+        held = torch.cuda.memory_allocated() + idle_in_graphs()
         start = time.perf_counter()
         self._step = prepare(model, call)
         output = self._step().float().cpu().numpy()
         first_seconds = time.perf_counter() - start
 
-        torch.cuda.reset_peak_memory_stats()
-        held = torch.cuda.memory_allocated()
         with nb.trace() as calls:
             self._step()
         notes = Counter(f"{call.op} {call.backend}/{call.kernel}" for call in calls)
         notes.update(f"uncaptured: {why}" for why in (report.uncaptured.values() if report else ()))
         text = "\n".join(f"{count} x {note}" for note, count in notes.items())
-        self._facts = Facts(output, first_seconds, torch.cuda.max_memory_allocated() - held, text)
+        for _ in range(STEPS_UNTIL_REPLAYED):
+            torch.cuda.synchronize()
+            torch.cuda.reset_peak_memory_stats()
+            self._step()
+        peak = torch.cuda.max_memory_allocated() + idle_in_graphs() - held
+        self._facts = Facts(output, first_seconds, peak, text)
         self.rest()
 
     def facts(self) -> Facts:
