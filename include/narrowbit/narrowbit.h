@@ -142,19 +142,29 @@ typedef struct nb_transform_args {
 
 /* out = epilogue(input @ weight^T + bias) + residual. With `up` it is gated, and has no residual:
  * out = epilogue(input @ weight^T + bias) * (input @ up^T + up_bias).
- * With a turned weight, a float input is turned first, and a quantized one must have the same `hadamard`. */
+ * With a turned weight, a float input is turned first, and a quantized one must have the same `hadamard`.
+ * A float input may first become (norm(input) * norm_weight + norm_bias) * (1 + norm_scale), as in
+ * nb_transform. A branch, such as a LoRA's, adds (input @ branch_down^T) @ branch_up^T before the bias. It is
+ * as accurate as an 8-bit product of the input, and takes an epilogue or a residual but not both. */
 typedef struct nb_linear_args {
   size_t size;
   const nb_matrix* input;
   const nb_matrix* weight;
   const DLTensor* out;
   const DLTensor* bias;
-  const DLTensor* residual; /* of out's type and shape; may be out itself */
-  const char* input_format; /* quantizes a float input first */
-  const char* epilogue;     /* gelu, gelu_tanh, silu or relu */
-  const char* accumulate;   /* precise (the default) or fast */
-  const nb_matrix* up;      /* of weight's shape, format and layout */
-  const DLTensor* up_bias;  /* of bias's type; both or neither */
+  const DLTensor* residual;    /* of out's type and shape; may be out itself */
+  const char* input_format;    /* quantizes a float input first */
+  const char* epilogue;        /* gelu, gelu_tanh, silu or relu */
+  const char* accumulate;      /* precise (the default) or fast */
+  const nb_matrix* up;         /* of weight's shape, format and layout */
+  const DLTensor* up_bias;     /* of bias's type; both or neither */
+  const DLTensor* branch_down; /* [rank, K] floats */
+  const DLTensor* branch_up;   /* [N, rank] floats; with `up` [2N, rank], up's rows last */
+  const char* norm;            /* layer or rms */
+  const float* epsilon;        /* 1e-6 by default */
+  const DLTensor* norm_weight; /* [K], as is norm_bias */
+  const DLTensor* norm_bias;
+  const DLTensor* norm_scale; /* [entries, K]: each row serves an equal run of input's rows */
 } nb_linear_args;
 
 /* A layer of E experts, of outer width H and inner width I. Each token's result is the weighted sum of

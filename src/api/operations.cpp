@@ -54,6 +54,26 @@ TransformArgs read_args(const nb_transform_args& given, Descriptors& descriptors
   return args;
 }
 
+Prologue read_norm(const nb_linear_args& given, Descriptors& descriptors) {
+  Prologue prologue{.norm = choice_or("linear: norm", given.norm, Norm::none),
+                    .weight = descriptors.optional_tensor("norm_weight", given.norm_weight),
+                    .bias = descriptors.optional_tensor("norm_bias", given.norm_bias)};
+  if (given.norm_scale) prologue.scale = descriptors.rows("norm_scale", given.norm_scale);
+  if (given.epsilon) prologue.epsilon = *given.epsilon;
+  if (given.epsilon && prologue.norm == Norm::none)
+    fail(NB_INVALID_VALUE, "linear: epsilon has no effect without a norm");
+  return prologue;
+}
+
+Branch read_branch(const nb_linear_args& given, Descriptors& descriptors) {
+  const auto floats = [&](std::string_view argument, const DLTensor* tensor) {
+    const TensorView data = descriptors.tensor(argument, tensor);
+    Expect({Linear::kName, argument}, data).rank(2, "a matrix").floats();
+    return MatrixView{.rows = data.sizes[0], .columns = data.sizes[1], .data = data};
+  };
+  return {floats("branch_down", given.branch_down), floats("branch_up", given.branch_up)};
+}
+
 LinearArgs read_args(const nb_linear_args& given, Descriptors& descriptors, const nb_context& /*context*/) {
   LinearArgs args{.input = descriptors.matrix("input", given.input),
                   .weight = descriptors.matrix("weight", given.weight, true),
@@ -63,6 +83,8 @@ LinearArgs read_args(const nb_linear_args& given, Descriptors& descriptors, cons
                   .accumulate = choice_or("linear: accumulate", given.accumulate, Accumulate::precise),
                   .up_bias = descriptors.optional_tensor("up_bias", given.up_bias)};
   if (given.up) args.up = descriptors.matrix("up", given.up, true);
+  args.prologue = read_norm(given, descriptors);
+  if (given.branch_down || given.branch_up) args.branch = read_branch(given, descriptors);
   if (given.residual) args.residual = descriptors.rows("residual", given.residual);
   if (given.input_format) {
     const Format format = parse_format("linear: input_format", given.input_format);

@@ -29,14 +29,18 @@ void for_each_tensor(std::string_view name, Rotation& rotation, const Use& use) 
 }
 
 template <class Use>
-void for_each_tensor(TransformArgs& args, const Use& use) {
-  use("input", args.input, Access::read);
-  Prologue& prologue = args.prologue;
+void for_each_tensor(Prologue& prologue, const Use& use) {
   if (prologue.multiplier) use("multiplier", *prologue.multiplier, Access::read);
-  if (prologue.weight) use("weight", *prologue.weight, Access::read);
-  if (prologue.bias) use("bias", *prologue.bias, Access::read);
+  if (prologue.weight) use("the norm's weight", *prologue.weight, Access::read);
+  if (prologue.bias) use("the norm's bias", *prologue.bias, Access::read);
   if (prologue.scale) use("scale", *prologue.scale, Access::read);
   if (prologue.shift) use("shift", *prologue.shift, Access::read);
+}
+
+template <class Use>
+void for_each_tensor(TransformArgs& args, const Use& use) {
+  use("input", args.input, Access::read);
+  for_each_tensor(args.prologue, use);
   for_each_tensor("out", args.out, Access::write, use);
 }
 
@@ -61,6 +65,11 @@ void for_each_tensor(LinearArgs& args, const Use& use) {
   if (args.bias) use("bias", *args.bias, Access::read);
   if (args.up) for_each_tensor("up", *args.up, Access::read, use);
   if (args.up_bias) use("up_bias", *args.up_bias, Access::read);
+  for_each_tensor(args.prologue, use);
+  if (args.branch) {
+    for_each_tensor("branch_down", args.branch->down, Access::read, use);
+    for_each_tensor("branch_up", args.branch->up, Access::read, use);
+  }
   if (args.residual) use("residual", *args.residual, Access::read_or_output);
   use("out", args.out, Access::write);
 }

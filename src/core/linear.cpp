@@ -61,6 +61,53 @@ void expect_up(const LinearArgs& args) {
   }
 }
 
+void validate_prologue(const LinearProblem& problem) {
+  validate(Linear::kName, problem.prologue);
+  if (problem.prologue.hadamard != 0)
+    fail(NB_INVALID_VALUE, "linear: hadamard is {}; expected it in the weight's format",
+         problem.prologue.hadamard);
+  if (!problem.prologue.empty() && problem.input.format)
+    fail(NB_INVALID_VALUE, "linear: a norm needs a float input, but input is {}",
+         name(*problem.input.format));
+}
+
+void validate_branch(const LinearProblem& problem) {
+  const auto& [rank, low, down, up] = problem.branch;
+  expect_size(label("rank"), rank);
+  if (rank == 0) return;
+  if (low) expect_float(label("low"), *low);
+  validate_operand(label("branch_down"), down);
+  validate_operand(label("branch_up"), up);
+  if (down.format || up.format) {
+    const bool codes = problem.input.format || problem.input_format;
+    const int turn = codes ? hadamard_of(problem.weight.format) : 0;
+    if ((down.format && down.format->hadamard != turn) || hadamard_of(up.format) != 0 ||
+        (up.format && problem.gated))
+      fail(NB_INVALID_VALUE, "linear: the branch's formats do not suit the call; expected floats");
+  }
+  if (problem.residual && problem.epilogue != Epilogue::none)
+    fail(NB_INVALID_VALUE, "linear: a call with a branch takes an epilogue or a residual, not both");
+}
+
+BranchKind describe(const Branch& branch, const LinearProblem& problem) {
+  const int64_t rank = branch.low ? branch.low->sizes[1] : branch.down.rows;
+  BranchKind kind{.rank = rank, .up = operand_of(branch.up)};
+  if (branch.low) {
+    kind.low = branch.low->dtype;
+  } else {
+    if (!branch.down.format)
+      Expect(label("branch_down"), branch.down.data).shape({rank, problem.k}, "[rank, K]");
+    expect_matrix(label("branch_down"), branch.down);
+    kind.down = operand_of(branch.down);
+  }
+  if (!branch.up.format) {
+    Expect(label("branch_up"), branch.up.data)
+        .shape({problem.n * (problem.gated ? 2 : 1), rank}, problem.gated ? "[2N, rank]" : "[N, rank]");
+  }
+  expect_matrix(label("branch_up"), branch.up);
+  return rank == 0 ? BranchKind() : kind;
+}
+
 }  // namespace
 
 void validate(const LinearProblem& problem) {
@@ -80,6 +127,8 @@ void validate(const LinearProblem& problem) {
          name(*problem.input_format), name(*problem.input.format));
   }
   validate_turn(problem);
+  validate_prologue(problem);
+  validate_branch(problem);
   if (problem.gated && problem.residual) fail(NB_INVALID_VALUE, "linear: a gated product takes no residual");
 }
 
@@ -119,6 +168,14 @@ LinearProblem describe(const LinearArgs& args) {
   }
   expect_up(args);
   if (args.up) problem.weight.alignment = std::min(problem.weight.alignment, args.up->data.alignment());
+  if (args.input.format && args.prologue.norm != Norm::none) {
+    problem.prologue.norm = args.prologue.norm;  // for validation to refuse
+  } else {
+    problem.prologue = describe(Linear::kName, args.prologue, args.input.data);
+  }
+  problem.input.alignment =
+      std::min(problem.input.alignment, std::max(alignment_of(args.prologue), size_of(problem.input.dtype)));
+  if (args.branch) problem.branch = describe(*args.branch, problem);
   validate(problem);
   return problem;
 }
@@ -131,10 +188,11 @@ LinearProblem unturned(LinearProblem problem) {
 }
 
 LinearProblem key_of(LinearProblem problem) {
+  problem.m = bucket(problem.m);
+  if (problem.input.format && problem.branch.needs_low()) return problem;
   const int hadamard = input_turn(problem);
   problem = unturned(problem);
   if (hadamard != 0) problem.weight.format->hadamard = hadamard;
-  problem.m = bucket(problem.m);
   return problem;
 }
 

@@ -4,20 +4,29 @@
 //   out = epilogue(input @ weight^T + bias) * (input @ up^T + up_bias).
 //
 // A turned weight meets a turned input: floats are turned first, and codes must have the same `hadamard`.
+//
+// A float input may go through a prologue first. A low-rank branch adds (input @ down^T) @ up^T to the
+// product before the bias, with the input as the product sees it: after the prologue and `input_format`.
 #pragma once
 
 #include <optional>
 #include <string_view>
 
 #include "core/format.hpp"
+#include "core/prologue.hpp"
 
 namespace nb {
 
-enum class Epilogue : uint8_t { none, gelu, gelu_tanh, silu, relu };
 enum class Accumulate : uint8_t { precise, fast };
 
-std::string_view name(Epilogue epilogue);
 std::string_view name(Accumulate accumulate);
+
+// Callers give both matrices as floats. Dispatch then quantizes them, or computes `low`, as kernels need.
+struct Branch {
+  MatrixView down;                // [rank, K]
+  MatrixView up;                  // [N, rank]; in a gated call [2N, rank], the up weight's rows last
+  std::optional<TensorView> low;  // [M, rank]: input @ down^T, in place of `down`
+};
 
 struct LinearArgs {
   MatrixView input;                    // [M, K], plain
@@ -30,6 +39,8 @@ struct LinearArgs {
   Accumulate accumulate = Accumulate::precise;
   std::optional<MatrixView> up;       // of weight's shape, format and layout, with strides of its own
   std::optional<TensorView> up_bias;  // like bias, wherever there are both up and bias
+  Prologue prologue;
+  std::optional<Branch> branch;
 };
 
 // One side of a product.
@@ -41,6 +52,16 @@ struct Operand {
 
   bool operator==(const Operand&) const = default;
   bool is(FormatId id) const { return format && format->id == id; }
+};
+
+struct BranchKind {
+  int64_t rank = 0;          // 0 where there is no branch
+  std::optional<DType> low;  // where it is given, with rows aligned to 16 bytes
+  Operand down;              // otherwise
+  Operand up;
+
+  bool operator==(const BranchKind&) const = default;
+  bool needs_low() const { return rank > 0 && !low; }
 };
 
 struct LinearProblem {
@@ -58,7 +79,9 @@ struct LinearProblem {
   bool residual = false;
   Epilogue epilogue = Epilogue::none;
   Accumulate accumulate = Accumulate::precise;
-  bool gated = false;  // `weight` then describes up too, with the lesser alignment
+  bool gated = false;     // `weight` then describes up too, with the lesser alignment
+  PrologueKind prologue;  // its tensors count towards the input's alignment
+  BranchKind branch;
 
   bool operator==(const LinearProblem&) const = default;
 };
@@ -94,7 +117,7 @@ int input_turn(const Call& call) {
 LinearProblem unturned(LinearProblem problem);
 
 // The problem with M bucketed. Codes that are both turned are multiplied like any others, so it has a turn
-// only where the input still needs one.
+// only where the input, or a branch's `down`, still needs one.
 LinearProblem key_of(LinearProblem problem);
 
 }  // namespace nb

@@ -87,6 +87,19 @@ void operand_field(std::string_view key, Operand& operand, DType fallback, Field
 }
 
 template <class Field>
+void fields(BranchKind& p, DType floats, Field& field) {
+  field("rank", p.rank, int64_t{0});
+  if (p.rank == 0) return;
+  field("low", p.low, std::optional<DType>());
+  if (!p.low) {
+    operand_field("branch_down", p.down, floats, field);
+    field("down_alignment", p.down.alignment, 16);
+  }
+  operand_field("branch_up", p.up, floats, field);
+  field("up_alignment", p.up.alignment, 16);
+}
+
+template <class Field>
 void fields(LinearProblem& p, Field& field) {
   field("m", p.m);
   field("n", p.n);
@@ -102,6 +115,8 @@ void fields(LinearProblem& p, Field& field) {
   field("epilogue", p.epilogue, Epilogue::none);
   field("gated", p.gated, false);
   field("accumulate", p.accumulate, Accumulate::precise);
+  fields(p.prologue, field);
+  fields(p.branch, floats, field);
   field("input_alignment", p.input.alignment, 16);
   field("weight_alignment", p.weight.alignment, 16);
   field("out_alignment", p.out_alignment, 16);
@@ -188,7 +203,8 @@ double largest_tensor(const QuantizeProblem& p) { return product(p.rows, p.colum
 double largest_tensor(const TransformProblem& p) { return product(p.rows, p.columns); }
 double largest_tensor(const RotateProblem& p) { return product(p.batch, p.heads, p.tokens, p.dim); }
 double largest_tensor(const LinearProblem& p) {
-  return std::max({product(p.m, p.k), product(p.n, p.k), product(p.m, p.n)});
+  return std::max({product(p.m, p.k), product(p.n, p.k), product(p.m, p.n),
+                   product(p.branch.rank, std::max({p.m, p.n, p.k}))});
 }
 double largest_tensor(const MergeProblem& p) {
   return product(p.parts, p.batch, p.heads, p.queries, p.dim + 1);

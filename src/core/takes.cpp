@@ -33,9 +33,21 @@ void ask(const Operand& operand, Questions& needs) {
   needs(layout != Layout::plain, Option::packed_weight, "reads only plain weights");
 }
 
+// Its activation and its turn mean different things to the two operations, which ask for them.
+void ask(const PrologueKind& prologue, Questions& needs) {
+  const auto& [activation, multiplier, norm, weight, bias, scale, shift, hadamard] = prologue;
+  needs(multiplier, Option::multiplier, "takes no multiplier");
+  needs(norm != Norm::none || weight || bias, Option::norm, "has no norm");
+  needs(scale || shift, Option::modulation, "takes no scale or shift");
+}
+
 void ask(const LinearProblem& problem, Questions& needs) {
   const auto& [m, n, k, input, weight, input_format, out, out_alignment, bias, residual, epilogue, accumulate,
-               gated] = problem;
+               gated, prologue, branch] = problem;
+  ask(prologue, needs);
+  needs(prologue.activates(), Option::multiplier, "does not activate its input");
+  needs(branch.rank > 0, Option::branch, "adds no branch");
+  needs(branch.needs_low(), Option::branch_down, "does not start a branch");
   needs(gated, Option::gate, "has no gated epilogue");
   needs(input_format.has_value(), Option::input_format, "does not quantize its input");
   needs(input_format);
@@ -62,14 +74,11 @@ void ask(const ExpertsProblem& problem, Questions& needs) {
 
 void ask(const TransformProblem& problem, Questions& needs) {
   const auto& [rows, columns, dtype, format, prologue, alignment] = problem;
-  const auto& [activation, multiplier, norm, weight, bias, scale, shift, hadamard] = prologue;
   needs(format);
   needs(hadamard_of(format) != 0, Option::turned_format, "writes no turned format");
-  needs(hadamard != 0, Option::turn, "does not turn floats");
-  needs(activation != Epilogue::none, Option::activation, "has no activation");
-  needs(multiplier, Option::multiplier, "takes no multiplier");
-  needs(norm != Norm::none || weight || bias, Option::norm, "has no norm");
-  needs(scale || shift, Option::modulation, "takes no scale or shift");
+  needs(prologue.hadamard != 0, Option::turn, "does not turn floats");
+  needs(prologue.activation != Epilogue::none, Option::activation, "has no activation");
+  ask(prologue, needs);
 }
 
 void ask(const RotateProblem& problem, Questions& needs) {

@@ -26,13 +26,14 @@ enum class Option : uint8_t {
   bias,
   residual,
   gate,
+  branch,
+  branch_down,
   // Linear and transform.
   activation,
   turn,
-  // Transform.
   multiplier,
   modulation,
-  // Transform and rotate.
+  // Linear, transform and rotate.
   norm,
   // Rotate.
   rope,

@@ -67,7 +67,7 @@ void Selector::ask(const Backend& backend, const typename Op::Problem& key, Surv
 template <class Op>
 void Selector::ask_staged(Candidate<Op> shape, const typename Op::Problem& key, Survey<Op>& survey) const {
   ask_kernels<Op>(shape, key, device_, survey);
-  for (auto part = split(key); part; part = split(part->rest)) {
+  for (auto part = split(key, device_.kind); part; part = split(part->rest, device_.kind)) {
     auto stage = stage_for(*part);
     if (!stage) {
       const std::string helper =
@@ -121,11 +121,10 @@ std::optional<Choice<Op>> Selector::tuned(const typename Op::Problem& key) const
     if (input_turn(key) != 0) std::ranges::move(tuning_.find(device_, unturned(key)), back_inserter(entries));
   }
   const size_t end_borrowed = entries.size();
-  // A sequence with no entry of its own follows that of what is left after its stages. One that
-  // runs a kernel twice does not, since a kernel that fuses the two runs may beat it.
+  // A sequence with no entry of its own follows that of what is left after its stages.
   std::string prefix;
   std::string suffix;
-  for (auto part = split(key); part && part->runs == 1; part = split(part->rest)) {
+  for (auto part = split(key, device_.kind); part && part->follows; part = split(part->rest, device_.kind)) {
     prefix += part->prefix;
     suffix.insert(0, part->suffix);
     for (auto& entry : tuning_.find(device_, part->rest)) {

@@ -84,15 +84,86 @@ TensorView take_like(TensorView view, Workspace& workspace) {
   return view;
 }
 
-Calls<Linear, Quantize> quantize_input(const LinearArgs& args, Workspace& workspace) {
-  const Format format = quantized_input(args);
-  MatrixView codes = MatrixView::dense(format, args.input.rows, args.input.columns);
+MatrixView take_codes(const Format& format, const MatrixView& like, Workspace& workspace) {
+  MatrixView codes = MatrixView::dense(format, like.rows, like.columns);
   codes.data = take_like(codes.data, workspace);
   codes.scales.memory = workspace.take(codes.scales.extent_bytes());
+  return codes;
+}
+
+// Replaces a float matrix by codes in the workspace, and gives the call that writes them.
+QuantizeArgs replace_by_codes(MatrixView& matrix, const Format& format, Workspace& workspace) {
+  const TensorView floats = matrix.data;
+  matrix = take_codes(format, matrix, workspace);
+  return {.input = floats, .out = matrix, .scale_rule = default_scale_rule(format)};
+}
+
+Calls<Linear, Transform> transform_input(const LinearArgs& args, Workspace& workspace) {
   LinearArgs rest = args;
-  rest.input = codes;
+  if (args.input_format) {
+    rest.input = take_codes(quantized_input(args), args.input, workspace);
+  } else {
+    rest.input.data = take_like(args.input.data, workspace);
+  }
   rest.input_format.reset();
-  return {{.input = args.input.data, .out = codes, .scale_rule = default_scale_rule(format)}, rest};
+  rest.prologue = {};
+  return {{args.input.data, rest.input, args.prologue}, rest};
+}
+
+Calls<Linear, Quantize> quantize_input(const LinearArgs& args, Workspace& workspace) {
+  LinearArgs rest = args;
+  rest.input_format.reset();
+  const QuantizeArgs helper = replace_by_codes(rest.input, quantized_input(args), workspace);
+  return {helper, rest};
+}
+
+// The most accurate weights that kernels multiply by an input of floats, or of this format.
+Format branch_format(const std::optional<Format>& input) {
+  FormatId id = FormatId::int8_row;
+  if (input && input->scale == ScaleType::e8m0) {
+    id = FormatId::mxfp8;
+  } else if (input && input->code == CodeType::e4m3) {
+    id = input->block_columns == Format::kWhole ? FormatId::fp8_row : FormatId::fp8_block;
+  }
+  return format_of(id).turned_by(hadamard_of(input));
+}
+
+// The type of a branch's first product.
+DType low_type(DType input, bool quantized, DType out) {
+  if (!quantized) return input;
+  return out == DType::f32 ? DType::bf16 : out;
+}
+
+Calls<Linear, Quantize> round_down(const LinearArgs& args, Workspace& workspace) {
+  LinearArgs rest = args;
+  const QuantizeArgs helper =
+      replace_by_codes(rest.branch->down, branch_format(args.input.format), workspace);
+  return {helper, rest};
+}
+
+Calls<Linear, Linear> multiply_down(const LinearArgs& args, Workspace& workspace) {
+  const MatrixView& down = args.branch->down;
+  const DType type = low_type(args.input.data.dtype, args.input.format.has_value(), args.out.dtype);
+  LinearArgs rest = args;
+  rest.branch->low = take_like(TensorView::dense({}, type, {args.input.rows, down.rows}), workspace);
+  return {{args.input, down, *rest.branch->low}, rest};
+}
+
+Calls<Linear, Quantize> round_up_matrix(const LinearArgs& args, Workspace& workspace) {
+  LinearArgs rest = args;
+  const QuantizeArgs helper = replace_by_codes(rest.branch->up, branch_format({}), workspace);
+  return {helper, rest};
+}
+
+Calls<Linear, Linear> multiply_up(const LinearArgs& args, Workspace& /*workspace*/) {
+  const TensorView& low = *args.branch->low;
+  LinearArgs rest = args;
+  rest.branch.reset();
+  return {{.input = {.rows = low.sizes[0], .columns = low.sizes[1], .data = low},
+           .weight = args.branch->up,
+           .out = args.out,
+           .residual = args.out},
+          rest};
 }
 
 Calls<Linear, Transform> turn_input(const LinearArgs& args, Workspace& workspace) {
@@ -105,17 +176,29 @@ Calls<Linear, Transform> turn_input(const LinearArgs& args, Workspace& workspace
   return {{args.input.data, rest.input, {.hadamard = input_turn(args)}}, rest};
 }
 
-Calls<Linear, Transform> gate_output(const LinearArgs& args, Workspace& workspace) {
-  const auto product = [&](const MatrixView& weight, const std::optional<TensorView>& bias) {
+// The branch of the first or second weight of a gated call.
+std::optional<Branch> half_of_branch(const LinearArgs& args, int half) {
+  std::optional<Branch> branch = args.branch;
+  if (!branch) return {};
+  MatrixView& up = branch->up;
+  up.rows = up.data.sizes[0] = args.weight.rows;
+  up.data.memory = up.data.memory + half * up.rows * up.data.pitch(0);
+  return branch;
+}
+
+Calls<Linear, Transform> activate_output(const LinearArgs& args, Workspace& workspace) {
+  const auto product = [&](const MatrixView& weight, const std::optional<TensorView>& bias, int half) {
     return LinearArgs{.input = args.input,
                       .weight = weight,
                       .out = take_like(args.out, workspace),
                       .bias = bias,
-                      .accumulate = args.accumulate};
+                      .accumulate = args.accumulate,
+                      .branch = half_of_branch(args, half)};
   };
-  const LinearArgs gate = product(args.weight, args.bias);
-  const LinearArgs up = product(*args.up, args.up_bias);
+  const LinearArgs gate = product(args.weight, args.bias, 0);
   const MatrixView out{.rows = args.out.sizes[0], .columns = args.out.sizes[1], .data = args.out};
+  if (!args.up) return {{gate.out, out, {args.epilogue}}, gate};
+  const LinearArgs up = product(*args.up, args.up_bias, 1);
   return {{gate.out, out, {args.epilogue, up.out}}, gate, up};
 }
 
@@ -126,7 +209,7 @@ Calls<Transform, Quantize> quantize_output(const TransformArgs& args, Workspace&
           rest};
 }
 
-template <TensorView AttentionArgs::*kTensor, Rotation AttentionArgs::*kRotation>
+template <TensorView AttentionArgs::* kTensor, Rotation AttentionArgs::* kRotation>
 Calls<Attention, Rotate> rotate(const AttentionArgs& args, Workspace& workspace) {
   AttentionArgs rest = args;
   rest.*kTensor = take_like(args.*kTensor, workspace);
@@ -138,31 +221,105 @@ QuantizeProblem quantizing(int64_t rows, int64_t columns, DType dtype, const For
   return {rows, columns, dtype, format, default_scale_rule(format), false, alignment};
 }
 
+Operand codes_in(const Format& format) { return {format.data_dtype(), format, Layout::plain, kRowAlignment}; }
+
+// A quantizer turns in the one order that gives every back end the same bits. A product needs no such
+// promise, and CUDA's transform is free to turn on the tensor cores.
+bool turns_faster_as_transform(const LinearProblem& p, DeviceKind device) {
+  constexpr int64_t kWidestRow = 32768;
+  return device == DeviceKind::cuda && input_turn(p) != 0 && p.input_format->id == FormatId::int8_row &&
+         p.input.dtype != DType::f32 && p.input.alignment == kRowAlignment && p.k <= kWidestRow;
+}
+
+// For a problem with a prologue or an input_format.
+Split<Linear> split_input(const LinearProblem& p, DeviceKind device) {
+  const auto format = p.input_format ? std::optional(quantized_input(p)) : std::nullopt;
+  LinearProblem rest = p;
+  rest.input = format ? codes_in(*format) : Operand{p.input.dtype};
+  rest.input_format.reset();
+  rest.prologue = {};
+  if (p.prologue.empty() && !turns_faster_as_transform(p, device)) {
+    return {quantizing(p.m, p.k, p.input.dtype, quantized_input(p), p.input.alignment), key_of(rest),
+            "quantize+", "", join<Linear, Quantize, quantize_input>};
+  }
+  return {.helper = TransformProblem{p.m, p.k, p.input.dtype, format, p.prologue, p.input.alignment},
+          .rest = key_of(rest),
+          .prefix = p.prologue.empty() ? "quantize+" : "transform+",
+          .join = join<Linear, Transform, transform_input>,
+          .follows = format.has_value()};
+}
+
+Split<Linear> split_down(const LinearProblem& p) {
+  const Operand& down = p.branch.down;
+  LinearProblem rest = p;
+  if (!down.format) {
+    const Format format = branch_format(p.input.format);
+    rest.branch.down = codes_in(format);
+    return {quantizing(p.branch.rank, p.k, down.dtype, format, down.alignment), rest, "round+", "",
+            join<Linear, Quantize, round_down>};
+  }
+  const DType low = low_type(p.input.dtype, p.input.format.has_value(), p.out);
+  rest.branch.low = low;
+  rest.branch.down = {};
+  return {key_of(LinearProblem{
+              .m = p.m, .n = p.branch.rank, .k = p.k, .input = p.input, .weight = down, .out = low}),
+          key_of(rest), "down+", "", join<Linear, Linear, multiply_down>};
+}
+
+Split<Linear> split_activation(const LinearProblem& p) {
+  LinearProblem rest = p;
+  rest.epilogue = Epilogue::none;
+  rest.gated = false;
+  rest.out_alignment = kRowAlignment;
+  return {.helper = TransformProblem{p.m, p.n, p.out, {}, {p.epilogue, p.gated}, p.out_alignment},
+          .rest = rest,
+          .suffix = p.gated ? "+gate" : "+activate",
+          .join = join<Linear, Transform, activate_output, Order::helper_last>,
+          .runs = p.gated ? 2 : 1,
+          .follows = false};
+}
+
+Split<Linear> split_up(const LinearProblem& p) {
+  const Operand& up = p.branch.up;
+  LinearProblem rest = p;
+  if (!up.format) {
+    rest.branch.up = codes_in(branch_format({}));
+    return {.helper = quantizing(p.n, p.branch.rank, up.dtype, branch_format({}), up.alignment),
+            .rest = rest,
+            .prefix = "round+",
+            .join = join<Linear, Quantize, round_up_matrix>,
+            .follows = false};
+  }
+  rest.branch = {};
+  const LinearProblem second{.m = p.m,
+                             .n = p.n,
+                             .k = p.branch.rank,
+                             .input = {*p.branch.low},
+                             .weight = up,
+                             .out = p.out,
+                             .out_alignment = p.out_alignment,
+                             .residual = true};
+  return {second, rest, "", "+up", join<Linear, Linear, multiply_up, Order::helper_last>};
+}
+
 }  // namespace
 
-std::optional<Split<Linear>> split(const LinearProblem& problem) {
+std::optional<Split<Linear>> split(const LinearProblem& problem, DeviceKind device) {
   const auto& p = problem;
-  LinearProblem rest = unturned(p);
-  if (p.input_format) {
-    rest.input = {p.input_format->data_dtype(), rest.input_format, Layout::plain, kRowAlignment};
-    rest.input_format.reset();
-    return {{quantizing(p.m, p.k, p.input.dtype, quantized_input(p), p.input.alignment), rest, "quantize+",
-             "", join<Linear, Quantize, quantize_input>}};
-  }
+  if (p.input_format || !p.prologue.empty()) return split_input(p, device);
+  if (p.branch.needs_low()) return split_down(p);
   if (const int hadamard = input_turn(p)) {
+    LinearProblem rest = unturned(p);
     rest.input = {turned_type(p.input.dtype), {}, Layout::plain, kRowAlignment};
     return {{TransformProblem{p.m, p.k, p.input.dtype, {}, {.hadamard = hadamard}, p.input.alignment}, rest,
              "turn+", "", join<Linear, Transform, turn_input>}};
   }
-  if (!p.gated) return {};
-  rest.epilogue = Epilogue::none;
-  rest.gated = false;
-  rest.out_alignment = kRowAlignment;
-  return {{TransformProblem{p.m, p.n, p.out, {}, {p.epilogue, true}, p.out_alignment}, rest, "", "+gate",
-           join<Linear, Transform, gate_output, Order::helper_last>, 2}};
+  if (p.gated || (p.branch.rank > 0 && p.epilogue != Epilogue::none)) return split_activation(p);
+  if (p.branch.rank > 0) return split_up(p);
+  return {};
 }
 
-std::optional<Split<Attention>> split(const AttentionProblem& problem) {
+std::optional<Split<Attention>> split(const AttentionProblem& problem, DeviceKind /*device*/) {
   using A = AttentionArgs;
   const auto& p = problem;
   AttentionProblem rest = p;
@@ -177,7 +334,7 @@ std::optional<Split<Attention>> split(const AttentionProblem& problem) {
            "rotate+", "", join<Attention, Rotate, rotate<&A::key, &A::key_rotation>>}};
 }
 
-std::optional<Split<Transform>> split(const TransformProblem& problem) {
+std::optional<Split<Transform>> split(const TransformProblem& problem, DeviceKind /*device*/) {
   const auto& p = problem;
   if (!p.format) return {};
   TransformProblem rest = p;

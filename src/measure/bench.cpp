@@ -31,6 +31,8 @@ References<LinearProblem> references_for(const LinearProblem& problem) {
   }
   floats.input = floats.weight = {problem.input.format ? DType::bf16 : problem.input.dtype};
   floats.input_format.reset();
+  floats.prologue = {};
+  floats.branch = {};
   floats.accumulate = Accumulate::precise;
   LinearProblem bare = floats;
   bare.epilogue = Epilogue::none;

@@ -3,7 +3,7 @@
 
 #include "core/host.hpp"
 #include "dispatch/backends.hpp"
-#include "measure/fixture.hpp"
+#include "measure/fixture_transform.hpp"
 #include "reference/reference.hpp"
 
 namespace nb::measure {
@@ -12,6 +12,7 @@ namespace {
 // Outputs are then near 1 at common K, where the epilogues bend, and far from f16's limits.
 constexpr double kWeightDeviation = 1.0 / 32;
 constexpr double kAddendDeviation = 0.5;
+constexpr double kBranchShare = 0.5;  // of the size of the main product
 constexpr double kDecodeEffort = 10;
 constexpr double kCompareEffort = 200;
 
@@ -77,19 +78,37 @@ Matrix pack(Tensors& tensors, const Matrix& plain, Layout layout) {
   return packed;
 }
 
+// What kernels add by expressing an operand in 8 bits, as a share of the product.
+double rerounding_error(const LinearProblem& p) {
+  const auto& input = p.input_format ? p.input_format : p.input.format;
+  // Four-bit groups meet an int8_row input as a row of INT8.
+  const bool widened =
+      input && input->id == FormatId::int8_row && p.weight.format && p.weight.format->code == CodeType::int4;
+  const bool float_codes = input && (input->code == CodeType::e4m3 || input->code == CodeType::e2m1);
+  const double down = p.branch.needs_low() ? (float_codes ? 3e-2 : 1.2e-2) : 0;
+  return std::hypot(widened ? 1.2e-2 : 0, kBranchShare * down, p.branch.rank > 0 ? kBranchShare * 8e-3 : 0);
+}
+
 Tolerance tolerance_of(const Case<Linear>& test) {
   const LinearProblem& p = test.problem;
   const bool turned = hadamard_of(p.weight.format) != 0;
   if (test.data == Data::integers && !turned && p.epilogue == Epilogue::none && !p.residual &&
-      !p.input_format && !p.gated)
+      !p.input_format && !p.gated && p.prologue.empty() && rerounding_error(p) == 0)
     return {};
   const bool weight_only = !p.input.format && !p.input_format && p.weight.format;
   double bound = 1.9e-3;
   if (test.data == Data::positive) bound = 3e-3;
   if (weight_only && (turned || !p.weight.is(FormatId::mxfp4))) bound = 3.5e-3;
   if (p.accumulate == Accumulate::fast && !weight_only) bound = 5e-3;
+  if (!p.prologue.empty()) bound = std::max(bound, 4.5e-3);
+  bound = std::hypot(bound, rerounding_error(p));
   // Both factors of a gated product have the error, and a sequence rounds both.
   return {bound_for(p.out, bound) * (p.gated ? 2 : 1)};
+}
+
+MatrixView fetched(const Matrix& matrix, std::span<const int64_t> rows) {
+  for (const int64_t row : rows) matrix.data->fetch_rows(row, 1);
+  return matrix.view(kHost);
 }
 
 // Some rows of a matrix, as floats.
@@ -144,8 +163,50 @@ struct Projection {
   Array* bias = nullptr;
 };
 
+// A branch's tensors.
+class BranchArrays {
+ public:
+  BranchArrays(Tensors& tensors, const LinearProblem& p) : given_(p.branch.low.has_value()), columns_(p.n) {
+    const auto& [rank, low, down, up] = p.branch;
+    first_ =
+        given_ ? tensors.matrix("low", p.m, rank, {*low}) : tensors.matrix("branch_down", rank, p.k, down);
+    up_ = tensors.matrix("branch_up", p.n * (p.gated ? 2 : 1), rank, up);
+    fill(first_, Distribution::normal, kWeightDeviation * (given_ ? std::sqrt(p.k) : 1), 3);
+    fill(up_, Distribution::normal, kBranchShare / std::sqrt(rank), 2);
+    tensors.input(first_);
+    tensors.input(up_);
+  }
+
+  Branch view(int copy) const {
+    if (given_) return {.up = up_.view(copy), .low = first_.view(copy).data};
+    return {first_.view(copy), up_.view(copy)};
+  }
+
+  // The branch of a grid's crossings, valid until the next call.
+  Branch sample(const Grid& grid) {
+    std::vector<int64_t> ups = grid.columns;
+    for (const int64_t column : grid.columns) {
+      if (up_.shape.rows > columns_) ups.push_back(columns_ + column);
+    }
+    const std::vector<int64_t> firsts = given_ ? grid.rows : reference::all_rows(first_.shape.rows);
+    const MatrixView first = sampled_first_.emplace(fetched(first_, firsts), firsts).view();
+    const MatrixView up = sampled_up_.emplace(fetched(up_, ups), ups).view();
+    return given_ ? Branch{.up = up, .low = first.data} : Branch{first, up};
+  }
+
+ private:
+  bool given_;
+  int64_t columns_;
+  Matrix first_;  // `low` if it is given, else `down`
+  Matrix up_;
+  std::optional<Gathered> sampled_first_;
+  std::optional<Gathered> sampled_up_;
+};
+
 struct Parts {
   Matrix input;
+  std::optional<PrologueArrays> prologue;
+  std::optional<BranchArrays> branch;
   Projection first;
   std::optional<Projection> up;
   Array* out = nullptr;
@@ -188,26 +249,24 @@ class Sampled {
   }
 
  private:
-  static MatrixView fetched(const Matrix& matrix, std::span<const int64_t> rows) {
-    for (const int64_t row : rows) matrix.data->fetch_rows(row, 1);
-    return matrix.view(kHost);
-  }
-
   Gathered weight_;
   std::vector<float> bias_;
 };
 
-MatrixView host_input(Tensors& tensors, const LinearProblem& p, const Matrix& input,
-                      std::span<const int64_t> rows) {
-  if (!p.input_format) {
-    for (const int64_t row : rows) input.data->fetch_rows(row, 1);
-    return input.view(kHost);
+// Some rows of the input, as the product sees them.
+Gathered host_input(Tensors& tensors, const LinearProblem& p, const Parts& parts,
+                    std::span<const int64_t> rows) {
+  const Matrix& input = parts.input;
+  if (parts.prologue) {
+    const auto [matrix, indices] = parts.prologue->stored_rows(tensors, rows);
+    return {matrix, indices};
   }
+  if (!p.input_format) return {fetched(input, rows), rows};
   const Format format = quantized_input(p);
   const MatrixView codes =
       tensors.matrix("quantized input", p.m, p.k, {format.data_dtype(), format}).view(kHost);
   quantize_rows(*input.data, {input.data->host(), codes, {}, default_scale_rule(format)}, rows);
-  return codes;
+  return {codes, rows};
 }
 
 // Runs the reference on the crossings of some rows of the input and some of the weight.
@@ -216,7 +275,7 @@ Expectation expect(Tensors& tensors, const Case<Linear>& test, const Parts& part
   const Grid grid = sample_grid(p.m, p.n, [&](double rows, double columns) {
     return (rows + columns) * p.k * kDecodeEffort + rows * columns * (p.k + kCompareEffort) <= effort;
   });
-  Gathered input(host_input(tensors, p, parts.input, grid.rows), grid.rows);
+  Gathered input = host_input(tensors, p, parts, grid.rows);
   Sampled first(parts.first, grid.columns);
   const int64_t height = std::ssize(grid.rows);
   const int64_t width = std::ssize(grid.columns);
@@ -233,6 +292,8 @@ Expectation expect(Tensors& tensors, const Case<Linear>& test, const Parts& part
     sample.up_bias = up->bias();
     std::ranges::transform(magnitudes, up->magnitudes(input), magnitudes.begin(), std::multiplies<>());
   }
+  std::optional<BranchArrays> branch = parts.branch;
+  if (branch) sample.branch = branch->sample(grid);
   std::vector<float> residual;
   if (parts.residual != nullptr) {
     for (const int64_t row : grid.rows) {
@@ -272,6 +333,13 @@ Fixture<Linear> make_fixture(Tensors& tensors, const Case<Linear>& test) {
   parts.out = &tensors.strided("out", p.out, {p.m, p.n}, p.out_alignment);
   fill_operands(parts.input, weight, test.data);
   tensors.input(parts.input);
+  if (!p.prologue.empty()) {
+    const auto format = p.input_format ? std::optional(quantized_input(p)) : std::nullopt;
+    parts.prologue.emplace(tensors,
+                           TransformProblem{p.m, p.k, p.input.dtype, format, p.prologue, p.input.alignment},
+                           *parts.input.data);
+  }
+  if (p.branch.rank > 0) parts.branch.emplace(tensors, p);
   parts.first = project(tensors, test, weight, 2);
   if (p.gated) {
     const Matrix up = tensors.matrix("up", p.n, p.k, p.weight);
@@ -299,6 +367,8 @@ Fixture<Linear> make_fixture(Tensors& tensors, const Case<Linear>& test) {
       call.up = parts.up->stored.view(copy);
       call.up_bias = view_of(parts.up->bias, copy);
     }
+    if (parts.prologue) call.prologue = parts.prologue->view(copy);
+    if (parts.branch) call.branch = parts.branch->view(copy);
     return call;
   };
   return {args, [=, &tensors](double effort) { return std::vector{expect(tensors, test, parts, effort)}; }};

@@ -17,34 +17,6 @@ constexpr double kElementEffort = 300;
 constexpr float kEpsilon = 0.01F;  // large enough to be missed
 constexpr int kFullAlignment = 16;
 
-// Some rows as the reference leaves them: row `indices[i]` of `matrix` is the i-th that was asked for.
-struct TransformedRows {
-  MatrixView matrix;
-  std::vector<int64_t> indices;
-};
-
-class PrologueArrays {
- public:
-  // Adds what `problem`'s prologue needs beside `input`.
-  PrologueArrays(Tensors& tensors, const TransformProblem& problem, Array& input);
-
-  Prologue view(int copy) const;
-
-  // Before rounding.
-  std::vector<double> exact_row(int64_t row) const;
-  // Rounded, and quantized if the problem has a format.
-  TransformedRows stored_rows(Tensors& tensors, std::span<const int64_t> rows) const;
-
- private:
-  TransformProblem problem_;
-  Array* input_;
-  Array* multiplier_ = nullptr;
-  Array* weight_ = nullptr;
-  Array* bias_ = nullptr;
-  Array* scale_ = nullptr;
-  Array* shift_ = nullptr;
-};
-
 Array& normal_input(Tensors& tensors, Array& array, double deviation, int stream) {
   array.fill(float_pool(array.host().dtype, Distribution::normal, deviation, stream));
   tensors.input(array);
@@ -99,6 +71,8 @@ std::vector<Expectation> expect_codes(const Matrix& out, const TransformedRows& 
   }
   return expectations;
 }
+
+}  // namespace
 
 PrologueArrays::PrologueArrays(Tensors& tensors, const TransformProblem& problem, Array& input)
     : problem_(problem), input_(&input) {
@@ -157,8 +131,6 @@ TransformedRows PrologueArrays::stored_rows(Tensors& tensors, std::span<const in
   }
   return result;
 }
-
-}  // namespace
 
 // Dense cases broadcast their tables over the batch. Each entry has its own angle, so that a kernel
 // cannot take its pair's.

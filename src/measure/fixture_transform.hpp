@@ -1,9 +1,38 @@
-// The tensors of a rotation, for rotate's fixture and for attention's.
+// The tensors of a prologue and of a rotation, for their own operations' fixtures and for linear's and
+// attention's.
 #pragma once
 
 #include "measure/fixture.hpp"
 
 namespace nb::measure {
+
+// Some rows as the reference leaves them: row `indices[i]` of `matrix` is the i-th that was asked for.
+struct TransformedRows {
+  MatrixView matrix;
+  std::vector<int64_t> indices;
+};
+
+class PrologueArrays {
+ public:
+  // Adds what `problem`'s prologue needs beside `input`.
+  PrologueArrays(Tensors& tensors, const TransformProblem& problem, Array& input);
+
+  Prologue view(int copy) const;
+
+  // Before rounding.
+  std::vector<double> exact_row(int64_t row) const;
+  // Rounded, and quantized if the problem has a format.
+  TransformedRows stored_rows(Tensors& tensors, std::span<const int64_t> rows) const;
+
+ private:
+  TransformProblem problem_;
+  Array* input_;
+  Array* multiplier_ = nullptr;
+  Array* weight_ = nullptr;
+  Array* bias_ = nullptr;
+  Array* scale_ = nullptr;
+  Array* shift_ = nullptr;
+};
 
 // Leaves normal data about as it is, so that attention's error budgets hold.
 class RotationArrays {

@@ -87,8 +87,27 @@ void gate(Draft<Linear>& draft) {
   if (draft.test.data == Data::normal || draft.test.data == Data::nan) draft.set(&LinearProblem::gated, true);
 }
 
+Edit<Linear> linear_norm(Norm norm, bool weight, bool bias, bool scale) {
+  return [=](Draft<Linear>& draft) {
+    if (draft.test.data != Data::normal && draft.test.data != Data::nan) return;
+    const auto term = [&](bool present) {
+      return present ? std::optional(draft->input.dtype) : std::nullopt;
+    };
+    draft.set(&LinearProblem::prologue,
+              PrologueKind{.norm = norm, .weight = term(weight), .bias = term(bias), .scale = term(scale)});
+  };
+}
+
+// As a kernel gets it, with its first product done.
+Edit<Linear> linear_branch(int64_t rank, DType dtype) {
+  return [=](Draft<Linear>& draft) {
+    if (draft.test.data == Data::normal)
+      draft.set(&LinearProblem::branch, BranchKind{.rank = rank, .low = dtype, .up = {dtype}});
+  };
+}
+
 // Every kind of rotation, and as often none.
-std::vector<Edit<Attention>> rotations(RotationKind AttentionProblem::*field) {
+std::vector<Edit<Attention>> rotations(RotationKind AttentionProblem::* field) {
   const size_t kinds = rotation_kinds(DType::bf16).size();
   std::vector<Edit<Attention>> edits;
   edits.reserve(2 * kinds);
@@ -229,7 +248,11 @@ Space<Linear> space_of(Linear /*op*/, const Backend& backend) {
                     }},
                    {unchanged<Linear>, unchanged<Linear>, linear_alignments(1, 1, 1),
                     linear_alignments(16, 16, 4), linear_alignments(8, 16, 16), linear_alignments(16, 4, 8)},
-                   each<Linear>({Strides::dense, Strides::padded, Strides::in_place})};
+                   each<Linear>({Strides::dense, Strides::padded, Strides::in_place}),
+                   {unchanged<Linear>, unchanged<Linear>, linear_norm(Norm::rms, true, false, false),
+                    linear_norm(Norm::rms, false, false, true), linear_norm(Norm::layer, true, true, false)},
+                   {unchanged<Linear>, linear_branch(32, DType::bf16), linear_branch(8, DType::f16),
+                    linear_branch(200, DType::bf16)}};
   return space;
 }
 

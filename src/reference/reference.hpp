@@ -28,7 +28,8 @@ std::vector<double> transform(const TransformArgs& args, int64_t row);
 std::vector<double> rotate(const TensorView& input, const Rotation& rotation, int64_t batch, int64_t head,
                            int64_t token);
 
-// [rows.size(), N]. With `input_format`, the input goes through `quantize` first.
+// [rows.size(), N]. The input goes through its prologue first, and with `input_format` through `quantize`.
+// A branch is exact.
 std::vector<double> linear(const LinearArgs& args, std::span<const int64_t> rows);
 
 // [tokens.size(), H]. With `input_format`, each product's input goes through `quantize` first.
