@@ -1,6 +1,5 @@
 """The fixtures of the tests that capture blocks."""
 
-import logging
 import math
 
 import pytest
@@ -26,8 +25,6 @@ def graphs(monkeypatch):
     # Whether a block is replayed must not depend on a time.
     monkeypatch.setattr(pace, "MARGIN", math.inf)
     monkeypatch.setattr(pace, "FEWEST_TRIALS", 1)
-    # pytest's handlers would have Dynamo describe all that it does, which takes as long again.
-    monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
     return seen
 
 

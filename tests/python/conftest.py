@@ -1,12 +1,14 @@
 """Fixtures that run a test on each back end, and the skips that CI expects."""
 
 import functools
+import logging
 import os
 import re
 from dataclasses import dataclass
 
 import pytest
 import torch
+import torch._inductor.config
 
 import narrowbit as nb
 
@@ -119,6 +121,15 @@ def check(request):
     from lowering import lowered_and_equal
 
     return functools.partial(lowered_and_equal, request.param)
+
+
+@pytest.fixture(autouse=True)
+def _compile_quickly(monkeypatch):
+    # pytest's handlers would have Dynamo describe all that it does, which takes as long again.
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
+    # Trying the CPU's vector instructions and precompiling their headers would take Inductor 20 s.
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
+        yield
 
 
 @pytest.fixture(autouse=True)
