@@ -44,9 +44,9 @@ def capture() -> dict[str, list[Layer]]:
     import quality
 
     with Capture() as vit:
-        quality.vit("cpu")
+        quality.vit().outputs()
     with Capture() as gpt2:
-        quality.gpt2("cpu", windows=1)
+        quality.language("openai-community/gpt2", windows=1).outputs()
     return {"ViT-B": vit.layers, "GPT-2": gpt2.layers}
 
 

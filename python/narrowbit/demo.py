@@ -23,9 +23,9 @@ ROUNDS = 3
 _CHAPTERS = ("objects", "naming", "exceptions", "truth", "customization", "types")
 
 
-def sample_text() -> str:
+def sample_text(chapters: tuple[str, ...] = _CHAPTERS) -> str:
     """Real prose that every Python has: chapters of the Python Software Foundation's language reference."""
-    lines = (line for chapter in _CHAPTERS for line in topics[chapter].splitlines())
+    lines = (line for chapter in chapters for line in topics[chapter].splitlines())
     return " ".join(" ".join(line for line in lines if any(map(str.isalpha, line))).split())
 
 
