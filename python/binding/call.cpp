@@ -59,6 +59,12 @@ Object attach(Arguments& arguments) {
   return none();
 }
 
+Object attach_cuda(Arguments& arguments) {
+  lent.current_device = Py_NewRef(arguments.object());
+  lent.empty_strided_cuda = Py_NewRef(arguments.object());
+  return none();
+}
+
 Object set_observer(Arguments& arguments) {
   PyObject* function = arguments.object();
   const Object previous(std::exchange(observer, function == Py_None ? nullptr : Py_NewRef(function)));
@@ -83,6 +89,25 @@ nb_context make_context(const char* backend, DLDevice device) {
     throw Raised{};
   }
   return context;
+}
+
+std::optional<size_t>* remembered_workspace(const nb_linear_args& args) {
+  constexpr size_t kSlots = 256;
+  struct Slot {
+    size_t key = 0;
+    std::optional<size_t> bytes;
+  };
+  thread_local std::array<Slot, kSlots> slots;
+
+  size_t key = 0;
+  const auto mix = [&](size_t value) { key = (key ^ (key >> 29) ^ value) * 0x9e3779b97f4a7c15; };
+  for (const int64_t size : {args.input->data->shape[0], args.weight->rows, args.weight->columns}) mix(size);
+  for (const char* format : {args.input->format, args.input_format, args.weight->format})
+    mix(format == nullptr ? 0 : std::hash<std::string_view>()(format));
+  mix(args.up == nullptr ? 0 : 1);
+  Slot& slot = slots.at((key >> 32) % kSlots);
+  if (slot.key != key) slot = {key, {}};
+  return &slot.bytes;
 }
 
 Call::Call(const char* operation, const char* backend, DLDevice device)

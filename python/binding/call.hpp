@@ -3,6 +3,7 @@
 
 #include <narrowbit/narrowbit.h>
 
+#include <optional>
 #include <vector>
 
 #include "python.hpp"
@@ -17,6 +18,8 @@ struct Framework {
   PyObject* is_grad_enabled = nullptr;
   PyObject* dense_copy = nullptr;
   PyObject* empty_strided_cpu = nullptr;
+  PyObject* empty_strided_cuda = nullptr;  // on the current device; null where PyTorch has no CUDA
+  PyObject* current_device = nullptr;
   PyObject* thread_count = nullptr;
   PyObject* unsupported_error = nullptr;
   PyObject* out_of_memory_error = nullptr;
@@ -35,6 +38,11 @@ Struct sized() {
 
 nb_context make_context(const char* backend, DLDevice device);
 
+// The workspace that the last call like this one needed on this thread, which is only a guess. Null if
+// such calls are not remembered.
+std::optional<size_t>* remembered_workspace(const nb_linear_args& args);
+std::optional<size_t>* remembered_workspace(const auto& /*args*/) { return nullptr; }
+
 class Call {
  public:
   Call(const char* operation, const char* backend, DLDevice device);
@@ -43,11 +51,15 @@ class Call {
   void run(nb_status (*measure)(const Args*, const nb_context*, size_t*),
            nb_status (*launch)(const Args*, const nb_context*), const Args& args) {
     const auto attempt = [&] { return without_gil([&] { return launch(&args, &context_); }); };
-    // On the CPU, asking for the workspace takes as long as a small call. A refused call writes nothing.
-    nb_status status = lend_small_workspace() ? attempt() : NB_INVALID_VALUE;
+    // Asking for the workspace costs the host nearly as much as a launch. A refused call writes nothing.
+    std::optional<size_t>* const known = device_.device_type == kDLCPU ? nullptr : remembered_workspace(args);
+    const bool has_guess = known != nullptr && known->has_value();
+    if (has_guess) allocate(**known);
+    nb_status status = has_guess || lend_small_workspace() ? attempt() : NB_INVALID_VALUE;
     if (status == NB_INVALID_VALUE) {
       size_t bytes = 0;
       check(measure(&args, &context_, &bytes));
+      if (known != nullptr) *known = bytes;
       allocate(bytes);
       status = attempt();
     }

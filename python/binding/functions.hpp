@@ -6,6 +6,7 @@
 namespace nb::python {
 
 Object attach(Arguments& arguments);
+Object attach_cuda(Arguments& arguments);
 Object set_observer(Arguments& arguments);
 Object is_direct(Arguments& arguments);
 

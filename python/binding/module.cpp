@@ -32,6 +32,7 @@ Object version(Arguments& /*arguments*/) { return own(PyUnicode_FromString(nb_ve
 PyMethodDef functions[] = {
     entry<version>("version"),
     entry<attach>("attach"),
+    entry<attach_cuda>("attach_cuda"),
     entry<set_observer>("set_observer"),
     entry<is_direct>("is_direct"),
     entry<storage>("storage"),

@@ -39,6 +39,12 @@ bool gains_from_copy(const DLTensor& tensor) {
   return false;
 }
 
+bool is_current(DLDevice device) {
+  PyObject* const current = framework().current_device;
+  return current != nullptr && device.device_type == kDLCUDA &&
+         to_integer("device", own(PyObject_CallNoArgs(current)).get()) == device.device_id;
+}
+
 }  // namespace
 
 int64_t element_count(const DLTensor& tensor) {
@@ -69,7 +75,9 @@ Object Tensor::new_rows(int64_t width) const {
   for (Py_ssize_t axis = 0; axis < rank; ++axis) {
     PyTuple_SetItem(shape.get(), axis, own(PyLong_FromLongLong(size(axis))).release());
   }
-  if (view_.device.device_type != kDLCPU) {
+  const Framework& torch = framework();
+  const bool on_cpu = view_.device.device_type == kDLCPU;
+  if (!on_cpu && !is_current(view_.device)) {
     // PyTorch parses sizes faster as separate arguments than as one tuple.
     return own(PyObject_CallObject(own(PyObject_GetAttr(object_, new_empty)).get(), shape.get()));
   }
@@ -79,7 +87,8 @@ Object Tensor::new_rows(int64_t width) const {
     PyTuple_SetItem(strides.get(), axis, own(PyLong_FromUnsignedLongLong(stride)).release());
     stride *= static_cast<uint64_t>(std::max<int64_t>(size(axis), 1));
   }
-  return own(PyObject_CallFunctionObjArgs(framework().empty_strided_cpu, shape.get(), strides.get(),
+  return own(PyObject_CallFunctionObjArgs(on_cpu ? torch.empty_strided_cpu : torch.empty_strided_cuda,
+                                          shape.get(), strides.get(),
                                           own(PyObject_GetAttr(object_, dtype)).get(), nullptr));
 }
 

@@ -6,7 +6,9 @@ import quality
 def test_gpt2_keeps_its_predictions(native):
     subject = quality.language("openai-community/gpt2", windows=1)
     floats = subject.compare(subject.expected, subject.expected)
-    ours, fp8 = (subject.measure(native.device, **quality.options_of(each)) for each in ("auto", "fp8_row/fp8_row"))
+    ours, fp8 = (
+        subject.measure(native.device, **quality.options_of(each)) for each in ("auto", "fp8_row/fp8_row")
+    )
     assert abs(ours["perplexity"] / floats["perplexity"] - 1) < 0.03
     assert ours["KL"] < fp8["KL"]
 
