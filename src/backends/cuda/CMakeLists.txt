@@ -18,6 +18,7 @@ list(JOIN NARROWBIT_CUDA_ARCHITECTURES , listed)
 set_source_files_properties(runtime/runtime.cpp PROPERTIES COMPILE_DEFINITIONS "NB_ARCHITECTURES=90,${listed}")
 
 narrowbit_kernels("${narrowbit_any_card}"
+  experts/passes.cu
   linear/widen.cu
   runtime/copy.cu
   sm80/attention_int8.cu
@@ -31,7 +32,7 @@ narrowbit_kernels("${narrowbit_any_card}"
   sm80/rotate.cu
   sm80/turn.cu
 )
-target_sources(narrowbit_cuda PRIVATE sm80/attention.cpp sm80/large.cpp sm80/linear_tiling.cpp)
+target_sources(narrowbit_cuda PRIVATE experts/kernels.cpp sm80/attention.cpp sm80/large.cpp sm80/linear_tiling.cpp)
 
 # These use FP8 instructions where a card has them.
 narrowbit_kernels("${narrowbit_any_card};${narrowbit_fp8_card}"

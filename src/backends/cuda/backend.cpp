@@ -18,6 +18,9 @@ extern const Kernel<Linear> kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaMxInpu
 // Linear layers on any card.
 extern const Kernel<Linear> sm80_linear, sm80_linear_int8, sm80_linear_widened;
 
+// Experts: those products, by groups.
+extern const Kernel<Experts> kExpertsWgmma, kExpertsSwapped, sm80_experts, sm80_experts_int8;
+
 // Attention on Hopper.
 extern const Kernel<Attention> sm90_attention_exact;
 extern const Kernel<Attention> sm90_attention_8bit;
@@ -39,7 +42,8 @@ const Backend& cuda_backend() {
       .lists = list_kernels(
           sm80_quantize, sm80_transform, sm80_transform_any, sm80_turn, sm80_rotate,  // passes
           kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaMxInput, kLinearWgmmaWidened, kLinearSwapped,
-          sm80_linear, sm80_linear_int8, sm80_linear_widened,  // linear
+          sm80_linear, sm80_linear_int8, sm80_linear_widened,               // linear
+          kExpertsWgmma, kExpertsSwapped, sm80_experts, sm80_experts_int8,  // experts
           sm90_attention_exact, sm90_attention_8bit, sm80_attention_exact, sm80_attention_int8, sm80_merge)};
   return backend;
 }

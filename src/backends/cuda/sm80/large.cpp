@@ -62,10 +62,10 @@ LargeOperand operand_of(const FactoredRows& rows, const std::optional<TensorView
   return {rows.data.data(), rows.data.pitch(0), rows.factors, bias ? bias->data() : nullptr};
 }
 
-class LargePlan final : public DevicePlan<Linear> {
+class LargePlan final : public GroupablePlan {
  public:
   LargePlan(const Device& device, DType operands, const Tiling& tiling)
-      : DevicePlan(device),
+      : GroupablePlan(device),
         operands_(operands),
         tiling_(tiling),
         kernel_(large_linear(operands, tiling.index)) {}
@@ -92,15 +92,18 @@ class LargePlan final : public DevicePlan<Linear> {
             .gated = gated,
             .out = Destination::of(args),
             .tokens = static_cast<int>(args.input.rows),
-            .columns = static_cast<int>(args.weight.rows),
+            .columns = static_cast<int>(args.out.sizes[1]),
             .row_bytes = static_cast<int>(args.input.columns * size_of(operands_)),
             .token_tiles = static_cast<int>(ceil_div(args.input.rows, tiling_.tile().tokens)),
-            .column_tiles = static_cast<int>(ceil_div(args.weight.rows, tiling_.columns(gated)))};
+            .column_tiles = static_cast<int>(ceil_div(args.out.sizes[1], tiling_.columns(gated)))};
   }
 
-  void run(const LinearArgs& args, const Queue& queue, Memory base) const override {
+  void run_groups(const LinearArgs& args, const Groups& groups, const Queue& queue,
+                  Memory base) const override {
     Workspace workspace(base);
-    const LargeParams p = prepare(args, workspace, &queue);
+    LargeParams p = prepare(args, workspace, &queue);
+    p.groups = groups.across(p.columns, tiling_.columns(p.gated));
+    if (groups) p.token_tiles = groups.most_tiles;
     queue.launch(kernel_,
                  {.grid = static_cast<unsigned>(p.token_tiles * p.column_tiles),
                   .block = static_cast<unsigned>(tiling_.tile().threads()),
@@ -164,6 +167,18 @@ constexpr Kernel<Linear> kernel(std::string_view name, Formats formats) {
 
 }  // namespace
 }  // namespace sm80
+
+std::vector<GroupedWay> sm80_int8_ways(const GroupedWork& work, const Device& device) {
+  std::vector<GroupedWay> found;
+  for (const sm80::Tiling& tiling : sm80::tilings(device)) {
+    const int tokens = tiling.tile().tokens;
+    const double seconds = sm80::estimate(tiling, sm80::Method::int8, work.side_by_side(tokens), device);
+    found.push_back(
+        {tiling.name(), tokens, 1, seconds * work.padding(tiling.columns(work.product.gated)),
+         [=](const Device& on) { return std::make_unique<sm80::LargePlan>(on, DType::i8, tiling); }});
+  }
+  return found;
+}
 
 extern constexpr Kernel<Linear> sm80_linear_int8 =
     sm80::kernel<sm80::Method::int8>("sm80_linear_int8", {FormatId::int8_row});

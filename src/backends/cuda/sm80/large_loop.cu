@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "backends/cuda/linear/destination.cuh"
+#include "backends/cuda/linear/groups.cuh"
 #include "backends/cuda/ptx/async_copy.cuh"
 #include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/ptx/matrix_copy.cuh"
@@ -31,14 +32,23 @@ struct Block {
   int tokens;  // that exist, as with the columns
   int first_column;
   int columns;
+  int first_weight = 0;  // the weight's row for column 0
+
+  __device__ int first_row() const { return first_weight + first_column; }
 
   // Blocks go through the tiles in bands of tokens, so that those running together share operands in L2.
   __device__ static Block locate(const LargeParams& p, int tile_tokens, int tile_rows) {
+    const int width = p.gated ? tile_rows / 2 : tile_rows;
+    if (p.groups) {
+      wait_for_table(p.groups);
+      const GroupTile tile = find_tile(p.groups, blockIdx.x);
+      const int column = tile.column_tile * width;
+      return {tile.first_row, tile.rows, column, min(width, p.columns - column), tile.first_weight};
+    }
     constexpr unsigned kBand = 16;
     const unsigned band_start = blockIdx.x / p.column_tiles / kBand * kBand;
     const unsigned height = min(kBand, p.token_tiles - band_start);
     const unsigned within = blockIdx.x - band_start * p.column_tiles;
-    const int width = p.gated ? tile_rows / 2 : tile_rows;
     const auto first_token = static_cast<int>((band_start + within % height) * tile_tokens);
     const auto first_column = static_cast<int>(within / height * width);
     return {first_token, min(tile_tokens, p.tokens - first_token), first_column,
@@ -77,7 +87,7 @@ class Loader {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       weights_[half] =
-          p.weights[half].data + (block.first_column + shuffled(row)) * p.weights[half].pitch + byte;
+          p.weights[half].data + (block.first_row() + shuffled(row)) * p.weights[half].pitch + byte;
   }
 
   // The parts of a step must come in order.
@@ -185,7 +195,7 @@ struct OwnTerms {
   __device__ static OwnTerms load(const LargeParams& p, const Block& block) {
     const auto own = static_cast<int>(threadIdx.x);
     const LargeOperand& weight = p.weights[own / kHalfRows % 2];
-    const int column = block.first_column + min(column_of(p, own), block.columns - 1);
+    const int column = block.first_row() + min(column_of(p, own), block.columns - 1);
     const int token = block.first_token + min(own, block.tokens - 1);
     if (p.out.residual && own < block.tokens) {
       const int size = size_of(p.out.type);
@@ -251,6 +261,7 @@ __global__ void __launch_bounds__(Threads, Blocks) large_kernel(const __grid_con
   extern __shared__ __align__(128) std::byte ring[];
 
   const Block block = Block::locate(p, kTile.tokens, kTile.rows);
+  if (block.tokens == 0) return ptx::wait_for_previous_grid();
   Loader<kTile.tokens, kTile.rows, kTile.step_bytes> loader(p, block);
   WarpProduct<T, kTile.tokens, kTile.step_bytes> warp;
   const uint32_t first_stage = ptx::shared_address(ring);

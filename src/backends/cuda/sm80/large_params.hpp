@@ -4,6 +4,7 @@
 #include <array>
 
 #include "backends/cuda/linear/destination.hpp"
+#include "backends/cuda/linear/groups.hpp"
 
 namespace nb::gpu::sm80 {
 
@@ -49,6 +50,7 @@ struct LargeParams {
   int row_bytes;  // a multiple of 16
   int token_tiles;
   int column_tiles;
+  Groups groups;
 };
 
 using LargeFunction = void (*)(LargeParams);

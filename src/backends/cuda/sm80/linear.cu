@@ -96,10 +96,10 @@ bool has_quads(const TensorView& matrix) {
   return size_of(matrix.dtype) == 2 && matrix.alignment() >= 8 && matrix.sizes[1] % 4 == 0;
 }
 
-class LinearPlan final : public DevicePlan<Linear> {
+class LinearPlan final : public GroupablePlan {
  public:
   LinearPlan(const LinearProblem& problem, const Device& device, const LinearTiling& tiling)
-      : DevicePlan(device),
+      : GroupablePlan(device),
         tiling_(tiling),
         shape_(tiling.shape(problem)),
         route_(*route_of(problem)),
@@ -156,7 +156,8 @@ class LinearPlan final : public DevicePlan<Linear> {
             .row_scales = codes.row_scales};
   }
 
-  void run(const LinearArgs& args, const Queue& queue, Memory base) const override {
+  void run_groups(const LinearArgs& args, const Groups& groups, const Queue& queue,
+                  Memory base) const override {
     Workspace workspace(base);
     const Scratch scratch = divide(workspace, args);
     LinearParams p{
@@ -172,13 +173,15 @@ class LinearPlan final : public DevicePlan<Linear> {
         .epilogue = args.epilogue,
         .quads = !is_split() && has_quads(args.out) && (!args.residual || has_quads(*args.residual)),
         .tile_rows = tiling_.rows,
-        .row_tiles = static_cast<int>(ceil_div(args.weight.rows, tiling_.rows)),
-        .token_tiles = static_cast<int>(ceil_div(args.input.rows, tiling_.tokens)),
+        .row_tiles = static_cast<int>(ceil_div(args.out.sizes[1], tiling_.rows)),
+        .token_tiles =
+            groups ? groups.most_tiles : static_cast<int>(ceil_div(args.input.rows, tiling_.tokens)),
         .stages = tiling_.stages,
         .stage_bytes = stage_bytes_,
         .steps = static_cast<int>(ceil_div(args.input.columns, shape_.depth())),
         .splits = tiling_.splits,
-        .partials = is_split() ? scratch.partials.as<float>() : nullptr};
+        .partials = is_split() ? scratch.partials.as<float>() : nullptr,
+        .groups = groups.across(args.out.sizes[1], tiling_.rows)};
     if (route_ == Route::expanded) p.input = expand(args.input, p.input, scratch.expanded, queue);
     p.inputs_offset = tiling_.rows * shape_.weight_pitch();
     p.weight.block_scales.stage_offset = p.inputs_offset + tiling_.tokens * shape_.input_pitch();
@@ -224,6 +227,20 @@ std::unique_ptr<Plan<Linear>> plan(const LinearProblem& problem, const Device& d
 
 }  // namespace
 }  // namespace sm80
+
+std::vector<GroupedWay> sm80_ways(const GroupedWork& work, const Device& device) {
+  std::vector<GroupedWay> found;
+  for (const int tokens : {32, 64, 128}) {
+    if (!work.suits(tokens, 32, 32)) continue;
+    const auto best = sm80::whole_tiling(work.side_by_side(tokens), device, tokens);
+    if (!best) continue;
+    found.push_back({best->first.name(), tokens, 1, best->second * work.padding(best->first.rows),
+                     [product = work.product, tiling = best->first](const Device& on) {
+                       return std::make_unique<sm80::LinearPlan>(product, on, tiling);
+                     }});
+  }
+  return found;
+}
 
 extern const Kernel<Linear> sm80_linear{
     "sm80_linear", sm80::refuses, sm80::linear_configs, sm80::plan, {kEpilogues, kScaledFormats}};

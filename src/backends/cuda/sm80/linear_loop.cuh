@@ -11,6 +11,7 @@
 // K may be split between blocks, which then leave their sums in the workspace for a second kernel.
 #pragma once
 
+#include "backends/cuda/linear/groups.cuh"
 #include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/sm80/linear_output.cuh"
 #include "backends/cuda/sm80/linear_stages.cuh"
@@ -34,6 +35,15 @@ __device__ inline bool is_past_last(int group, int tokens) {
 
 // Blocks go through the tiles in bands of tokens, so that those running together share operands in L2.
 __device__ inline BlockTile locate_tile(const LinearParams& p, int tile_tokens) {
+  if (p.groups) {
+    wait_for_table(p.groups);
+    const GroupTile tile = find_tile(p.groups, blockIdx.x);
+    const int column = tile.column_tile * p.tile_rows;
+    return {0,
+            {tile.first_weight + column, min(p.tile_rows, p.groups.weight_rows - column)},
+            {tile.first_row, tile.rows},
+            tile.first_weight};
+  }
   constexpr unsigned kBand = 16;
   const unsigned index = blockIdx.x / p.splits;
   unsigned row_tile = index;
@@ -62,6 +72,7 @@ __global__ void __launch_bounds__(Product::kShape.max_threads(), 1)
   __shared__ Finishing<kShape.tokens, kMaxTileRows> finishing;
 
   const BlockTile tile = locate_tile(p, kShape.tokens);
+  if (tile.tokens.count == 0) return ptx::wait_for_previous_grid();
   const int steps_each = p.steps / p.splits;
   const int longer = p.steps % p.splits;
   const int first_step = tile.split * steps_each + min(tile.split, longer);

@@ -33,6 +33,9 @@ struct BlockTile {
   int split;
   RowRange rows;
   RowRange tokens;
+  int first_weight = 0;  // the weight's row for column 0 of the output
+
+  __device__ int64_t first_column() const { return rows.first - first_weight; }
 };
 
 // The epilogue's operands, in shared memory. They are loaded at the start, when the wait for them is free.
@@ -54,7 +57,7 @@ struct Finishing {
       p.partials[(tile.split * p.input.rows + tile.tokens.first + token) * p.weight.rows + tile.rows.first +
                  row] = sum;
     } else {
-      columns[row].store(p, tile.tokens.first + token, tile.rows.first + row, sum, token_scales[token]);
+      columns[row].store(p, tile.tokens.first + token, tile.first_column() + row, sum, token_scales[token]);
     }
   }
 
@@ -66,7 +69,7 @@ struct Finishing {
     if (row >= tile.rows.count) return;
     const OutputColumn own[] = {columns[row], columns[row + 1], columns[row + 2], columns[row + 3]};
     const auto quad = [&](int token, int64_t stride) {
-      return ((tile.tokens.first + token) * stride + tile.rows.first + row) / 4;
+      return ((tile.tokens.first + token) * stride + tile.first_column() + row) / 4;
     };
 #pragma unroll 2
     for (auto token = static_cast<int>(threadIdx.x / (p.tile_rows / 4)); token < tile.tokens.count;

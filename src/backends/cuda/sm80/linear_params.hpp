@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/cuda/linear/groups.hpp"
 #include "core/linear.hpp"
 
 namespace nb::gpu::sm80 {
@@ -98,6 +99,7 @@ struct LinearParams {
   int whole_steps;    // the first of them, which can be fetched without checks
   int splits;         // of the steps, between blocks
   float* partials;    // [splits, M, N]; null if there is only one
+  Groups groups;
 };
 
 using LinearFunction = void (*)(LinearParams);

@@ -216,6 +216,18 @@ std::vector<Config> linear_configs(const LinearProblem& problem, const Device& d
   return configs;
 }
 
+std::optional<std::pair<LinearTiling, double>> whole_tiling(const LinearProblem& problem,
+                                                            const Device& device, int tokens) {
+  std::optional<std::pair<LinearTiling, double>> best;
+  for (const LinearTiling& tiling : staged_tilings(tokens, problem)) {
+    if (tiling.splits > 1 || tiling.shared_bytes(problem) + kStaticSharedBytes > device.shared_memory)
+      continue;
+    const double seconds = estimate(tiling, problem, device);
+    if (!best || seconds < best->second) best = {tiling, seconds};
+  }
+  return best;
+}
+
 LinearTiling linear_tiling(const LinearProblem& problem, const Device& device, std::string_view config) {
   for (const Candidate& candidate : candidates(problem, device)) {
     if (candidate.tiling.name() == config) return candidate.tiling;

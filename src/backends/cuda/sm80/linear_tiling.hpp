@@ -38,6 +38,9 @@ struct LinearTiling {
 
 // The most promising few, best first.
 std::vector<Config> linear_configs(const LinearProblem& problem, const Device& device);
+// The best with this many tokens that stages its operands and does not split K, and its estimate.
+std::optional<std::pair<LinearTiling, double>> whole_tiling(const LinearProblem& problem,
+                                                            const Device& device, int tokens);
 LinearTiling linear_tiling(const LinearProblem& problem, const Device& device, std::string_view config);
 
 }  // namespace nb::gpu::sm80

@@ -1,6 +1,7 @@
 // What the warps of one block share: its place in the grid, and its shared memory.
 #pragma once
 
+#include "backends/cuda/linear/groups.cuh"
 #include "backends/cuda/ptx/tma.cuh"
 #include "backends/cuda/sm90/linear/gemm.hpp"
 #include "backends/cuda/tile/pipeline.cuh"
@@ -45,15 +46,27 @@ static_assert(sizeof(Header) <= kHeaderBytes);
 
 class Block {
  public:
-  __device__ explicit Block(const GemmParams& params) : params(params), memory_(find_memory()) {}
+  __device__ explicit Block(const GemmParams& params)
+      : params(params), memory_(find_memory()), items_(count_items(params)) {}
 
   // The grid is [cluster rows, cluster columns, clusters].
   __device__ static int down() { return blockIdx.x; }
   __device__ static int across() { return blockIdx.y; }
   __device__ static int item(int turn) { return blockIdx.z + turn * gridDim.z; }
-  __device__ bool has_turn(int turn) const { return item(turn) < params.schedule.items; }
+  __device__ bool has_turn(int turn) const { return item(turn) < items_; }
   __device__ Span span(int turn) const { return params.schedule.span(item(turn)); }
-  __device__ Tile tile(int turn) const { return params.schedule.tile(item(turn), down(), across()); }
+  __device__ Tile tile(int turn) const {
+    const Schedule& schedule = params.schedule;
+    if (!params.groups) return schedule.tile(item(turn), down(), across());
+    const GroupTile found = find_tile(params.groups, item(turn));
+    const int width = schedule.regions[0].width;
+    return {.row = found.first_row,
+            .column = (found.column_tile * schedule.cluster_columns + across()) * width,
+            .width = width,
+            .steps = schedule.steps,
+            .end_row = found.first_row + found.rows,
+            .first_weight = found.first_weight};
+  }
 
   __device__ Header& header() const { return *reinterpret_cast<Header*>(memory_); }
   __device__ uint8_t* store_buffers(int warp) const {
@@ -75,7 +88,14 @@ class Block {
     return static_cast<uint8_t*>(__cvta_shared_to_generic(ptx::uniform(ptx::shared_address(gemm_memory))));
   }
 
+  __device__ static int count_items(const GemmParams& params) {
+    if (params.groups) wait_for_table(params.groups);
+    return ptx::uniform(params.groups ? __ldcg(params.groups.tiles) * params.groups.column_tiles
+                                      : params.schedule.items);
+  }
+
   uint8_t* memory_;
+  int items_;
 };
 
 }  // namespace nb::gpu::linear

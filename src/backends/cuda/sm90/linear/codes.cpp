@@ -37,7 +37,7 @@ Weights weights_of(const LinearArgs& args) {
 
 Output output_of(const LinearArgs& args) {
   Output output{.rows = static_cast<int>(args.input.rows),
-                .columns = static_cast<int>(args.weight.rows),
+                .columns = static_cast<int>(args.out.sizes[1]),
                 .data = args.out.data(),
                 .stride = args.out.strides[0],
                 .dtype = args.out.dtype,

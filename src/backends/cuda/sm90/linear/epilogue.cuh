@@ -60,9 +60,12 @@ class Finisher {
   __device__ Places find_places(int width) const {
     const uint32_t across = (1U << width / kChunk) - 1;
     const int gated = gated_;
-    return {terms_.tile.row + reader_.first_row + reader_.warp % 4 * kWarpRows, terms_.tile.column >> gated,
-            tall_ ? kGroupRows : 0, tall_ ? 0 : 2 * kChunk >> gated,
-            (tall_ ? across * 0b101 : across) & (gated ? 0b101 : 0b1111)};
+    const int row = terms_.tile.row + reader_.first_row + reader_.warp % 4 * kWarpRows;
+    // The next group's rows start at a multiple of kWarpRows.
+    const int left = terms_.tile.end_row - row;
+    const uint32_t present = left <= 0 ? 0 : (tall_ && left > kGroupRows ? across * 0b101 : across);
+    return {row, terms_.tile.column >> gated, tall_ ? kGroupRows : 0, tall_ ? 0 : 2 * kChunk >> gated,
+            present & (gated ? 0b101 : 0b1111)};
   }
 
   __device__ void release_terms() const {

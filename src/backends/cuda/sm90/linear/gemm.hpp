@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "backends/cuda/linear/groups.hpp"
 #include "backends/cuda/sm90/linear/codes.hpp"
 #include "backends/cuda/sm90/linear/schedule.hpp"
 
@@ -24,6 +25,7 @@ struct GemmParams {
   CUtensorMap weight_maps[2];  // one per region, or the weight's and the up weight's
   CUtensorMap output_map;
   Schedule schedule;
+  Groups groups;
   int teams = 1;  // 1: both consumer warpgroups share each tile; 2: they take tiles in turn
   bool gated = false;
   int store_steps = 0;          // from one held chunk's store to the next; under 1 if none may be held

@@ -50,7 +50,7 @@ Engine fp8_engine(Accumulate accumulate) {
 }
 
 // 8-bit operands go to the tensor cores as they are stored.
-class Direct final : public DevicePlan<Linear> {
+class Direct final : public GroupablePlan {
  public:
   static Refusal refuses(const LinearProblem& problem) {
     if (engine(problem)) return {};
@@ -61,7 +61,19 @@ class Direct final : public DevicePlan<Linear> {
   }
 
   Direct(const LinearProblem& problem, const Device& device, std::string_view config)
-      : DevicePlan(device), product_(*engine(problem), problem, device, config) {}
+      : GroupablePlan(device), product_(*engine(problem), problem, device, config) {}
+  Direct(const Device& device, const Product& product) : GroupablePlan(device), product_(product) {}
+
+  static std::vector<GroupedWay> ways(const GroupedWork& work, const Device& device) {
+    std::vector<GroupedWay> found;
+    const Engine own = *engine(work.product);
+    for (const Estimate& estimate : rank_grouped(own, work, device)) {
+      const Product product(own, estimate.tiling);
+      found.push_back({estimate.name, estimate.tiling.rows, kWarpRows, estimate.seconds,
+                       [=](const Device& on) { return std::make_unique<Direct>(on, product); }});
+    }
+    return found;
+  }
 
   int64_t workspace_bytes(const LinearArgs& args) const override { return product_.workspace_bytes(args); }
 
@@ -76,8 +88,9 @@ class Direct final : public DevicePlan<Linear> {
     return {};
   }
 
-  void run(const LinearArgs& args, const Queue& queue, Memory workspace) const override {
-    product_.run(queue, codes_of(args.input), weights_of(args), output_of(args), workspace);
+  void run_groups(const LinearArgs& args, const Groups& groups, const Queue& queue,
+                  Memory workspace) const override {
+    product_.run(queue, codes_of(args.input), weights_of(args), output_of(args), workspace, groups);
   }
 
   Product product_;
@@ -227,6 +240,10 @@ constexpr Kernel<Linear> kernel(std::string_view name, Options fusions = {Option
 }  // namespace nb::gpu::linear
 
 namespace nb::gpu {
+
+std::vector<GroupedWay> wgmma_ways(const GroupedWork& work, const Device& device) {
+  return linear::Direct::ways(work, device);
+}
 
 extern constexpr Kernel<Linear> kLinearWgmma = linear::kernel<linear::Direct>("linear_wgmma");
 extern constexpr Kernel<Linear> kLinearWgmmaFolded =

@@ -16,13 +16,13 @@ __device__ inline void stage_terms(const Block& block, const Tile& tile, int rou
   float2 columns[kColumns] = {};
 #pragma unroll
   for (int index = 0; index < kRows; ++index) {
-    rows[index] = output.row_factors[min(tile.row + thread + index * Threads, output.rows - 1)];
+    rows[index] = output.row_factors[min(tile.row + thread + index * Threads, tile.end_row - 1)];
   }
 #pragma unroll
   for (int index = 0; index < kColumns; ++index) {
     if (thread + index * Threads >= tile.width) break;
     const WeightRow source = weight_row(tile.column + thread + index * Threads, output.gated);
-    columns[index] = column_terms(output, min(source.row, output.columns - 1), source.up);
+    columns[index] = column_terms(output, tile.first_weight + min(source.row, output.columns - 1), source.up);
   }
 
   block.header().terms_used.wait((round + 1) % 2);
@@ -71,12 +71,12 @@ struct Loader {
     const int slice = params.schedule.regions[tile.region].slice;
     const int first = slice * Block::down();
     if constexpr (!Gated) {
-      use(first, params.weight_maps[tile.region], tile.column + first);
+      use(first, params.weight_maps[tile.region], tile.first_weight + tile.column + first);
     } else {
 #pragma unroll 1
       for (int across = first; across < first + slice; across += kChunk) {
         const WeightRow source = weight_row(tile.column + across, true);
-        use(across, params.weight_maps[source.up], source.row);
+        use(across, params.weight_maps[source.up], tile.first_weight + source.row);
       }
     }
   }

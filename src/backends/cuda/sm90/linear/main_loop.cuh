@@ -220,7 +220,7 @@ class BlockScaled {
     }
     const WeightRow source = weight_row(tile.column + threadIdx.x / 4 % 4 * kChunk, params.gated);
     from_[2] = start(source.up ? params.up_scales : params.weight_scales,
-                     min(source.row, params.weight_rows - 1) / 128);
+                     (tile.first_weight + min(source.row, params.weight_rows - 1)) / 128);
     fetch(0);
   }
 

@@ -25,13 +25,18 @@ class QuadWriter {
     float residual[4];
   };
 
-  __device__ QuadWriter(const Output& output, int column)
-      : output_(output), column_(column), whole_(output.aligned && column + 4 <= output.columns) {
+  // `first_weight` is the weight's row for column 0.
+  __device__ QuadWriter(const Output& output, int column, int first_weight = 0)
+      : output_(output),
+        column_(column),
+        first_weight_(first_weight),
+        whole_(output.aligned && column + 4 <= output.columns) {
 #pragma unroll
-    for (int index = 0; index < 4; ++index) terms_[index] = {output.column_factors[within(index)], 0};
+    for (int index = 0; index < 4; ++index)
+      terms_[index] = {output.column_factors[first_weight + within(index)], 0};
     if (!output.bias) return;
     float bias[4];
-    load(bias, output.bias, output.bias_dtype, 0);
+    load(bias, output.bias, output.bias_dtype, first_weight);
 #pragma unroll
     for (int index = 0; index < 4; ++index) terms_[index].y = bias[index];
   }
@@ -58,7 +63,7 @@ class QuadWriter {
       const float seconds[4] = {up->x, up->y, up->z, up->w};
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
-        const float2 terms = column_terms(output_, within(index), true);
+        const float2 terms = column_terms(output_, first_weight_ + within(index), true);
         values[index] *= seconds[index] * terms.x * row.factor + terms.y;
       }
     }
@@ -110,6 +115,7 @@ class QuadWriter {
 
   const Output& output_;
   int column_;
+  int first_weight_;
   bool whole_;
   float2 terms_[4];
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cuda/runtime/tensor_map.hpp"
+#include "backends/cuda/sm90/linear/rates.hpp"
 #include "core/error.hpp"
 
 namespace nb::gpu::linear {
@@ -73,6 +74,26 @@ std::vector<Config> product_configs(const Engine& engine, const LinearProblem& p
   return configs;
 }
 
+std::vector<Estimate> rank_grouped(const Engine& engine, const GroupedWork& work, const Device& device) {
+  std::vector<Estimate> ranked;
+  LinearProblem stacked = work.product;
+  // Each chunk of columns must lie within one block of scales.
+  if (needs_staging(stacked) || (stacked.weight.is(FormatId::fp8_block) && stacked.n % kChunk != 0))
+    return ranked;
+  const double reading =
+      work.groups_in_use() * stacked.n * (stacked.gated ? 2 : 1) * stacked.k / kMemoryBytesPerSecond;
+  for (const int rows : {kMaxRows / 2, kMaxRows}) {
+    stacked.m = work.tiles(rows) * rows;
+    for (Estimate& estimate : rank(engine, stacked, device)) {
+      const Tiling& tiling = estimate.tiling;
+      if (tiling.rows != rows || tiling.cluster_rows > 1 || tiling.splits > 1) continue;
+      estimate.seconds = overlapped({estimate.seconds, reading});
+      ranked.push_back(std::move(estimate));
+    }
+  }
+  return ranked;
+}
+
 Product::Product(const Engine& engine, const LinearProblem& problem, const Device& device,
                  std::string_view config)
     : engine_(engine),
@@ -86,7 +107,7 @@ int64_t Product::workspace_bytes(const LinearArgs& args) const {
 }
 
 void Product::run(const Queue& queue, const Codes& input, const Weights& weights, const Output& output,
-                  Memory workspace) const {
+                  Memory workspace, const Groups& groups) const {
   const Extent extent = extent_of(engine_, output.rows, output.columns, input.columns, output.gated);
   const int input_step =
       engine_.traits.folds ? static_cast<int>(input.format.row_bytes(kStepBytes)) : kStepBytes;
@@ -97,7 +118,7 @@ void Product::run(const Queue& queue, const Codes& input, const Weights& weights
                     .input_scales = input.scales,
                     .weight_scales = static_cast<const float*>(weights.main.scales),
                     .up_scales = static_cast<const float*>(weights.up.scales),
-                    .weight_rows = weights.main.rows};
+                    .weight_rows = output.columns};
   params.store_steps = tiling_.teams == 1 ? (extent.steps - 2) / 3 : 0;
   params.stages =
       std::min<int>(kMaxStages, (queue.device().shared_memory - kFirstStage) / params.stage_bytes);
@@ -109,7 +130,10 @@ void Product::run(const Queue& queue, const Codes& input, const Weights& weights
                 .overlap = true};
   const GemmKernel kernel = tiling_.width == kBroadWidth ? engine_.kernels.broad : engine_.kernels.usual;
   const int clusters = queue.resident_clusters(kernel, launch);
-  params.schedule = make_schedule(tiling_, extent, clusters);
+  params.groups = groups.across(extent.columns, tiling_.width * tiling_.cluster_columns);
+  params.schedule =
+      groups ? group_schedule(tiling_, extent.steps, groups.most_tiles * params.groups.column_tiles)
+             : make_schedule(tiling_, extent, clusters);
   launch.cluster = dim3(params.schedule.cluster_rows, params.schedule.cluster_columns);
   launch.grid = dim3(launch.cluster.x, launch.cluster.y, std::min(clusters, params.schedule.items));
 

@@ -23,13 +23,17 @@ Refusal refuses_product(const LinearProblem& problem, const Device& device);
 std::vector<Config> product_configs(const Engine& engine, const LinearProblem& problem, const Device& device,
                                     double extra_seconds);
 
+// Those that neither split K nor share weights between tiles of rows.
+std::vector<Estimate> rank_grouped(const Engine& engine, const GroupedWork& work, const Device& device);
+
 class Product {
  public:
+  Product(const Engine& engine, const Tiling& grouped) : engine_(engine), tiling_(grouped), staged_(false) {}
   Product(const Engine& engine, const LinearProblem& problem, const Device& device, std::string_view config);
 
   int64_t workspace_bytes(const LinearArgs& args) const;
   void run(const Queue& queue, const Codes& input, const Weights& weights, const Output& output,
-           Memory workspace) const;
+           Memory workspace, const Groups& groups = {}) const;
 
  private:
   Engine engine_;

@@ -52,6 +52,8 @@ struct Tile {
   int split;
   int first_step;
   int steps;
+  int end_row;       // the rows from here on belong to another group, or to none
+  int first_weight;  // the weight's row for column 0
 };
 
 // An item is one tile for each block of a cluster. Clusters take items in turn. The columns fall in
@@ -78,6 +80,7 @@ struct Schedule {
   int steps = 0;
   int split_steps = 0;
   int last_steps = 0;  // of the last split
+  int end_row = 0;
 
   NB_HOST_DEVICE int cluster_size() const { return cluster_rows * cluster_columns; }
 
@@ -106,7 +109,9 @@ struct Schedule {
             .region = index,
             .split = split,
             .first_step = first_step,
-            .steps = steps - first_step < split_steps ? last_steps : split_steps};
+            .steps = steps - first_step < split_steps ? last_steps : split_steps,
+            .end_row = end_row,
+            .first_weight = 0};
   }
 };
 

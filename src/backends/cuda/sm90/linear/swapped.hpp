@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "backends/cuda/linear/groups.hpp"
 #include "backends/cuda/sm90/linear/codes.hpp"
 
 namespace nb::gpu::linear {
@@ -53,6 +54,14 @@ struct SwappedLayout {
   int ahead = 0;         // steps drawn into L2 before the previous kernel has ended
 };
 
+// A block's tile of the output.
+struct alignas(16) SwappedPlace {
+  int first_token;
+  int tokens;  // 0 if it is grouped, and has no work
+  int first_column;
+  int first_weight;  // the weight's row for column 0
+};
+
 struct SwappedParams {
   CUtensorMap input_map;
   CUtensorMap weight_maps[2];  // the second is the up weight's
@@ -61,6 +70,7 @@ struct SwappedParams {
   const void* up_scales;
   Output output;
   SwappedLayout layout;
+  Groups groups;
   DType input_type;
   bool interleaved;  // the input, as `widen` can make it; only for wgmma and MXFP4 weights
 };

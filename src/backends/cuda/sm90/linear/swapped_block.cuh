@@ -13,6 +13,7 @@
 // Limits: operand rows aligned to 16 bytes; K > 0.
 #pragma once
 
+#include "backends/cuda/linear/groups.cuh"
 #include "backends/cuda/ptx/cache_policy.cuh"
 #include "backends/cuda/ptx/tma.cuh"
 #include "backends/cuda/sm90/linear/swapped_fragments.cuh"
@@ -42,6 +43,7 @@ class SwappedBlock {
   __device__ explicit SwappedBlock(const SwappedParams& params) : params(params), layout(params.layout) {
     if (threadIdx.x == 0) {
       ring().init(layout.row_warps);
+      own_place() = find_place();
       if constexpr (kWgmma) {
         landed().init(1);
         landed().arrive_expecting(FragmentSums<Tokens>(place()).inbox_bytes());
@@ -51,12 +53,19 @@ class SwappedBlock {
     __syncthreads();
   }
 
+  // Such a block ends at once, but not before the previous grid: the next one relies on that.
+  __device__ bool ends_idle() const {
+    if (ptx::uniform(own_place().tokens) > 0) return false;
+    ptx::wait_for_previous_grid();
+    return true;
+  }
+
   __device__ QuadWeights<Rows> quad_weights(const Walk& walk) const {
     const bool up = is_up(walk.row);
     return {params.weight, up ? params.up_scales : params.weight.scales,
-            first_column() + walk.row - (up ? layout.columns : 0)};
+            first_row() + walk.row - (up ? layout.columns : 0)};
   }
-  __device__ int first_token() const { return blockIdx.y * layout.tokens; }
+  __device__ int first_token() const { return own_place().first_token; }
   __device__ int consumer_warps() const { return layout.row_warps * layout.teams; }
   __device__ static Ring& ring() { return *reinterpret_cast<Ring*>(memory()); }
   __device__ uint8_t* weights(uint32_t stage) const {
@@ -78,6 +87,8 @@ class SwappedBlock {
   __device__ void produce() const {
     const int first = first_step(blockIdx.x);
     const int end = first_step(blockIdx.x + 1);
+    const int row = first_row();
+    const int token = first_token();
     // L2 is coherent, so weights may be drawn into it while the previous kernel still runs.
     ptx::prefetch_map(params.input_map);
     prefetch_scales(params.weight.scales);
@@ -86,20 +97,20 @@ class SwappedBlock {
     for (int step = first; step < min(first + layout.ahead, end); ++step) {
 #pragma unroll 1
       for (int half = 0; half < layout.halves; ++half)
-        ptx::tma_prefetch(params.weight_maps[half], step * layout.weight_step, first_column());
+        ptx::tma_prefetch(params.weight_maps[half], step * layout.weight_step, row);
     }
     const uint64_t policy = ptx::evict_first();
     const auto copy = [&](int step, uint32_t stage, ptx::Barrier& full) {
       const int byte = step * layout.weight_step;
       full.arrive_expecting(layout.step_bytes);
-      ptx::tma_load(weights(stage), params.weight_maps[0], byte, first_column(), full, policy);
+      ptx::tma_load(weights(stage), params.weight_maps[0], byte, row, full, policy);
       if (layout.halves == 2)
-        ptx::tma_load(weights(stage) + layout.weight_stage / 2, params.weight_maps[1], byte, first_column(),
-                      full, policy);
+        ptx::tma_load(weights(stage) + layout.weight_stage / 2, params.weight_maps[1], byte, row, full,
+                      policy);
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         ptx::tma_load(input(stage) + slab * Tokens * kSlabPitch, params.input_map,
-                      {step * layout.map_step + slab * kSlabPitch, first_token()}, full);
+                      {step * layout.map_step + slab * kSlabPitch, token}, full);
       }
     };
     const int filled = min(layout.stages, end - first);
@@ -163,11 +174,22 @@ class SwappedBlock {
     return swapped_memory;
   }
   __device__ static ptx::Barrier& landed() { return *reinterpret_cast<ptx::Barrier*>(&ring() + 1); }
-  __device__ SumsPlace place() const {
-    return {params, weights(0), first_token(), min(layout.tokens, params.output.rows - first_token()),
-            first_column()};
+  __device__ static SwappedPlace& own_place() {
+    return reinterpret_cast<SwappedPlace*>(memory() + kSwappedHeader)[-1];
   }
-  __device__ int first_column() const { return blockIdx.z * layout.columns; }
+  __device__ SwappedPlace find_place() const {
+    if (!params.groups) {
+      const int token = blockIdx.y * layout.tokens;
+      return {token, min(layout.tokens, params.output.rows - token),
+              static_cast<int>(blockIdx.z * layout.columns), 0};
+    }
+    wait_for_table(params.groups);
+    const GroupTile tile = find_tile(params.groups, blockIdx.z * gridDim.y + blockIdx.y);
+    return {tile.first_row, tile.rows, tile.column_tile * layout.columns, tile.first_weight};
+  }
+  __device__ SumsPlace place() const { return {params, weights(0), own_place()}; }
+  // Of the weight.
+  __device__ int first_row() const { return own_place().first_weight + own_place().first_column; }
   __device__ bool is_up(int warp_row) const { return warp_row + lane_row<Rows>(0) >= layout.columns; }
   __device__ int first_step(uint32_t split) const { return layout.steps * split / gridDim.x; }
 
@@ -176,7 +198,7 @@ class SwappedBlock {
     const Codes& weight = params.weight;
     const int64_t pitch = weight.scale_pitch();
     const auto address = [&](uint32_t split) {
-      const int row = min(first_column() + static_cast<int>(layout.columns * split / gridDim.x), weight.rows);
+      const int row = min(first_row() + static_cast<int>(layout.columns * split / gridDim.x), weight.rows);
       return reinterpret_cast<uintptr_t>(scales) + (row >> weight.row_shift) * pitch;
     };
     const uintptr_t first = (address(blockIdx.x) + 15) & ~uintptr_t{15};

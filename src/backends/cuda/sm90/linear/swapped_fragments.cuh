@@ -35,8 +35,9 @@ class FragmentSums : SumsPlace {
 
   // Both by all consumers, each with its team and its warp's first row.
   __device__ __forceinline__ void write_plain(int team, int row, Sums& sums) const {
-    const float2 terms[] = {column_terms(output_, first_column_ + row + lane_row<2>(0), false),
-                            column_terms(output_, first_column_ + row + lane_row<2>(1), false)};
+    const int weight = first_weight_ + first_column_ + row;
+    const float2 terms[] = {column_terms(output_, weight + lane_row<2>(0), false),
+                            column_terms(output_, weight + lane_row<2>(1), false)};
     if (layout_.teams > 1) {
       sync_consumers();
       add_teams(team, row, sums);
@@ -66,7 +67,7 @@ class FragmentSums : SumsPlace {
     ptx::cluster_wait();
     if (team == 0) send(sums, ptx::shared_address(inbox + 32 * blockIdx.x), landed);
     const int column = first_column_ + row;
-    const QuadWriter writer(output_, column + threadIdx.x % 32 / 8 * 4);
+    const QuadWriter writer(output_, column + threadIdx.x % 32 / 8 * 4, first_weight_);
     landed.wait_for_cluster(0);
     if (row >= layout_.columns) return;
     if (QuadWriter::is_plain(output_, column + kWgmmaWarpRows)) {

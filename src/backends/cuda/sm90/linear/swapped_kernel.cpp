@@ -51,10 +51,10 @@ std::vector<Config> configs(const LinearProblem& problem, const Device& device) 
   return configs;
 }
 
-class SwappedPlan final : public DevicePlan<Linear> {
+class SwappedPlan final : public GroupablePlan {
  public:
   SwappedPlan(const LinearProblem& problem, const Device& device, const SwappedTiling& tiling)
-      : DevicePlan(device), work_(work_of(problem)), tiling_(tiling) {}
+      : GroupablePlan(device), work_(work_of(problem)), tiling_(tiling) {}
 
   int64_t workspace_bytes(const LinearArgs& args) const override {
     return tiling_.widens(work_) ? widened_bytes(args.input) : 0;
@@ -70,14 +70,15 @@ class SwappedPlan final : public DevicePlan<Linear> {
         {{bytes / 4, 0, mma_input_pitch(layout.map_step)}, {input.rows, input.pitch, layout.tokens}});
   }
 
-  void run(const LinearArgs& args, const Queue& queue, Memory workspace) const override {
+  void run_groups(const LinearArgs& args, const Groups& groups, const Queue& queue,
+                  Memory workspace) const override {
     const bool interleaves = tiling_.interleaves(work_);
     const Codes input = tiling_.widens(work_)
                             ? widen(queue, codes_of(args.input), DType::bf16, workspace, interleaves)
                             : codes_of(args.input);
     const auto [weight, up] = weights_of(args);
     SwappedWork work = work_;
-    work.m = input.rows;
+    work.m = groups ? groups.tile_rows : input.rows;
     const SwappedLayout layout = lay_out(tiling_, work, device());
     const auto weight_map = [&](const Codes& codes) {
       return map_rows(codes, work.weight.row_bytes(work.k), layout.weight_step, layout.columns);
@@ -89,13 +90,14 @@ class SwappedPlan final : public DevicePlan<Linear> {
                                .up_scales = up.scales,
                                .output = output_of(args),
                                .layout = layout,
+                               .groups = groups.across(work.n, layout.columns),
                                .input_type = tiling_.input_type(work),
                                .interleaved = interleaves};
     const auto kernel_for = tiling_.wgmma ? swapped_wgmma_kernel : swapped_mma_kernel;
     queue.launch(
         work.turns() ? swapped_turning_kernel(tiling_.tokens) : kernel_for(params.input_type, tiling_.tokens),
-        {.grid = dim3(tiling_.splits, ceil_div(input.rows, tiling_.tokens),
-                      ceil_div(weight.rows, layout.columns)),
+        {.grid = dim3(tiling_.splits, groups ? groups.most_tiles : ceil_div(input.rows, tiling_.tokens),
+                      ceil_div(work.n, layout.columns)),
          .block = 32 * tiling_.warps() + producer_threads(tiling_.tokens),
          .shared_bytes = static_cast<size_t>(tiling_.shared_bytes(device())),
          .cluster = tiling_.splits,
@@ -119,6 +121,24 @@ std::unique_ptr<Plan<Linear>> plan(const LinearProblem& problem, const Device& d
 }  // namespace nb::gpu::linear
 
 namespace nb::gpu {
+
+std::vector<GroupedWay> swapped_ways(const GroupedWork& grouped, const Device& device) {
+  const linear::SwappedWork work = linear::work_of(grouped.product);
+  const int most = work.suits_wgmma() ? linear::wgmma_tokens(work.weight.code_bits()) : 8;
+  std::vector<GroupedWay> found;
+  for (const int tokens : {8, 16, 32, 64, 96, 128, 192, 256}) {
+    if (!grouped.suits(tokens, work.suits_mma() ? 8 : 32, most)) continue;
+    for (const auto& estimate : linear::rank_swapped(linear::work_of(grouped.side_by_side(tokens)), device)) {
+      if (estimate.tiling.tokens != tokens) continue;
+      found.push_back({estimate.name, tokens, 1,
+                       estimate.seconds * grouped.padding(estimate.tiling.rows / work.halves),
+                       [product = grouped.product, tiling = estimate.tiling](const Device& on) {
+                         return std::make_unique<linear::SwappedPlan>(product, on, tiling);
+                       }});
+    }
+  }
+  return found;
+}
 
 extern constexpr Kernel<Linear> kLinearSwapped{
     "linear_swapped",

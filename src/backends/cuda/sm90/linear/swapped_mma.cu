@@ -104,8 +104,7 @@ class Run {
   __device__ static auto scales_of_input(const Block<Tokens>& block) {
     const Codes& input = block.params.input;
     const int token = min(block.first_token() + static_cast<int>(threadIdx.x % 32 / 4), input.rows - 1);
-    return StepScales < kMxInput ? ScaleSpan::mx : ScaleSpan::row, kRuns,
-           kRows > (input, input.scales, token);
+    return StepScales<kMxInput ? ScaleSpan::mx : ScaleSpan::row, kRuns, kRows>(input, input.scales, token);
   }
 
   __device__ void turn(const SwappedParams& params) {
@@ -131,7 +130,7 @@ class Run {
       }
 #pragma unroll
       for (int part = 0; part < 4; ++part) {
-        const float(&at)[8] = run[part].values;
+        const float (&at)[8] = run[part].values;
         const tile::FloatChunk interleaved{{at[0], at[4], at[1], at[5], at[2], at[6], at[3], at[7]}};
         turned[group][part] = (kNibbles ? interleaved : run[part]).pack(DType::bf16);
       }
@@ -213,7 +212,7 @@ class Run {
                                    const uint4 (&input)[kGroups]) {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      auto& fragment = reinterpret_cast<float(&)[4]>(sums[4 * group]);
+      auto& fragment = reinterpret_cast<float (&)[4]>(sums[4 * group]);
       ptx::mma<T>(fragment, {upper.x, lower.x, upper.y, lower.y}, {input[group].x, input[group].y});
       if constexpr (kNibbles)
         ptx::mma<T>(fragment, {upper.z, lower.z, upper.w, lower.w}, {input[group].z, input[group].w});
@@ -273,6 +272,7 @@ template <class Input, int Tokens>
 __global__ void __launch_bounds__(32 * (kMmaWarps + 1), 2)
     swapped_mma(const __grid_constant__ SwappedParams params) {
   const Block<Tokens> block(params);
+  if (block.ends_idle()) return;
   const int warp = ptx::uniform(threadIdx.x / 32);
   if (warp < block.consumer_warps()) {
     block.consume([&](auto walk, auto& sums) { multiply<Input>(block, walk, sums); });

@@ -15,18 +15,17 @@
 
 namespace nb::gpu::linear {
 
-// A block's tile of the output, which has `tokens` rows from (first_token, first_column), and its free
-// memory.
+// A block's tile of the output, and its free memory.
 class SumsPlace {
  public:
-  __device__ SumsPlace(const SwappedParams& params, void* memory, int first_token, int tokens,
-                       int first_column)
+  __device__ SumsPlace(const SwappedParams& params, void* memory, const SwappedPlace& place)
       : output_(params.output),
         layout_(params.layout),
         memory_(static_cast<float4*>(memory)),
-        first_token_(first_token),
-        tokens_(tokens),
-        first_column_(first_column) {}
+        first_token_(place.first_token),
+        tokens_(place.tokens),
+        first_column_(place.first_column),
+        first_weight_(place.first_weight) {}
 
  protected:
   __device__ void sync_consumers() const { ptx::barrier_sync(1, 32 * layout_.row_warps * layout_.teams); }
@@ -37,6 +36,7 @@ class SumsPlace {
   int first_token_;
   int tokens_;
   int first_column_;
+  int first_weight_;
 };
 
 template <int Tokens, int Rows>
@@ -56,7 +56,7 @@ class TileSums : SumsPlace {
     const Run own{static_cast<int>(threadIdx.x / quads), layout_.token_stride};
     const Run shared{static_cast<int>(blockIdx.x) + own.first * splits(), own.stride * splits()};
     // The epilogue's first terms travel while the parts are added.
-    const QuadWriter writer(output_, first_column_ + 4 * quad);
+    const QuadWriter writer(output_, first_column_ + 4 * quad, first_weight_);
     const QuadWriter::Row terms = writer.read(first_token_ + min(shared.first, tokens_ - 1));
 
     if (layout_.teams > 1 || splits() == 1) sync_consumers();

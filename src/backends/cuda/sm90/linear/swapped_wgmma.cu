@@ -234,6 +234,7 @@ __global__ void __launch_bounds__(32 * wgmma_warps(Tokens) + producer_threads(To
     swapped_wgmma(const __grid_constant__ SwappedParams params) {
   constexpr bool kTradesRegisters = producer_threads(Tokens) == 128;
   const Block<Tokens> block(params);
+  if (block.ends_idle()) return;
   const int warp = ptx::uniform(threadIdx.x / 32);
   if (warp >= block.consumer_warps()) {
     if constexpr (kTradesRegisters) ptx::lower_registers<32>();

@@ -166,7 +166,20 @@ Schedule make_schedule(const Tiling& planned, const Extent& extent, int clusters
       .whole_bands = height / band,
       .steps = extent.steps,
       .split_steps = split_steps,
-      .last_steps = (extent.steps - 1) % split_steps + 1};
+      .last_steps = (extent.steps - 1) % split_steps + 1,
+      .end_row = extent.rows};
+}
+
+Schedule group_schedule(const Tiling& tiling, int steps, int most_items) {
+  return {.rows = tiling.rows,
+          .cluster_columns = tiling.cluster_columns,
+          .regions = {{tiling.width, tiling.width}},
+          .first_region_items = most_items,
+          .split_items = most_items,
+          .items = most_items,
+          .steps = steps,
+          .split_steps = steps,
+          .last_steps = steps};
 }
 
 std::vector<Estimate> rank_tilings(const Traits& traits, const Workload& work, const Device& device) {

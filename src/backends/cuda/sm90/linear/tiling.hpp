@@ -40,6 +40,9 @@ constexpr bool uses_every_split(int64_t steps, int splits) {
 // `clusters` is how many run at once. The schedule may turn the cluster on its side.
 Schedule make_schedule(const Tiling& planned, const Extent& extent, int clusters);
 
+// For a grouped product, whose table gives the tiles' places.
+Schedule group_schedule(const Tiling& tiling, int steps, int most_items);
+
 struct Workload {
   Extent extent;
   int output_bytes = 2;        // per element

@@ -1,0 +1,364 @@
+// A layer of experts on any of the linear products that can run by groups (linear/groups.hpp).
+//
+//   1. The tokens are quantized or turned, once each, unless the product takes them as they are.
+//   2. The slots are sorted by expert, and each gets a copy of its token's row.
+//   3. The first product runs, with the gate in its epilogue if it has that one, else before a pass for it.
+//   4. The results are quantized or turned as in 1, and the second product runs.
+//   5. Each token's rows are weighted and added, in the order of its slots.
+//
+// The host never learns the routing, so every launch is sized for the worst.
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+
+#include "backends/cuda/experts/passes.hpp"
+#include "core/error.hpp"
+#include "core/quantize.hpp"
+#include "core/transform.hpp"
+
+namespace nb::gpu {
+
+extern const Kernel<Quantize> sm80_quantize;
+extern const Kernel<Transform> sm80_turn;
+extern const Kernel<Linear> kLinearWgmma, kLinearSwapped, sm80_linear, sm80_linear_int8;
+
+namespace experts {
+namespace {
+
+constexpr int kRowAlignment = 16;
+constexpr int kPaddedColumns = 8;
+constexpr int64_t kMostRows = 1 << 24;
+constexpr int64_t kLargestMatrix = int64_t{1} << 36;
+constexpr int kMostTiles = 65535;  // one axis of a grid
+
+// A linear kernel, and its ways to run by groups.
+struct Family {
+  const Kernel<Linear>& kernel;
+  GroupedWays& ways;
+};
+
+// Rows that every product and pass takes.
+TensorView take_rows(Workspace& workspace, DType dtype, int64_t rows, int64_t columns) {
+  const int64_t pitch = round_up(round_up(columns, kPaddedColumns) * size_of(dtype), kRowAlignment);
+  return {workspace.take(rows * pitch), dtype, 2, {rows, columns}, {pitch / size_of(dtype), 1}};
+}
+
+MatrixView as_matrix(const TensorView& floats) {
+  return {.rows = floats.sizes[0], .columns = floats.sizes[1], .data = floats};
+}
+
+MatrixView take_matrix(Workspace& workspace, const Operand& operand, int64_t rows, int64_t columns) {
+  if (!operand.format) return as_matrix(take_rows(workspace, operand.dtype, rows, columns));
+  MatrixView codes = MatrixView::dense(*operand.format, rows, columns);
+  codes.data = take_rows(workspace, operand.dtype, rows, codes.data.sizes[1]);
+  codes.scales.memory = workspace.take(codes.scales.extent_bytes());
+  return codes;
+}
+
+// One of the two products, with the pass that its input needs first.
+struct Stage {
+  LinearProblem product;
+  std::optional<QuantizeProblem> quantize;
+  std::optional<TransformProblem> turn;
+
+  // The pass has `rows` rows. With `turns_inside`, a float input is left for the product to turn.
+  Stage(const ExpertsProblem& p, const Operand& weight, int64_t rows, int64_t n, int64_t k, int alignment,
+        bool turns_inside)
+      : product{.m = p.tokens * p.top, .n = n, .k = k, .input = {p.dtype}, .weight = weight, .out = p.dtype} {
+    const int hadamard = weight.format->hadamard;
+    if (p.input_format) {
+      const Format format = p.input_format->turned_by(hadamard);
+      quantize = {rows, k, p.dtype, format, default_scale_rule(format), false, alignment};
+      product.input = {format.data_dtype(), p.input_format};
+    } else if (hadamard != 0 && !turns_inside) {
+      turn = {.rows = rows,
+              .columns = k,
+              .dtype = p.dtype,
+              .prologue = {.hadamard = hadamard},
+              .alignment = alignment};
+      product.input = {turned_type(p.dtype)};
+    }
+    if (quantize || turn) product.weight.format->hadamard = 0;
+  }
+
+  Refusal refusal(const Family& family, const Device& device) const {
+    LinearProblem one_row = product;
+    one_row.m = 1;
+    const Refusal reason = family.kernel.refusal(one_row, device);
+    return reason || !quantize ? reason : sm80_quantize.refusal(*quantize, device);
+  }
+
+  double pass_seconds(const Device& device) const {
+    if (quantize) return sm80_quantize.configs(*quantize, device).front().seconds;
+    return turn ? sm80_turn.configs(*turn, device).front().seconds : 0;
+  }
+};
+
+bool fuses_activation(const ExpertsProblem& p, const Family& family) {
+  const ActivationTerms terms = terms_of(p.activation);
+  if (p.limited || !terms.suits_epilogue()) return false;
+  // Up's rows must start a block of scales.
+  return !terms.gated || (family.kernel.takes.options.has(Option::gate) &&
+                          p.inner % std::max(p.gate_up.format->block_rows, 1) == 0);
+}
+
+std::array<Stage, 2> stages_of(const ExpertsProblem& p, const Family& family, bool turns_inside) {
+  const bool fused = fuses_activation(p, family);
+  Stage first(p, p.gate_up, p.tokens, fused ? p.inner : p.gate_up_rows(), p.outer, p.alignment, turns_inside);
+  Stage second(p, p.down, p.tokens * p.top, p.outer, p.inner, kRowAlignment, turns_inside);
+  first.product.bias = p.gate_up_bias;
+  second.product.bias = p.down_bias;
+  if (fused) {
+    first.product.epilogue = terms_of(p.activation).curve;
+    first.product.gated = terms_of(p.activation).gated;
+  }
+  return {first, second};
+}
+
+int64_t most_tiles(int64_t slots, int64_t experts, int tile_rows) {
+  const int64_t used = std::min(slots, experts);
+  return used + (slots - used) / tile_rows;
+}
+
+// A configuration: a height of tile, and the best way to run each product with it.
+struct Choice {
+  Config config;
+  std::array<Stage, 2> stages;
+  std::array<GroupedWay, 2> ways;
+};
+
+std::map<int, GroupedWay> best_by_height(const Family& family, const Stage& stage, int64_t experts,
+                                         const Device& device, const char* only) {
+  std::map<int, GroupedWay> best;
+  only = std::getenv(only);  // TEMPORARY
+  for (GroupedWay& way : family.ways({stage.product, experts}, device)) {
+    if (most_tiles(stage.product.m, experts, way.tile_rows) > kMostTiles) continue;
+    if (only && way.name == only) way.seconds *= 1e-3;
+    const auto [known, added] = best.emplace(way.tile_rows, way);
+    if (!added && way.seconds < known->second.seconds) known->second = std::move(way);
+  }
+  return best;
+}
+
+// Sorting, gathering and adding, and the pass for an activation.
+double passes_seconds(const ExpertsProblem& p, const std::array<Stage, 2>& stages) {
+  constexpr double kLaunchSeconds = 2e-6;
+  constexpr double kBytesPerSecond = 2.5e12;
+  const LinearProblem& first = stages[0].product;
+  const bool activates = first.epilogue == Epilogue::none;
+  const int64_t row_bytes = p.outer * (size_of(first.input.dtype) + size_of(p.dtype)) +
+                            (activates ? (first.n + p.inner) * size_of(p.dtype) : 0);
+  return (activates ? 3 : 2) * kLaunchSeconds + static_cast<double>(first.m * row_bytes) / kBytesPerSecond;
+}
+
+std::vector<Choice> choices(const ExpertsProblem& p, const Family& family, const Device& device) {
+  const bool turns = !p.input_format && (p.gate_up.format->hadamard != 0 || p.down.format->hadamard != 0);
+  std::vector<Choice> found;
+  for (const bool turns_inside : {false, true}) {
+    if (turns_inside && !turns) break;
+    const std::array<Stage, 2> stages = stages_of(p, family, turns_inside);
+    if (stages[0].refusal(family, device) || stages[1].refusal(family, device)) continue;
+    double passes =
+        passes_seconds(p, stages) + stages[0].pass_seconds(device) + stages[1].pass_seconds(device);
+    if (const char* inside = std::getenv("NB_INSIDE"); inside && turns && (*inside == '1') != turns_inside)
+      passes += 1;  // TEMPORARY
+    const auto seconds = best_by_height(family, stages[1], p.experts, device, "NB_SECOND");
+    for (const auto& [rows, first] : best_by_height(family, stages[0], p.experts, device, "NB_FIRST")) {
+      const auto second = seconds.find(rows);
+      if (second == seconds.end()) continue;
+      found.push_back({{text("{}_tokens{}", rows, turns_inside ? "_turning" : ""),
+                        passes + first.seconds + second->second.seconds,
+                        {rows, 1, 1}},
+                       stages,
+                       {first, second->second}});
+    }
+  }
+  return found;
+}
+
+// A stage, planned.
+class Projection {
+ public:
+  Projection(const Stage& stage, const GroupedWay& way, const Device& device)
+      : problem_(stage.product), product_(way.plan(device)) {
+    if (stage.quantize) quantize_ = sm80_quantize.plan(*stage.quantize, device, "default");
+    if (stage.turn) turn_ = sm80_turn.plan(*stage.turn, device, "default");
+  }
+
+  const LinearProblem& problem() const { return problem_; }
+  const GroupablePlan& product() const { return *product_; }
+
+  // Where `prepare` leaves these floats.
+  MatrixView place_input(const TensorView& floats, Workspace& workspace) const {
+    if (!quantize_ && !turn_) return as_matrix(floats);
+    return take_matrix(workspace, problem_.input, floats.sizes[0], floats.sizes[1]);
+  }
+
+  void prepare(const TensorView& floats, MatrixView to, int hadamard, const Queue& queue) const {
+    if (turn_) turn_->launch({floats, to, {.hadamard = hadamard}}, {queue.stream()});
+    if (!quantize_) return;
+    to.format->hadamard = hadamard;
+    quantize_->launch({.input = floats, .out = to, .scale_rule = default_scale_rule(*to.format)},
+                      {queue.stream()});
+  }
+
+  LinearArgs call(const MatrixView& input, MatrixView stack, const std::optional<TensorView>& bias,
+                  const TensorView& out) const {
+    stack.format = problem_.weight.format;
+    LinearArgs args{.input = input, .weight = stack, .out = out, .bias = bias, .epilogue = problem_.epilogue};
+    if (!problem_.gated) return args;
+    // Two stacks of one shape, the second from the first expert's up.
+    args.weight = rows_of(stack, 0, stack.rows - problem_.n);
+    args.up = rows_of(stack, problem_.n, stack.rows - problem_.n);
+    args.up_bias = bias;
+    if (bias) args.up_bias->memory = bias->memory + problem_.n * size_of(bias->dtype);
+    return args;
+  }
+
+ private:
+  LinearProblem problem_;
+  std::unique_ptr<GroupablePlan> product_;
+  std::unique_ptr<Plan<Quantize>> quantize_;
+  std::unique_ptr<Plan<Transform>> turn_;
+};
+
+class ExpertsPlan final : public DevicePlan<Experts> {
+ public:
+  ExpertsPlan(const Choice& choice, const Device& device)
+      : DevicePlan(device),
+        first_(choice.stages[0], choice.ways[0], device),
+        second_(choice.stages[1], choice.ways[1], device),
+        tile_rows_(choice.ways[0].tile_rows),
+        row_multiple_(std::max(choice.ways[0].row_multiple, choice.ways[1].row_multiple)) {}
+
+  int64_t workspace_bytes(const ExpertsArgs& args) const override { return lay_out(args, {}).bytes; }
+
+ private:
+  struct Buffers {
+    Order order;
+    MatrixView tokens;  // as the first product takes them
+    LinearArgs first;
+    TensorView activated;
+    LinearArgs second;
+    std::array<Memory, 2> scratch;  // of the products
+    int64_t bytes;
+  };
+
+  bool fuses() const { return first_.problem().epilogue != Epilogue::none; }
+
+  Buffers lay_out(const ExpertsArgs& args, Memory base) const {
+    const int64_t slots = args.tokens() * args.top();
+    // The last tile may read past the last slot.
+    const int64_t rows = slots + std::min(slots, args.experts()) * (row_multiple_ - 1) + tile_rows_;
+    const auto tiles = static_cast<int>(most_tiles(slots, args.experts(), tile_rows_));
+    const DType dtype = args.input.dtype;
+    Workspace kept(base);
+    Buffers buffers{
+        .order = {kept.take(tiles * int64_t{sizeof(Band)}).as<Band>(), kept.take(sizeof(int)).as<int>(),
+                  kept.take(slots * int64_t{sizeof(int)}).as<int>(), tiles, tile_rows_, row_multiple_},
+        .activated = take_rows(kept, dtype, rows, args.inner())};
+    const MatrixView inner = second_.place_input(buffers.activated, kept);
+
+    // The second product's results take the place of all that only the first needs.
+    Workspace early(kept.take(0));
+    buffers.tokens = first_.place_input(args.input, early);
+    const MatrixView gathered = take_matrix(early, first_.problem().input, rows, args.outer());
+    buffers.first =
+        first_.call(gathered, args.gate_up, args.gate_up_bias,
+                    fuses() ? buffers.activated : take_rows(early, dtype, rows, args.gate_up_rows()));
+    buffers.scratch[0] = early.take(first_.product().workspace_bytes(buffers.first));
+    Workspace late(kept.take(0));
+    buffers.second =
+        second_.call(inner, args.down, args.down_bias, take_rows(late, dtype, rows, args.outer()));
+    buffers.scratch[1] = late.take(second_.product().workspace_bytes(buffers.second));
+    buffers.bytes = kept.used() + std::max(early.used(), late.used());
+    return buffers;
+  }
+
+  void run(const ExpertsArgs& args, const Queue& queue, Memory workspace) const override {
+    const Buffers buffers = lay_out(args, workspace);
+    const Order& order = buffers.order;
+    const auto groups = [&](int64_t weight_rows, bool settled) {
+      return Groups{.bands = order.bands,
+                    .tiles = order.tiles,
+                    .most_tiles = order.most_tiles,
+                    .tile_rows = tile_rows_,
+                    .weight_rows = static_cast<int>(weight_rows),
+                    .settled = settled};
+    };
+    if (args.top() > 0) {
+      first_.prepare(args.input, buffers.tokens, args.gate_up.format->hadamard, queue);
+      sort_and_gather(queue, args, order, buffers.tokens, buffers.first.input);
+      first_.product().run_groups(buffers.first, groups(args.gate_up_rows(), false), queue,
+                                  buffers.scratch[0]);
+      if (!fuses())
+        activate(queue, terms_of(args.activation, args.limit), buffers.first.out, buffers.activated);
+      second_.prepare(buffers.activated, buffers.second.input, args.down.format->hadamard, queue);
+      second_.product().run_groups(buffers.second, groups(args.outer(), true), queue, buffers.scratch[1]);
+    }
+    add_weighted(queue, args, order.places, buffers.second.out);
+  }
+
+  Projection first_;
+  Projection second_;
+  int tile_rows_;
+  int row_multiple_;
+};
+
+template <const Family& kFamily>
+Refusal refuses(const ExpertsProblem& p, const Device& device) {
+  for (const Stage& stage : stages_of(p, kFamily, false)) {
+    if (Refusal reason = stage.refusal(kFamily, device)) return reason;
+  }
+  const int64_t rows = p.tokens * p.top + p.experts * kRowAlignment;
+  if (p.experts > kMostExperts || rows > kMostRows ||
+      std::max(rows * std::max(p.outer, p.gate_up_rows()), p.experts * p.gate_up_rows() * p.outer) >
+          kLargestMatrix) {
+    return text("takes up to {} experts, 2^24 tokens times top, and matrices of 2^36 elements", kMostExperts);
+  }
+  return choices(p, kFamily, device).empty() ? Refusal("has no tile for these sizes") : Refusal();
+}
+
+template <const Family& kFamily>
+std::vector<Config> configs(const ExpertsProblem& problem, const Device& device) {
+  std::vector<Config> found;
+  for (const Choice& choice : choices(problem, kFamily, device)) found.push_back(choice.config);
+  return found;
+}
+
+template <const Family& kFamily>
+std::unique_ptr<Plan<Experts>> plan(const ExpertsProblem& problem, const Device& device,
+                                    std::string_view config) {
+  for (const Choice& choice : choices(problem, kFamily, device)) {
+    if (std::getenv("NB_FIRST") && choice.config.name == config)  // TEMPORARY
+      std::fprintf(stderr, "[%s %s]", choice.ways[0].name.c_str(), choice.ways[1].name.c_str());
+    if (choice.config.name == config) return std::make_unique<ExpertsPlan>(choice, device);
+  }
+  fail(NB_INVALID_VALUE, "experts: this kernel has no configuration {} for this problem", config);
+}
+
+// The linear kernel judges the formats again.
+template <const Family& kFamily>
+constexpr Kernel<Experts> kernel(std::string_view name) {
+  return {name,
+          refuses<kFamily>,
+          configs<kFamily>,
+          plan<kFamily>,
+          {{Option::input_format, Option::turn, Option::bias}, kScaledFormats}};
+}
+
+constexpr Family kWgmma{kLinearWgmma, wgmma_ways};
+constexpr Family kSwapped{kLinearSwapped, swapped_ways};
+constexpr Family kAnyCard{sm80_linear, sm80_ways};
+constexpr Family kAnyCardInt8{sm80_linear_int8, sm80_int8_ways};
+
+}  // namespace
+}  // namespace experts
+
+extern constexpr Kernel<Experts> kExpertsWgmma = experts::kernel<experts::kWgmma>("experts_wgmma");
+extern constexpr Kernel<Experts> kExpertsSwapped = experts::kernel<experts::kSwapped>("experts_swapped");
+extern constexpr Kernel<Experts> sm80_experts = experts::kernel<experts::kAnyCard>("sm80_experts");
+extern constexpr Kernel<Experts> sm80_experts_int8 =
+    experts::kernel<experts::kAnyCardInt8>("sm80_experts_int8");
+
+}  // namespace nb::gpu
