@@ -18,6 +18,7 @@ Object quantize(Arguments& arguments);
 Object transform(Arguments& arguments);
 Object linear(Arguments& arguments);
 Object plain_linear(Arguments& arguments);
+Object experts(Arguments& arguments);
 Object default_layer(Arguments& arguments);
 Object default_hadamard(Arguments& arguments);
 Object check_linear(Arguments& arguments);

@@ -262,6 +262,36 @@ Object plain_linear(Arguments& arguments) {
   return result;
 }
 
+Object experts(Arguments& arguments) {
+  const Tensor out("out", arguments.object(), Form::output_rows);
+  const Tensor input("input", arguments.object(), Form::rows);
+  const Tensor indices("indices", arguments.object(), Form::rows);
+  const Tensor weights("weights", arguments.object(), Form::rows);
+  Matrix gate_up("gate_up", arguments);
+  Matrix down("down", arguments);
+  const Tensor gate_up_bias("gate_up_bias", arguments.object(), Form::contiguous);
+  const Tensor down_bias("down_bias", arguments.object(), Form::contiguous);
+  auto args = sized<nb_experts_args>();
+  args.activation = arguments.text("activation");
+  const std::optional<float> limit = arguments.number("limit");
+  args.input_format = arguments.text("input_format");
+  const char* backend = arguments.text("backend");
+  for (Matrix* weight : {&gate_up, &down}) {
+    weight->take_bits();
+  }
+  args.input = &input.required();
+  args.gate_up = gate_up.get();
+  args.down = down.get();
+  args.indices = indices.get();
+  args.weights = weights.get();
+  args.out = out.get();
+  args.gate_up_bias = gate_up_bias.get();
+  args.down_bias = down_bias.get();
+  args.limit = limit ? &*limit : nullptr;
+  Call("experts", backend, args.input->device).run(nb_experts_workspace, nb_experts, args);
+  return none();
+}
+
 Object default_layer(Arguments& arguments) {
   const DLDevice device = take_device(arguments);
   int64_t size = 0;

@@ -43,6 +43,7 @@ PyMethodDef functions[] = {
     entry<transform>("transform"),
     entry<linear>("linear"),
     entry<plain_linear>("plain_linear"),
+    entry<experts>("experts"),
     entry<run_tool>("run_tool"),
     entry<default_layer>("default_layer"),
     entry<default_hadamard>("default_hadamard"),

@@ -45,6 +45,7 @@ def plain_linear(
 ) -> Tensor | None:
     """The commonest call, with its allocation. None: it is not direct, or the bias needs adapting."""
 
+def experts(out: Tensor, /, *operands: object) -> None: ...
 def run_tool(tool: str, request: str, /) -> str: ...
 def default_layer(
     device: int, type_code: int, bits: int, weight_format: str | None, backend: str | None, /

@@ -9,6 +9,7 @@ from narrowbit.integrations.config import NarrowbitConfig
 from narrowbit.integrations.importing import follow_libraries as _follow_libraries
 from narrowbit.layers.attention import recipe
 from narrowbit.layers.linear import QuantizedLinear
+from narrowbit.ops.experts import experts
 from narrowbit.ops.functional import attention, linear, merge_attention
 from narrowbit.ops.quantized import QuantizedTensor, pack, quantize
 from narrowbit.tracing import Call, trace
@@ -25,6 +26,7 @@ __all__ = [
     "Report",
     "UnsupportedError",
     "attention",
+    "experts",
     "explain",
     "from_pretrained",
     "linear",
