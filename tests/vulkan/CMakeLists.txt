@@ -3,7 +3,7 @@ if(NOT "vulkan" IN_LIST NARROWBIT_BACKENDS OR NOT NARROWBIT_GLSLC)
   return()
 endif()
 
-add_executable(vulkan_test attention_test.cpp linear_test.cpp runtime_test.cpp selection_test.cpp)
+add_executable(vulkan_test attention_test.cpp gates_test.cpp linear_test.cpp runtime_test.cpp selection_test.cpp)
 target_include_directories(vulkan_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(vulkan_test PRIVATE narrowbit_internals GTest::gmock GTest::gtest_main)
 add_test(NAME Vulkan.WithoutADevice COMMAND vulkan_test --gtest_filter=Deviceless*)

@@ -45,6 +45,7 @@ narrowbit_component(vulkan
   kernels/quantize.cpp
   kernels/turn.cpp
   runtime/adapter.cpp
+  runtime/gates.cpp
   runtime/gpu.cpp
   runtime/runtime.cpp
   runtime/stream.cpp

@@ -143,10 +143,11 @@ std::map<DType, MatrixShape> matrices_of(const Adapter& adapter) {
   using Type = vk::ComponentTypeKHR;
   std::map<DType, MatrixShape> shapes;
   if (!adapter.abilities.matrices) return shapes;
-  // lavapipe offers matrices at every subgroup size, but computes them only at 8.
-  const auto v11 = properties_of<vk::PhysicalDeviceVulkan11Properties>(adapter);
-  const auto v12 = properties_of<vk::PhysicalDeviceVulkan12Properties>(adapter);
-  if (v12.driverID == vk::DriverId::eMesaLlvmpipe && v11.subgroupSize != 8) return shapes;
+  if (!trusts_matrices({adapter.physical.getProperties(adapter.functions).vendorID,
+                        properties_of<vk::PhysicalDeviceVulkan11Properties>(adapter),
+                        properties_of<vk::PhysicalDeviceVulkan12Properties>(adapter),
+                        properties_of<vk::PhysicalDeviceVulkan13Properties>(adapter)}))
+    return shapes;
   const bool f16 = float_controls(adapter).keeps_half_subnormals;  // codes are widened in f16
   for (const auto& offer : adapter.physical.getCooperativeMatrixPropertiesKHR(adapter.functions)) {
     const auto take = [&](DType operand, Type type, Type sum) {
@@ -220,14 +221,7 @@ Adapter adopt_adapter(const nb_vulkan_device_info& info) {
 }
 
 FloatControls float_controls(const Adapter& adapter) {
-  const auto v12 = properties_of<vk::PhysicalDeviceVulkan12Properties>(adapter);
-  // NVIDIA's driver keeps all of these unasked, and lavapipe the subnormals.
-  if (v12.driverID == vk::DriverId::eNvidiaProprietary) return {.keeps_half_subnormals = true};
-  const bool offered = v12.shaderDenormPreserveFloat16 != 0;
-  return {.keeps_half_subnormals = offered || v12.driverID == vk::DriverId::eMesaLlvmpipe,
-          .ask_half_subnormals = offered,
-          .ask_half_infinities = v12.shaderSignedZeroInfNanPreserveFloat16 != 0,
-          .ask_infinities = v12.shaderSignedZeroInfNanPreserveFloat32 != 0};
+  return float_controls(properties_of<vk::PhysicalDeviceVulkan12Properties>(adapter));
 }
 
 Device describe(const Adapter& adapter, int index) {

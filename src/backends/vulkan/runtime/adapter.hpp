@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "backends/vulkan/runtime/api.hpp"
+#include "backends/vulkan/runtime/gates.hpp"
 #include "core/device.hpp"
 
 namespace nb::vulkan {
@@ -17,15 +17,6 @@ struct Abilities {
   bool integer_dot = false;
   bool matrices = false;
   bool bf16_matrices = false;
-};
-
-// Unless asked not to, a driver may flush f16 subnormals, through which shaders decode 4-bit and 8-bit
-// codes, and may assume that there is no infinity, with which they mask scores.
-struct FloatControls {
-  bool keeps_half_subnormals = false;  // unasked, or as asked below
-  bool ask_half_subnormals = false;
-  bool ask_half_infinities = false;  // and NaNs
-  bool ask_infinities = false;
 };
 
 struct Adapter {

@@ -184,7 +184,7 @@ const Pipeline& Gpu::compile(const Program& program) {
 
   std::vector code(words.begin(), words.end());
   if (program.full_subgroups && traits_of(description).software) keep_loops(code);
-  if (floats_.ask_half_subnormals) ask_for(code, kDenormPreserve, 16);
+  for (const uint32_t bits : floats_.ask_subnormals) ask_for(code, kDenormPreserve, bits);
   if (floats_.ask_half_infinities) ask_for(code, kSignedZeroInfNanPreserve, 16);
   if (floats_.ask_infinities) ask_for(code, kSignedZeroInfNanPreserve, 32);
   const auto module = device.createShaderModuleUnique({.codeSize = 4 * code.size(), .pCode = code.data()},
