@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "dispatch/backends.hpp"
+#include "dispatch/unmeasured.hpp"
 #include "measure/rig.hpp"
 #include "measure/targets.hpp"
 
@@ -37,8 +38,10 @@ References<LinearProblem> references_for(const LinearProblem& problem) {
   LinearProblem bare = floats;
   bare.epilogue = Epilogue::none;
   bare.residual = false;
-  const auto& format = problem.input.format;
-  if (!format || format->code != CodeType::e4m3 || format->scale != ScaleType::f32) return {{floats}, {bare}};
+  const auto is_fp8 = [](const std::optional<Format>& format) {
+    return format && format->code == CodeType::e4m3 && format->scale == ScaleType::f32;
+  };
+  if (!is_fp8(problem.input.format) || !is_fp8(problem.weight.format)) return {{floats}, {bare}};
   LinearProblem one_scale = problem;
   one_scale.input.format = one_scale.weight.format = format_of(FormatId::fp8_tensor);
   const bool any_mode = problem.accumulate == Accumulate::fast && problem.input.is(FormatId::fp8_row) &&
@@ -189,9 +192,17 @@ class Bench {
     if (work.flops > 0) timing.tflops = work.flops / timing.seconds / 1e12;
     timing.gbps = work.bytes / timing.seconds / 1e9;
     if (!request_.references) return;
-    const double by_flops = work.flops > 0 ? timing.tflops / peak_tflops(work.narrow) : 0;
-    timing.roofline = std::fmax(timing.gbps / copy_gbps(), by_flops);
+    // The limits are the best seen in this run, so a right result that passes one raises it.
+    const auto share = [&](double rate, double limit, double& kept) {
+      if (rate > limit && timing.failure.empty()) limit = kept = rate;
+      return rate / limit;
+    };
+    const double by_flops =
+        work.flops > 0 ? share(timing.tflops, peak_tflops(work.narrow), peak_of(work.narrow)) : 0;
+    timing.roofline = std::fmax(share(timing.gbps, copy_gbps(), limits_.copy_gbps), by_flops);
   }
+
+  double& peak_of(bool narrow) { return narrow ? limits_.narrow_tflops : limits_.wide_tflops; }
 
   double seconds_of(const Work& work) const {
     constexpr int kRounds = 3;
@@ -207,9 +218,9 @@ class Bench {
     return limits_.copy_gbps;
   }
 
-  // The rate of one large product, in the first of these types that a kernel takes.
+  // The best rate of a large product in any of these types. On Hopper the first is known to be the fastest.
   double peak_tflops(bool narrow) {
-    double& peak = narrow ? limits_.narrow_tflops : limits_.wide_tflops;
+    double& peak = peak_of(narrow);
     if (!std::isnan(peak) || site_.device.has("software")) return peak;
     const bool cpu = site_.device.kind == DeviceKind::cpu;
     const std::string sizes = cpu ? "linear m=256 n=1024 k=1024 " : "linear m=4096 n=8192 k=4096 ";
@@ -229,9 +240,13 @@ class Bench {
         candidates.push_back(ours->candidate);
       if (candidates.empty()) continue;
       Rig<Linear> rig(site_, {problem});
-      peak = workload_of(problem).flops / seconds_of(rig.prepare(candidates.front())) / 1e12;
-      break;
+      const bool known = site_.device.kind == DeviceKind::cuda && !is_unmeasured(site_.device);
+      for (const Candidate<Linear>& candidate : std::span(candidates).first(known ? 1 : candidates.size()))
+        peak = std::fmax(peak, workload_of(problem).flops / seconds_of(rig.prepare(candidate)) / 1e12);
+      if (known) return peak;
     }
+    // Codes can always be multiplied as floats.
+    if (narrow) peak = std::fmax(peak, peak_tflops(false));
     return peak;
   }
 
