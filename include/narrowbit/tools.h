@@ -15,7 +15,7 @@ extern "C" {
  * "interrupted" set and the results so far. */
 typedef int (*nb_tool_callback)(const char* event, void* user);
 
-/* Runs "info", "check", "bench", "tune" or "explain". `callback` may be NULL. `*result` is valid
+/* Runs "info", "check", "bench", "tune", "race" or "explain". `callback` may be NULL. `*result` is valid
  * until the calling thread runs another tool. A tool that ran and found a fault succeeds, with
  * "passed" false. */
 NB_API nb_status nb_run_tool(const char* tool, const char* request, nb_tool_callback callback, void* user,

@@ -115,11 +115,17 @@ class Session {
     } else if (tool == "tune") {
       const bool passed = tune(request, dispatcher(), backend_of(request), progress, report);
       result_["passed"] = passed;
+    } else if (tool == "race") {
+      const Backend& backend = backend_of(request);
+      race(request, dispatcher(), backend, progress, report);
+      const auto devices = backend.runtime ? backend.runtime->devices() : std::span<const Device>();
+      result_.update({{"passed", true}, {"races", std::ranges::any_of(devices, races_on)}});
     } else if (tool == "explain") {
       const bool passed = explain(request, report);
       result_["passed"] = passed;
     } else {
-      fail(NB_INVALID_VALUE, "tool is {}; expected info, check, bench, tune or explain", in_quotes(tool));
+      fail(NB_INVALID_VALUE, "tool is {}; expected info, check, bench, tune, race or explain",
+           in_quotes(tool));
     }
   }
 

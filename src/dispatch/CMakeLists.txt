@@ -11,4 +11,4 @@ configure_file(shipped.cpp.in shipped.cpp @ONLY)
 
 narrowbit_component(dispatch
   backends.cpp defaults.cpp dispatcher.cpp recipe.cpp selector.cpp sequence.cpp table.cpp table_file.cpp
-  tuning.cpp ${CMAKE_CURRENT_BINARY_DIR}/shipped.cpp)
+  tuning.cpp unmeasured.cpp ${CMAKE_CURRENT_BINARY_DIR}/shipped.cpp)

@@ -54,7 +54,7 @@ struct Refused {
 
 template <class Op>
 struct Survey {
-  std::vector<Candidate<Op>> candidates;  // our own by estimate, then vendors' by estimate
+  std::vector<Candidate<Op>> candidates;  // by estimate; on a measured device, vendors' after all of ours
   std::vector<Refused> refusals;
 };
 

@@ -2,7 +2,8 @@
 //
 // Each method takes an exact problem or its key, and `only`, the back end that the caller named, or
 // null. A tuning table chooses if it can; else the lowest estimate among our own kernels; else a
-// vendor's kernel. A vendor's library is loaded only when it is named, tuned or the last resort.
+// vendor's kernel, whose library is loaded only then. On a card where ours were never measured, the vendors'
+// estimates are ranked with ours (dispatch/unmeasured.hpp).
 #pragma once
 
 #include <cstddef>

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "core/text.hpp"
+#include "dispatch/unmeasured.hpp"
 
 namespace nb {
 namespace {
@@ -42,6 +43,11 @@ void ask_kernels(Candidate<Op> shape, const typename Op::Problem& key, const Dev
 
 bool Selector::eligible(const Backend& backend) const {
   return backend.device_kind == device_.kind && (!only_ || only_ == &backend);
+}
+
+std::vector<Selector::Group> Selector::groups() const {
+  if (is_unmeasured(device_)) return {Group::all};
+  return {Group::own, Group::vendors};
 }
 
 template <class Op>
@@ -96,10 +102,11 @@ std::shared_ptr<const Stage<Op>> Selector::stage_for(const Split<Op>& part) cons
 }
 
 template <class Op>
-void Selector::ask_group(bool vendors, const typename Op::Problem& key, Survey<Op>& survey) const {
+void Selector::ask_group(Group group, const typename Op::Problem& key, Survey<Op>& survey) const {
   const auto first = std::ssize(survey.candidates);
   for (const Backend* backend : backends_) {
-    if (backend->vendor == vendors && eligible(*backend)) ask(*backend, key, survey);
+    const bool member = group == Group::all || backend->vendor == (group == Group::vendors);
+    if (member && eligible(*backend)) ask(*backend, key, survey);
   }
   std::stable_sort(survey.candidates.begin() + first, survey.candidates.end(),
                    [](const auto& a, const auto& b) { return a.config.seconds < b.config.seconds; });
@@ -108,7 +115,7 @@ void Selector::ask_group(bool vendors, const typename Op::Problem& key, Survey<O
 template <class Op>
 Survey<Op> Selector::survey(const typename Op::Problem& key) const {
   Survey<Op> survey;
-  for (const bool vendors : {false, true}) ask_group(vendors, key, survey);
+  for (const Group group : groups()) ask_group(group, key, survey);
   return survey;
 }
 
@@ -151,12 +158,32 @@ std::optional<Choice<Op>> Selector::tuned(const typename Op::Problem& key) const
   return {};
 }
 
+// The kernel that won the stand-in's race, and its configuration too unless that suits these sizes much less.
+template <class Op>
+std::optional<Choice<Op>> Selector::like_stand_in(const typename Op::Problem& key) const {
+  constexpr double kBenefitOfTiming = 1.1;
+  const auto raced = is_unmeasured(device_) ? stand_in(key) : std::nullopt;
+  std::optional<Choice<Op>> choice = raced && *raced != key ? tuned<Op>(*raced) : std::nullopt;
+  if (!choice) return {};
+  const Candidate<Op>& winner = choice->candidate;
+  Survey<Op> offered;
+  ask(*winner.backend, key, offered);
+  std::erase_if(offered.candidates,
+                [&](const Candidate<Op>& other) { return other.name() != winner.name(); });
+  if (offered.candidates.empty()) return {};
+  choice->candidate = *std::ranges::min_element(offered.candidates, {}, [&](const Candidate<Op>& other) {
+    return other.config.seconds / (other.config.name == winner.config.name ? kBenefitOfTiming : 1);
+  });
+  return choice;
+}
+
 template <class Op>
 std::optional<Choice<Op>> Selector::choose(const typename Op::Problem& key) const {
   if (auto choice = tuned<Op>(key)) return choice;
+  if (auto choice = like_stand_in<Op>(key)) return choice;
   Survey<Op> survey;
-  for (const bool vendors : {false, true}) {
-    ask_group(vendors, key, survey);
+  for (const Group group : groups()) {
+    ask_group(group, key, survey);
     if (!survey.candidates.empty()) return Choice<Op>{survey.candidates.front(), std::string(kCostModel)};
   }
   return {};

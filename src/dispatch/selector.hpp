@@ -23,10 +23,14 @@ class Selector {
   std::optional<Choice<Op>> choose(const typename Op::Problem& key) const;
 
  private:
+  enum class Group : uint8_t { own, vendors, all };
+
   bool eligible(const Backend& backend) const;
+  // In the order of preference.
+  std::vector<Group> groups() const;
 
   template <class Op>
-  void ask_group(bool vendors, const typename Op::Problem& key, Survey<Op>& survey) const;
+  void ask_group(Group group, const typename Op::Problem& key, Survey<Op>& survey) const;
   template <class Op>
   void ask(const Backend& backend, const typename Op::Problem& key, Survey<Op>& survey) const;
   template <class Op>
@@ -36,6 +40,8 @@ class Selector {
 
   template <class Op>
   std::optional<Choice<Op>> tuned(const typename Op::Problem& key) const;
+  template <class Op>
+  std::optional<Choice<Op>> like_stand_in(const typename Op::Problem& key) const;
 
   std::span<const Backend* const> backends_;
   Tuning& tuning_;

@@ -16,14 +16,20 @@ namespace fs = std::filesystem;
 
 // `tune` writes files with this prefix, and they override the others in the user's folder.
 constexpr std::string_view kTunedPrefix = "tuned-";
+// A race's files yield to all others.
+constexpr std::string_view kRacedPrefix = "raced-";
+
+bool has_prefix(const fs::path& file, std::string_view prefix) {
+  return file.filename().string().starts_with(prefix);
+}
 
 fs::path path_from_environment(const char* variable) {
   const char* value = std::getenv(variable);
   return value ? value : "";
 }
 
-std::string file_name(const Device& device) {
-  std::string stem = text("{}{}-{}-{}", kTunedPrefix, name(device.kind), device.name, device.processors);
+std::string file_name(std::string_view prefix, const Device& device) {
+  std::string stem = text("{}{}-{}-{}", prefix, name(device.kind), device.name, device.processors);
   for (char& c : stem) {
     const auto byte = static_cast<unsigned char>(c);
     c = byte < 128 && std::isalnum(byte) ? static_cast<char>(std::tolower(byte)) : '-';
@@ -39,8 +45,8 @@ std::vector<fs::path> table_files(const fs::path& folder) {
     if (entry->path().extension() == ".json") found.insert(entry->path());
   }
   std::vector<fs::path> files(found.begin(), found.end());
-  std::stable_partition(files.begin(), files.end(), [](const fs::path& file) {
-    return !file.filename().string().starts_with(kTunedPrefix);
+  std::ranges::stable_sort(files, {}, [](const fs::path& file) {
+    return has_prefix(file, kRacedPrefix) ? 0 : (has_prefix(file, kTunedPrefix) ? 2 : 1);
   });
   return files;
 }
@@ -114,7 +120,7 @@ fs::path Tuning::store(const Device& device, const AnyProblem& problem, const Wi
   if (output.empty() && folder.empty()) {
     fail(NB_INVALID_VALUE, "there is no folder for tuning tables: set NARROWBIT_TUNING_DIR or HOME");
   }
-  fs::path file = output.empty() ? folder / file_name(device) : output;
+  fs::path file = output.empty() ? folder / file_name(kTunedPrefix, device) : output;
   Tables tables;
   tables[DeviceId::of(device)][to_text(key_of(problem))] = winner;
   add_to_file(file, tables);
@@ -125,7 +131,20 @@ fs::path Tuning::store(const Device& device, const AnyProblem& problem, const Wi
   return file;
 }
 
+std::string Tuning::store_raced(const Device& device, const AnyProblem& problem, const Winner& winner) {
+  std::string source = "a race in this process";
+  try {
+    if (const fs::path folder = user_tuning_folder(); !folder.empty())
+      return store(device, problem, winner, folder / file_name(kRacedPrefix, device));
+  } catch (const Error& error) {
+    source = text("{}, since {}", source, error.what());
+  }
+  load(to_json({{DeviceId::of(device), {{to_text(key_of(problem)), winner}}}}), source);
+  return source;
+}
+
 void Tuning::note_stale(const Found& found, std::string_view problem) {
+  if (has_prefix(found.source, kRacedPrefix)) return;  // nobody asked for it, and the next race replaces it
   const Lock lock(mutex_);
   if (!stale_sources_.insert(found.source).second) return;
   const Winner& winner = found.winner;

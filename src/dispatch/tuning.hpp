@@ -49,6 +49,10 @@ class Tuning {
   std::filesystem::path store(const Device& device, const AnyProblem& problem, const Winner& winner,
                               const std::filesystem::path& output = {});
 
+  // Saves a race's winner in a file that the user's other tables override, or if there can be none, keeps it
+  // for this process. Returns its source.
+  std::string store_raced(const Device& device, const AnyProblem& problem, const Winner& winner);
+
   // Warnings about tables wait for `give_warnings`, so that no handler runs under a lock. A source
   // is reported as stale once.
   void note_stale(const Found& found, std::string_view problem);

@@ -4,10 +4,13 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
+#include <cstdlib>
 #include <optional>
 #include <set>
 
 #include "dispatch/backends.hpp"
+#include "dispatch/unmeasured.hpp"
 #include "measure/rig.hpp"
 #include "measure/targets.hpp"
 
@@ -18,6 +21,11 @@ constexpr size_t kFinalists = 3;
 constexpr int kLeastRounds = 3;
 constexpr double kScreeningShare = 0.25;  // of a round's length
 constexpr double kLeastGain = 1.02;       // runs of one kernel differ by about this much
+constexpr size_t kRaceRivals = 5;
+constexpr double kRaceRoundMs = 1.5;
+constexpr double kHopeless = 3;  // times the default's estimate
+
+enum class Effort : uint8_t { race, search };
 
 double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -45,8 +53,8 @@ struct Runner {
 
 class Tuner {
  public:
-  Tuner(const Request& request, Dispatcher& dispatcher, const Site& site, const Backend* only)
-      : request_(request), dispatcher_(dispatcher), site_(site), only_(only) {}
+  Tuner(const Request& request, Dispatcher& dispatcher, const Site& site, const Backend* only, Effort effort)
+      : request_(request), dispatcher_(dispatcher), site_(site), only_(only), effort_(effort) {}
 
   template <class Problem>
   void run(const Problem& problem, double deadline, const std::function<void()>& poll, TuneResult& result) {
@@ -57,8 +65,9 @@ class Tuner {
       return;
     }
     result.before = result.after = pick_of(choice->candidate);
-    const std::vector<Candidate<Op>> rivals = rivals_of<Op>(problem, result.before);
+    const std::vector<Candidate<Op>> rivals = rivals_of<Op>(problem, choice->candidate);
     result.candidates = std::ssize(rivals) + 1;
+    if (effort_ == Effort::race && (rivals.empty() || choice->source != kCostModel)) return;
     if (now() >= deadline) {
       result.outcome = "out of time";
       return;
@@ -76,22 +85,29 @@ class Tuner {
     }
     decide(holder, finalists, poll, result);
 
+    const auto& [backend, kernel, config, seconds] = result.after;
+    const Winner winner{backend, kernel, config, seconds};
+    if (effort_ == Effort::race) {
+      if (result.outcome != "failed")
+        result.table = dispatcher_.tuning().store_raced(site_.device, problem, winner);
+      return;
+    }
     // A table to ship must stand without the one that made this machine's default.
     const bool carried = result.outcome == "kept" && !request_.output.empty() && choice->source != kCostModel;
-    if (result.outcome == "improved" || carried) {
-      const auto& [backend, kernel, config, seconds] = result.after;
-      result.table = dispatcher_.tuning().store(site_.device, problem, {backend, kernel, config, seconds},
-                                                request_.output);
-    }
+    if (result.outcome == "improved" || carried)
+      result.table = dispatcher_.tuning().store(site_.device, problem, winner, request_.output);
   }
 
  private:
   // Each kernel's best guess comes before any kernel's second, so that a short budget reaches them all.
   template <class Op>
-  std::vector<Candidate<Op>> rivals_of(const typename Op::Problem& problem, const Pick& holder) const {
+  std::vector<Candidate<Op>> rivals_of(const typename Op::Problem& problem,
+                                       const Candidate<Op>& holder) const {
     std::vector<Candidate<Op>> rivals = dispatcher_.survey<Op>(problem, site_.device, only_).candidates;
     std::erase_if(rivals, [&](const Candidate<Op>& rival) {
-      return !wanted(request_, rival) || same(pick_of(rival), holder);
+      const bool hopeless =
+          effort_ == Effort::race && rival.config.seconds > kHopeless * holder.config.seconds;
+      return hopeless || !wanted(request_, rival) || same(pick_of(rival), pick_of(holder));
     });
     std::set<const Kernel<Op>*> seen;
     std::vector<Candidate<Op>> firsts;
@@ -99,6 +115,7 @@ class Tuner {
     for (const Candidate<Op>& rival : rivals)
       (seen.insert(rival.kernel).second ? firsts : others).push_back(rival);
     firsts.insert(firsts.end(), others.begin(), others.end());
+    if (effort_ == Effort::race && firsts.size() > kRaceRivals) firsts.resize(kRaceRivals);
     return firsts;
   }
 
@@ -112,6 +129,7 @@ class Tuner {
       runner.work = rig.prepare(candidate);
       failure = rig.verdict().failure;
     } catch (const Error& error) {
+      if (effort_ == Effort::race && error.status() == NB_OUT_OF_MEMORY) throw;
       if (!site_.works())
         fail(NB_DEVICE_ERROR, "{} {} on {}: {}", runner.pick.kernel, runner.pick.config, result.problem,
              error.what());
@@ -158,6 +176,7 @@ class Tuner {
   Dispatcher& dispatcher_;
   const Site& site_;
   const Backend* only_;
+  Effort effort_;
 };
 
 }  // namespace
@@ -181,7 +200,7 @@ bool tune(const Request& request, Dispatcher& dispatcher, const Backend& backend
   if (!request.output.empty()) add_to_file(request.output, {});
 
   const Site site(*backend.runtime, device);
-  Tuner tuner(request, dispatcher, site, request.backend.empty() ? nullptr : &backend);
+  Tuner tuner(request, dispatcher, site, request.backend.empty() ? nullptr : &backend, Effort::search);
   bool passed = true;
   for (size_t index = 0; index < targets.size(); ++index) {
     TuneResult result{targets[index].label, to_text(targets[index].problem)};
@@ -193,6 +212,45 @@ bool tune(const Request& request, Dispatcher& dispatcher, const Backend& backend
     report(result);
   }
   return passed;
+}
+
+bool races_on(const Device& device) {
+  const char* setting = std::getenv("NARROWBIT_RACE");
+  const std::string_view value = setting == nullptr ? "" : setting;
+  if (!value.empty() && value != "0" && value != "1")
+    fail(NB_INVALID_VALUE, "NARROWBIT_RACE is '{}'; expected 0 or 1", value);
+  return is_unmeasured(device) && value != "0";
+}
+
+void race(const Request& request, Dispatcher& dispatcher, const Backend& backend, const Progress& progress,
+          const Report<TuneResult>& report) {
+  const double deadline = now() + request.budget;
+  if (request.problems.empty()) return;
+  const Device& device = find_device(backend, static_cast<int>(request.device));
+  if (!races_on(device)) return;
+  Request brief = request;
+  brief.rounds = kLeastRounds;
+  brief.round_ms = kRaceRoundMs;
+  const std::vector<Target> targets = targets_of(request, backend, device);
+  const Site site(*backend.runtime, device);
+  Tuner tuner(brief, dispatcher, site, nullptr, Effort::race);
+  for (size_t index = 0; index < targets.size() && now() < deadline; ++index) {
+    TuneResult result;
+    const auto poll = [&] { progress(1.0 * index / targets.size(), result.problem); };
+    const auto run = [&](const auto& exact) {
+      const auto raced = stand_in(key_of(exact));
+      if (!raced || !workload_of(*raced).writes) return;
+      result.problem = to_text(*raced);
+      // One that has begun is finished, since its winner stays.
+      tuner.run(*raced, INFINITY, poll, result);
+    };
+    try {
+      std::visit(run, targets[index].problem);
+    } catch (const Error& error) {
+      if (error.status() != NB_OUT_OF_MEMORY) throw;
+    }
+    if (result.tried > 0 && !result.outcome.empty()) report(result);
+  }
 }
 
 }  // namespace nb::measure

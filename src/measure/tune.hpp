@@ -32,4 +32,12 @@ struct TuneResult {
 bool tune(const Request& request, Dispatcher& dispatcher, const Backend& backend, const Progress& progress,
           const Report<TuneResult>& report);
 
+// Whether `race` would time anything on this device: it is unmeasured, and NARROWBIT_RACE is not 0.
+bool races_on(const Device& device);
+
+// A brief tuning of each problem's stand-in that no table holds yet, among the few best estimates. It stores
+// every winner, so that no process repeats it, and leaves out a problem for which the device has no memory.
+void race(const Request& request, Dispatcher& dispatcher, const Backend& backend, const Progress& progress,
+          const Report<TuneResult>& report);
+
 }  // namespace nb::measure

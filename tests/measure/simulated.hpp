@@ -25,6 +25,7 @@ struct World {
   Behaviour vendor;
   Refusal refusal;  // of every problem
   bool lost = false;
+  bool full = false;  // of memory
   double clock = 0;
   double jitter = 0;
 };
@@ -35,8 +36,9 @@ inline constexpr double kCopyRate = 1e9;  // bytes read and written per second
 
 class HostRuntime : public Runtime {
  public:
-  std::span<const Device> devices() override { return {&device_, 1}; }
+  std::span<const Device> devices() override { return {&description, 1}; }
   Buffer allocate(const Device& /*device*/, int64_t bytes) override {
+    if (world.full) fail(NB_OUT_OF_MEMORY, "no memory");
     return {std::aligned_alloc(256, round_up(bytes, 256)), std::free};
   }
   void upload(const Device& /*device*/, Memory to, std::span<const std::byte> from) override {
@@ -64,9 +66,7 @@ class HostRuntime : public Runtime {
   }
 
   bool recording = false;
-
- private:
-  Device device_{
+  Device description{
       .name = "Simulated", .processors = 2, .memory_bytes = int64_t{1} << 30, .features = {"software"}};
 };
 inline HostRuntime runtime;  // NOLINT(bugprone-throwing-static-initialization)

@@ -144,6 +144,89 @@ TEST_F(Timed, AnOutputTableAlsoGetsWinnersThatTheUserHadAlready) {
   EXPECT_EQ(read_tables(request.output).begin()->second.at(kProblem).config, "b");
 }
 
+// The simulated device as an A100.
+class Raced : public Timed {
+ protected:
+  Raced() {
+    description().kind = own.device_kind = DeviceKind::cuda;
+    description().architecture = 80;
+  }
+  ~Raced() override {
+    description() = was;
+    unsetenv("NARROWBIT_RACE");
+  }
+  static Device& description() { return simulated::runtime.description; }
+
+  // The configuration that a call then gets in this process.
+  std::string run_race(Dispatcher& process) {
+    race(request, process, own, progress, [&](const TuneResult& result) { tuned.push_back(result); });
+    return process.choose<Linear>(std::get<LinearProblem>(parse_problem(kProblem)), description())
+        ->candidate.config.name;
+  }
+  std::string run_race() {
+    Dispatcher process(std::array<const Backend*, 1>{&own}, {});
+    return run_race(process);
+  }
+
+  Device was = description();
+  Backend own = simulated::own;
+};
+
+TEST_F(Raced, TheWinnerOfTheBestEstimatesServesSimilarSizesAndLaterProcesses) {
+  world.configs["b"] = {.seconds = 5e-4};
+  world.configs["c"] = {.seconds = 4e-4, .fault = wrong};
+  world.configs["d"] = {.seconds = 1e-4};  // its estimate is hopeless
+  request.problems = {"linear m=20,32,128 n=64 k=128 weight=int4_row"};
+  run_race();
+  ASSERT_EQ(tuned.size(), 1);
+  EXPECT_EQ(tuned[0].problem, "linear m=64 n=64 k=128 weight=int4_row");
+  EXPECT_EQ(tuned[0].after.config, "b");
+  EXPECT_THAT(tuned[0].table, HasSubstr("raced-cuda-simulated"));
+  run_race();
+  EXPECT_EQ(tuned.size(), 1);
+}
+
+TEST_F(Raced, ADefaultThatHoldsIsNotRacedAgain) {
+  world.configs["b"] = {.seconds = 2e-3};
+  EXPECT_EQ(run_race(), "a");
+  run_race();
+  ASSERT_EQ(tuned.size(), 1);
+  EXPECT_EQ(tuned[0].outcome, "kept");
+}
+
+TEST_F(Raced, WithNoFolderToWriteTheWinnerLastsForTheProcess) {
+  world.configs["b"] = {.seconds = 5e-4};
+  folder.write("file", "");
+  setenv("NARROWBIT_TUNING_DIR", (folder.path() / "file" / "tuning").c_str(), 1);
+  Dispatcher process(std::array<const Backend*, 1>{&own}, {});
+  run_race(process);
+  run_race(process);
+  ASSERT_EQ(tuned.size(), 1);
+  EXPECT_THAT(tuned[0].table, HasSubstr("cannot be written"));
+}
+
+TEST_F(Raced, NothingRunsWhenItIsOffOrOnHopperOrWithoutMemory) {
+  world.configs["b"] = {.seconds = 5e-4};
+  world.full = true;
+  run_race();
+  world.full = false;
+  setenv("NARROWBIT_RACE", "0", 1);
+  run_race();
+  setenv("NARROWBIT_RACE", "no", 1);
+  EXPECT_THAT(test::error_of([&] { run_race(); }), HasSubstr("expected 0 or 1"));
+  unsetenv("NARROWBIT_RACE");
+  description().architecture = 90;
+  run_race();
+  EXPECT_THAT(tuned, testing::IsEmpty());
+}
+
+TEST_F(Timed, NoResultPassesTheRoofline) {
+  world.configs["a"].seconds = 1e-6;
+  const BenchSummary summary = run_bench();
+  EXPECT_EQ(timings.at(0).roofline, 1);
+  EXPECT_EQ(summary.limits.copy_gbps, timings.at(0).gbps);
+}
+
 TEST(Workload, CountsOnlyThePairsThatAreSeen) {
   const auto pairs = [](const std::string& fields) {
     return workload_of(parse_problem("attention dim=1 " + fields)).flops / 4;

@@ -9,6 +9,7 @@ from narrowbit.convert.blocks import find_blocks
 from narrowbit.generate import replay
 from narrowbit.graph import capture
 from narrowbit.graph.stacking import stack_projections
+from narrowbit.racing import race_layers
 
 
 def start_capture(
@@ -28,6 +29,7 @@ def start_capture(
     if wanted is False or not (wanted is True or torch.cuda.is_available()):
         for root in roots.values():
             capture.remove(root)
+            race_layers(root.modules())
         return {}
     blocks = {
         f"{prefix}.{block.name}".lstrip("."): block.module
@@ -43,4 +45,7 @@ def start_capture(
     for prefix, root in roots.items():
         for name, module in root.named_modules(prefix=prefix):
             replay.install(name, module, wanted is True, reasons)
+    # A block's calls are raced when it is captured, with the sizes and fusions that they really have.
+    within = {module for block in blocks.values() for module in block.modules()}
+    race_layers(module for root in roots.values() for module in root.modules() if module not in within)
     return reasons

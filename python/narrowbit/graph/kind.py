@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 from narrowbit.graph.call import Call
 from narrowbit.graph.obstacles import ObstacleError, Situation, examine
 from narrowbit.graph.variant import MISS, CaptureError, Policy, Variant
+from narrowbit.racing import race_calls
 
 # In one setting: the first size, and two more. Each new size makes variables of the axes that changed.
 MOST_SIZES = 3
@@ -79,7 +80,7 @@ class Kind:
             _check_limits([capture.situation for capture in captures], situation)
             variant = Variant(self._family, call.block, self.policy)
             try:
-                with _progress(type(call.block).__name__):
+                with race_calls(), _progress(type(call.block).__name__):
                     return variant.capture(call)
             finally:
                 if variant.is_captured:

@@ -1,1 +1,1 @@
-narrowbit_vendor_component(cublaslt backend.cpp matmul.cpp passes.cu requirements.cpp)
+narrowbit_vendor_component(cublaslt backend.cpp matmul.cpp passes.cu plan.cpp requirements.cpp slabs.cpp)

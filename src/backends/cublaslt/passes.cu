@@ -1,10 +1,12 @@
 #include "backends/cublaslt/passes.hpp"
+#include "backends/cuda/linear/destination.cuh"
 #include "backends/vendor/elementwise.cuh"
 #include "backends/vendor/scale_tiles.hpp"
 
 namespace nb::cublaslt {
 namespace {
 
+using gpu::tile::FloatChunk;
 using vendor::ScaleTiles;
 
 struct CopyRows {
@@ -78,47 +80,61 @@ struct ArrangeBoth {
   }
 };
 
-__device__ float activate(Epilogue epilogue, float x) {
-  switch (epilogue) {
-    case Epilogue::gelu:
-      return x * normcdff(x);
-    case Epilogue::gelu_tanh:
-      return 0.5f * x * (1 + tanhf(0.7978845608f * (x + 0.044715f * x * x * x)));
-    case Epilogue::silu:
-      return x / (1 + expf(-x));
-    case Epilogue::relu:
-      return x < 0 ? 0 : x;
-    default:
-      return x;
-  }
-}
-
 struct Finish {
-  const void* sums;
-  bool integer;
-  int64_t n;
-  const float* input_scales = nullptr;
-  const float* weight_scales = nullptr;
-  int input_step = 0, weight_step = 0;  // 0 for one scale per tensor
-  const void* bias = nullptr;
-  DType bias_dtype = DType::f32;
-  Epilogue epilogue;
-  const void* residual = nullptr;
-  int64_t residual_stride = 0;
-  void* out;
-  int64_t out_stride;
-  DType out_dtype;
+  Sums sums;
+  int m, n;
+  const void* bias;  // null for none
+  DType bias_type;
+  gpu::Destination out;
+
+  __device__ float bias_at(int column) const {
+    return bias ? gpu::tile::load_float(bias, bias_type, column) : 0.0F;
+  }
+  __device__ float value_of(float bits) const {
+    return sums.dtype == DType::i32 ? static_cast<float>(__float_as_int(bits)) : bits;
+  }
+};
+
+struct FinishElements : Finish {
+  __device__ void operator()(int64_t index) const {
+    const int64_t token = index / n;
+    const auto column = static_cast<int>(index % n);
+    const float sum = value_of(static_cast<const float*>(sums.data)[index]);
+    float value = gpu::tile::activate(out.epilogue, fmaf(sum * sums.column_factors.at(column),
+                                                         sums.token_factors.at(token), bias_at(column)));
+    if (out.residual)
+      value += gpu::tile::load_float(out.residual, out.type, token * out.residual_stride + column);
+    gpu::tile::store_float(out.data, out.type, token * out.stride + column, value);
+  }
+};
+
+// A thread takes eight columns of a few tokens, which share the columns' factors and biases.
+struct FinishChunks : Finish {
+  static constexpr int kTokens = 4;
 
   __device__ void operator()(int64_t index) const {
-    const int64_t row = index / n;
-    const int64_t column = index % n;
-    float value = integer ? static_cast<float>(static_cast<const int32_t*>(sums)[index])
-                          : static_cast<const float*>(sums)[index];
-    if (input_scales) value = value * weight_scales[column * weight_step] * input_scales[row * input_step];
-    if (bias) value += vendor::load_float(bias, bias_dtype, column);
-    value = activate(epilogue, value);
-    if (residual) value += vendor::load_float(residual, out_dtype, row * residual_stride + column);
-    vendor::store_float(out, out_dtype, row * out_stride + column, value);
+    const unsigned row_chunks = n / FloatChunk::kSize;
+    const auto first = static_cast<int>(static_cast<unsigned>(index) / row_chunks * kTokens);
+    const auto column = static_cast<int>(static_cast<unsigned>(index) % row_chunks * FloatChunk::kSize);
+    FloatChunk chunks[kTokens];
+    gpu::ChunkPlace places[kTokens];
+    float token_factors[kTokens];
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      places[i] = {min(first + i, m - 1), column, first + i < m};
+      chunks[i] = FloatChunk::load(sums.data, DType::f32, int64_t{places[i].token} * n + column);
+      token_factors[i] = sums.token_factors.at(places[i].token);
+    }
+#pragma unroll
+    for (int j = 0; j < FloatChunk::kSize; ++j) {
+      const float factor = sums.column_factors.at(column + j);
+      const float term = bias_at(column + j);
+#pragma unroll
+      for (int i = 0; i < kTokens; ++i)
+        chunks[i].values[j] = fmaf(value_of(chunks[i].values[j]) * factor, token_factors[i], term);
+    }
+    gpu::activate_chunks<kTokens>(out.epilogue, chunks);
+    gpu::store_chunks(out, chunks, places);
   }
 };
 
@@ -142,29 +158,22 @@ void arrange_scales(const LinearArgs& args, Scaling scaling, int64_t m, void* in
   vendor::for_each(both.input.count() + both.weight.count(), both, stream);
 }
 
-void finish(const LinearArgs& args, const void* sums, DType sums_dtype, bool apply_scales, void* stream) {
-  Finish pass{.sums = sums,
-              .integer = sums_dtype == DType::i32,
-              .n = args.weight.rows,
-              .epilogue = args.epilogue,
-              .out = args.out.data(),
-              .out_stride = args.out.strides[0],
-              .out_dtype = args.out.dtype};
-  if (apply_scales) {
-    pass.input_scales = args.input.scales.data<float>();
-    pass.weight_scales = args.weight.scales.data<float>();
-    pass.input_step = args.input.format->block_rows;
-    pass.weight_step = args.weight.format->block_rows;
+void finish(const LinearArgs& args, const Sums& sums, void* stream) {
+  const int64_t m = args.input.rows;
+  const int64_t n = args.weight.rows;
+  const Finish pass{sums,
+                    static_cast<int>(m),
+                    static_cast<int>(n),
+                    args.bias ? args.bias->data() : nullptr,
+                    args.bias ? args.bias->dtype : DType::f32,
+                    gpu::Destination::of(args)};
+  const bool aligned = args.out.alignment() == 16 && (!args.residual || args.residual->alignment() == 16);
+  if (aligned && n % FloatChunk::kSize == 0) {
+    vendor::for_each(ceil_div(m, FinishChunks::kTokens) * (n / FloatChunk::kSize), FinishChunks{pass},
+                     stream);
+  } else {
+    vendor::for_each(m * n, FinishElements{pass}, stream);
   }
-  if (args.bias) {
-    pass.bias = args.bias->data();
-    pass.bias_dtype = args.bias->dtype;
-  }
-  if (args.residual) {
-    pass.residual = args.residual->data();
-    pass.residual_stride = args.residual->strides[0];
-  }
-  vendor::for_each(args.input.rows * args.weight.rows, pass, stream);
 }
 
 }  // namespace nb::cublaslt

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cublaslt/matmul.hpp"
-#include "core/linear.hpp"
+#include "backends/cuda/linear/destination.hpp"
 
 namespace nb::cublaslt {
 
@@ -18,8 +18,15 @@ int64_t arranged_bytes(const MatrixView& matrix, Scaling scaling, int64_t rows);
 void arrange_scales(const LinearArgs& args, Scaling scaling, int64_t m, void* input_scales,
                     void* weight_scales, void* stream);
 
-// Writes the call's output from contiguous f32 or i32 sums. If `apply_scales`, both operands have one
-// scale per row or per tensor, which the sums lack.
-void finish(const LinearArgs& args, const void* sums, DType sums_dtype, bool apply_scales, void* stream);
+// Contiguous f32 or i32 sums, and the factors that they lack.
+struct Sums {
+  const void* data;
+  DType dtype;
+  gpu::RowFactors token_factors;
+  gpu::RowFactors column_factors;
+};
+
+// Writes the call's output.
+void finish(const LinearArgs& args, const Sums& sums, void* stream);
 
 }  // namespace nb::cublaslt

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backends/cuda/linear/widen.hpp"
+#include "backends/cuda/runtime/rates.hpp"
 #include "core/text.hpp"
 
 namespace nb::cublaslt {
@@ -9,6 +11,11 @@ namespace {
 
 std::string_view type_name(const Operand& operand) {
   return operand.format ? name(*operand.format) : name(operand.dtype);
+}
+
+double peak_of(const gpu::ProductRates& peak, Mode mode) {
+  if (mode == Mode::floats) return peak.halves;
+  return mode == Mode::int8 ? peak.int8 : peak.fp8;
 }
 
 }  // namespace
@@ -41,6 +48,42 @@ Refusal refusal(const LinearProblem& problem, const Device& device, vendor::Vers
     return "needs 8-bit rows aligned to 16 bytes";
   }
   return {};
+}
+
+Refusal widened_refusal(const LinearProblem& problem, const Device& device, vendor::Version version) {
+  if (Refusal reason = kRequirements[static_cast<size_t>(Mode::floats)].refuses(device, version))
+    return reason;
+  return gpu::refuses_widening(problem);
+}
+
+bool needs_finishing(const LinearProblem& problem, const Device& device, Mode mode) {
+  if (mode == Mode::int8 || (mode == Mode::fp8_row && device.architecture != 90)) return true;
+  // Only beside a bf16 input are a widened weight's scales folded into it.
+  if (widens(problem, mode) && (problem.input.format || problem.input.dtype != DType::bf16)) return true;
+  const bool wide = problem.out == DType::f32;
+  if (mode == Mode::floats && !wide && problem.out != problem.input.dtype) return true;
+  if (problem.bias && (*problem.bias != problem.out || wide)) return true;
+  // The library adds the residual before the activation, and its GELU is too coarse for an f32 output.
+  const bool has_gelu = problem.epilogue == Epilogue::gelu_tanh && !problem.residual && !wide;
+  return problem.epilogue != Epilogue::none && !has_gelu;
+}
+
+double estimate(const LinearProblem& problem, const Device& device, Mode mode) {
+  constexpr double kStartSeconds = 5e-6;  // with the host's time, which is more than for a kernel of ours
+  const gpu::Rates rates = gpu::rates_of(device);
+  const auto m = static_cast<double>(problem.m);
+  const auto n = static_cast<double>(problem.n);
+  const auto k = static_cast<double>(problem.k);
+  const double products = 2 * static_cast<double>(round_up(problem.m, 64)) * n * k /
+                          (gpu::kVendorShare * peak_of(rates.peak, mode) * device.processors);
+  const double written = m * n * size_of(problem.out) * (problem.residual ? 2 : 1);
+  const double traffic =
+      ((m + n) * k * (mode == Mode::floats ? 2 : 1) + written) / (gpu::kVendorShare * rates.memory);
+  double seconds =
+      rates.launch + kStartSeconds + std::max(products, traffic) + 0.1 * std::min(products, traffic);
+  if (needs_finishing(problem, device, mode)) seconds += rates.launch + (4 * m * n + written) / rates.memory;
+  if (mode == Mode::fp8_block || mode == Mode::mxfp8) seconds += rates.launch;  // to arrange the scales
+  return seconds + (widens(problem, mode) ? gpu::widening_seconds(problem, device) : 0);
 }
 
 }  // namespace nb::cublaslt

@@ -1,4 +1,4 @@
-// The products that cuBLASLt takes, and what each needs.
+// The products that cuBLASLt takes, what each needs, and what it costs.
 #pragma once
 
 #include <array>
@@ -26,6 +26,17 @@ inline constexpr std::array<vendor::Requirement, 6> kRequirements{{
 // fp8_row also serves a row-scaled operand with a tensor-scaled one.
 std::optional<Mode> mode_of(const LinearProblem& problem);
 
+// Of the operands as they are stored, and after widening them for Mode::floats.
 Refusal refusal(const LinearProblem& problem, const Device& device, vendor::Version version);
+Refusal widened_refusal(const LinearProblem& problem, const Device& device, vendor::Version version);
+
+inline bool widens(const LinearProblem& problem, Mode mode) {
+  return mode == Mode::floats && problem.weight.format;
+}
+
+// Whether the library leaves scales or a part of the epilogue to a pass of ours.
+bool needs_finishing(const LinearProblem& problem, const Device& device, Mode mode);
+
+double estimate(const LinearProblem& problem, const Device& device, Mode mode);
 
 }  // namespace nb::cublaslt

@@ -185,8 +185,8 @@ Refusal refuses(const AttentionProblem& problem, const Device& device) {
   return refusal(problem, device, library().version());
 }
 
-std::vector<Config> configs(const AttentionProblem& /*problem*/, const Device& /*device*/) {
-  return {{"first_choice", 0, {128, 128, 1}}};
+std::vector<Config> configs(const AttentionProblem& problem, const Device& device) {
+  return {{"first_choice", estimate(problem, device), {128, 128, 1}}};
 }
 
 std::unique_ptr<Plan<Attention>> plan(const AttentionProblem& /*problem*/, const Device& device,

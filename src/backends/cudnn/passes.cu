@@ -55,7 +55,7 @@ struct Tensor {
 __device__ void store(void* to, DType dtype, const Piece& piece) {
   uint4 bits;
   for (int i = 0; i < kPiece; ++i) {
-    vendor::store_float(&bits, dtype == DType::f16 ? DType::f16 : DType::bf16, i, piece.values[i]);
+    gpu::tile::store_float(&bits, dtype == DType::f16 ? DType::f16 : DType::bf16, i, piece.values[i]);
   }
   *static_cast<uint4*>(to) = bits;
 }
@@ -73,14 +73,14 @@ struct Reader {
            (lengths == nullptr || place.token < lengths[place.batch]);
   }
   __device__ float element(const Place& place) const {
-    return holds(place) ? factor * vendor::load_float(tensor.at(place), tensor.dtype, 0) : 0;
+    return holds(place) ? factor * gpu::tile::load_float(tensor.at(place), tensor.dtype, 0) : 0;
   }
   __device__ Piece piece(int64_t index) const {
     const Place place = tensor.place(index);
     const uint4 bits = holds(place) ? *reinterpret_cast<const uint4*>(tensor.at(place)) : uint4{};
     const DType dtype = tensor.dtype == DType::f16 ? DType::f16 : DType::bf16;
     Piece piece;
-    for (int i = 0; i < kPiece; ++i) piece.values[i] = factor * vendor::load_float(&bits, dtype, i);
+    for (int i = 0; i < kPiece; ++i) piece.values[i] = factor * gpu::tile::load_float(&bits, dtype, i);
     return piece;
   }
 };

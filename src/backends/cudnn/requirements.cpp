@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backends/cuda/runtime/rates.hpp"
+
 namespace nb::cudnn {
 
 Refusal refusal(const AttentionProblem& problem, const Device& device, vendor::Version version) {
@@ -22,6 +24,31 @@ Refusal refusal(const AttentionProblem& problem, const Device& device, vendor::V
       problem.visibility.causal && problem.visibility.align == CausalAlign::bottom_right;
   if (bottom_right && problem.recipe != Recipe::exact) return "aligns to the bottom right only in exact";
   return {};
+}
+
+double estimate(const AttentionProblem& problem, const Device& device) {
+  constexpr double kShareOfPeak = 0.65;
+  constexpr double kStartSeconds = 30e-6;  // on the host
+  constexpr double kBuildSeconds = 5e-3;   // a new shape's graph, over the layers of one pass
+  constexpr int64_t kTileQueries = 128;
+  const gpu::Rates rates = gpu::rates_of(device);
+  const auto queries = static_cast<double>(round_up(problem.queries, kTileQueries));
+  const auto keys = static_cast<double>(problem.keys);
+  const auto width = static_cast<double>(problem.batch * (problem.dim + problem.value_dim));
+  const double hidden = problem.visibility.causal ? std::min(queries, keys) / 2 : 0;
+  const double seen =
+      hidden > 0 && problem.visibility.align == CausalAlign::top_left ? hidden : keys - hidden;
+  const double products = 2 * width * static_cast<double>(problem.heads) * queries * seen /
+                          (kShareOfPeak * rates.peak.halves * device.processors);
+  const double traffic = 2 * width * static_cast<double>(problem.kv_heads) * keys / rates.memory;
+  // A language model's lengths change from call to call. Its prompts are worth the builds only where the
+  // library has faster instructions than mma.sync, and its single steps never are. Wide and unequal heads are
+  // where the library is likeliest to have no plan.
+  const bool outpaces = rates.peak.halves > 2 * rates.half_products;
+  const bool rebuilds = problem.queries <= kTileQueries || (problem.visibility.causal && !outpaces);
+  const bool doubtful = problem.dim > 128 || problem.dim != problem.value_dim;
+  return (kStartSeconds + std::max(products, traffic)) * (doubtful && !outpaces ? 4 : 1) +
+         (problem.kv_lengths ? 2 * traffic : 0) + (rebuilds ? kBuildSeconds : 0);
 }
 
 }  // namespace nb::cudnn

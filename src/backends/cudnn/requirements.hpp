@@ -1,4 +1,4 @@
-// The attention that cuDNN takes, and what each recipe needs.
+// The attention that cuDNN takes, what each recipe needs, and what it costs.
 #pragma once
 
 #include <array>
@@ -20,6 +20,9 @@ inline constexpr std::array<vendor::Requirement, 3> kRequirements{{
 }};
 
 Refusal refusal(const AttentionProblem& problem, const Device& device, vendor::Version version);
+
+// With a share of the time that it takes to build a graph for each new shape.
+double estimate(const AttentionProblem& problem, const Device& device);
 
 inline constexpr Takes kTakes{{Option::exact_recipe, Option::fp8_recipe, Option::mxfp8_recipe, Option::causal,
                                Option::kv_lengths, Option::lse}};
