@@ -5,7 +5,7 @@ target_include_directories(narrowbit_options INTERFACE
   ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(narrowbit_options SYSTEM INTERFACE ${NARROWBIT_DEPENDENCY_INCLUDES})
 target_compile_options(narrowbit_options INTERFACE
-  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>)
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Werror=switch -Wno-missing-field-initializers>)
 
 function(narrowbit_component name)
   add_library(narrowbit_${name} OBJECT ${ARGN})

@@ -61,20 +61,31 @@ typedef struct nb_context {
 } nb_context;
 
 /* A float or quantized tensor, seen as rows (all leading axes) by columns (the last). Wherever a format
- * is named, the name may carry its group size and its `hadamard`, as in "int4_group:64+h128". */
+ * is named, the name may carry its group size, a 16-bit type for its scales and offsets, and its
+ * `hadamard`, as in "uint4_group:64+bf16+h128". */
 typedef struct nb_matrix {
   size_t size;
   const DLTensor* data;
   const DLTensor* scales; /* NULL for floats */
   const char* format;     /* NULL for floats */
-  int32_t group_size;     /* of int8_group and int4_group: 32, 64 or 128 (the default) */
+  int32_t group_size;     /* of the three integer *_group formats: 32, 64 or 128 (the default) */
   const char* layout;     /* NULL or "plain", or what nb_packed_storage named */
   int64_t rows;           /* rows and columns are read only when quantized */
   int64_t columns;
   /* 32, 64, 128 or 256, and a divisor of `columns`: each run of that many elements is multiplied by the
    * orthonormal Hadamard matrix before rounding. The matrix still stands for the values before that turn. */
   int64_t hadamard;
+  /* Each is NULL unless nb_format_parts names it. */
+  const DLTensor* offsets;      /* of the scales' type and shape, in any layout */
+  const DLTensor* tensor_scale; /* f32 [1, 1]; a weight joined from several may have [rows, 1] */
 } nb_matrix;
+
+/* The parts that a format has beside its data and scales. */
+typedef struct nb_parts {
+  int32_t offsets;      /* uint4_group: a value is code * scale + offset */
+  int32_t tensor_scale; /* nvfp4: a value is code * scale * tensor_scale */
+} nb_parts;
+NB_API nb_status nb_format_parts(const char* format, nb_parts* parts);
 
 /* The tensors to allocate for a quantized matrix. */
 typedef struct nb_storage {

@@ -91,10 +91,22 @@ struct Quantized {
     return result;
   }
 
-  nb_matrix describe() const {
-    return {sizeof(nb_matrix), nullptr, nullptr, format.c_str(), group_size,
-            nullptr,           rows,    columns, hadamard};
+  nb_parts parts() const {
+    nb_parts result{};
+    check(nb_format_parts(format.c_str(), &result));
+    return result;
   }
+
+  nb_matrix describe() const {
+    return {sizeof(nb_matrix), nullptr,  nullptr, format.c_str(), group_size, nullptr, rows,
+            columns,           hadamard, nullptr, nullptr};
+  }
+};
+
+// The parts that only some formats have.
+struct ExtraParts {
+  std::optional<Tensor> offsets = std::nullopt;
+  std::optional<Tensor> tensor_scale = std::nullopt;
 };
 
 // Converts to the `const nb_matrix*` that the C structs take. Copies share one description.
@@ -106,18 +118,23 @@ class Matrix {
   }
 
   // `storage` is what `kind.storage()` gave; `data` and `scales` point to that much memory.
-  Matrix(const Quantized& kind, const nb_storage& storage, void* data, void* scales, DLDevice device = kCpu)
+  Matrix(const Quantized& kind, const nb_storage& storage, void* data, void* scales, DLDevice device = kCpu,
+         const ExtraParts& extra = {})
       : Matrix(kind, {data, storage.data_type, {storage.data_shape[0], storage.data_shape[1]}, device},
                {scales, storage.scales_type, {storage.scales_shape[0], storage.scales_shape[1]}, device},
-               storage.layout) {}
+               storage.layout, extra) {}
 
-  Matrix(const Quantized& kind, const Tensor& data, const Tensor& scales, std::string_view layout = "plain")
+  Matrix(const Quantized& kind, const Tensor& data, const Tensor& scales, std::string_view layout = "plain",
+         const ExtraParts& extra = {})
       : Matrix(data) {
     parts_->kind = kind;
     parts_->layout = layout;
     parts_->raw = parts_->kind.describe();
     parts_->raw.data = parts_->data;
     parts_->raw.scales = parts_->scales.emplace(scales);
+    parts_->extra = extra;
+    if (extra.offsets) parts_->raw.offsets = *parts_->extra.offsets;
+    if (extra.tensor_scale) parts_->raw.tensor_scale = *parts_->extra.tensor_scale;
     parts_->raw.layout = parts_->layout.c_str();
     check(nb_validate_matrix(*this));
   }
@@ -130,6 +147,7 @@ class Matrix {
 
     Tensor data;
     std::optional<Tensor> scales;
+    ExtraParts extra;
     Quantized kind;
     std::string layout;
     nb_matrix raw{};

@@ -11,6 +11,7 @@ Object set_observer(Arguments& arguments);
 Object is_direct(Arguments& arguments);
 
 Object storage(Arguments& arguments);
+Object extra_part(Arguments& arguments);
 Object validate(Arguments& arguments);
 Object repack(Arguments& arguments);
 Object dequantize(Arguments& arguments);

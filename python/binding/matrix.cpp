@@ -1,6 +1,7 @@
 // The functions on float and quantized matrices.
 #include <limits>
 #include <string_view>
+#include <tuple>
 
 #include "call.hpp"
 #include "direct.hpp"
@@ -38,6 +39,12 @@ nb_storage storage_of(const nb_matrix& matrix, const char* backend) {
   return result;
 }
 
+nb_parts parts_of(const nb_matrix& matrix) {
+  nb_parts parts{};
+  check(nb_format_parts(matrix.format, &parts));
+  return parts;
+}
+
 // Takes data, scales, a layout and a description.
 class Matrix {
  public:
@@ -58,6 +65,17 @@ class Matrix {
     if (data_.get() != nullptr) bind();
   }
 
+  // Takes offsets and a tensor scale, which follow a function's other arguments. Either may be None.
+  void take_extra_parts(Arguments& arguments) {
+    if (arguments.empty()) return;
+    for (const auto& [name, part, field] :
+         {std::tuple("offsets", &offsets_, &matrix_.offsets),
+          std::tuple("tensor_scale", &tensor_scale_, &matrix_.tensor_scale)}) {
+      *field = part->emplace(name, arguments.object(), Form::contiguous).get();
+      if (*field != nullptr && is_resident()) (*part)->replace(resident_tensor(**field));
+    }
+  }
+
   // Accepts codes and scales that are kept as integers.
   void take_bits() {
     if (get() == nullptr || matrix_.format == nullptr) return;
@@ -67,16 +85,23 @@ class Matrix {
         plain ? storage_of(matrix_, nullptr) : nb_storage{.data_type = kBytes, .scales_type = kBytes};
     data_.reinterpret(types.data_type);
     scales_.reinterpret(types.scales_type);
+    if (offsets_) offsets_->reinterpret(types.scales_type);
+    if (tensor_scale_) tensor_scale_->reinterpret({kDLFloat, 32, 1});
   }
 
   const nb_matrix* get() const { return data_.get() == nullptr ? nullptr : &matrix_; }
-  bool overlaps(const Tensor& other) const { return data_.overlaps(other) || scales_.overlaps(other); }
+  bool overlaps(const Tensor& other) const {
+    return data_.overlaps(other) || scales_.overlaps(other) || (offsets_ && offsets_->overlaps(other)) ||
+           (tensor_scale_ && tensor_scale_->overlaps(other));
+  }
 
  private:
+  bool is_resident() const { return layout_ != nullptr && layout_ == kResidentLayout; }
+
   void bind() {
     matrix_.data = &data_.required();
     matrix_.scales = scales_.get();
-    if (layout_ != nullptr && layout_ == kResidentLayout) {
+    if (is_resident()) {
       data_.replace(resident_tensor(data_.required()));
       scales_.replace(resident_tensor(scales_.required()));
     } else {
@@ -86,6 +111,8 @@ class Matrix {
 
   Tensor data_;
   Tensor scales_;
+  std::optional<Tensor> offsets_;
+  std::optional<Tensor> tensor_scale_;
   const char* layout_;
   nb_matrix matrix_;
 };
@@ -118,19 +145,34 @@ DLTensor phantom(DLDevice device, DLDataType dtype, std::span<int64_t> shape) {
 Object storage(Arguments& arguments) {
   const nb_matrix matrix = take_description(arguments);
   const nb_storage result = storage_of(matrix, arguments.text("backend"));
-  return own(Py_BuildValue("sOO", result.layout, describe_tensor(result.data_type, result.data_shape).get(),
-                           describe_tensor(result.scales_type, result.scales_shape).get()));
+  const Object data = describe_tensor(result.data_type, result.data_shape);
+  const Object scales = describe_tensor(result.scales_type, result.scales_shape);
+  const nb_parts parts = parts_of(matrix);
+  if (parts.offsets != 0)
+    return own(Py_BuildValue("sOOO", result.layout, data.get(), scales.get(), scales.get()));
+  if (parts.tensor_scale == 0) return own(Py_BuildValue("sOO", result.layout, data.get(), scales.get()));
+  const Object one = describe_tensor({kDLFloat, 32, 1}, std::array<int64_t, 2>{1, 1}.data());
+  return own(Py_BuildValue("sOOO", result.layout, data.get(), scales.get(), one.get()));
+}
+
+Object extra_part(Arguments& arguments) {
+  const nb_parts parts = parts_of({.format = arguments.text("format")});
+  return own(Py_BuildValue(
+      "z", parts.offsets != 0 ? "offsets" : (parts.tensor_scale != 0 ? "tensor_scale" : nullptr)));
 }
 
 Object validate(Arguments& arguments) {
-  const Matrix matrix("data", arguments);
+  Matrix matrix("data", arguments);
+  matrix.take_extra_parts(arguments);
   check(nb_validate_matrix(matrix.get()));
   return none();
 }
 
 Object repack(Arguments& arguments) {
   Matrix from("weight", arguments);
-  const Matrix to("out", arguments);
+  Matrix to("out", arguments);
+  from.take_extra_parts(arguments);
+  to.take_extra_parts(arguments);
   from.take_bits();
   const nb_context context = make_context(nullptr, {kDLCPU, 0});
   check(without_gil([&] { return nb_repack(from.get(), to.get(), &context); }));
@@ -140,6 +182,7 @@ Object repack(Arguments& arguments) {
 Object dequantize(Arguments& arguments) {
   Matrix from("data", arguments);
   const Tensor out("dtype", arguments.object(), Form::output_rows);
+  from.take_extra_parts(arguments);
   from.take_bits();
   const nb_context context = make_context(nullptr, {kDLCPU, 0});
   check(without_gil([&] { return nb_dequantize(from.get(), out.get(), &context); }));
@@ -148,7 +191,7 @@ Object dequantize(Arguments& arguments) {
 
 Object quantize(Arguments& arguments) {
   const Tensor input("input", arguments.object(), Form::rows);
-  const Matrix out("out", arguments);
+  Matrix out("out", arguments);
   const std::optional<float> amax_limit = arguments.number("amax_limit");
   auto args = sized<nb_quantize_args>();
   args.scale_rule = arguments.text("scale_rule");
@@ -157,14 +200,15 @@ Object quantize(Arguments& arguments) {
   args.out = out.get();
   args.amax_limit = amax_limit ? &*amax_limit : nullptr;
   args.scales = scales.get();
-  Call("quantize", arguments.text("backend"), args.input->device)
-      .run(nb_quantize_workspace, nb_quantize, args);
+  const char* backend = arguments.text("backend");
+  out.take_extra_parts(arguments);
+  Call("quantize", backend, args.input->device).run(nb_quantize_workspace, nb_quantize, args);
   return none();
 }
 
 Object transform(Arguments& arguments) {
   const Tensor input("input", arguments.object(), Form::rows);
-  const Matrix out("out", arguments);
+  Matrix out("out", arguments);
   auto args = sized<nb_transform_args>();
   args.activation = arguments.text("activation");
   const Tensor multiplier("multiplier", arguments.object(), Form::rows);
@@ -182,8 +226,10 @@ Object transform(Arguments& arguments) {
   args.bias = bias.get();
   args.scale = scale.get();
   args.shift = shift.get();
+  const char* backend = arguments.text("backend");
+  out.take_extra_parts(arguments);
   // One that writes codes is a quantization to a trace, whose problem names the rest.
-  Call(args.out->format == nullptr ? "transform" : "quantize", arguments.text("backend"), args.input->device)
+  Call(args.out->format == nullptr ? "transform" : "quantize", backend, args.input->device)
       .run(nb_transform_workspace, nb_transform, args);
   return none();
 }
@@ -203,6 +249,8 @@ Object linear(Arguments& arguments) {
   args.accumulate = arguments.text("accumulate");
   const char* backend = arguments.text("backend");
   const Tensor out("out", arguments.object(), Form::output_rows);
+  weight.take_extra_parts(arguments);
+  up.take_extra_parts(arguments);
   if (!out.fits() || out.overlaps(input) || out.overlaps(input_scales) || weight.overlaps(out) ||
       out.overlaps(bias) || up.overlaps(out) || out.overlaps(up_bias) ||
       (out.overlaps(residual) && !out.same_view(residual))) {
@@ -249,7 +297,6 @@ Object plain_linear(Arguments& arguments) {
   Object result = input.new_rows(width);
   const Tensor out("out", result.get(), Form::output_rows);
 
-  weight.take_bits();
   auto args = sized<nb_linear_args>();
   args.input = &left;
   args.weight = weight.get();
@@ -258,7 +305,10 @@ Object plain_linear(Arguments& arguments) {
   args.input_format = arguments.text("input_format");
   args.epilogue = arguments.text("epilogue");
   args.accumulate = arguments.text("accumulate");
-  Call("linear", arguments.text("backend"), left.data->device).run(nb_linear_workspace, nb_linear, args);
+  const char* backend = arguments.text("backend");
+  weight.take_extra_parts(arguments);
+  weight.take_bits();
+  Call("linear", backend, left.data->device).run(nb_linear_workspace, nb_linear, args);
   return result;
 }
 
@@ -327,11 +377,16 @@ Object check_linear(Arguments& arguments) {
   const DLTensor scales = phantom(device, stored.scales_type, stored.scales_shape);
   const DLTensor out = phantom(device, dtype, out_shape);
   const DLTensor bias = phantom(device, dtype, {&weight.rows, 1});
+  std::array<int64_t, 2> one{1, 1};
+  const DLTensor tensor_scale = phantom(device, {kDLFloat, 32, 1}, one);
 
   auto left = sized<nb_matrix>();
   left.data = &input;
   weight.data = &codes;
   weight.scales = &scales;
+  const nb_parts parts = parts_of(weight);
+  if (parts.offsets != 0) weight.offsets = &scales;
+  if (parts.tensor_scale != 0) weight.tensor_scale = &tensor_scale;
   args.input = &left;
   args.weight = &weight;
   args.out = &out;

@@ -36,6 +36,7 @@ PyMethodDef functions[] = {
     entry<set_observer>("set_observer"),
     entry<is_direct>("is_direct"),
     entry<storage>("storage"),
+    entry<extra_part>("extra_part"),
     entry<validate>("validate"),
     entry<repack>("repack"),
     entry<dequantize>("dequantize"),

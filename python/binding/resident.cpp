@@ -60,7 +60,8 @@ void release(PyObject* capsule) {
 }  // namespace
 
 DLTensor resident_tensor(const DLTensor& ticket) {
-  const bool readable = ticket.device.device_type == kDLCPU && byte_count(ticket) == sizeof(int64_t);
+  const bool readable =
+      ticket.device.device_type == kDLCPU && ticket.dtype.bits == 64 && element_count(ticket) > 0;
   const auto found =
       readable ? residents().find(*static_cast<const int64_t*>(ticket.data)) : residents().end();
   if (found == residents().end()) {

@@ -125,6 +125,8 @@ bool Tensor::adopt(const DLTensor& tensor, Form form) {
   // Weights that are mapped from a safetensors file may start at any byte.
   if (!is_aligned(view_, element_bytes(view_))) return false;
   if (form == Form::any || view_.ndim == 0) return true;
+  // NVFP4's scales are read in pairs.
+  if (form == Form::contiguous && !is_aligned(view_, 2)) return false;
 
   const int last = view_.ndim - 1;
   if (element_count(view_) == 0) {

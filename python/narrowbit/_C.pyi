@@ -1,4 +1,7 @@
-"""The extension module. Arguments are positional, and the caller allocates every output."""
+"""The extension module. Arguments are positional, and the caller allocates every output.
+
+After a function's other arguments may follow the offsets and the tensor scale of each of its matrices.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -6,8 +9,6 @@ from torch import Tensor, dtype
 
 # A format, a group size, rows and columns.
 _Description = tuple[str, int, int, int]
-# Data, scales and a layout, then a description.
-_Matrix = tuple[Tensor, Tensor, str, *_Description]
 # DLPack's type code and bits, and a shape.
 _Stored = tuple[tuple[int, int], tuple[int, int]]
 
@@ -31,8 +32,13 @@ def attach_cuda(
 ) -> None: ...
 def is_direct(*tensors: object) -> bool: ...
 def set_observer(observer: Callable[[str, str, str, str, str, str, int], None] | None, /) -> None: ...
-def storage(*description_backend: *tuple[*_Description, str | None]) -> tuple[str, _Stored, _Stored]: ...
-def validate(*matrix: *_Matrix) -> None: ...
+def storage(*description_backend: *tuple[*_Description, str | None]) -> tuple[str, *tuple[_Stored, ...]]:
+    """The layout, and then each part."""
+
+def extra_part(format: str, /) -> str | None:
+    """The name of a format's third part."""
+
+def validate(*matrix: object) -> None: ...
 def repack(*source_target: object) -> None: ...
 def dequantize(*matrix_out: object) -> None: ...
 def quantize(input: Tensor, /, *out_amax_limit_scale_rule_scales_backend: object) -> None: ...

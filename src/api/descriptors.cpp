@@ -139,6 +139,7 @@ MatrixView packed_views(MatrixView matrix, const Packer& packer) {
   matrix.layout = packer.layout;
   matrix.data = TensorView::dense({}, DType::u8, {data[0], data[1]});
   matrix.scales = TensorView::dense({}, DType::u8, {scales[0], scales[1]});
+  if (matrix.format->has_offsets()) matrix.offsets = matrix.scales;
   return matrix;
 }
 
@@ -204,21 +205,38 @@ MatrixView Descriptors::matrix(std::string_view argument, const nb_matrix* given
   }
   const Layout layout = matrix.layout ? parse_name<Layout>("layout", matrix.layout) : Layout::plain;
   if (!matrix.format) {
-    if (matrix.scales || matrix.group_size != 0 || matrix.hadamard != 0 || layout != Layout::plain) {
-      fail(NB_INVALID_VALUE, "{} has scales, a group_size, a hadamard or a layout, but no format",
+    if (matrix.scales || matrix.offsets || matrix.tensor_scale || matrix.group_size != 0 ||
+        matrix.hadamard != 0 || layout != Layout::plain) {
+      fail(NB_INVALID_VALUE,
+           "{} has scales, offsets, a tensor_scale, a group_size, a hadamard or a layout, but no format",
            label.str());
     }
     return {.rows = data.sizes[0], .columns = data.sizes[1], .data = data};
   }
   MatrixView view = read_format(label, matrix);
-  const TensorView scales = read(label.with("scales"), matrix.scales, false);
+  const Format format = *view.format;
+  const auto part = [&](std::string_view part_name, const DLTensor* tensor, bool wanted) {
+    if (wanted) return read(label.with(part_name), tensor, false);
+    if (tensor)
+      fail(NB_INVALID_VALUE, "{} is given, but {} has none", label.with(part_name).str(), name(format));
+    return TensorView();
+  };
+  const TensorView scales = part("scales", matrix.scales, true);
+  const TensorView offsets = part("offsets", matrix.offsets, format.has_offsets());
   if (layout != Layout::plain) {
     view = packed_views(view, *find_packer(layout));
-    Expect(label.with("data"), data).shape({view.data.sizes[0], view.data.sizes[1]}, name(layout));
-    Expect(label.with("scales"), scales).shape({view.scales.sizes[0], view.scales.sizes[1]}, name(layout));
+    const auto expect_like = [&](std::string_view part_name, const TensorView& tensor,
+                                 const TensorView& like) {
+      Expect(label.with(part_name), tensor).shape({like.sizes[0], like.sizes[1]}, name(layout));
+    };
+    expect_like("data", data, view.data);
+    expect_like("scales", scales, view.scales);
+    if (format.has_offsets()) expect_like("offsets", offsets, view.offsets);
   }
   view.data = data;
   view.scales = scales;
+  view.offsets = offsets;
+  view.tensor_scale = part("tensor_scale", matrix.tensor_scale, format.has_tensor_scale());
   return view;
 }
 

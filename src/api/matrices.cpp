@@ -45,9 +45,14 @@ void repack(const nb_matrix* source, const nb_matrix* target, const nb_context* 
     for_each_tensor("from", from, Access::read, use);
     for_each_tensor("to", to, Access::write, use);
   });
+  if (from.format->has_tensor_scale()) {
+    Expect({kOp, "to", "tensor_scale"}, to.tensor_scale).shape({from.tensor_scale.sizes[0], 1}, "from's");
+    copy_elements(to.tensor_scale, from.tensor_scale);
+  }
   if (from.layout == to.layout) {
     copy_elements(to.data, from.data);
     copy_elements(to.scales, from.scales);
+    if (from.format->has_offsets()) copy_elements(to.offsets, from.offsets);
   } else if (from.layout == Layout::plain) {
     find_packer(to.layout)->pack(from, to, threads);
   } else if (to.layout == Layout::plain) {
@@ -79,6 +84,14 @@ void dequantize_matrix(const nb_matrix* source, const DLTensor* target, const nb
 }  // namespace nb::api
 
 using nb::api::guard;
+
+nb_status nb_format_parts(const char* format, nb_parts* parts) {
+  using nb::api::required;
+  return guard([&] {
+    const nb::Format parsed = nb::parse_format("format", &required({"format_parts", "format"}, format));
+    required({"format_parts", "parts"}, parts) = {parsed.has_offsets(), parsed.has_tensor_scale()};
+  });
+}
 
 nb_status nb_plain_storage(const nb_matrix* matrix, nb_storage* storage) {
   return guard([&] { nb::api::describe_storage("plain_storage", matrix, nullptr, storage); });

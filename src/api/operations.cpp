@@ -31,8 +31,8 @@ QuantizeArgs read_args(const nb_quantize_args& given, Descriptors& descriptors,
     args.scale_rule = choice_or("quantize: scale_rule", given.scale_rule, default_scale_rule(*format));
     if (given.scale_rule && format->scale != ScaleType::e8m0) {
       fail(NB_INVALID_VALUE,
-           "quantize: scale_rule is {}, but {} has f32 scales; only mxfp8 and mxfp4 take a rule",
-           name(args.scale_rule), name(*format));
+           "quantize: scale_rule is {}, but {} has {} scales; only mxfp8 and mxfp4 take a rule",
+           name(args.scale_rule), name(*format), name(format->scale_dtype()));
     }
   }
   return args;

@@ -17,8 +17,7 @@ enum class Access : uint8_t {
 
 template <class Use>
 void for_each_tensor(std::string_view name, MatrixView& matrix, Access access, const Use& use) {
-  use(name, matrix.data, access);
-  if (matrix.format) use(name, matrix.scales, access);
+  for_each_part(matrix, [&](std::string_view, TensorView& part) { use(name, part, access); });
 }
 
 template <class Use>

@@ -15,7 +15,8 @@ namespace nb {
 
 // Converts weights between `plain` and one other layout, exactly, in host memory.
 struct Packer {
-  // Packed data and scales are u8 tensors of these shapes.
+  // Packed data and scales are u8 tensors of these shapes. Offsets are like scales; a tensor scale is left
+  // out.
   struct Shapes {
     std::array<int64_t, 2> data;
     std::array<int64_t, 2> scales;

@@ -10,13 +10,16 @@
 namespace nb {
 
 enum class CodeType : uint8_t { e4m3, e2m1, int8, int4 };
+enum class ScaleType : uint8_t { f32, e8m0, e4m3, bf16, f16 };
 enum class ScaleRule : uint8_t { floor, even, ceil };
 
 inline constexpr uint32_t kMagnitudeMask = 0x7fffffff;
 inline constexpr uint32_t kInfinityBits = 0x7f800000;
 inline constexpr uint32_t kNanBits = 0x7fc00000;
 inline constexpr uint8_t kE8m0Nan = 255;
-inline constexpr int kInt4Bias = 8;  // nibble = code + 8
+inline constexpr int kInt4Bias = 8;              // nibble = code + 8
+inline constexpr float kLargestUnsigned = 15;    // of uint4_group's codes
+inline constexpr float kLeastScale = 0x1p-126F;  // so that a scale can be inverted
 
 NB_HOST_DEVICE inline uint32_t bits_of(float value) {
   uint32_t bits = 0;
@@ -189,18 +192,72 @@ NB_HOST_DEVICE inline float decode_code(CodeType type, uint8_t stored) {
   __builtin_unreachable();
 }
 
+NB_HOST_DEVICE constexpr int scale_bytes(ScaleType type) {
+  switch (type) {
+    case ScaleType::f32:
+      return 4;
+    case ScaleType::bf16:
+    case ScaleType::f16:
+      return 2;
+    case ScaleType::e8m0:
+    case ScaleType::e4m3:
+      return 1;
+  }
+  __builtin_unreachable();
+}
+
+NB_HOST_DEVICE inline float decode_scale(ScaleType type, uint32_t stored) {
+  switch (type) {
+    case ScaleType::f32:
+      return float_from_bits(stored);
+    case ScaleType::e8m0:
+      return decode_e8m0(stored);
+    case ScaleType::e4m3:
+      return decode_e4m3(stored);
+    case ScaleType::bf16:
+      return decode_bf16(stored);
+    case ScaleType::f16:
+      return decode_f16(stored);
+  }
+  __builtin_unreachable();
+}
+
+// The bits of one of an array of scales or offsets.
+NB_HOST_DEVICE inline uint32_t load_stored(ScaleType type, const void* array, int64_t index) {
+  if (scale_bytes(type) == 4) return bits_of(static_cast<const float*>(array)[index]);
+  return scale_bytes(type) == 2 ? static_cast<const uint16_t*>(array)[index]
+                                : static_cast<const uint8_t*>(array)[index];
+}
+
+NB_HOST_DEVICE inline void store_stored(ScaleType type, void* array, int64_t index, uint32_t stored) {
+  if (scale_bytes(type) == 4) {
+    static_cast<float*>(array)[index] = float_from_bits(stored);
+  } else if (scale_bytes(type) == 2) {
+    static_cast<uint16_t*>(array)[index] = stored;
+  } else {
+    static_cast<uint8_t*>(array)[index] = stored;
+  }
+}
+
+NB_HOST_DEVICE inline float load_scale(ScaleType type, const void* array, int64_t index) {
+  return decode_scale(type, load_stored(type, array, index));
+}
+
+// Correctly rounded, under fast-math flags too.
+NB_HOST_DEVICE inline float divide(float dividend, float divisor) {
+#ifdef __CUDA_ARCH__
+  return __fdiv_rn(dividend, divisor);
+#else
+  return dividend / divisor;
+#endif
+}
+
 // In both scale rules `amax` is the block's largest magnitude, and must be NaN or infinite if any
 // element is. An integer maximum over `bits_of(x) & kMagnitudeMask` gives that.
 NB_HOST_DEVICE inline float f32_scale(CodeType type, float amax, float amax_limit) {
-  constexpr float kLeast = 0x1p-126F;
   if (!is_finite(amax)) return float_from_bits(kNanBits);
-  const float limited = amax < amax_limit ? amax : amax_limit;
-#ifdef __CUDA_ARCH__
-  const float scale = __fdiv_rn(limited, largest_code(type));  // exact under fast-math flags too
-#else
-  const float scale = limited / largest_code(type);
-#endif
-  return scale < kLeast ? kLeast : scale;
+  const float scale = divide(amax < amax_limit ? amax : amax_limit, largest_code(type));
+  return scale < kLeastScale ? kLeastScale : scale;
 }
 
 NB_HOST_DEVICE inline uint8_t e8m0_scale(CodeType type, ScaleRule rule, float amax, float amax_limit) {

@@ -108,10 +108,28 @@ void expect_matrix(const Label& label, const MatrixView& matrix) {
         .shape({matrix.rows, format.row_bytes(matrix.columns)}, name(format))
         .unit_last_stride();
     expect_scales(label.with("scales"), matrix.scales, matrix);
+    if (format.has_offsets()) expect_scales(label.with("offsets"), matrix.offsets, matrix);
   } else {
-    Expect(label.with("data"), matrix.data).dtype(DType::u8, name(matrix.layout)).contiguous();
-    Expect(label.with("scales"), matrix.scales).dtype(DType::u8, name(matrix.layout)).contiguous();
+    for_each_part(matrix, [&](std::string_view part, const TensorView& tensor) {
+      if (&tensor != &matrix.tensor_scale)
+        Expect(label.with(part), tensor).dtype(DType::u8, name(matrix.layout)).contiguous();
+    });
   }
+  if (matrix.format && matrix.format->has_tensor_scale()) {
+    if (matrix.scales.sizes[1] % 2 == 0 && matrix.scales.alignment() < 2)
+      fail(NB_INVALID_VALUE, "{} starts at an odd address; expected an even one", label.with("scales").str());
+    const int64_t rows = matrix.tensor_scale.sizes[0] == matrix.rows ? matrix.rows : 1;
+    Expect(label.with("tensor_scale"), matrix.tensor_scale)
+        .dtype(DType::f32)
+        .shape({rows, 1}, "one for the tensor, or one per row")
+        .contiguous();
+  }
+}
+
+void expect_output_matrix(const Label& label, const MatrixView& matrix) {
+  expect_matrix(label, matrix);
+  if (matrix.format && matrix.format->has_tensor_scale())
+    Expect(label.with("tensor_scale"), matrix.tensor_scale).shape({1, 1}, "a quantizer writes one");
 }
 
 void expect_scales(const Label& label, const TensorView& scales, const MatrixView& matrix) {

@@ -49,6 +49,8 @@ void expect_alignment(const Label& label, int alignment, DType dtype);
 
 // Of a packed matrix it checks the types alone, since its Packer knows the shapes.
 void expect_matrix(const Label& label, const MatrixView& matrix);
+// The same for a plain one that a quantizer writes.
+void expect_output_matrix(const Label& label, const MatrixView& matrix);
 void expect_scales(const Label& label, const TensorView& scales, const MatrixView& matrix);
 
 }  // namespace nb

@@ -152,9 +152,13 @@ MatrixView rows_of(const MatrixView& matrix, int64_t first, int64_t count) {
   };
   MatrixView some = matrix;
   some.rows = count;
-  cut(some.data, first, count);
-  if (const auto& format = matrix.format; format && format->block_rows != Format::kWhole)
-    cut(some.scales, first / format->block_rows, format->scale_rows(count));
+  for_each_part(some, [&](std::string_view, TensorView& part) {
+    if (part.sizes[0] == matrix.rows) {
+      cut(part, first, count);
+    } else if (const int block = matrix.format->block_rows; block > 1) {
+      cut(part, first / block, ceil_div(count, block));
+    }
+  });
   return some;
 }
 

@@ -1,5 +1,6 @@
-// The number formats. A quantized value is code * scale, with one scale per block. A format may be
-// turned (core/turn.hpp): its codes are then those of the turned tensor, which they still stand for.
+// The number formats. A quantized value is code * scale, with one scale per block. uint4_group adds an offset
+// per block, and nvfp4 multiplies by a scale for the tensor. A format may be turned (core/turn.hpp): its
+// codes are then those of the turned tensor, which they still stand for.
 #pragma once
 
 #include <cstdint>
@@ -24,22 +25,32 @@ enum class FormatId : uint8_t {
   int8_group,
   int4_row,
   int4_group,
+  uint4_group,
+  nvfp4,
 };
-enum class ScaleType : uint8_t { f32, e8m0 };
 
 struct Format {
   static constexpr int kWhole = 0;  // a block that spans its axis
 
   FormatId id = FormatId::fp8_row;
+  // uint4_group's nibbles are decoded as int4's, which are 8 less: a kernel's offset is offset + 8 * scale.
   CodeType code = CodeType::e4m3;
-  ScaleType scale = ScaleType::f32;
+  ScaleType scale = ScaleType::f32;  // of the offsets too
   int block_rows = 1;
   int block_columns = kWhole;
   int hadamard = 0;  // the length of the runs that are turned; 0 for none
 
   bool operator==(const Format&) const = default;
 
-  bool has_group_size() const { return id == FormatId::int8_group || id == FormatId::int4_group; }
+  // These formats also have a choice of f32, bf16 or f16 scales.
+  constexpr bool has_group_size() const {
+    return id == FormatId::int8_group || id == FormatId::int4_group || id == FormatId::uint4_group;
+  }
+  constexpr bool has_offsets() const { return id == FormatId::uint4_group; }
+  constexpr bool has_tensor_scale() const { return id == FormatId::nvfp4; }
+  constexpr bool has_short_scales() const { return scale_bytes(scale) == 2; }
+  // Such a format saves memory, at a cost in rounding time that an input would not repay.
+  constexpr bool is_for_weights() const { return has_offsets() || has_tensor_scale() || has_short_scales(); }
   int code_bits() const { return nb::code_bits(code); }
   DType data_dtype() const;
   DType scale_dtype() const;
@@ -49,10 +60,12 @@ struct Format {
     return block_columns == kWhole ? 1 : ceil_div(columns, block_columns);
   }
   Format turned_by(int size) const { return {id, code, scale, block_rows, block_columns, size}; }
+  Format with_scales(ScaleType type) const { return {id, code, type, block_rows, block_columns, hadamard}; }
 };
 
 // Returns use.operator()<code, scale>(): the one place where a format becomes its types. A new format fails
-// to compile here, and a new pair of types then fails in each `use` that lacks it.
+// to compile here, and a new pair of types then fails in each `use` that lacks it. Here f32 also stands for
+// the 16-bit types that a format with a group size may have.
 NB_CALLS_BACK
 template <class Use>
 NB_HOST_DEVICE constexpr decltype(auto) visit_format(FormatId id, Use&& use) {
@@ -71,7 +84,10 @@ NB_HOST_DEVICE constexpr decltype(auto) visit_format(FormatId id, Use&& use) {
       return use.template operator()<CodeType::int8, ScaleType::f32>();
     case FormatId::int4_row:
     case FormatId::int4_group:
+    case FormatId::uint4_group:
       return use.template operator()<CodeType::int4, ScaleType::f32>();
+    case FormatId::nvfp4:
+      return use.template operator()<CodeType::e2m1, ScaleType::e4m3>();
   }
   __builtin_unreachable();
 }
@@ -82,8 +98,9 @@ std::span<const Format> all_formats();
 // `group_size` 0 takes the default. Throws on a size that the format does not have.
 Format format_of(FormatId id, int group_size = 0);
 
-// A format in one word, as in "int4_group:64+h128": its name, a group size other than the default, and its
-// `hadamard`. Sizes that are not 0 add what the word leaves out, and must not contradict it.
+// A format in one word, as in "int4_group:64+bf16+h128": its name, a group size and a type of scales other
+// than the defaults, and its `hadamard`. Sizes that are not 0 add what the word leaves out, and must not
+// contradict it.
 std::string format_label(const Format& format);
 Format parse_format(std::string_view argument, std::string_view label, int group_size = 0,
                     int64_t hadamard = 0);
@@ -107,9 +124,29 @@ struct MatrixView {
   Layout layout = Layout::plain;
   TensorView data;
   TensorView scales;
+  // Only where the format has them.
+  TensorView offsets;       // like the scales, in any layout
+  TensorView tensor_scale;  // f32 [1, 1], or [rows, 1] where matrices were joined; never packed
 
   // Plain and contiguous, with no memory yet.
   static MatrixView dense(const Format& format, int64_t rows, int64_t columns);
 };
+
+// Calls use(name, tensor) for each part that a matrix has.
+template <class Matrix, class Use>
+void for_each_part(Matrix& matrix, const Use& use) {
+  auto& [rows, columns, format, layout, data, scales, offsets, tensor_scale] = matrix;
+  use("data", data);
+  if (format) use("scales", scales);
+  if (format && format->has_offsets()) use("offsets", offsets);
+  if (format && format->has_tensor_scale()) use("tensor_scale", tensor_scale);
+}
+
+// Even a matrix with no rows or columns may have scales.
+inline bool has_elements(const MatrixView& matrix) {
+  bool found = false;
+  for_each_part(matrix, [&](std::string_view, const TensorView& part) { found |= part.elements() > 0; });
+  return found;
+}
 
 }  // namespace nb

@@ -9,17 +9,37 @@
 namespace nb {
 namespace {
 
+int64_t block_at(const MatrixView& matrix, int64_t row, int64_t column) {
+  const Format& format = *matrix.format;
+  return (format.scale_rows(row + 1) - 1) * matrix.scales.sizes[1] + format.scale_columns(column + 1) - 1;
+}
+
+// From the codes of the block at an element to its values.
+struct Line {
+  double slope = 0;
+  double offset = -0.0;  // adding this keeps the sign of a zero
+
+  static Line at(const MatrixView& matrix, int64_t row, int64_t column) {
+    Line line{scale_at(matrix, row, column)};
+    if (matrix.format->has_offsets()) line.offset = load(matrix.offsets, block_at(matrix, row, column));
+    if (matrix.format->has_tensor_scale())
+      line.slope *= load(matrix.tensor_scale, matrix.tensor_scale.sizes[0] == 1 ? 0 : row);
+    return line;
+  }
+  double operator()(float code) const { return code * slope + offset; }
+};
+
 // Calls visit(column, value) for each value that a row stands for.
 template <class Visit>
 void for_each_value(const MatrixView& matrix, int64_t row, const Visit& visit) {
-  constexpr int kSmallestBlock = 32;
+  constexpr int kSmallestBlock = 16;
   std::array<double, kHadamardSizes.back()> run;
   for (int64_t first = 0; first < matrix.columns; first += run.size()) {
     const int64_t count = std::min<int64_t>(run.size(), matrix.columns - first);
-    double scale = 0;
+    Line line;
     for (int64_t index = 0; index < count; ++index) {
-      if (index % kSmallestBlock == 0) scale = scale_at(matrix, row, first + index);
-      run[index] = code_at(matrix, row, first + index) * scale;
+      if (index % kSmallestBlock == 0) line = Line::at(matrix, row, first + index);
+      run[index] = line(code_at(matrix, row, first + index));
     }
     turn(std::span<double>(run.data(), count), matrix.format->hadamard);
     for (int64_t index = 0; index < count; ++index) visit(first + index, run[index]);
@@ -94,25 +114,17 @@ float code_at(const MatrixView& matrix, int64_t row, int64_t column) {
   const Format& format = *matrix.format;
   const uint8_t* bytes = matrix.data.data<uint8_t>() + row * matrix.data.strides[0];
   if (format.code_bits() == 8) return decode_code(format.code, bytes[column]);
-  return decode_code(format.code, (bytes[column / 2] >> (column % 2 * 4)) & 15);
+  const uint8_t nibble = (bytes[column / 2] >> (column % 2 * 4)) & 15;
+  return format.has_offsets() ? static_cast<float>(nibble) : decode_code(format.code, nibble);
 }
 
 float scale_at(const MatrixView& matrix, int64_t row, int64_t column) {
-  const Format& format = *matrix.format;
-  const int64_t index =
-      (format.scale_rows(row + 1) - 1) * matrix.scales.sizes[1] + format.scale_columns(column + 1) - 1;
-  switch (format.scale) {
-    case ScaleType::f32:
-      return matrix.scales.data<float>()[index];
-    case ScaleType::e8m0:
-      return decode_e8m0(matrix.scales.data<uint8_t>()[index]);
-  }
-  __builtin_unreachable();
+  return load_scale(matrix.format->scale, matrix.scales.data(), block_at(matrix, row, column));
 }
 
 double value_at(const MatrixView& matrix, int64_t row, int64_t column) {
   if (!matrix.format) return load(matrix.data, row * matrix.data.strides[0] + column);
-  return static_cast<double>(code_at(matrix, row, column)) * scale_at(matrix, row, column);
+  return Line::at(matrix, row, column)(code_at(matrix, row, column));
 }
 
 void read_row(const MatrixView& matrix, int64_t row, double* values) {

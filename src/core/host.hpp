@@ -16,7 +16,8 @@ void store(const TensorView& tensor, int64_t offset, float value);
 // `value` as storing it in a float type would leave it.
 float rounded_to(DType dtype, double value);
 
-// The code of one element of a quantized matrix, as a number, and the scale of its block.
+// The code of one element of a quantized matrix, as a number, and the scale of its block, without the
+// tensor's.
 float code_at(const MatrixView& matrix, int64_t row, int64_t column);
 float scale_at(const MatrixView& matrix, int64_t row, int64_t column);
 

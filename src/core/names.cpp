@@ -22,8 +22,9 @@ constexpr auto kNames = nullptr;
 template <>
 constexpr auto kNames<DType> = list("f32", "f16", "bf16", "e4m3", "u8", "i8", "i32", "bool", "i64");
 template <>
-constexpr auto kNames<FormatId> = list("fp8_tensor", "fp8_row", "fp8_group", "fp8_block", "mxfp8", "mxfp4",
-                                       "int8_row", "int8_group", "int4_row", "int4_group");
+constexpr auto kNames<FormatId> =
+    list("fp8_tensor", "fp8_row", "fp8_group", "fp8_block", "mxfp8", "mxfp4", "int8_row", "int8_group",
+         "int4_row", "int4_group", "uint4_group", "nvfp4");
 template <>
 constexpr auto kNames<DeviceKind> = list("cpu", "cuda", "vulkan");
 template <>

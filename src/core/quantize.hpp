@@ -4,7 +4,7 @@
 // 2^-126); a code is x / scale (a correctly rounded division), rounded to nearest even and
 // saturated at +-448, +-6, +-127 or +-7. A block that holds a NaN or an infinity gets a NaN scale
 // and codes of zero, with given scales too. The spare nibble of an odd row holds the code for zero.
-// In a turned format, x is the input after its turn.
+// In a turned format, x is the input after its turn. core/grid.hpp has the rules of the formats for weights.
 #pragma once
 
 #include <limits>
@@ -48,7 +48,7 @@ void validate(const QuantizeProblem& problem);
 QuantizeProblem describe(const QuantizeArgs& args);
 
 // False where a valid call has nothing to write.
-inline bool has_output(const QuantizeArgs& args) { return args.out.scales.elements() > 0; }
+inline bool has_output(const QuantizeArgs& args) { return has_elements(args.out); }
 
 // The problem with its rows bucketed.
 QuantizeProblem key_of(QuantizeProblem problem);

@@ -17,6 +17,12 @@ struct Questions {
   }
   void operator()(const std::optional<Format>& format) {
     if (!refusal && format && !takes.formats.has(format->id)) refusal = text("takes no {}", name(*format));
+    (*this)(format && format->has_short_scales(), Option::short_scales, "takes no 16-bit scales");
+  }
+  void as_input(const std::optional<Format>& format) {
+    (*this)(format);
+    (*this)(format && format->is_for_weights(), Option::any_input_format,
+            "takes that format only as a weight");
   }
 };
 
@@ -50,7 +56,8 @@ void ask(const LinearProblem& problem, Questions& needs) {
   needs(branch.needs_low(), Option::branch_down, "does not start a branch");
   needs(gated, Option::gate, "has no gated epilogue");
   needs(input_format.has_value(), Option::input_format, "does not quantize its input");
-  needs(input_format);
+  needs.as_input(input_format);
+  needs.as_input(input.format);
   needs(input_turn(problem) != 0, Option::turn, "does not turn its input");
   ask(input, needs);
   ask(weight, needs);
@@ -64,7 +71,7 @@ void ask(const ExpertsProblem& problem, Questions& needs) {
   const auto& [tokens, experts, top, outer, inner, dtype, gate_up, down, input_format, activation, limited,
                gate_up_bias, down_bias, indices, weights, alignment] = problem;
   needs(input_format.has_value(), Option::input_format, "does not quantize its input");
-  needs(input_format);
+  needs.as_input(input_format);
   needs(hadamard_of(gate_up.format) != 0 || hadamard_of(down.format) != 0, Option::turn,
         "does not turn its input");
   ask(gate_up, needs);

@@ -16,12 +16,15 @@ using Refusal = std::optional<std::string>;
 
 // What a problem can ask for beyond the plainest form of its operation.
 enum class Option : uint8_t {
+  // Any operand.
+  short_scales,
   // Quantize.
   given_scales,
   // Quantize and transform.
   turned_format,
   // Linear.
   input_format,
+  any_input_format,  // also one that is for weights
   packed_weight,
   bias,
   residual,
@@ -86,6 +89,8 @@ inline constexpr Formats kRowFormats{FormatId::fp8_row, FormatId::int8_row, Form
 inline constexpr Formats kScaledFormats =
     kRowFormats | Formats{FormatId::fp8_tensor, FormatId::fp8_group,  FormatId::fp8_block, FormatId::mxfp8,
                           FormatId::mxfp4,      FormatId::int8_group, FormatId::int4_group};
+// Those, and the two that have a third part.
+inline constexpr Formats kWeightFormats = kScaledFormats | Formats{FormatId::uint4_group, FormatId::nvfp4};
 inline constexpr Options kEpilogues{Option::bias, Option::activation, Option::residual};
 inline constexpr Options kPrologues{Option::activation, Option::multiplier, Option::norm, Option::modulation};
 // Attention's options that leave each visible score as it is.

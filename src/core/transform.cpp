@@ -37,7 +37,7 @@ TransformProblem describe(const TransformArgs& args) {
       .floats()
       .shape({out.rows, out.columns}, "out's rows and columns")
       .unit_last_stride();
-  expect_matrix(label("out"), out);
+  expect_output_matrix(label("out"), out);
   const TransformProblem problem{
       .rows = out.rows,
       .columns = out.columns,

@@ -49,9 +49,7 @@ void validate(const TransformProblem& problem);
 TransformProblem describe(const TransformArgs& args);
 
 // False where a valid call has nothing to write.
-inline bool has_output(const TransformArgs& args) {
-  return (args.out.format ? args.out.scales : args.out.data).elements() > 0;
-}
+inline bool has_output(const TransformArgs& args) { return has_elements(args.out); }
 
 // The problem with its rows bucketed.
 TransformProblem key_of(TransformProblem problem);

@@ -31,6 +31,8 @@ std::optional<Format> cuda_input_for(const Format& weight, DType dtype, const De
     case FormatId::int8_group:
     case FormatId::int4_row:
     case FormatId::int4_group:
+    case FormatId::uint4_group:
+    case FormatId::nvfp4:
       break;
   }
   return {};

@@ -87,7 +87,9 @@ TensorView take_like(TensorView view, Workspace& workspace) {
 MatrixView take_codes(const Format& format, const MatrixView& like, Workspace& workspace) {
   MatrixView codes = MatrixView::dense(format, like.rows, like.columns);
   codes.data = take_like(codes.data, workspace);
-  codes.scales.memory = workspace.take(codes.scales.extent_bytes());
+  for_each_part(codes, [&](std::string_view, TensorView& part) {
+    if (&part != &codes.data) part.memory = workspace.take(part.extent_bytes());
+  });
   return codes;
 }
 

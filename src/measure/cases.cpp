@@ -79,7 +79,7 @@ bool Draft<Op>::change(const std::function<void(Problem&)>& edit) {
 }
 
 template <class Op>
-bool Draft<Op>::resize(int64_t Problem::*size, int64_t value) {
+bool Draft<Op>::resize(int64_t Problem::* size, int64_t value) {
   // A configuration that is only for long axes still gets a ragged one.
   for (const int64_t wanted : {value, test.problem.*size + value % 128}) {
     for (const int multiple : {1, 8, 16, 32, 128, 256}) {
@@ -94,6 +94,9 @@ std::vector<Format> sized_formats() {
   for (const Format& format : all_formats()) {
     if (!format.has_group_size()) continue;
     for (const int size : {32, 64}) formats.push_back(format_of(format.id, size));
+    formats.push_back(format_of(format.id, 32).with_scales(ScaleType::f16));
+    formats.push_back(format_of(format.id, 64).with_scales(ScaleType::bf16));
+    formats.push_back(format.with_scales(format.has_offsets() ? ScaleType::f16 : ScaleType::bf16));
   }
   return formats;
 }
@@ -102,8 +105,8 @@ std::vector<Format> turned_formats() {
   std::vector<Format> formats;
   size_t turn = 0;
   for (const Format& format : sized_formats()) {
-    const bool usual =
-        format == format_of(FormatId::int8_row) || format == format_of(FormatId::int4_group, 64);
+    const bool usual = format == format_of(FormatId::int8_row) ||
+                       format == format_of(FormatId::uint4_group, 64).with_scales(ScaleType::bf16);
     for (size_t count = usual ? kHadamardSizes.size() : 1; count > 0; --count)
       formats.push_back(format.turned_by(kHadamardSizes[turn++ % kHadamardSizes.size()]));
   }

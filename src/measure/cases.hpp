@@ -65,7 +65,7 @@ NB_FOR_EACH_OP(NB_DECLARE)
 // The rotations that are tried on a tensor of this type.
 std::vector<RotationKind> rotation_kinds(DType dtype);
 
-// Every format, with every group size.
+// Every format, with every group size and type of scales.
 std::vector<Format> sized_formats();
 
 // Every format with one size of turn, and those of the default layers with each.

@@ -18,10 +18,18 @@ std::optional<TensorView> view_of(const Array* array, int copy) {
   return view_of(*array, copy);
 }
 
+std::vector<Array*> Matrix::parts() const {
+  std::vector<Array*> all{data, scales, offsets, tensor_scale};
+  std::erase(all, nullptr);
+  return all;
+}
+
 MatrixView Matrix::view(int copy) const {
   MatrixView matrix = shape;
   matrix.data = view_of(*data, copy);
   if (scales != nullptr) matrix.scales = view_of(*scales, copy);
+  if (offsets != nullptr) matrix.offsets = view_of(*offsets, copy);
+  if (tensor_scale != nullptr) matrix.tensor_scale = view_of(*tensor_scale, copy);
   return matrix;
 }
 
@@ -54,15 +62,23 @@ Matrix Tensors::matrix(const std::string& name, int64_t rows, int64_t columns, c
                     ? &strided(name, operand.dtype, {rows, width}, operand.alignment)
                     : &dense(name, operand.dtype, {rows, width});
   if (format) {
-    matrix.scales = &dense(name + " scales", format->scale_dtype(),
-                           {format->scale_rows(rows), format->scale_columns(columns)});
+    const auto per_block = [&](const char* part) {
+      return &dense(name + part, format->scale_dtype(),
+                    {format->scale_rows(rows), format->scale_columns(columns)});
+    };
+    matrix.scales = per_block(" scales");
+    if (format->has_offsets()) matrix.offsets = per_block(" offsets");
+    if (format->has_tensor_scale()) matrix.tensor_scale = &dense(name + " tensor_scale", DType::f32, {1, 1});
   }
   return matrix;
 }
 
 void Tensors::input(const Matrix& matrix) {
-  input(*matrix.data);
-  if (matrix.scales != nullptr) input(*matrix.scales);
+  for (Array* part : matrix.parts()) input(*part);
+}
+
+void Tensors::output(const Matrix& matrix) {
+  for (Array* part : matrix.parts()) output(*part);
 }
 
 void Tensors::output(Array& array, const Array* initial) {

@@ -18,7 +18,11 @@ struct Matrix {
   MatrixView shape;
   Array* data = nullptr;
   Array* scales = nullptr;
+  Array* offsets = nullptr;
+  Array* tensor_scale = nullptr;
 
+  // Those that it has, in the order of `for_each_part`.
+  std::vector<Array*> parts() const;
   MatrixView view(int copy) const;
 };
 
@@ -44,6 +48,7 @@ class Tensors {
   void input(Array& array) { inputs_.push_back(&array); }
   void input(const Matrix& matrix);
   void output(Array& array, const Array* initial = nullptr);
+  void output(const Matrix& matrix);
 
   int64_t bytes() const;
   void upload(int copies);

@@ -22,10 +22,30 @@ Distribution distribution_of(Data data) {
   return data == Data::any_code ? Distribution::any_code : Distribution::normal;
 }
 
+// As a quantizer's, they put the middle of a block's codes within a step or so of zero.
+void fill_offsets(const Matrix& matrix, Distribution distribution) {
+  const Array& scales = *matrix.scales;
+  Random random(scales.bytes());
+  for (int64_t row = 0; row < scales.rows(); ++row) {
+    for (int64_t column = 0; column < scales.columns(); ++column) {
+      const double steps = distribution == Distribution::integers
+                               ? static_cast<double>(random() % 3) - 1
+                               : std::uniform_real_distribution<>(-1, 1)(random);
+      matrix.offsets->set(row, column, (steps - kInt4Bias) * scales.get(row, column));
+    }
+  }
+}
+
 void fill(const Matrix& matrix, Distribution distribution, double deviation, int stream) {
   if (const auto& format = matrix.shape.format) {
     matrix.data->fill(code_pool(*format, distribution, stream));
+    if (format->has_tensor_scale()) {
+      const double tensor_scale = distribution == Distribution::integers ? 1 : deviation / (37 + stream);
+      matrix.tensor_scale->set(0, 0, tensor_scale);
+      deviation /= tensor_scale;
+    }
     matrix.scales->fill(scale_pool(*format, distribution, deviation, stream));
+    if (format->has_offsets()) fill_offsets(matrix, distribution);
   } else {
     matrix.data->fill(float_pool(matrix.data->host().dtype, distribution, deviation, stream));
   }
@@ -73,6 +93,9 @@ Matrix pack(Tensors& tensors, const Matrix& plain, Layout layout) {
   const auto [data, scales] = packer.shapes(*plain.shape.format, plain.shape.rows, plain.shape.columns);
   Matrix packed{plain.shape, &tensors.dense("packed weight", DType::u8, {data[0], data[1]}),
                 &tensors.dense("packed scales", DType::u8, {scales[0], scales[1]})};
+  if (plain.offsets != nullptr)
+    packed.offsets = &tensors.dense("packed offsets", DType::u8, {scales[0], scales[1]});
+  packed.tensor_scale = plain.tensor_scale;
   packed.shape.layout = layout;
   packer.pack(plain.view(kHost), packed.view(kHost), 0);
   return packed;

@@ -75,6 +75,7 @@ QuantizeArgs band(QuantizeArgs args, int64_t first, int64_t count) {
   args.out.rows = count;
   args.out.data = rows_of(args.out.data, first, count);
   args.out.scales = rows_of(args.out.scales, first_scale, format.scale_rows(count));
+  if (format.has_offsets()) args.out.offsets = rows_of(args.out.offsets, first_scale, count);
   if (args.given_scales)
     args.given_scales = rows_of(*args.given_scales, first_scale, format.scale_rows(count));
   return args;
@@ -101,6 +102,10 @@ void quantize_rows(Array& input, const QuantizeArgs& args, std::span<const int64
   };
   QuantizeArgs rest = args;
   int64_t done = 0;
+  if (args.out.format->has_tensor_scale()) {
+    run(args, 0, args.out.rows);
+    return;
+  }
   if (block_rows == Format::kWhole) {
     done = run(args, 0, input.distinct_rows());  // these hold the tensor's amax
     if (!rest.given_scales) rest.given_scales = args.out.scales;
@@ -119,8 +124,7 @@ Fixture<Quantize> make_fixture(Tensors& tensors, const Case<Quantize>& test) {
   tensors.input(input);
   const Operand codes{p.format.data_dtype(), p.format, Layout::plain, p.alignment};
   const Matrix out = tensors.matrix("out", p.rows, p.columns, codes);
-  tensors.output(*out.data);
-  tensors.output(*out.scales);
+  tensors.output(out);
   Array* given = nullptr;
   if (p.given_scales) {
     given =
@@ -146,12 +150,17 @@ Fixture<Quantize> make_fixture(Tensors& tensors, const Case<Quantize>& test) {
     quantize_rows(input, call, rows);
     std::vector<Expectation> expectations{{.output = out.data},
                                           {.output = out.scales, .nan_free = test.data != Data::nan}};
+    if (p.format.has_offsets()) expectations.push_back({.output = out.offsets});
+    if (p.format.has_tensor_scale())
+      expect_row(expectations.emplace_back(Expectation{.output = out.tensor_scale}), call.out.tensor_scale,
+                 0);
     int64_t scale_rows = 0;
     for (const int64_t row : rows) {
       expect_row(expectations[0], call.out.data, row);
       if (p.format.scale_rows(row + 1) == scale_rows) continue;
       scale_rows = p.format.scale_rows(row + 1);
       expect_row(expectations[1], call.out.scales, scale_rows - 1);
+      if (p.format.has_offsets()) expect_row(expectations[2], call.out.offsets, row);
     }
     return expectations;
   };

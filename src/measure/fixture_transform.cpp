@@ -184,8 +184,7 @@ Fixture<Transform> make_fixture(Tensors& tensors, const Case<Transform>& test) {
   const PrologueArrays prologue(tensors, p, input);
   const Matrix out =
       tensors.matrix("out", p.rows, p.columns, {p.out_dtype(), p.format, Layout::plain, p.alignment});
-  tensors.output(*out.data);
-  if (p.format) tensors.output(*out.scales);
+  tensors.output(out);
 
   const auto args = [=, &input](int copy) {
     return TransformArgs{view_of(input, copy), out.view(copy), prologue.view(copy)};

@@ -102,7 +102,7 @@ std::shared_ptr<const Pool> scale_pool(const Format& format, Distribution distri
   return cached(key, format.scale_dtype(), [&](Random& random) {
     const double exponent = integers ? static_cast<double>(random() % 2)
                                      : std::log2(middle) + std::uniform_real_distribution<>(-1, 1)(random);
-    return format.scale == ScaleType::f32 ? std::exp2(exponent) : 127 + std::round(exponent);
+    return format.scale == ScaleType::e8m0 ? 127 + std::round(exponent) : std::exp2(exponent);
   });
 }
 

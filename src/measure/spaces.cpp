@@ -49,6 +49,9 @@ std::vector<LinearProblem> linear_variants(const Backend& backend) {
       weights.push_back({plain.dtype, plain.format, backend.packer->layout});
   }
   std::vector<LinearProblem> variants;
+  std::erase_if(operands, [](const Operand& input) {
+    return input.format && input.format->is_for_weights() && !input.is(FormatId::nvfp4);
+  });
   for (const Operand& input : operands) {
     for (const Operand& weight : weights) {
       LinearProblem problem{
@@ -57,7 +60,7 @@ std::vector<LinearProblem> linear_variants(const Backend& backend) {
       if (input.format) continue;
       for (const Format& format : sized_formats()) {
         problem.input_format = format;
-        variants.push_back(problem);
+        if (!format.is_for_weights()) variants.push_back(problem);
       }
     }
   }
@@ -187,9 +190,10 @@ Edit<Quantize> quantize_shape(Length rows, Length columns, Data data = Data::nor
     draft.resize(&QuantizeProblem::columns,
                  columns.of(std::max(draft.tile[1], 128), scales_without_codes ? 0 : 1));
     draft.resize(&QuantizeProblem::rows, rows.of(std::max(draft.tile[0], draft->format.block_rows)));
-    // A turn would overflow the one, and make subnormals of the other, which Vulkan may flush.
+    // Sums would overflow the one, and make subnormals of the other, which Vulkan may flush.
     const bool extreme = data == Data::edges || data == Data::tiny;
-    draft.test.data = extreme && draft->format.hadamard != 0 ? Data::normal : data;
+    draft.test.data =
+        extreme && (draft->format.hadamard != 0 || draft->format.has_offsets()) ? Data::normal : data;
   };
 }
 

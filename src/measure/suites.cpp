@@ -64,8 +64,12 @@ void add_linear(std::vector<Suite>& all) {
   add("default", "weight=int8_row+h128 input_format=int8_row",
       {{"large", {{"m=4608 n=12288 k=3072"}, {"m=4096 n=14336 k=4096"}, {"m=512 n=3072 k=3072"}}}});
   add("default", "weight=int8_row+h128", {{"narrow", narrow_decode}, {"wide", wide_decode}});
-  for (const auto& [name, format] :
-       {std::pair{"mxfp4", "mxfp4"}, {"int4", "int4_group"}, {"int8", "int8_row"}, {"fp8", "fp8_row"}}) {
+  for (const auto& [name, format] : {std::pair{"mxfp4", "mxfp4"},
+                                     {"int4", "int4_group"},
+                                     {"uint4", "uint4_group:64+bf16"},
+                                     {"nvfp4", "nvfp4"},
+                                     {"int8", "int8_row"},
+                                     {"fp8", "fp8_row"}}) {
     add(text("weight-{}", name), text("weight={}", format),
         {{"large", large}, {"narrow", narrow_decode}, {"wide", wide_decode}});
   }

@@ -12,7 +12,8 @@ double matrix_bytes(const Operand& operand, int64_t rows, int64_t columns) {
   if (!operand.format) return 1.0 * rows * columns * size_of(operand.dtype);
   const Format& format = *operand.format;
   return 1.0 * rows * format.row_bytes(columns) +
-         1.0 * format.scale_rows(rows) * format.scale_columns(columns) * size_of(format.scale_dtype());
+         (format.has_offsets() ? 2.0 : 1.0) * format.scale_rows(rows) * format.scale_columns(columns) *
+             size_of(format.scale_dtype());
 }
 
 // Pairs of a query and a key that it sees, masks aside.

@@ -39,10 +39,10 @@ std::vector<double> decode_input(const LinearArgs& args, std::span<const int64_t
   if (!args.input_format) return decode_rows(input, rows);
   const Format format = quantized_input(args);
   MatrixView quantized = MatrixView::dense(format, args.input.rows, args.input.columns);
-  std::vector<std::byte> data(quantized.data.extent_bytes());
-  std::vector<std::byte> scales(quantized.scales.extent_bytes());
-  quantized.data.memory = {data.data()};
-  quantized.scales.memory = {scales.data()};
+  std::vector<std::vector<std::byte>> parts;
+  for_each_part(quantized, [&](std::string_view, TensorView& part) {
+    part.memory = {parts.emplace_back(part.extent_bytes()).data()};
+  });
   quantize({.input = input.data, .out = quantized, .scale_rule = default_scale_rule(format)});
   return decode_rows(quantized, rows);
 }

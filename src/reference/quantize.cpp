@@ -1,6 +1,6 @@
 #include <algorithm>
-#include <cstring>
 
+#include "core/grid.hpp"
 #include "core/host.hpp"
 #include "core/threads.hpp"
 #include "core/turn.hpp"
@@ -19,58 +19,77 @@ Range block_range(int64_t index, int block, int64_t size) {
   return {index * block, std::min((index + 1) * block, size)};
 }
 
-float block_amax(const TensorView& input, Range rows, Range columns) {
-  uint32_t bits = 0;
+float element(const TensorView& input, int64_t row, int64_t column) {
+  return load(input, row * input.strides[0] + column);
+}
+
+Bounds block_bounds(const TensorView& input, Range rows, Range columns) {
+  Bounds bounds;
   for (int64_t row = rows.first; row < rows.end; ++row) {
-    for (int64_t column = columns.first; column < columns.end; ++column) {
-      bits = std::max(bits, bits_of(load(input, row * input.strides[0] + column)) & kMagnitudeMask);
-    }
+    for (int64_t column = columns.first; column < columns.end; ++column)
+      bounds.add(element(input, row, column));
   }
-  return float_from_bits(bits);
+  return bounds;
 }
 
-void write_scale(const QuantizeArgs& args, int64_t index, float amax) {
+// Stores the tensor's scale, if the format has one, and returns it.
+float write_tensor_scale(const QuantizeArgs& args) {
+  if (!args.out.format->has_tensor_scale()) return 1;
+  uint32_t bits = 0;
+  for (int64_t row = 0; row < args.out.rows; ++row) {
+    for (int64_t column = 0; column < args.out.columns; ++column)
+      bits = std::max(bits, finite_magnitude(element(args.input, row, column)));
+  }
+  return *args.out.tensor_scale.data<float>() = tensor_scale_for(float_from_bits(bits), args.amax_limit);
+}
+
+Grid write_grid(const QuantizeArgs& args, int64_t index, Bounds bounds, float tensor_scale) {
   const Format& format = *args.out.format;
-  const TensorView& scales = args.out.scales;
-  if (args.given_scales && is_finite(amax)) {
-    const int bytes = size_of(scales.dtype);
-    std::memcpy(scales.data() + index * bytes, args.given_scales->data() + index * bytes, bytes);
-    return;
+  const std::byte* given =
+      args.given_scales ? args.given_scales->data() + index * scale_bytes(format.scale) : nullptr;
+  Grid grid;
+  if (format.scale == ScaleType::e8m0) {
+    grid.stored_scale = given != nullptr && is_finite(bounds.amax())
+                            ? static_cast<uint8_t>(*given)
+                            : e8m0_scale(format.code, args.scale_rule, bounds.amax(), args.amax_limit);
+    grid.step = decode_e8m0(grid.stored_scale);
+  } else {
+    grid = grid_for(format, bounds, args.amax_limit, tensor_scale, given);
   }
-  switch (format.scale) {
-    case ScaleType::f32:
-      scales.data<float>()[index] = f32_scale(format.code, amax, args.amax_limit);
-      break;
-    case ScaleType::e8m0:
-      scales.data<uint8_t>()[index] = e8m0_scale(format.code, args.scale_rule, amax, args.amax_limit);
-      break;
-  }
+  store_stored(format.scale, args.out.scales.data(), index, grid.stored_scale);
+  if (format.has_offsets()) store_stored(format.scale, args.out.offsets.data(), index, grid.stored_offset);
+  return grid;
 }
 
-void write_codes(const QuantizeArgs& args, int64_t row) {
+// `grids` are those of the row's blocks.
+void write_codes(const QuantizeArgs& args, int64_t row, const Grid* grids) {
   const MatrixView& out = args.out;
+  const Format& format = *out.format;
   const auto code = [&](int64_t column) {
-    if (column == out.columns) return encode_code(out.format->code, 0);
-    return encode_code(out.format->code,
-                       load(args.input, row * args.input.strides[0] + column) / scale_at(out, row, column));
+    if (column == out.columns) return encode_code(format, 0);
+    return encode_code(
+        format, grids[format.scale_columns(column + 1) - 1].quotient(element(args.input, row, column)));
   };
   uint8_t* bytes = out.data.data<uint8_t>() + row * out.data.strides[0];
   for (int64_t byte = 0; byte < out.data.sizes[1]; ++byte) {
-    bytes[byte] = out.format->code_bits() == 8 ? code(byte) : code(2 * byte) | code(2 * byte + 1) << 4;
+    bytes[byte] = format.code_bits() == 8 ? code(byte) : code(2 * byte) | code(2 * byte + 1) << 4;
   }
 }
 
 void round_blocks(const QuantizeArgs& args) {
   const MatrixView& out = args.out;
   const int64_t blocks_across = out.scales.sizes[1];
-  const int64_t blocks = out.scales.elements();
   const int threads = team_size(0, out.rows * out.columns * kElementCost);
-  parallel_for(threads, blocks, [&](int64_t block, int /*thread*/) {
+  const float tensor_scale = write_tensor_scale(args);
+  std::vector<Grid> grids(out.scales.elements());
+  parallel_for(threads, std::ssize(grids), [&](int64_t block, int /*thread*/) {
     const Range rows = block_range(block / blocks_across, out.format->block_rows, out.rows);
     const Range columns = block_range(block % blocks_across, out.format->block_columns, out.columns);
-    write_scale(args, block, block_amax(args.input, rows, columns));
+    grids[block] = write_grid(args, block, block_bounds(args.input, rows, columns), tensor_scale);
   });
-  parallel_for(threads, out.rows, [&](int64_t row, int /*thread*/) { write_codes(args, row); });
+  parallel_for(threads, out.rows, [&](int64_t row, int /*thread*/) {
+    write_codes(args, row, grids.data() + (out.format->scale_rows(row + 1) - 1) * blocks_across);
+  });
 }
 
 }  // namespace

@@ -50,7 +50,7 @@ TEST(CLinear, RefusalsNameTheArgument) {
       {[](C& c) { c.out.raw.data = c.x.values.data() + 15; }, "out overlaps input"},
       {[](C& c) { c.args.residual = &c.bias.raw; }, "residual has shape [1, 4]; expected [2, 4]"},
       {[](C& c) { c.args.weight = nullptr; }, "weight is NULL"},
-      {[](C& c) { c.weight.format = nullptr; }, "weight has scales, a group_size or a layout, but no format"},
+      {[](C& c) { c.weight.format = nullptr; }, "a hadamard or a layout, but no format"},
       {[](C& c) { c.weight.layout = "cpu_panels"; }, "weight data has shape [4, 8]"},
       {[](C& c) { c.args.epilogue = "tanh"; }, "epilogue is \"tanh\"; expected one of none, gelu"},
       {[](C& c) { c.args.size = 0; }, "args has size 0"},
@@ -197,7 +197,17 @@ TEST(CQuantize, OptionsWithNoEffectAreRefused) {
 TEST(CppLayer, QuantizesPacksAndUnpacksEveryFormatExactly) {
   struct Owned {
     Owned(const narrowbit::Quantized& kind, const char* backend)
-        : matrix(kind, kind.storage(backend), data.data(), scales.data()) {}
+        : matrix(kind, kind.storage(backend), data.data(), scales.data(), narrowbit::kCpu,
+                 extra_parts(kind, kind.storage(backend))) {}
+    narrowbit::ExtraParts extra_parts(const narrowbit::Quantized& kind, const nb_storage& storage) {
+      narrowbit::ExtraParts parts;
+      if (kind.parts().offsets != 0)
+        parts.offsets = {
+            extra.data(), storage.scales_type, {storage.scales_shape[0], storage.scales_shape[1]}};
+      if (kind.parts().tensor_scale != 0) parts.tensor_scale = {extra.data(), narrowbit::kF32, {1, 1}};
+      return parts;
+    }
+    std::vector<float> extra = std::vector<float>(1 << 14);
     std::vector<float> data = std::vector<float>(1 << 14);
     std::vector<float> scales = std::vector<float>(1 << 14);
     narrowbit::Matrix matrix;
@@ -205,7 +215,8 @@ TEST(CppLayer, QuantizesPacksAndUnpacksEveryFormatExactly) {
   narrowbit::Context context(narrowbit::host_memory);
   for (const Format& format : all_formats()) {
     const narrowbit::Quantized kind{std::string(name(format)), 3, 131};
-    std::vector<float> values(3 * 131, -largest_code(format.code) / 4);
+    std::vector<float> values(3 * 131,
+                              -largest_code(format.code) * (format.has_tensor_scale() ? 112 : 0.25F));
     std::vector<float> restored(values.size());
     const Owned plain(kind, nullptr);
     const Owned packed(kind, "cpu");

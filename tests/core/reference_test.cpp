@@ -27,9 +27,11 @@ struct Quantized {
   Quantized(FormatId id, std::vector<float> values, int64_t rows, QuantizeArgs args = {})
       : matrix(MatrixView::dense(format_of(id), rows, std::ssize(values) / rows)),
         data(matrix.data.extent_bytes()),
-        scales(matrix.scales.elements()) {
+        scales(matrix.scales.elements()),
+        extra(scales.size() + 1) {
     matrix.data.memory = {data.data()};
     matrix.scales.memory = {scales.data()};
+    matrix.offsets.memory = matrix.tensor_scale.memory = {extra.data()};
     args.input = view(values, {rows, matrix.columns});
     args.out = matrix;
     reference::quantize(args);
@@ -44,6 +46,7 @@ struct Quantized {
   MatrixView matrix;
   std::vector<uint8_t> data;
   std::vector<float> scales;
+  std::vector<float> extra;  // the offsets or the tensor scale
 };
 
 TEST(ReferenceQuantize, Mxfp4RoundsTiesToEven) {
@@ -56,6 +59,26 @@ TEST(ReferenceQuantize, AnOddInt4RowEndsWithTheCodeForZero) {
   const Quantized q(FormatId::int4_row, {14, -14, 4}, 1);
   EXPECT_THAT(q.data, ElementsAre(0x1f, 0x8a));
   EXPECT_THAT(q.scales, ElementsAre(2));
+}
+
+TEST(ReferenceQuantize, UnsignedCodesSpanTheirGroup) {
+  const Quantized q(FormatId::uint4_group, {100, 130, 103, 104.9F, 129}, 1);
+  EXPECT_THAT(q.row(0), ElementsAre(100, 130, 104, 104, 128));
+  EXPECT_THAT(q.scales, ElementsAre(2));
+  EXPECT_EQ(q.extra[0], 100);
+}
+
+TEST(ReferenceQuantize, Nvfp4GivesItsLargestBlockTheLargestScale) {
+  std::vector<float> values(32);
+  values[0] = -2 * 6 * 448;
+  values[16] = 36;
+  values[17] = 10;
+  const Quantized q(FormatId::nvfp4, values, 1);
+  EXPECT_EQ(q.extra[0], 2);
+  EXPECT_EQ(scale_at(q.matrix, 0, 0), 448);
+  EXPECT_EQ(scale_at(q.matrix, 0, 16), 3);
+  EXPECT_EQ(q.row(0)[0], values[0]);
+  EXPECT_EQ(q.row(0)[17], 9);
 }
 
 TEST(ReferenceQuantize, ZerosStayZeroAndANanSpoilsOnlyItsBlock) {

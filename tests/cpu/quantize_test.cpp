@@ -14,10 +14,8 @@ class CpuQuantize : public CpuTest {
     reference::quantize(args);
     args.out = matrix(format, expected.rows, expected.columns);
     on_every_kernel<Quantize>(args, [&] {
-      EXPECT_TRUE(bytes_of(args.out.data) == bytes_of(expected.data));
-      EXPECT_TRUE(bytes_of(args.out.scales) == bytes_of(expected.scales));
-      poison(args.out.data);
-      poison(args.out.scales);
+      EXPECT_TRUE(bytes_of(args.out) == bytes_of(expected));
+      for_each_part(args.out, [](std::string_view, const TensorView& part) { poison(part); });
     });
   }
 };
@@ -42,6 +40,7 @@ TEST_F(CpuQuantize, RoundsEveryFiniteHalfLikeTheReference) {
   const TensorView input = tensor(DType::f16, {2, 0x7C00});
   fill(input, [](int64_t i) { return decode_f16(i % 0x7C00 | i / 0x7C00 << 15); });
   for (const Format& format : all_formats()) {
+    if (format.has_offsets() || format.has_tensor_scale()) continue;  // they take no given scales
     const TensorView scales = matrix(format, 2, 0x7C00).scales;
     fill(scales, [&](int64_t) { return format.scale == ScaleType::f32 ? 1 : 127; });
     expect_reference_bits({.input = input, .given_scales = scales}, format);
@@ -52,10 +51,10 @@ TEST_F(CpuQuantize, UnpackingRestoresEveryByte) {
   for (const Format& format : all_formats()) {
     for (const auto& [rows, columns] : {std::pair{1, 3}, {16, 256}, {131, 301}, {5, 0}}) {
       const MatrixView plain = quantized(format, rows, columns);
-      const MatrixView restored = matrix(format, rows, columns);
+      MatrixView restored = matrix(format, rows, columns);
+      restored.tensor_scale = plain.tensor_scale;
       cpu_backend().packer->unpack(packed(plain), restored, 0);
-      EXPECT_TRUE(bytes_of(restored.data) == bytes_of(plain.data)) << name(format);
-      EXPECT_TRUE(bytes_of(restored.scales) == bytes_of(plain.scales)) << name(format);
+      EXPECT_TRUE(bytes_of(restored) == bytes_of(plain)) << name(format);
     }
   }
 }

@@ -22,6 +22,13 @@ inline std::vector<std::byte> bytes_of(const TensorView& tensor) {
   return {tensor.data(), tensor.data() + tensor.extent_bytes()};
 }
 
+// Of all its parts.
+inline std::vector<std::vector<std::byte>> bytes_of(const MatrixView& matrix) {
+  std::vector<std::vector<std::byte>> parts;
+  for_each_part(matrix, [&](std::string_view, const TensorView& part) { parts.push_back(bytes_of(part)); });
+  return parts;
+}
+
 inline void poison(const TensorView& tensor) { std::memset(tensor.data(), 0xFF, tensor.extent_bytes()); }
 
 // Sets each element of a dense tensor from its index.
@@ -81,11 +88,11 @@ class CpuTest : public testing::Test {
   }
 
   MatrixView matrix(const Format& format, int64_t rows, int64_t columns) {
-    return {.rows = rows,
-            .columns = columns,
-            .format = format,
-            .data = tensor(format.data_dtype(), {rows, format.row_bytes(columns)}),
-            .scales = tensor(format.scale_dtype(), {format.scale_rows(rows), format.scale_columns(columns)})};
+    MatrixView out = MatrixView::dense(format, rows, columns);
+    for_each_part(out, [&](std::string_view, TensorView& part) {
+      part = tensor(part.dtype, {part.sizes[0], part.sizes[1]});
+    });
+    return out;
   }
 
   MatrixView quantized(const Format& format, int64_t rows, int64_t columns) {
@@ -101,6 +108,7 @@ class CpuTest : public testing::Test {
     out.layout = packer.layout;
     out.data = tensor(DType::u8, {shapes.data[0], shapes.data[1]});
     out.scales = tensor(DType::u8, {shapes.scales[0], shapes.scales[1]});
+    if (plain.format->has_offsets()) out.offsets = tensor(DType::u8, {shapes.scales[0], shapes.scales[1]});
     packer.pack(plain, out, 0);
     return out;
   }

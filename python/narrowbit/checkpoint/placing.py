@@ -93,7 +93,7 @@ class LayerBuilder:
         else:
             layer = QuantizedLinear(weight, bias, dtype=dtype, settings=settings)
         if twin is not None:
-            layer.codes, layer.scales = twin.codes, twin.scales
+            layer.share_weight(twin)
         if stored.correction is not None:
             up, down = (factor.to(home, dtype, copy=True) for factor in stored.correction)
             layer._set_correction((up, down))

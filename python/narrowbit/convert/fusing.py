@@ -56,6 +56,9 @@ def _quantize_as(sources: list[Any], fused: Any) -> None:
     if block_rows == 0 or any(layer.out_features % block_rows for layer in layers):
         return
     weights = [layer.quantized.unpack().parts for layer in layers]
+    for each in weights:
+        if "tensor_scale" in each:
+            each["tensor_scale"] = each["tensor_scale"].expand(len(each["data"]), 1)
     parts = {name: torch.cat([weight[name] for weight in weights]) for name in weights[0]}
     weight = QuantizedTensor.from_parts(parts, first.spelling, fused.weight.shape)
     joined = QuantizedLinear(

@@ -18,7 +18,7 @@ _ALIGNED_ROWS = 16
 def _parts(layer: QuantizedLinear) -> list[nn.Parameter]:
     """Its parameters that have a row for each output. Empty if it has others, or if they cannot move."""
     named = dict(layer.named_parameters(recurse=False))
-    parts = [named.pop(name) for name in ("codes", "scales", "bias") if name in named]
+    parts = [named.pop(name) for name in ("codes", "scales", "offsets", "bias") if name in named]
     fit = all(type(part) is nn.Parameter and len(part) == layer.out_features for part in parts)
     movable = layer.layout == PLAIN and layer.out_features % _ALIGNED_ROWS == 0
     return parts if fit and movable and not named else []

@@ -16,11 +16,13 @@ from narrowbit.layers.weight import WeightView, factorize
 from narrowbit.ops.formats import DEFAULT_GROUP_SIZE, parse
 from narrowbit.ops.functional import linear
 from narrowbit.ops.quantized import QuantizedTensor, pack, quantize
-from narrowbit.ops.storage import PLAIN, RESIDENT, geometry
+from narrowbit.ops.storage import EXTRA_PARTS, PLAIN, RESIDENT, geometry
 
 CORRECTION = ("correction_up", "correction_down")
 _STATE = ("layout", "settings", "spelling", "vulkan_buffers", "weight_dtype")
-OWN_NAMES = frozenset({*_STATE, *CORRECTION, "codes", "scales", "format", "group_size", "hadamard"})
+OWN_NAMES = frozenset(
+    {*_STATE, *CORRECTION, *EXTRA_PARTS, "codes", "scales", "format", "group_size", "hadamard"}
+)
 """What a layer gains when it is quantized."""
 
 
@@ -46,7 +48,12 @@ def _frozen(tensor: Tensor) -> nn.Parameter:
 def _as_integers(tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point():
         return tensor
-    return tensor.view(torch.int32 if tensor.dtype == torch.float32 else torch.uint8)
+    return tensor.view({4: torch.int32, 2: torch.int16, 1: torch.uint8}[tensor.itemsize])
+
+
+def _stored_parts(weight: QuantizedTensor) -> dict[str, Tensor]:
+    """A weight's parts as a layer keeps them."""
+    return {"codes" if name == "data" else name: _as_integers(part) for name, part in weight.parts.items()}
 
 
 class QuantizedLinear(nn.Linear):
@@ -93,8 +100,15 @@ class QuantizedLinear(nn.Linear):
     def set_weight(self, weight: QuantizedTensor) -> None:
         """Replaces the codes and scales."""
         self.spelling, self.layout, self.vulkan_buffers = weight.spelling, weight.layout, weight.buffers
-        self.codes = _frozen(_as_integers(weight.data))
-        self.scales = _frozen(_as_integers(weight.scales))
+        for name in EXTRA_PARTS:
+            self._parameters.pop(name, None)
+        for name, part in _stored_parts(weight).items():
+            setattr(self, name, _frozen(part))
+
+    def share_weight(self, other: "QuantizedLinear") -> None:
+        """Takes the very parameters of a layer with the same weight."""
+        for name in _stored_parts(other._bits()):
+            setattr(self, name, getattr(other, name))
 
     @property
     def format(self) -> str:
@@ -123,21 +137,20 @@ class QuantizedLinear(nn.Linear):
             DEFAULT_GROUP_SIZE,
             self.layout,
             self.vulkan_buffers,
+            parts.get("offsets"),
+            parts.get("tensor_scale"),
         )
 
     @property
     def quantized(self) -> QuantizedTensor:
         """The weight, without any correction."""
-        weight = self._bits()
-        weight.shape = torch.Size(weight.shape)
-        weight.data, weight.scales = weight.data.detach(), weight.scales.detach()
-        if self.layout == PLAIN:
+        parts = {name: part.detach() for name, part in self._bits().parts.items()}
+        if self.layout != RESIDENT:
             types = geometry(self.spelling)
-            weight.data, weight.scales = (
-                weight.data.view(types.data_dtype),
-                weight.scales.view(types.scales_dtype),
-            )
-        return weight
+            typed = list(parts) if self.layout == PLAIN else parts.keys() & {"tensor_scale"}
+            parts |= {name: parts[name].view(types.part_dtype(name)) for name in typed}
+        shape = torch.Size((self.out_features, self.in_features))
+        return QuantizedTensor.of_parts(parts, self.spelling, shape, self.layout, self.vulkan_buffers)
 
     def forward(self, input: Tensor) -> Tensor:
         """`F.linear` with the quantized weight."""
@@ -333,10 +346,14 @@ class QuantizedLinear(nn.Linear):
             format, group_size, *sizes, layout = json.loads(bytes(entry.tolist()))
             stored = parse(format, group_size)  # it may be turned otherwise
             description = [stored.name, stored.group_size, *sizes]
-            if description != (expected := [self.format, self.group_size, *shape]):
+            expected = [self.format, self.group_size, *shape]
+            if stored.scale_type != (own_type := parse(self.spelling).scale_type):
+                raise ValueError(f"its scales are {stored.scale_type or 'f32'}; expected {own_type or 'f32'}")
+            if description != expected:
                 raise ValueError(f"it is {description}; expected {expected}")
-            parts = state_dict[prefix + "codes"], state_dict[prefix + "scales"]
-            weight = QuantizedTensor.unchecked(*parts, stored.spelling, shape, layout=layout)
+            parts = {name: state_dict[prefix + name] for name in ("scales", *geometry(format).extra_parts)}
+            parts["data"] = state_dict[prefix + "codes"]
+            weight = QuantizedTensor.of_parts(parts, stored.spelling, shape, layout)
         return pack_as(weight, self.layout)
 
     def extra_repr(self) -> str:
@@ -345,5 +362,4 @@ class QuantizedLinear(nn.Linear):
 
 
 def _store(weight: QuantizedTensor, state_dict: dict[str, Any], prefix: str) -> None:
-    state_dict[prefix + "codes"] = _as_integers(weight.data)
-    state_dict[prefix + "scales"] = _as_integers(weight.scales)
+    state_dict.update({prefix + name: part for name, part in _stored_parts(weight).items()})

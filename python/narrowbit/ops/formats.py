@@ -1,4 +1,4 @@
-"""A format's spelling in one word: NAME[:GROUP_SIZE][+hHADAMARD], as in "int4_group:64+h128".
+"""A format's spelling in one word: NAME[:GROUP_SIZE][+SCALE_TYPE][+hHADAMARD], as "int4_group:64+bf16+h128".
 
 The library knows which names and sizes exist. This module only takes the word apart and puts it together,
 in plain Python, so that `torch.compile` can trace it.
@@ -16,13 +16,16 @@ class Format(NamedTuple):
     name: str
     group_size: int = DEFAULT_GROUP_SIZE
     hadamard: int | None = None
+    scale_type: str | None = None
+    """Either "bf16" or "f16", for group scales and offsets that are not f32."""
 
     @property
     def spelling(self) -> str:
         """The one word, without the parts that are at their defaults."""
         group = "" if self.group_size == DEFAULT_GROUP_SIZE else f":{self.group_size}"
         turn = "" if self.hadamard is None else f"+h{self.hadamard}"
-        return self.name + group + turn
+        scale = "" if self.scale_type is None else f"+{self.scale_type}"
+        return self.name + group + scale + turn
 
 
 def parse(spelling: str, group_size: int = DEFAULT_GROUP_SIZE, hadamard: int | None = None) -> Format:
@@ -34,13 +37,14 @@ def parse(spelling: str, group_size: int = DEFAULT_GROUP_SIZE, hadamard: int | N
     if isinstance(hadamard, bool) or not isinstance(hadamard, int | None):
         raise TypeError(f"hadamard must be an integer or None, not {type(hadamard).__name__}")
     unturned, turned, turn = spelling.partition("+h")
-    name, grouped, group = unturned.partition(":")
+    sized, typed, scale_type = unturned.partition("+")
+    name, grouped, group = sized.partition(":")
     if grouped:
         given = None if group_size == DEFAULT_GROUP_SIZE else group_size
         group_size = _spelled_size("group_size", group, given, spelling)
     if turned:
         hadamard = _spelled_size("hadamard", turn, hadamard, spelling)
-    return Format(name, group_size, hadamard)
+    return Format(name, group_size, hadamard, scale_type if typed and scale_type != "f32" else None)
 
 
 def _spelled_size(argument: str, digits: str, given: int | None, spelling: str) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from narrowbit import _C
-from narrowbit.errors import allow_tensors, require_tensors
+from narrowbit.errors import UnsupportedError, allow_tensors, require_tensors
 from narrowbit.ops import operators
 from narrowbit.ops.formats import DEFAULT_GROUP_SIZE, parse
 from narrowbit.ops.quantized import QuantizedTensor
@@ -96,15 +96,15 @@ def linear(
     if plain and type(input) is Tensor and not _is_compiling() and not _any_autocast():
         product = _C.plain_linear(
             input, bias, weight.data, weight.scales, weight.layout, weight.spelling, DEFAULT_GROUP_SIZE,
-            rows, columns, input_format, epilogue, accumulate, backend,
+            rows, columns, input_format, epilogue, accumulate, backend, weight.offsets, weight.tensor_scale,
         )  # fmt: skip
         if product is not None:
             return product
 
-    up_parts: tuple[Tensor | None, Tensor | None] = None, None
+    up_parts: tuple[Tensor | None, ...] = None, None, None, None
     if up is not None:
         weight, up = _in_one_layout(weight, up)
-        up_parts = up.data, up.scales
+        up_parts = up.data, up.scales, up.offsets, up.tensor_scale
     scales = None
     if isinstance(input, QuantizedTensor):
         _check_quantized_input(input, input_format, columns)
@@ -132,11 +132,12 @@ def linear(
     operands = (
         input, scales, input_format, DEFAULT_GROUP_SIZE,
         weight.data, weight.scales, weight.layout, weight.spelling, DEFAULT_GROUP_SIZE, rows, columns,
-        bias, residual, *up_parts, up_bias, epilogue, accumulate, backend,
+        bias, residual, *up_parts[:2], up_bias, epilogue, accumulate, backend,
+        weight.offsets, weight.tensor_scale, *up_parts[2:],
     )  # fmt: skip
     if out is not None:
         _check_out(out, (*input.shape[:-1], rows), out_dtype, input.device)
-        if direct and _C.linear(*operands, out):
+        if direct and operators.write_linear(out, *operands):
             torch.autograd.graph.increment_version(out)
             return out
     result = (operators.linear if direct else torch.ops.narrowbit.linear)(*operands, out_dtype)
@@ -151,7 +152,7 @@ def _as_row(vector: Any) -> Any:
     if not isinstance(vector, QuantizedTensor) or len(vector.shape) != 1:
         return vector
     shape = torch.Size((1, *vector.shape))
-    return QuantizedTensor.unchecked(vector.data[None], vector.scales, vector.spelling, shape)
+    return QuantizedTensor.of_parts(vector.parts | {"data": vector.data[None]}, vector.spelling, shape)
 
 
 def _in_one_layout(weight: QuantizedTensor, up: QuantizedTensor) -> tuple[QuantizedTensor, QuantizedTensor]:
@@ -165,6 +166,8 @@ def _in_one_layout(weight: QuantizedTensor, up: QuantizedTensor) -> tuple[Quanti
 def _check_quantized_input(input: QuantizedTensor, input_format: str | None, columns: int) -> None:
     if input_format is not None and parse(input_format).name != input.format:
         raise ValueError(f"input_format is {input_format!r}, but input is already {input.spelling}")
+    if input.offsets is not None or input.tensor_scale is not None:
+        raise UnsupportedError(f"input is {input.format}, which linear takes only as a weight")
     if input.shape[-1] != columns:
         raise ValueError(f"input has {input.shape[-1]} columns; expected {columns}, as weight has")
 

@@ -5,6 +5,7 @@ subclasses, negated views) goes through PyTorch's dispatcher. Each operator's ou
 the same code for real and for fake tensors.
 """
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -41,63 +42,80 @@ def is_direct(*tensors: Any) -> bool:
     return not _is_compiling() and _C.is_direct(*tensors)
 
 
-def _quantize_outputs(input: Tensor, format: str, group_size: int, *_: Any) -> tuple[Tensor, Tensor]:
+def _quantize_outputs(input: Tensor, format: str, group_size: int, *_: Any) -> list[Tensor]:
     return geometry(format, int(group_size)).allocate(input, input.shape)
 
 
-def quantize(input: Tensor, format: str, group_size: int, *options: Any) -> tuple[Tensor, Tensor]:
+def _write_codes(
+    write: Callable[..., None], input: Tensor, format: str, group_size: int, *options: Any
+) -> list[Tensor]:
+    kind = geometry(format, int(group_size))
+    parts = kind.allocate(input, input.shape)
+    *leading, columns = input.shape
+    extra = kind.extra_operands(parts) if kind.extra_parts else ()
+    write(input, parts[0], parts[1], PLAIN, format, group_size, math.prod(leading), columns, *options, *extra)
+    return parts
+
+
+def quantize(*operands: Any) -> list[Tensor]:
     """Runs `narrowbit::quantize`."""
-    data, scales = _quantize_outputs(input, format, group_size)
-    *leading, columns = input.shape
-    _C.quantize(input, data, scales, PLAIN, format, group_size, math.prod(leading), columns, *options)
-    return data, scales
+    return _write_codes(_C.quantize, *operands)
 
 
-def transform(input: Tensor, format: str, group_size: int, *prologue_backend: Any) -> tuple[Tensor, Tensor]:
+def transform(*operands: Any) -> list[Tensor]:
     """Runs `narrowbit::transform`."""
-    data, scales = _quantize_outputs(input, format, group_size)
-    *leading, columns = input.shape
-    _C.transform(
-        input, data, scales, PLAIN, format, group_size, math.prod(leading), columns, *prologue_backend
-    )
-    return data, scales
+    return _write_codes(_C.transform, *operands)
 
 
-def _unpack_outputs(
-    data: Tensor, _scales: Tensor, _layout: str, format: str, group_size: int, *shape: int
-) -> tuple[Tensor, Tensor]:
-    return geometry(format, int(group_size)).allocate(data, shape)
+def _unpack_outputs(*operands: Any) -> list[Tensor]:
+    data, _, _, format, group_size, rows, columns, _, tensor_scale = operands
+    parts = geometry(format, int(group_size)).allocate(data, (rows, columns))
+    if tensor_scale is not None:  # it may have one for each row
+        parts[2] = data.new_empty(tensor_scale.shape, dtype=torch.float32)
+    return parts
 
 
-def unpack(data: Tensor, scales: Tensor, layout: str, *description: Any) -> tuple[Tensor, Tensor]:
+def _on_host(operands: Sequence[Any]) -> list[Any]:
+    return [each.cpu() if isinstance(each, Tensor) else each for each in operands]
+
+
+def unpack(*operands: Any) -> list[Tensor]:
     """Runs `narrowbit::unpack`."""
-    packed = data.cpu(), scales.cpu(), layout
-    plain = _unpack_outputs(*packed, *description)
+    data, scales, layout, *description, offsets, tensor_scale = packed = _on_host(operands)
+    plain = _unpack_outputs(*packed)
     if layout == RESIDENT:
-        _C.download(packed[0], plain[0])
-        _C.download(packed[1], plain[1])
+        tickets = [each for each in (data, scales, offsets, tensor_scale) if each is not None]
+        for ticket, part in zip(tickets, plain, strict=True):
+            _C.download(ticket, part)
     else:
-        _C.repack(*packed, *description, *plain, PLAIN, *description)
-    return plain[0].to(data.device), plain[1].to(data.device)
+        extra = offsets, tensor_scale, *geometry(*description[:2]).extra_operands(plain)
+        _C.repack(data, scales, layout, *description, *plain[:2], PLAIN, *description, *extra)
+    return [part.to(operands[0].device) for part in plain]
 
 
 def _dequantize_output(data: Tensor, *operands: Any) -> Tensor:
-    *_, rows, columns, dtype = operands
+    *_, rows, columns, _, _, dtype = operands
     return data.new_empty((rows, columns), dtype=dtype)
 
 
-def dequantize(data: Tensor, scales: Tensor, layout: str, *description_dtype: Any) -> Tensor:
+def dequantize(*operands: Any) -> Tensor:
     """Runs `narrowbit::dequantize`."""
-    description = description_dtype[:-1]
-    plain = data.cpu(), scales.cpu()
+    host = _on_host(operands)
+    data, scales, layout, *description, offsets, tensor_scale, _ = host
     if layout != PLAIN:
-        plain = unpack(*plain, layout, *description)
-    out = _dequantize_output(plain[0], *description_dtype)
-    _C.dequantize(*plain, PLAIN, *description, out)
-    return out.to(data.device)
+        data, scales, *_ = plain = unpack(*host[:-1])
+        offsets, tensor_scale = geometry(*description[:2]).extra_operands(plain)
+    out = _dequantize_output(*host)
+    _C.dequantize(data, scales, PLAIN, *description, out, offsets, tensor_scale)
+    return out.to(operands[0].device)
 
 
-_WEIGHT_DATA, _WEIGHT_ROWS, _BIAS = 4, 9, 11  # places among linear's operands
+_WEIGHT_DATA, _WEIGHT_ROWS, _BIAS, _OFFSETS = 4, 9, 11, 19  # places among linear's operands
+
+
+def write_linear(out: Tensor, *operands: Any) -> bool:
+    """Takes `narrowbit::linear`'s operands but the last. False: `out` cannot be written in place."""
+    return _C.linear(*operands[:_OFFSETS], out, *operands[_OFFSETS:])
 
 
 def _linear_output(*operands: Any) -> Tensor:
@@ -108,12 +126,12 @@ def _linear_output(*operands: Any) -> Tensor:
 def linear(*operands: Any) -> Tensor:
     """Runs `narrowbit::linear`."""
     out = _linear_output(*operands)
-    _C.linear(*operands[:-1], out)
+    write_linear(out, *operands[:-1])
     return out
 
 
 def _linear_into(out: Tensor, *operands: Any) -> None:
-    if not _C.linear(*operands[:-1], out):
+    if not write_linear(out, *operands[:-1]):
         out.copy_(linear(*operands))
 
 
@@ -157,23 +175,29 @@ def _stacked(parts: Sequence[Tensor]) -> Tensor | None:
 
 
 def _with_weight(
-    operands: Sequence[Any], data: Tensor, scales: Tensor, bias: Tensor | None = None
+    operands: Sequence[Any], data: Tensor, scales: Tensor, offsets: Tensor | None, bias: Tensor | None
 ) -> list[Any]:
     changed = list(operands)
     changed[_WEIGHT_DATA : _WEIGHT_DATA + 2] = data, scales
-    changed[_WEIGHT_ROWS], changed[_BIAS] = data.shape[0], bias
+    changed[_WEIGHT_ROWS], changed[_BIAS], changed[_OFFSETS] = data.shape[0], bias, offsets
     return changed
 
 
 def _linear_stacked(
-    data: Sequence[Tensor], scales: Sequence[Tensor], biases: Sequence[Tensor], *operands: Any
+    data: Sequence[Tensor],
+    scales: Sequence[Tensor],
+    offsets: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    *operands: Any,
 ) -> Tensor:
-    parts = (data, scales, biases) if biases else (data, scales)
-    whole: list[Any] = [_stacked(each) for each in parts]
-    if all(each is not None for each in whole):
+    parts = data, scales, offsets, biases
+    whole: list[Any] = [_stacked(each) if each else None for each in parts]
+    if all(joined is not None or not each for joined, each in zip(whole, parts, strict=True)):
         return linear(*_with_weight(operands, *whole))
     out = _linear_output(*operands)
-    for place, *weight in zip(out.split_with_sizes([len(each) for each in data], -1), *parts, strict=True):
+    for place, *weight in itertools.zip_longest(
+        out.split_with_sizes([len(each) for each in data], -1), *parts
+    ):
         _linear_into(place, *_with_weight(operands, *weight))
     return out
 
@@ -286,10 +310,12 @@ def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, g
 
 
 _MATRIX = "Tensor data, Tensor scales, str layout, str format, int group_size, SymInt rows, SymInt columns"
+_EXTRA = "Tensor? offsets, Tensor? tensor_scale"
 
+# These give the codes, the scales and any further part.
 _define(
     "quantize(Tensor input, str format, int group_size, float? amax_limit, str? scale_rule, Tensor? scales,"
-    " str? backend) -> (Tensor, Tensor)",
+    " str? backend) -> Tensor[]",
     quantize,
     _quantize_outputs,
 )
@@ -297,18 +323,18 @@ _define(
 _define(
     "transform(Tensor input, str format, int group_size, str? activation, Tensor? multiplier, str? norm,"
     " float? epsilon, Tensor? weight, Tensor? bias, Tensor? scale, Tensor? shift, str? backend)"
-    " -> (Tensor, Tensor)",
+    " -> Tensor[]",
     transform,
     _quantize_outputs,
 )
-_define(f"unpack({_MATRIX}) -> (Tensor, Tensor)", unpack, _unpack_outputs)
-_define(f"dequantize({_MATRIX}, ScalarType dtype) -> Tensor", dequantize, _dequantize_output)
+_define(f"unpack({_MATRIX}, {_EXTRA}) -> Tensor[]", unpack, _unpack_outputs)
+_define(f"dequantize({_MATRIX}, {_EXTRA}, ScalarType dtype) -> Tensor", dequantize, _dequantize_output)
 
 # With input_scales, `input` holds codes of input_format. Without, input_format quantizes it on the fly.
 _LINEAR = (
     f"Tensor input, Tensor? input_scales, str? input_format, int input_group_size, {_MATRIX}, Tensor? bias,"
     " Tensor? residual, Tensor? up_data, Tensor? up_scales, Tensor? up_bias, str? epilogue, str accumulate,"
-    " str? backend, ScalarType out_dtype"
+    f" str? backend, {_EXTRA}, Tensor? up_offsets, Tensor? up_tensor_scale, ScalarType out_dtype"
 )
 _define(f"linear({_LINEAR}) -> Tensor", linear, _linear_output, guard=True)
 # cat([*before, linear(...), *after], axis), with the product written in place.
@@ -320,9 +346,10 @@ _define(
 )
 # linear(...) on the lists' tensors, as if joined along their rows. It is one product if they lie so.
 _define(
-    f"linear_stacked(Tensor[] all_data, Tensor[] all_scales, Tensor[] biases, {_LINEAR}) -> Tensor",
+    "linear_stacked(Tensor[] all_data, Tensor[] all_scales, Tensor[] all_offsets, Tensor[] biases,"
+    f" {_LINEAR}) -> Tensor",
     _linear_stacked,
-    lambda _data, _scales, _biases, *operands: _linear_output(*operands),
+    lambda _data, _scales, _offsets, _biases, *operands: _linear_output(*operands),
     guard=True,
 )
 

@@ -79,8 +79,11 @@ class Projection {
 
   static MatrixView panels_of(MatrixView stack, int64_t first, int64_t rows) {
     stack.rows = rows;
-    for (TensorView* part : {&stack.data, &stack.scales})
-      part->memory = part->memory + first / kPanelRows * part->pitch(0);
+    for_each_part(stack, [&](std::string_view, TensorView& part) {
+      const bool per_row = &part == &stack.tensor_scale;
+      if (part.sizes[0] > 1)
+        part.memory = part.memory + (per_row ? first : first / kPanelRows) * part.pitch(0);
+    });
     return stack;
   }
 
@@ -250,6 +253,7 @@ const Operation<Experts> kExperts{
     refuses,
     configs,
     plan,
-    {{Option::input_format, Option::turn, Option::packed_weight, Option::bias}, kScaledFormats}};
+    {{Option::input_format, Option::turn, Option::packed_weight, Option::bias, Option::short_scales},
+     kWeightFormats}};
 
 }  // namespace nb::cpu

@@ -1,6 +1,6 @@
 // out = epilogue(input @ weight^T + bias) + residual, for any quantized weight.
 //
-// INT8 inputs meet integer and MXFP4 weights in integer arithmetic; every other pair is multiplied
+// INT8 inputs meet integer and FP4 weights in integer arithmetic; every other pair is multiplied
 // in f32. The input is prepared a slab of rows at a time. Threads then share patches of the output,
 // each of which walks K in blocks of 256 with its f32 sums in the cache. Per block and set of panels,
 // "direct" runs one tile on the packed codes, and "decoded" expands them into L1 for many tiles. A
@@ -49,7 +49,9 @@ int span_for(const LinearProblem& problem, const Product& product) {
 struct alignas(64) PanelScratch {
   std::array<std::byte, kPanelRows * kBlockDepth> packed_codes;
   std::array<std::byte, kPanelRows * kMaxSpans * sizeof(float)> packed_scales;
+  std::array<std::byte, kPanelRows * kMaxSpans * sizeof(float)> packed_offsets;
   std::array<float, kPanelRows * kMaxSpans> scales;
+  std::array<float, kPanelRows * kMaxSpans> offsets;
   std::array<std::byte, kPanelRows * kBlockDepth * sizeof(float)> operands;
 };
 
@@ -115,34 +117,53 @@ class Multiplication {
   const std::byte* packed_codes(int64_t panel, int64_t first) const {
     return row_of(args_.weight.data, panel) + panel_code_bytes(format_, first);
   }
-  const std::byte* packed_scales(int64_t panel, int64_t first) const {
-    const int64_t group = first >> group_shift_;
-    return row_of(args_.weight.scales, panel) + group * kPanelRows * size_of(format_.scale_dtype());
+  // `part` is the weight's scales or offsets.
+  const std::byte* packed_groups(const TensorView& part, int64_t panel, int64_t first) const {
+    return row_of(part, panel) + (first >> group_shift_) * kPanelRows * scale_bytes(format_.scale);
+  }
+  int groups_in(int depth) const { return ((depth - 1) >> group_shift_) + 1; }
+
+  // A block's scales or offsets as f32. FP4 scales are halved, since the codes are doubled.
+  const float* widened(const std::byte* stored, int depth, float* room) const {
+    const int count = groups_in(depth) * kPanelRows;
+    switch (format_.scale) {
+      case ScaleType::f32:
+        return reinterpret_cast<const float*>(stored);
+      case ScaleType::bf16:
+      case ScaleType::f16:
+        method_.set.rows.read(format_.scale_dtype(), stored, count, room);
+        break;
+      case ScaleType::e8m0:
+      case ScaleType::e4m3:
+        method_.set.products.widen_scales(format_.scale, stored, count,
+                                          format_.code == CodeType::e2m1 ? 0.5F : 1.0F, room);
+        break;
+    }
+    return room;
   }
 
   // Points one of a tile's panels at a block of the weight. Past the last panel, that one is repeated.
-  void stage(int64_t wanted, int64_t first, int slot, PanelScratch& scratch, Tile& tile) const {
+  // Returns the block's offsets, or null.
+  const float* stage(int64_t wanted, int64_t first, int slot, PanelScratch& scratch, Tile& tile) const {
     const int64_t panel = std::min(wanted, panels_ - 1);
     const std::byte* codes = scratch.packed_codes.data();
     const std::byte* scales = scratch.packed_scales.data();
+    const std::byte* offsets = scratch.packed_offsets.data();
     if (args_.weight.layout == Layout::plain) {
       pack_panel(args_.weight, panel, first, std::min<int64_t>(kBlockDepth, args_.weight.columns - first),
-                 scratch.packed_codes.data(), scratch.packed_scales.data());
+                 scratch.packed_codes.data(), scratch.packed_scales.data(), scratch.packed_offsets.data());
     } else {
       codes = packed_codes(panel, first);
-      scales = packed_scales(panel, first);
+      scales = packed_groups(args_.weight.scales, panel, first);
+      if (format_.has_offsets()) offsets = packed_groups(args_.weight.offsets, panel, first);
     }
-    tile.scales[slot] = reinterpret_cast<const float*>(scales);
-    if (format_.scale == ScaleType::e8m0) {
-      method_.set.products.widen_scales(scales, (tile.depth >> group_shift_) * kPanelRows,
-                                        format_.code == CodeType::e2m1 ? 0.5F : 1.0F, scratch.scales.data());
-      tile.scales[slot] = scratch.scales.data();
-    }
+    tile.scales[slot] = widened(scales, tile.depth, scratch.scales.data());
     tile.weights[slot] = codes;
     if (!method_.direct) {
       method_.product.decode(codes, tile.depth, *tile.table, scratch.operands.data());
       tile.weights[slot] = scratch.operands.data();
     }
+    return format_.has_offsets() ? widened(offsets, tile.depth, scratch.offsets.data()) : nullptr;
   }
 
   // Names the block that one of a tile's panels will read next, for the tile to fetch.
@@ -150,9 +171,21 @@ class Multiplication {
     tile.next[slot] = tile.weights[slot];
     if (args_.weight.layout == Layout::plain || panel >= panels_) return;
     tile.next[slot] = packed_codes(panel, first);
-    const std::byte* scales = packed_scales(panel, first);
-    const int64_t bytes = (kBlockDepth >> group_shift_) * kPanelRows * size_of(format_.scale_dtype());
-    for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(scales + byte);
+    const int64_t bytes = (kBlockDepth >> group_shift_) * kPanelRows * scale_bytes(format_.scale);
+    const auto fetch = [&](const std::byte* groups) {
+      for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(groups + byte);
+    };
+    fetch(packed_groups(args_.weight.scales, panel, first));
+    if (format_.has_offsets()) fetch(packed_groups(args_.weight.offsets, panel, first));
+  }
+
+  void add_offsets(const Patch& patch, int64_t block, const Tile& tile, int slot,
+                   const float* offsets) const {
+    for (int64_t row = 0; row < patch.rows; ++row) {
+      method_.set.products.add_offsets(
+          tile.scales[slot], offsets, input_.group_sums(block, patch.first_slot + row), groups_in(tile.depth),
+          tile.sums + row * kSumsPitch + slot * kPanelRows);
+    }
   }
 
   // Runs a patch's rows through the staged panels, in tiles of nearly equal height.
@@ -178,7 +211,7 @@ class Multiplication {
               .span = method_.span,
               .group_shift = group_shift_,
               .sums_pitch = kSumsPitch};
-    const int64_t columns = round_up(args_.weight.columns, kPanelStep);
+    const int64_t columns = round_up(args_.weight.columns, input_.step());
     for (int64_t first = 0; first < columns; first += kBlockDepth) {
       tile.depth = std::min<int64_t>(kBlockDepth, columns - first);
       for (int64_t panel = 0; panel < patch.panels; panel += tile_panels_) {
@@ -190,14 +223,23 @@ class Multiplication {
           next_panel = last_block ? patch.panels : 0;
           next_first = last_block ? 0 : first + kBlockDepth;
         }
+        tile.sums = sums + panel * kPanelRows;
         for (int slot = 0; slot < tile_panels_; ++slot) {
-          stage(patch.first_panel + panel + slot, first, slot, scratch[slot], tile);
+          if (const float* offsets =
+                  stage(patch.first_panel + panel + slot, first, slot, scratch[slot], tile))
+            add_offsets(patch, first / kBlockDepth, tile, slot, offsets);
           look_ahead(patch.first_panel + next_panel + slot, next_first, slot, tile);
         }
-        tile.sums = sums + panel * kPanelRows;
         run_tiles(patch, first / kBlockDepth, tile);
       }
     }
+  }
+
+  void apply_tensor_scale(int64_t first, int64_t count, float* sums) const {
+    const TensorView& scales = args_.weight.tensor_scale;
+    const int64_t stride = scales.sizes[0] == 1 ? 0 : 1;
+    for (int64_t index = 0; index < count; ++index)
+      sums[index] *= scales.data<float>()[(first + index) * stride];
   }
 
   void finish(const Patch& patch, float* sums) const {
@@ -208,6 +250,7 @@ class Multiplication {
       routines.add(tensor.dtype, row + first * size_of(tensor.dtype), count, 1, to);
     };
     for (int64_t row = patch.first_row; row < patch.first_row + patch.rows; ++row, sums += kSumsPitch) {
+      if (format_.has_tensor_scale()) apply_tensor_scale(first, count, sums);
       if (args_.bias) add(*args_.bias, args_.bias->data(), sums);
       routines.activate(args_.epilogue, sums, count);
       if (args_.residual) add(*args_.residual, row_of(*args_.residual, row), sums);
@@ -283,6 +326,7 @@ const Operation<Linear> kLinear{
     refuses,
     configs,
     plan,
-    {kEpilogues | Options{Option::input_format, Option::turn, Option::packed_weight}, kScaledFormats}};
+    {kEpilogues | Options{Option::input_format, Option::turn, Option::packed_weight, Option::short_scales},
+     kWeightFormats}};
 
 }  // namespace nb::cpu

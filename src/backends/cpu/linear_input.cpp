@@ -1,6 +1,7 @@
 #include "backends/cpu/linear_input.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "backends/cpu/addresses.hpp"
 #include "backends/cpu/quantize.hpp"
@@ -10,7 +11,7 @@
 namespace nb::cpu {
 namespace {
 
-int64_t scale_bytes(const Format& format, int64_t columns) {
+int64_t row_scale_bytes(const Format& format, int64_t columns) {
   return format.scale_columns(columns) * size_of(format.scale_dtype());
 }
 
@@ -38,9 +39,11 @@ PreparedInput::PreparedInput(const LinearArgs& args, const RowRoutines& routines
   const int64_t blocks = ceil_div(columns, kBlockDepth) * capacity;
   operands_ = workspace.take(blocks * kBlockDepth * product.operand_bytes);
   terms_ = workspace.take(blocks * kMaxSpans * int64_t{sizeof(SpanTerms)});
+  if (args.weight.format->has_offsets())
+    group_sums_ = workspace.take(blocks * kMaxSpans * int64_t{sizeof(float)});
   if (args.input_format) {
     codes_ = workspace.take(capacity * args.input_format->row_bytes(columns));
-    scales_ = workspace.take(capacity * scale_bytes(*args.input_format, columns));
+    scales_ = workspace.take(capacity * row_scale_bytes(*args.input_format, columns));
   }
 }
 
@@ -63,8 +66,8 @@ MatrixView PreparedInput::quantize(int64_t row, int64_t slot) const {
               .columns = columns,
               .format = format,
               .data = TensorView::dense(codes_ + slot * bytes, format.data_dtype(), {1, bytes}),
-              .scales = TensorView::dense(scales_ + slot * scale_bytes(format, columns), format.scale_dtype(),
-                                          {1, format.scale_columns(columns)})},
+              .scales = TensorView::dense(scales_ + slot * row_scale_bytes(format, columns),
+                                          format.scale_dtype(), {1, format.scale_columns(columns)})},
       .scale_rule = default_scale_rule(format)};
   quantize_block_row(routines_, one_row, 0);
   return one_row.out;
@@ -74,11 +77,12 @@ void PreparedInput::arrange(const MatrixView& matrix, int64_t row, int64_t slot)
   for (int64_t block = 0; block * kBlockDepth < matrix.columns; ++block) {
     const int64_t first = block * kBlockDepth;
     const int count = std::min<int64_t>(kBlockDepth, matrix.columns - first);
-    const int depth = round_up(count, kPanelStep);
+    const int depth = round_up(count, step());
     if (product_.prepare == nullptr) {
       auto* to = reinterpret_cast<float*>(operands(block, slot));
       arrange_floats(matrix, row, first, count, to);
       std::fill(to + count, to + depth, 0.0F);
+      sum_groups(block, slot, depth);
       continue;
     }
     const int8_t* codes = reinterpret_cast<const int8_t*>(row_of(matrix.data, row)) + first;
@@ -91,6 +95,26 @@ void PreparedInput::arrange(const MatrixView& matrix, int64_t row, int64_t slot)
     product_.prepare(codes, depth, span_, operands(block, slot), span_terms);
     for (int column = 0; column < count; column += span_, ++span_terms) {
       span_terms->scale = *reinterpret_cast<const float*>(scale_address(matrix, row, first + column));
+    }
+    sum_groups(block, slot, depth);
+  }
+}
+
+// Integer operands of 4-bit weights are bytes, which are reordered only within eights.
+void PreparedInput::sum_groups(int64_t block, int64_t slot, int depth) const {
+  const Format& weight = *args_.weight.format;
+  if (!weight.has_offsets()) return;
+  float* sums = group_sums(block, slot);
+  std::fill_n(sums, kMaxSpans, 0.0F);
+  for (int first = 0; first < depth; first += kPanelStep) {
+    float& sum = sums[first / weight.block_columns];
+    if (product_.prepare == nullptr) {
+      const float* values = reinterpret_cast<const float*>(operands(block, slot)) + first;
+      sum += std::reduce(values, values + kPanelStep, 0.0F);
+    } else {
+      const int8_t* codes = reinterpret_cast<const int8_t*>(operands(block, slot)) + first;
+      sum += static_cast<float>(std::accumulate(codes, codes + kPanelStep, 0)) *
+             terms(block, slot)[first / span_].scale;
     }
   }
 }

@@ -1,6 +1,8 @@
 // A linear layer's input, in the form that its tiles read.
 #pragma once
 
+#include <algorithm>
+
 #include "backends/cpu/routines.hpp"
 #include "core/kernel.hpp"
 #include "core/quantize.hpp"
@@ -24,10 +26,17 @@ class PreparedInput {
   SpanTerms* terms(int64_t block, int64_t slot) const {
     return terms_.as<SpanTerms>() + (block * capacity_ + slot) * kMaxSpans;
   }
+  // Where the weight has offsets: the sum of the row's values over each of its groups in the block.
+  float* group_sums(int64_t block, int64_t slot) const {
+    return group_sums_.as<float>() + (block * capacity_ + slot) * kMaxSpans;
+  }
+  // K is padded to a multiple of this.
+  int step() const { return std::min(span_, kPanelStep); }
 
  private:
   MatrixView quantize(int64_t row, int64_t slot) const;
   void arrange(const MatrixView& matrix, int64_t row, int64_t slot) const;
+  void sum_groups(int64_t block, int64_t slot, int depth) const;
   void arrange_floats(const MatrixView& matrix, int64_t row, int64_t first, int count, float* to) const;
 
   const LinearArgs& args_;
@@ -37,6 +46,7 @@ class PreparedInput {
   int64_t capacity_;
   Memory operands_;
   Memory terms_;
+  Memory group_sums_;
   Memory codes_;  // with scales_: the plain result of quantizing
   Memory scales_;
 };

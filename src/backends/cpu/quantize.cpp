@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <atomic>
+#include <numeric>
 
 #include "backends/cpu/addresses.hpp"
 #include "backends/cpu/kernels.hpp"
+#include "core/grid.hpp"
 #include "core/threads.hpp"
 
 namespace nb::cpu {
@@ -96,30 +98,89 @@ float set_scale(const QuantizeArgs& args, int64_t row, int64_t column, int32_t m
   std::byte* to = scale_address(args.out, row, column);
   const bool given = args.given_scales && is_finite(amax);
   const std::byte* from = given ? args.given_scales->data() + (to - args.out.scales.data()) : nullptr;
-  switch (format.scale) {
-    case ScaleType::e8m0:
-      *to = given ? *from : std::byte{e8m0_scale(format.code, args.scale_rule, amax, args.amax_limit)};
-      return decode_e8m0(static_cast<uint8_t>(*to));
-    case ScaleType::f32:
-      return *reinterpret_cast<float*>(to) = given ? *reinterpret_cast<const float*>(from)
-                                                   : f32_scale(format.code, amax, args.amax_limit);
+  if (format.scale == ScaleType::e8m0) {
+    *to = given ? *from : std::byte{e8m0_scale(format.code, args.scale_rule, amax, args.amax_limit)};
+    return decode_e8m0(static_cast<uint8_t>(*to));
   }
-  __builtin_unreachable();
+  return *reinterpret_cast<float*>(to) =
+             given ? *reinterpret_cast<const float*>(from) : f32_scale(format.code, amax, args.amax_limit);
 }
 
-void quantize_tensor(const RowRoutines& routines, const QuantizeArgs& args, int threads) {
+// The largest result of of_row(reader, row's run), none of which is negative.
+template <class OfRow>
+int32_t largest_of_rows(const RowRoutines& routines, const QuantizeArgs& args, int threads,
+                        const OfRow& of_row) {
   std::atomic<int32_t> largest = 0;
   parallel_for(threads, args.out.rows, [&](int64_t row, int /*thread*/) {
     Reader reader(routines, args);
-    const int32_t magnitude = measure(reader, {row, 0, args.out.columns});
+    const int32_t magnitude = of_row(reader, Run{row, 0, args.out.columns});
     int32_t seen = largest.load();
     while (seen < magnitude && !largest.compare_exchange_weak(seen, magnitude)) {
     }
   });
-  const float scale = set_scale(args, 0, 0, largest);
+  return largest;
+}
+
+void quantize_tensor(const RowRoutines& routines, const QuantizeArgs& args, int threads) {
+  const float scale = set_scale(args, 0, 0, largest_of_rows(routines, args, threads, measure));
   parallel_for(threads, args.out.rows, [&](int64_t row, int /*thread*/) {
     Reader reader(routines, args);
     encode(reader, {row, 0, args.out.columns}, scale);
+  });
+}
+
+int32_t measure_finite(Reader& reader, const Run& run) {
+  int32_t largest = 0;
+  reader.for_pieces(run, [&](const float* values, int64_t /*first*/, int64_t count) {
+    largest = std::transform_reduce(values, values + count, largest, std::ranges::max, [](float value) {
+      return static_cast<int32_t>(finite_magnitude(value));
+    });
+  });
+  return largest;
+}
+
+// A run of whole groups, in a format for weights: each group becomes its quotients, and then all become
+// codes.
+void round_groups(const Reader& reader, const Run& run, const float* values, float tensor_scale) {
+  const QuantizeArgs& args = reader.args;
+  const Format& format = *args.out.format;
+  alignas(64) std::array<float, kPiece> quotients;
+  int64_t index = run.row * args.out.scales.sizes[1] + run.first / format.block_columns;
+  for (int64_t first = 0; first < run.count; first += format.block_columns, ++index) {
+    const std::span group(values + first, std::min<int64_t>(format.block_columns, run.count - first));
+    Bounds bounds;
+    for (const float value : group) bounds.add(value);
+    const std::byte* given =
+        args.given_scales ? args.given_scales->data() + index * scale_bytes(format.scale) : nullptr;
+    const Grid grid = grid_for(format, bounds, args.amax_limit, tensor_scale, given);
+    store_stored(format.scale, args.out.scales.data(), index, grid.stored_scale);
+    if (format.has_offsets()) store_stored(format.scale, args.out.offsets.data(), index, grid.stored_offset);
+    std::ranges::transform(group, quotients.begin() + first,
+                           [&](float value) { return grid.quotient(value); });
+  }
+  const int64_t padded = round_up(run.count, kStep);
+  std::fill(quotients.begin() + run.count, quotients.begin() + padded, 0.0F);
+  std::array<std::byte, kPiece> codes;
+  if (format.has_offsets()) {
+    reader.routines.encode_unsigned(quotients.data(), padded, 1, codes.data());
+  } else {
+    reader.routines.encode(format.code, quotients.data(), padded, 1, codes.data());
+  }
+  std::copy_n(codes.begin(), format.row_bytes(run.count),
+              row_of(args.out.data, run.row) + format.row_bytes(run.first));
+}
+
+void quantize_weight(const RowRoutines& routines, const QuantizeArgs& args, int threads) {
+  float tensor_scale = 1;
+  if (args.out.format->has_tensor_scale()) {
+    const float amax = float_from_bits(largest_of_rows(routines, args, threads, measure_finite));
+    tensor_scale = *args.out.tensor_scale.data<float>() = tensor_scale_for(amax, args.amax_limit);
+  }
+  parallel_for(threads, args.out.rows, [&](int64_t row, int /*thread*/) {
+    Reader reader(routines, args);
+    reader.for_pieces({row, 0, args.out.columns}, [&](const float* values, int64_t first, int64_t count) {
+      round_groups(reader, {row, first, count}, values, tensor_scale);
+    });
   });
 }
 
@@ -130,6 +191,7 @@ class QuantizePlan final : public Plan<Quantize> {
   void launch(const QuantizeArgs& args, const Context& context) const override {
     const int threads = team_size(context.threads, kElementCost * args.out.rows * args.out.columns);
     const int block_rows = args.out.format->block_rows;
+    if (args.out.format->is_for_weights()) return quantize_weight(routines_, args, threads);
     if (block_rows == Format::kWhole) return quantize_tensor(routines_, args, threads);
     parallel_for(threads, ceil_div(args.out.rows, block_rows), [&](int64_t index, int /*thread*/) {
       quantize_block_row(routines_, args, index * block_rows);
@@ -171,6 +233,9 @@ void quantize_block_row(const RowRoutines& routines, const QuantizeArgs& args, i
 }
 
 const Operation<Quantize> kQuantize{
-    nullptr, configs, plan, {{Option::given_scales, Option::turned_format}, kScaledFormats}};
+    nullptr,
+    configs,
+    plan,
+    {{Option::given_scales, Option::turned_format, Option::short_scales}, kWeightFormats}};
 
 }  // namespace nb::cpu

@@ -6,7 +6,7 @@
 
 namespace nb::cpu {
 
-// Quantizes the blocks that start at `first_row`, in any format but one with a scale per tensor.
+// Quantizes the blocks that start at `first_row`, in any format that an input may have, but fp8_tensor.
 void quantize_block_row(const RowRoutines& routines, const QuantizeArgs& args, int64_t first_row);
 
 }  // namespace nb::cpu

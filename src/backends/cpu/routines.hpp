@@ -29,13 +29,16 @@ struct RowRoutines {
   int32_t (*magnitude)(const float* values, int64_t count);
   // Writes the codes of values / scale. `count` is a multiple of 32.
   void (*encode)(CodeType code, const float* values, int64_t count, float scale, std::byte* to);
+  // The same for uint4_group's codes.
+  void (*encode_unsigned)(const float* values, int64_t count, float scale, std::byte* to);
   // Replaces each value by code * scale, for int8 or e4m3 and a scale per value; padded.
   void (*snap)(CodeType code, const float* scales, float* values, int64_t count);
 };
 
 // A product walks K in blocks, and a block in spans over which no scale changes.
 inline constexpr int kBlockDepth = 256;
-inline constexpr int kMaxSpans = kBlockDepth / kPanelStep;
+inline constexpr int kLeastSpan = 16;
+inline constexpr int kMaxSpans = kBlockDepth / kLeastSpan;
 inline constexpr int kMaxTilePanels = 4;
 inline constexpr int kMaxTileRows = 8;
 
@@ -83,8 +86,12 @@ struct Product {
 
 struct ProductRoutines {
   Product (*choose)(CodeType weight, bool integer_input);
-  // Writes factor * 2^(byte - 127). `count` is a multiple of kPanelRows.
-  void (*widen_scales)(const std::byte* e8m0, int count, float factor, float* to);
+  // Writes `factor` times each scale, which is e8m0 or e4m3. `count` is a multiple of kPanelRows.
+  void (*widen_scales)(ScaleType type, const std::byte* from, int count, float factor, float* to);
+  // Adds a block's offsets to one row of one panel's sums. Scales and offsets are [group][kPanelRows], and
+  // `inputs` has the sum of the row's values over each group.
+  void (*add_offsets)(const float* scales, const float* offsets, const float* inputs, int groups,
+                      float* sums);
 };
 
 // The three steps of attention for `lanes` queries, which are the last axis of `queries` [dim],

@@ -53,8 +53,11 @@ std::unique_ptr<Plan<Linear>> plan(const LinearProblem& problem, const Device& d
 
 const Kernel<Linear> kMatmul{
     "matmul", refuses_stored, stored_configs, plan<false>, {kEpilogues, kScaledFormats}};
-const Kernel<Linear> kWidenedMatmul{
-    "widened_matmul", refuses_widened, widened_configs, plan<true>, {kEpilogues, gpu::kWidenedFormats}};
+const Kernel<Linear> kWidenedMatmul{"widened_matmul",
+                                    refuses_widened,
+                                    widened_configs,
+                                    plan<true>,
+                                    {kEpilogues | Options{Option::short_scales}, gpu::kWidenedFormats}};
 
 }  // namespace
 }  // namespace nb::cublaslt

@@ -2,6 +2,7 @@ narrowbit_component(cuda backend.cpp
   runtime/cards.cpp runtime/launch.cpp runtime/rates.cpp runtime/runtime.cpp runtime/status.cpp runtime/tensor_map.cpp)
 target_sources(narrowbit_cuda PRIVATE sm90/linear/codes.cpp sm90/linear/kernels.cpp sm90/linear/product.cpp
   sm90/linear/swapped_kernel.cpp sm90/linear/swapped_tiling.cpp sm90/linear/tiling.cpp)
+target_sources(narrowbit_cuda PRIVATE sm90/linear/nibbles_kernel.cpp)
 target_link_libraries(narrowbit_cuda PUBLIC CUDA::cudart_static)
 
 # ptxas only warns about spills and about serialised wgmma, and either can halve a kernel's speed. Only
@@ -26,9 +27,11 @@ narrowbit_kernels("${narrowbit_any_card}"
   sm80/attention_mask.cu
   sm80/large_loop.cu
   sm80/linear.cu
+  sm80/linear_groups.cu
   sm80/linear_stream.cu
   sm80/linear_widening.cu
   sm80/merge.cu
+  sm80/quantize_weights.cu
   sm80/rotate.cu
   sm80/turn.cu
 )
@@ -45,6 +48,7 @@ narrowbit_kernels("${hopper}"
   sm90/attention_8bit.cu
   sm90/attention_exact.cu
   sm90/attention_padding.cu
+  sm90/linear/nibbles.cu
   sm90/linear/deferred.cu sm90/linear/finish.cu sm90/linear/fold.cu sm90/linear/gemm_8bit.cu
   sm90/linear/gemm_16bit.cu sm90/linear/gemm_mx.cu sm90/linear/swapped_mma.cu
   sm90/linear/swapped_wgmma.cu sm90/linear/widen.cu

@@ -7,13 +7,13 @@ namespace nb {
 namespace gpu {
 
 // Passes over an operand.
-extern const Kernel<Quantize> sm80_quantize;
+extern const Kernel<Quantize> sm80_quantize, sm80_quantize_weights;
 extern const Kernel<Transform> sm80_transform, sm80_transform_any, sm80_turn;
 extern const Kernel<Rotate> sm80_rotate;
 
 // Linear layers on Hopper.
 extern const Kernel<Linear> kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaMxInput, kLinearWgmmaWidened,
-    kLinearSwapped;
+    kLinearSwapped, kLinearNibbles;
 
 // Linear layers on any card.
 extern const Kernel<Linear> sm80_linear, sm80_linear_int8, sm80_linear_widened;
@@ -40,10 +40,11 @@ const Backend& cuda_backend() {
       .availability = availability,
       .runtime = &runtime(),
       .lists = list_kernels(
-          sm80_quantize, sm80_transform, sm80_transform_any, sm80_turn, sm80_rotate,  // passes
+          sm80_quantize, sm80_quantize_weights, sm80_transform, sm80_transform_any, sm80_turn,
+          sm80_rotate,  // passes
           kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaMxInput, kLinearWgmmaWidened, kLinearSwapped,
-          sm80_linear, sm80_linear_int8, sm80_linear_widened,               // linear
-          kExpertsWgmma, kExpertsSwapped, sm80_experts, sm80_experts_int8,  // experts
+          kLinearNibbles, sm80_linear, sm80_linear_int8, sm80_linear_widened,  // linear
+          kExpertsWgmma, kExpertsSwapped, sm80_experts, sm80_experts_int8,     // experts
           sm90_attention_exact, sm90_attention_8bit, sm80_attention_exact, sm80_attention_int8, sm80_merge)};
   return backend;
 }

@@ -144,7 +144,20 @@ def share_codes(call: Node) -> str | None:
         given["backend"],
     )
     data, scales = (emit(first, operator.getitem, quantized, index) for index in (0, 1))
-    bare = dict.fromkeys(("bias", "residual", "up_data", "up_scales", "up_bias", "epilogue"))
+    bare = dict.fromkeys(
+        (
+            "bias",
+            "residual",
+            "up_data",
+            "up_scales",
+            "up_bias",
+            "epilogue",
+            "offsets",
+            "tensor_scale",
+            "up_offsets",
+            "up_tensor_scale",
+        )
+    )
     weight = {"data": data, "scales": scales, "layout": PLAIN, "rows": sum(ranks)}
     low = emit(first, call.target, *(given | bare | weight).values())  # type: ignore[arg-type]
     for place, down in enumerate(downs):

@@ -8,6 +8,8 @@ from torch.fx import Node
 from narrowbit.graph.passes import nodes
 from narrowbit.graph.passes.nodes import LeftAloneError, emit, kind, same_sizes, source, value
 
+_OWN = ("data", "scales", "offsets", "tensor_scale", "bias")  # what an up projection has a second of
+
 
 def _next_step(call: Node) -> list[Node]:
     """The call, the identities after it and their one user. Empty if the result has other users."""
@@ -45,9 +47,7 @@ def _signature(call: Node) -> list[Any]:
     """What a gate and an up projection must have in common."""
     given = nodes.operands(call)
     bias = value(given["bias"])
-    return [given[name] for name in given if name not in ("data", "scales", "bias")] + [
-        None if bias is None else bias.dtype
-    ]
+    return [given[name] for name in given if name not in _OWN] + [None if bias is None else bias.dtype]
 
 
 def fuse_gate(call: Node) -> str | None:
@@ -64,7 +64,7 @@ def fuse_gate(call: Node) -> str | None:
         if len(nodes.readers(up)) > 1:
             raise LeftAloneError(f"{up.name} has another user")
         theirs = nodes.operands(up)
-        weight = {f"up_{name}": theirs[name] for name in ("data", "scales", "bias")}
+        weight = {f"up_{name}": theirs[name] for name in _OWN}
         absorb([*chain[:-1], *steps, up, product], epilogue=epilogue, **weight)
         return f"took {epilogue} and {up.name} into a gated product"
     return None

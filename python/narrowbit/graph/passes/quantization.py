@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from narrowbit.graph.passes import nodes, norms, views
 from narrowbit.graph.passes.nodes import LeftAloneError, emit, kind, same_sizes, source, value
-from narrowbit.ops.formats import Format, input_spelling, parse
+from narrowbit.ops.formats import DEFAULT_GROUP_SIZE, input_spelling, parse
 
 aten = torch.ops.aten
 
@@ -24,11 +24,9 @@ def _quantization(call: Node) -> tuple[Any, ...] | None:
         or given["backend"] == "vulkan"
     ):
         return None
-    name, group_size, turn = parse(
-        input_spelling(given["input_format"], given["format"]), given["input_group_size"]
-    )
+    wanted = parse(input_spelling(given["input_format"], given["format"]), given["input_group_size"])
     backend = given["backend"] if given["backend"] in ("cpu", "cuda") else None
-    return given["input"], Format(name, hadamard=turn).spelling, group_size, backend
+    return given["input"], wanted._replace(group_size=DEFAULT_GROUP_SIZE).spelling, wanted.group_size, backend
 
 
 def _feed(calls: list[Node], quantized: Node) -> None:

@@ -58,7 +58,14 @@ def _on_rows(call: Node, rows: range, block: int) -> Node:
     """The call for some of its weight's rows, which have one row of scales for each `block`."""
     given = nodes.operands(call)
     changes: dict[str, Any] = {"rows": len(rows)}
-    for name, step in {"data": 1, "bias": 1, "scales": block}.items():
+    per_row = given["tensor_scale"] is not None and not same_sizes(value(given["tensor_scale"]).shape, [1, 1])
+    for name, step in {
+        "data": 1,
+        "bias": 1,
+        "scales": block,
+        "offsets": 1,
+        "tensor_scale": int(per_row),
+    }.items():
         if given[name] is not None and step:
             changes[name] = emit(
                 call, aten.slice.Tensor, given[name], 0, rows.start // step, -(-rows.stop // step)

@@ -10,7 +10,7 @@ from narrowbit.graph.passes import linear, nodes, views
 from narrowbit.graph.passes.nodes import emit, kind, same_sizes, source, value
 
 aten = torch.ops.aten
-_PARTS = ("data", "scales", "bias")
+_PARTS = ("data", "scales", "offsets", "bias")
 _VIEWS = nodes.RESHAPES | nodes.EXPANDS | views.SPLITS | {
     "unflatten", "getitem", "slice", "select", "narrow", "unbind", "transpose", "permute",
 }  # fmt: skip

@@ -47,7 +47,7 @@ def fuse_dequantization(node: Node) -> str | None:
     found = _dequantized(matrix, out.dtype, steps)
     if found is None:
         return None
-    *weight, _ = (given := nodes.operands(found[0])).values()
+    *weight, offsets, tensor_scale, _ = (given := nodes.operands(found[0])).values()
     fake = value(input)
     if found[1] != transposed:
         raise LeftAloneError("it sums over the weight's rows")
@@ -67,7 +67,8 @@ def fuse_dequantization(node: Node) -> str | None:
     backend = "vulkan" if given["layout"] == RESIDENT else settings.backend
     call = emit(
         node, torch.ops.narrowbit.linear.default, input, None, input_format, DEFAULT_GROUP_SIZE, *weight,
-        bias, None, None, None, None, None, settings.accumulate, backend, out.dtype,
+        bias, None, None, None, None, None, settings.accumulate, backend, offsets, tensor_scale, None, None,
+        out.dtype,
     )  # fmt: skip
     nodes.replace(node, call)
     nodes.discard([node, *steps])

@@ -54,7 +54,7 @@ void multiply(const Tile& tile) {
     }
 
     const int64_t lines =
-        HWY_MIN(tile.span, tile.depth - first) / kPanelStep * (kPanelStep / Decoder::kColumns);
+        HWY_MIN(tile.span, tile.depth - first) / kLeastSpan * (kLeastSpan / Decoder::kColumns);
 #pragma GCC unroll 2
     for (int64_t line = 0; line < lines; ++line) {
       NB_UNROLL for (int panel = 0; panel < Panels; ++panel) {
@@ -177,20 +177,37 @@ Product choose(CodeType weight, bool integer_input) {
   __builtin_unreachable();
 }
 
-void widen_scales(const std::byte* e8m0, int count, float factor, float* to) {
+HWY_INLINE Floats e8m0_values(Words exponents) {
+  const Words power = hn::Max(hn::ShiftLeft<23>(exponents), bits_of(splat(0x1p-127F)));
+  return from_bits(hn::Or(power, hn::VecFromMask(kI32, exponents == hn::Set(kI32, kE8m0Nan))));
+}
+
+void widen_scales(ScaleType type, const std::byte* from, int count, float factor, float* to) {
   const hn::Rebind<uint8_t, decltype(kI32)> bytes;
+  const E4m3Decoder e4m3({});
   for (int i = 0; i < count; i += kLanes) {
-    const Words exponents = hn::PromoteTo(kI32, hn::LoadU(bytes, reinterpret_cast<const uint8_t*>(e8m0) + i));
-    const Words power = hn::Max(hn::ShiftLeft<23>(exponents), bits_of(splat(0x1p-127F)));
+    const Words stored = hn::PromoteTo(kI32, hn::LoadU(bytes, reinterpret_cast<const uint8_t*>(from) + i));
     store(
-        from_bits(hn::Or(power, hn::VecFromMask(kI32, exponents == hn::Set(kI32, kE8m0Nan)))) * splat(factor),
+        (type == ScaleType::e8m0 ? e8m0_values(stored) : from_bits(e4m3.operand(stored, 0))) * splat(factor),
         to + i);
+  }
+}
+
+void add_offsets(const float* scales, const float* offsets, const float* inputs, int groups, float* sums) {
+  NB_UNROLL for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+    Floats sum = load(sums + lane);
+    for (int group = 0; group < groups; ++group) {
+      const int at = group * kPanelRows + lane;
+      sum = hn::MulAdd(hn::MulAdd(load(scales + at), splat(kInt4Bias), load(offsets + at)),
+                       splat(inputs[group]), sum);
+    }
+    store(sum, sums + lane);
   }
 }
 
 }  // namespace
 
-extern const ProductRoutines kProducts{choose, widen_scales};
+extern const ProductRoutines kProducts{choose, widen_scales, add_offsets};
 
 }  // namespace nb::cpu::NB_ISA
 HWY_AFTER_NAMESPACE();

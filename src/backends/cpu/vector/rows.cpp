@@ -12,8 +12,8 @@ namespace {
 
 // Where the hardware cannot convert f16, Highway's stand-in loses infinities and NaNs.
 template <class T>
-constexpr bool kConvertedByLane = hwy::IsSame<T, hwy::float16_t>() && !HWY_ARCH_ARM_A64 &&
-                                  !(HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2);
+constexpr bool kConvertedByLane =
+    hwy::IsSame<T, hwy::float16_t>() && !HWY_ARCH_ARM_A64 && !(HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2);
 
 template <class T>
 HWY_INLINE Floats load_as_floats(const T* from) {
@@ -206,13 +206,18 @@ HWY_INLINE Words code_of(Floats quotients) {
   }
 }
 
-template <CodeType Code>
+HWY_INLINE Words unsigned_code_of(Floats quotients) {
+  const Floats values = hn::IfThenElseZero(quotients > splat(0), quotients);
+  return bits_of(round_integer(values, kLargestUnsigned)) - hn::Set(kI32, std::bit_cast<int32_t>(kRounder));
+}
+
+template <int Bits, Words (*CodeOf)(Floats)>
 void encode_as(const float* values, int64_t count, float scale, std::byte* to) {
   const hn::Rebind<int8_t, decltype(kI16)> bytes;
   for (int64_t i = 0; i < count; i += 2 * kLanes) {
-    const auto codes = hn::OrderedDemote2To(kI16, code_of<Code>(load(values + i) / splat(scale)),
-                                            code_of<Code>(load(values + i + kLanes) / splat(scale)));
-    if constexpr (code_bits(Code) == 8) {
+    const auto codes = hn::OrderedDemote2To(kI16, CodeOf(load(values + i) / splat(scale)),
+                                            CodeOf(load(values + i + kLanes) / splat(scale)));
+    if constexpr (Bits == 8) {
       hn::StoreU(hn::DemoteTo(bytes, codes), bytes, reinterpret_cast<int8_t*>(to + i));
     } else {
       const hn::Rebind<uint8_t, decltype(kI32)> pair_bytes;
@@ -224,7 +229,8 @@ void encode_as(const float* values, int64_t count, float scale, std::byte* to) {
 }
 
 void encode(CodeType code, const float* values, int64_t count, float scale, std::byte* to) {
-  visit_code(code, []<CodeType Code> { return &encode_as<Code>; })(values, count, scale, to);
+  visit_code(code, []<CodeType Code> { return &encode_as<code_bits(Code), code_of<Code>>; })(values, count,
+                                                                                             scale, to);
 }
 
 void snap(CodeType code, const float* scales, float* values, int64_t count) {
@@ -238,7 +244,8 @@ void snap(CodeType code, const float* scales, float* values, int64_t count) {
 
 }  // namespace
 
-extern const RowRoutines kRows{read, write, add, activate, cap, turn, magnitude, encode, snap};
+extern const RowRoutines kRows{
+    read, write, add, activate, cap, turn, magnitude, encode, encode_as<4, unsigned_code_of>, snap};
 
 }  // namespace nb::cpu::NB_ISA
 HWY_AFTER_NAMESPACE();

@@ -7,6 +7,7 @@
 #include "backends/cuda/runtime/rates.hpp"
 #include "backends/cuda/tile/decode.cuh"
 #include "backends/cuda/tile/float_chunk.cuh"
+#include "backends/cuda/tile/group_scales.cuh"
 
 namespace nb::gpu {
 namespace {
@@ -20,8 +21,12 @@ struct Widening {
   const std::byte* codes;
   int64_t pitch;
   const std::byte* scales;
-  int row_scales;  // in one row of `scales`
-  int row_shift;   // from an element's place to its block's
+  const std::byte* offsets;  // null for none
+  ScaleType scale_type;
+  RowFactors tensor_scale;  // where it is folded
+  bool whole_rows;          // whether a row has one scale
+  int row_scales;           // in one row of `scales`
+  int row_shift;            // from an element's place to its block's
   int column_shift;
   int columns;
   unsigned stretches;  // in a row
@@ -30,22 +35,32 @@ struct Widening {
   float* factors;  // null where the scales are folded
 };
 
+// A block's scale and offset, as stored.
 template <ScaleType Scale>
-__device__ inline float scale_at(const Widening& p, int64_t index) {
-  if constexpr (Scale == ScaleType::e8m0) {
-    return decode_e8m0(static_cast<uint8_t>(p.scales[index]));
-  } else {
-    static_assert(Scale == ScaleType::f32);
-    return reinterpret_cast<const float*>(p.scales)[index];
+__device__ inline uint2 load_block(const Widening& p, int64_t index) {
+  if constexpr (Scale == ScaleType::f32) {
+    return {tile::load_group(p.scale_type, p.scales, index),
+            p.offsets ? tile::load_group(p.scale_type, p.offsets, index) : 0};
   }
+  return {load_stored(Scale, p.scales, index), 0};
+}
+
+// Its scale, and the offset that goes with the decoded codes.
+template <ScaleType Scale>
+__device__ inline float2 line_of(const Widening& p, uint2 stored) {
+  if constexpr (Scale != ScaleType::f32) return {decode_scale(Scale, stored.x), 0};
+  const float scale = tile::group_value(p.scale_type, stored.x);
+  return {scale, p.offsets ? tile::centred_offset(scale, tile::group_value(p.scale_type, stored.y)) : 0};
 }
 
 // By a whole warp: the power of two under which a row's values stay below 2^15, since no code reaches 2^9.
 template <ScaleType Scale>
 __device__ inline float centring_factor(const Widening& p, int64_t first_scale) {
   float largest = 0;
-  for (int index = static_cast<int>(threadIdx.x % 32); index < p.row_scales; index += 32)
-    largest = fmaxf(largest, fabsf(scale_at<Scale>(p, first_scale + index)));
+  for (int index = static_cast<int>(threadIdx.x % 32); index < p.row_scales; index += 32) {
+    const float2 line = line_of<Scale>(p, load_block<Scale>(p, first_scale + index));
+    largest = fmaxf(largest, fmaxf(fabsf(line.x), fabsf(line.y) / 256));
+  }
   const unsigned exponent = __reduce_max_sync(0xffffffffU, __float_as_uint(largest) >> 23);
   return __uint_as_float((min(max(exponent, 6U), 254U) - 5) << 23);
 }
@@ -59,7 +74,7 @@ __global__ void __launch_bounds__(kThreads) widen_rows(const __grid_constant__ W
   ptx::wait_for_previous_grid();
   ptx::release_next_grid();
   uint2 words[kBatch] = {};
-  float scales[kBatch];
+  uint2 blocks[kBatch];
 #pragma unroll
   for (int i = 0; i < kBatch; ++i) {
     const int column = min(first + i * kThreads * kChunk, p.columns - kChunk);
@@ -68,22 +83,24 @@ __global__ void __launch_bounds__(kThreads) widen_rows(const __grid_constant__ W
     } else {
       words[i] = reinterpret_cast<const uint2*>(codes)[column / kChunk];
     }
-    scales[i] = scale_at<Scale>(p, first_scale + (column >> p.column_shift));
+    blocks[i] = load_block<Scale>(p, first_scale + (column >> p.column_shift));
   }
+  float multiplier = p.tensor_scale.at(row);
   if (p.factors) {
-    const bool whole = p.row_scales == 1;
-    const float factor = whole ? scales[0] : centring_factor<Scale>(p, first_scale);
+    const float factor =
+        p.whole_rows ? line_of<Scale>(p, blocks[0]).x : centring_factor<Scale>(p, first_scale);
     if (first == 0) p.factors[row] = factor;
-    const float inverse = __frcp_rn(factor);
-#pragma unroll
-    for (float& scale : scales) scale = whole ? 1.0F : scale * inverse;
+    multiplier = __frcp_rn(factor);
   }
 #pragma unroll
   for (int i = 0; i < kBatch; ++i) {
     const int column = first + i * kThreads * kChunk;
     if (column >= p.columns) break;
     auto chunk = tile::FloatChunk::unpack(DType::bf16, tile::decode8<tile::bf16, Code>(words[i]));
-    chunk.apply([&](float code) { return code * scales[i]; });
+    const float2 line = line_of<Scale>(p, blocks[i]);
+    const float scale = p.factors && p.whole_rows ? 1.0F : line.x * multiplier;
+    const float offset = p.offsets ? line.y * multiplier : -0.0F;
+    chunk.apply([=](float code) { return fmaf(code, scale, offset); });
     p.to[(int64_t{row} * p.columns + column) / kChunk] = chunk.pack(p.type);
   }
 }
@@ -139,13 +156,22 @@ FactoredRows widen(const MatrixView& matrix, DType type, Scales scales, Workspac
   const Format& format = *matrix.format;
   const TensorView rows = TensorView::dense(workspace.take(2 * matrix.rows * matrix.columns), type,
                                             {matrix.rows, matrix.columns});
-  const bool factored =
-      scales == Scales::factored && (type == DType::f16 || format.block_columns == Format::kWhole);
+  // NVFP4's codes times their scales are exact in either type.
+  const RowFactors tensor_scale =
+      format.has_tensor_scale()
+          ? RowFactors{matrix.tensor_scale.data<float>(), matrix.tensor_scale.sizes[0] == 1 ? 0 : 1}
+          : RowFactors();
+  const bool factored = scales == Scales::factored && !format.has_tensor_scale() &&
+                        (type == DType::f16 || format.block_columns == Format::kWhole);
   float* factors = factored ? workspace.take(4 * matrix.rows).as<float>() : nullptr;
   if (queue) {
     const Widening p{.codes = matrix.data.data(),
                      .pitch = matrix.data.pitch(0),
                      .scales = matrix.scales.data(),
+                     .offsets = format.has_offsets() ? matrix.offsets.data() : nullptr,
+                     .scale_type = format.scale,
+                     .tensor_scale = scales == Scales::folded ? tensor_scale : RowFactors(),
+                     .whole_rows = format.block_columns == Format::kWhole,
                      .row_scales = static_cast<int>(format.scale_columns(matrix.columns)),
                      .row_shift = shift_of(format.block_rows),
                      .column_shift = shift_of(format.block_columns),
@@ -160,7 +186,8 @@ FactoredRows widen(const MatrixView& matrix, DType type, Scales scales, Workspac
         kernel,
         {.grid = static_cast<unsigned>(matrix.rows * p.stretches), .block = kThreads, .overlap = true}, p);
   }
-  return {rows, {factors, 1}};
+  return {rows,
+          format.has_tensor_scale() && scales == Scales::factored ? tensor_scale : RowFactors{factors, 1}};
 }
 
 }  // namespace nb::gpu

@@ -12,8 +12,8 @@ struct FactoredRows {
   RowFactors factors;
 };
 
-// The formats that `widen` reads.
-inline constexpr Formats kWidenedFormats = kScaledFormats;
+// The formats that `widen` reads, with scales of any type.
+inline constexpr Formats kWidenedFormats = kWeightFormats;
 
 // Why a problem's operands cannot meet in one 16-bit type within its error bound.
 Refusal refuses_widening(const LinearProblem& problem);
@@ -28,7 +28,8 @@ double widening_seconds(const LinearProblem& problem, const Device& device);
 // What becomes of the scales. Only bf16 has the range to fold them.
 enum class Scales : uint8_t {
   folded,    // into the values, with one rounding: there are no factors
-  factored,  // a whole row's scale is its factor, and block scales leave one that centres the row in f16
+  factored,  // a row's or tensor's scale is its factor, and other block scales leave one that centres the row
+             // in f16
 };
 
 // Floats are returned as they are. Given no queue, it only takes its part of the workspace.

@@ -12,6 +12,13 @@ __device__ inline uint8_t load_cached(const uint8_t* from) {
   return static_cast<uint8_t>(value);
 }
 
+// Zero-extended.
+__device__ inline uint32_t load_cached(const uint16_t* from) {
+  uint32_t value = 0;
+  asm volatile("ld.global.ca.u16 %0, [%1];" : "=r"(value) : "l"(from));
+  return value;
+}
+
 __device__ inline uint32_t load_cached(const uint32_t* from) {
   uint32_t value = 0;
   asm volatile("ld.global.ca.u32 %0, [%1];" : "=r"(value) : "l"(from));

@@ -161,8 +161,11 @@ std::unique_ptr<Plan<Linear>> plan(const LinearProblem& problem, const Device& d
 
 template <Method kMethod>
 constexpr Kernel<Linear> kernel(std::string_view name, Formats formats) {
-  return {
-      name, refuses<kMethod>, configs<kMethod>, plan<kMethod>, {kEpilogues | Options{Option::gate}, formats}};
+  return {name,
+          refuses<kMethod>,
+          configs<kMethod>,
+          plan<kMethod>,
+          {kEpilogues | Options{Option::gate, Option::short_scales}, formats}};
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // The linear kernel for any card and any operands: its plan, and the passes before and after the product.
 #include <algorithm>
+#include <bit>
 
 #include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/runtime/launch.hpp"
@@ -75,12 +76,22 @@ LinearOperand operand_of(const MatrixView& matrix, StageShape shape) {
   const Format& format = *matrix.format;
   if (format.block_columns == Format::kWhole) {
     operand.row_scales = {matrix.scales.data<float>(), format.block_rows == Format::kWhole ? 0 : 1};
-  } else {
+  } else if (format.has_tensor_scale()) {
+    operand.row_scales = {matrix.tensor_scale.data<float>(), matrix.tensor_scale.sizes[0] == 1 ? 0 : 1};
+  } else if (!format.is_for_weights()) {
     operand.block_scales = block_scales_of(format, shape, matrix.scales.alignment() >= 4);
     operand.block_scales.data = matrix.scales.data();
     operand.block_scales.pitch = format.scale_columns(matrix.columns) * size_of(format.scale_dtype());
   }
   return operand;
+}
+
+WeightGroups groups_of(const MatrixView& weight) {
+  const Format& format = *weight.format;
+  if (!format.is_for_weights()) return {};
+  return {weight.scales.data(), format.has_offsets() ? weight.offsets.data() : nullptr, format.scale,
+          static_cast<int>(weight.scales.sizes[1]),
+          std::countr_zero(static_cast<unsigned>(format.block_columns))};
 }
 
 // How many steps read nothing past the end of a row, in codes or scales.
@@ -111,6 +122,8 @@ class LinearPlan final : public GroupablePlan {
       kernel_ = streaming_linear(input, weight.code, tiling.tokens, tiling.rows);
     } else if (route_ == Route::bytes) {
       kernel_ = byte_linear(weight.code, tiling.tokens);
+    } else if (weight.is_for_weights()) {
+      kernel_ = grouped_linear(input, weight.code_bits(), tiling.tokens);
     } else {
       kernel_ = widening_linear(input, weight.code, weight.block_columns != Format::kWhole, tiling.tokens);
     }
@@ -163,6 +176,7 @@ class LinearPlan final : public GroupablePlan {
     LinearParams p{
         .input = operand_of(args.input, shape_),
         .weight = operand_of(args.weight, shape_),
+        .weight_groups = groups_of(args.weight),
         .out = args.out.data(),
         .out_stride = args.out.strides[0],
         .out_type = args.out.dtype,
@@ -242,7 +256,10 @@ std::vector<GroupedWay> sm80_ways(const GroupedWork& work, const Device& device)
   return found;
 }
 
-extern const Kernel<Linear> sm80_linear{
-    "sm80_linear", sm80::refuses, sm80::linear_configs, sm80::plan, {kEpilogues, kScaledFormats}};
+extern const Kernel<Linear> sm80_linear{"sm80_linear",
+                                        sm80::refuses,
+                                        sm80::linear_configs,
+                                        sm80::plan,
+                                        {kEpilogues | Options{Option::short_scales}, kWeightFormats}};
 
 }  // namespace nb::gpu

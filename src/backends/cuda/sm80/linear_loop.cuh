@@ -62,7 +62,8 @@ __device__ inline BlockTile locate_tile(const LinearParams& p, int tile_tokens) 
           {first_token, static_cast<int>(min(int64_t{tile_tokens}, p.input.rows - first_token))}};
 }
 
-// Product has kShape, Sum, and accumulate(sums, stage) for sums[16-row half][8-token group][fragment].
+// Product has kShape, Sum, and accumulate(sums, stage) for sums[16-row half][8-token group][fragment]. It
+// may have start(step), for loads of its own.
 template <class Product>
 __global__ void __launch_bounds__(Product::kShape.max_threads(), 1)
     linear_kernel(const __grid_constant__ LinearParams p) {
@@ -79,7 +80,7 @@ __global__ void __launch_bounds__(Product::kShape.max_threads(), 1)
   const int end_step = first_step + steps_each + (tile.split < longer ? 1 : 0);
   const int warp = ptx::uniform(static_cast<int>(threadIdx.x / 32));
   const WarpPlace place{warp / kDepthWarps * kWarpRows, warp % kDepthWarps * kWarpDepth};
-  const Product product(p, tile, place);
+  Product product(p, tile, place);
   StageLoader<kShape.tokens, kShape.weight_bits, kShape.input_bits> loader(p, tile.rows, tile.tokens,
                                                                            first_step);
   const uint32_t ring = settled(ptx::shared_address(shared));
@@ -95,6 +96,7 @@ __global__ void __launch_bounds__(Product::kShape.max_threads(), 1)
   ptx::release_next_grid();
 #pragma unroll 1
   for (int slot = 0; slot < p.stages - 1; ++slot) fetch(first_step + slot, slot * p.stage_bytes);
+  if constexpr (requires { product.start(0); }) product.start(first_step);
   finishing.load(p, tile);
 
   typename Product::Sum sums[2][kShape.tokens / 8][4] = {};

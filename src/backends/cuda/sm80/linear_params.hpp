@@ -53,6 +53,15 @@ struct BlockScales {
   bool e8m0 = false;
 };
 
+// The block scales of a format that is for weights, which the product loads for itself.
+struct WeightGroups {
+  const void* scales = nullptr;
+  const void* offsets = nullptr;  // null for none
+  ScaleType type = ScaleType::f32;
+  int row_scales = 0;
+  int column_shift = 0;
+};
+
 // Scales that hold for all of K, which the epilogue applies.
 struct RowScales {
   const float* data = nullptr;  // null for none
@@ -78,6 +87,7 @@ struct RowRange {
 struct LinearParams {
   LinearOperand input;
   LinearOperand weight;
+  WeightGroups weight_groups;
 
   void* out;
   int64_t out_stride;
@@ -107,6 +117,9 @@ using LinearFunction = void (*)(LinearParams);
 // The kernel for tiles of 32, 64 or 128 tokens: of a 16-bit input, or of one with the weight's codes.
 LinearFunction widening_linear(DType input, CodeType weight, bool block_scaled, int tokens);
 LinearFunction byte_linear(CodeType code, int tokens);
+// The same for the formats that are for weights, which have no larger tiles than these.
+LinearFunction grouped_linear(DType input, int code_bits, int tokens);
+constexpr int most_grouped_tokens(int code_bits) { return code_bits == 4 ? 64 : 32; }
 // The kernel for 8 or 16 tokens by 16, 32 or 64 rows.
 LinearFunction streaming_linear(DType input, CodeType weight, int tokens, int rows);
 

@@ -94,6 +94,7 @@ double estimate(const LinearTiling& tiling, const LinearProblem& problem, const 
 bool can_stream(const LinearProblem& problem) {
   const Route route = *route_of(problem);
   const Format& weight = *problem.weight.format;
+  if (weight.is_for_weights()) return false;
   if (problem.m > 16 || problem.k % 32 != 0 || problem.weight.alignment < 16) return false;
   if (route != Route::expanded && problem.input.alignment < 16) return false;
   if (route == Route::bytes) return weight.code == CodeType::e4m3 && weight.block_columns == Format::kWhole;
@@ -148,9 +149,11 @@ std::vector<Candidate> candidates(const LinearProblem& problem, const Device& de
     found.resize(std::min(found.size(), limit));
   };
   if (can_stream(problem)) add_best(streaming_tilings(problem, device), 6);
-  if (problem.m > 64) add_best(staged_tilings(128, problem), 3);
+  const Format& weight = *problem.weight.format;
+  const int most_tokens = weight.is_for_weights() ? most_grouped_tokens(weight.code_bits()) : 128;
+  if (problem.m > 64 && most_tokens == 128) add_best(staged_tilings(128, problem), 3);
   // Two stages of 128 tokens in 16 bits do not fit a graphics card's shared memory.
-  if (problem.m > 32) add_best(staged_tilings(64, problem), 2);
+  if (problem.m > 32 && most_tokens >= 64) add_best(staged_tilings(64, problem), 2);
   if (problem.m <= 512 || found.empty()) add_best(staged_tilings(32, problem), 3);
   std::ranges::stable_sort(found, {}, &Candidate::seconds);
   return found;
@@ -175,7 +178,7 @@ std::optional<Route> route_of(const LinearProblem& problem) {
 }
 
 BlockScales block_scales_of(const std::optional<Format>& format, StageShape shape, bool aligned) {
-  if (!format || format->block_columns == Format::kWhole) return {};
+  if (!format || format->block_columns == Format::kWhole || format->is_for_weights()) return {};
   const int step_bytes = shape.depth() / format->block_columns * size_of(format->scale_dtype());
   const bool e8m0 = format->scale == ScaleType::e8m0;
   return {.row_shift = std::countr_zero(static_cast<unsigned>(format->block_rows)),

@@ -135,6 +135,10 @@ __device__ inline Divisor settle_scale(const QuantizeParams& p, int64_t index, u
       if (writes) static_cast<float*>(p.scales)[index] = scale;
       return Divisor::of(scale, amax);
     }
+    case ScaleType::e4m3:  // these are quantize_weights.cu's
+    case ScaleType::bf16:
+    case ScaleType::f16:
+      break;
   }
   __builtin_unreachable();
 }

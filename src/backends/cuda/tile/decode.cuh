@@ -130,6 +130,13 @@ __device__ inline uint4 multiply8(uint4 pairs, uint32_t factors) {
           multiply2<T>(pairs.w, factors)};
 }
 
+template <class T>
+__device__ inline uint4 fma8(uint4 pairs, uint32_t factors, uint32_t terms) {
+  using detail::fma2;
+  return {fma2<T>(pairs.x, factors, terms), fma2<T>(pairs.y, factors, terms),
+          fma2<T>(pairs.z, factors, terms), fma2<T>(pairs.w, factors, terms)};
+}
+
 // Eight 16-bit elements in the order 0, 4, 1, 5, 2, 6, 3, 7, in which nibbles are cheapest to decode.
 __device__ inline uint4 interleave_halves(uint4 pairs) {
   using detail::permute;

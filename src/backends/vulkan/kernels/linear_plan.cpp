@@ -16,10 +16,10 @@ constexpr int kLeastRounds = 4;         // of a split's loop
 constexpr double kRoundLatency = 1200;  // clocks
 
 // These two are as in shaders/linear.glsl.
-enum class Scaling : uint32_t { none, per_row, per_group, per_group_e8m0 };
+enum class Scaling : uint32_t { none, per_row, per_group };
 struct Parameters {
   uint32_t first_group, m, n, k;
-  Address input, input_scales, weight, weight_scales, out, bias, residual, partials;
+  Address input, input_scales, weight, weight_scales, out, bias, residual, weight_extra, partials;
   uint32_t input_pitch, weight_pitch, out_pitch, residual_pitch;
   uint32_t input_block, weight_block;
   uint32_t choices;
@@ -29,14 +29,15 @@ struct Parameters {
 
 Scaling scaling_of(const Operand& operand) {
   if (!operand.format) return Scaling::none;
-  if (operand.format->block_columns == Format::kWhole) return Scaling::per_row;
-  switch (operand.format->scale) {
-    case ScaleType::f32:
-      return Scaling::per_group;
-    case ScaleType::e8m0:
-      return Scaling::per_group_e8m0;
-  }
-  __builtin_unreachable();
+  return operand.format->block_columns == Format::kWhole ? Scaling::per_row : Scaling::per_group;
+}
+
+// A byte each: the Scaling, the type of the scales, and a bit for each further part.
+uint32_t kind_of(const Operand& operand) {
+  if (!operand.format) return 0;
+  const Format& format = *operand.format;
+  return static_cast<uint32_t>(scaling_of(operand)) | static_cast<uint32_t>(format.scale) << 8 |
+         uint32_t{format.has_offsets()} << 16 | uint32_t{format.has_tensor_scale()} << 17;
 }
 
 Element element_of(const Operand& operand) {
@@ -79,9 +80,9 @@ int64_t splits_of(const LinearVariant& variant, const LinearProblem& problem, co
 Program product_program(const LinearProblem& problem, const LinearVariant& variant, bool texture) {
   Program program{
       variant.code,
-      words(variant.threads, element_of(problem.input), scaling_of(problem.input),
+      words(variant.threads, element_of(problem.input), kind_of(problem.input),
             access_of(problem.input, problem.k, variant.config.tile[2]), element_of(problem.weight),
-            scaling_of(problem.weight), access_of(problem.weight, problem.k), texture),
+            kind_of(problem.weight), access_of(problem.weight, problem.k), texture),
       variant.full_subgroups};
   program.constants.insert(program.constants.end(), variant.constants.begin(), variant.constants.end());
   return program;
@@ -101,7 +102,8 @@ int Staging::step(const LinearProblem& problem, int limit) const {
 int64_t Staging::shared_bytes(const LinearProblem& problem, int step, int64_t extra_bytes) const {
   const int weight_bytes = element_bytes == 4 ? 4 : 1;
   const int64_t operands = terms * m * (k * element_bytes + kQuadBytes) + n * (k * weight_bytes + kQuadBytes);
-  const int scales = (scaling_of(problem.input) >= Scaling::per_group ? m : 0) + n + 4;
+  const int scales = (scaling_of(problem.input) >= Scaling::per_group ? m : 0) +
+                     (problem.weight.format->has_offsets() ? 2 : 1) * n + 4;
   return std::max(operands, extra_bytes) + (has_groups(problem) ? k / step * scales * 4 : kQuadBytes);
 }
 
@@ -164,9 +166,12 @@ LinearPlan::LinearPlan(const LinearProblem& problem, const Device& device, const
       product_(compile(device, product_program(problem, variant, false))) {
   if (variant.texture) textured_ = &compile(device, product_program(problem, variant, true));
   if (splits_ == 1) return;
-  const auto row_scaling = [](const Operand& operand) { return scaling_of(operand) == Scaling::per_row; };
-  reduce_ = &compile(device, {spirv::kLinearReduce, words(kReduceThreads, 0, row_scaling(problem.input), 0, 0,
-                                                          row_scaling(problem.weight))});
+  // It applies only the scales that hold for all of K, so most formats share one program.
+  const auto kind = [](const Operand& operand) {
+    return scaling_of(operand) == Scaling::per_row || operand.is(FormatId::nvfp4) ? kind_of(operand) : 0;
+  };
+  reduce_ = &compile(device, {spirv::kLinearReduce,
+                              words(kReduceThreads, 0, kind(problem.input), 0, 0, kind(problem.weight))});
 }
 
 int64_t LinearPlan::workspace_bytes(const LinearArgs& args) const {
@@ -187,7 +192,7 @@ void LinearPlan::launch(const LinearArgs& args, const Context& context) const {
   call.out_pitch = pitch_of("out", args.out);
   call.residual_pitch = args.residual ? pitch_of("residual", *args.residual) : 0;
   call.input_block = block_of(args.input.format);
-  call.weight_block = block_of(args.weight.format);
+  call.weight_block = block_of(args.weight.format) | byte(args.weight.tensor_scale.sizes[0] == 1 ? 31 : 0, 2);
   call.choices = byte(vulkan::element_of(args.out.dtype), 0) |
                  byte(vulkan::element_of(args.bias ? args.bias->dtype : DType::f32), 1) |
                  byte(args.epilogue, 2);
@@ -199,6 +204,9 @@ void LinearPlan::launch(const LinearArgs& args, const Context& context) const {
     if (args.input.format) call.input_scales = commands.address(args.input.scales);
     call.weight = commands.address(args.weight.data);
     call.weight_scales = commands.address(args.weight.scales);
+    if (args.weight.format->has_offsets()) call.weight_extra = commands.address(args.weight.offsets);
+    if (args.weight.format->has_tensor_scale())
+      call.weight_extra = commands.address(args.weight.tensor_scale);
     call.out = commands.address(args.out);
     call.bias = commands.address(args.bias);
     call.residual = commands.address(args.residual);

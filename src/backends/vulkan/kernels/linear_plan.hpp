@@ -30,7 +30,7 @@ struct Staging {
   int64_t shared_bytes(const LinearProblem& problem, int step, int64_t extra_bytes = 0) const;
 };
 
-inline constexpr Takes kLinearTakes{kEpilogues, kScaledFormats};
+inline constexpr Takes kLinearTakes{kEpilogues | Options{Option::short_scales}, kWeightFormats};
 Refusal refuses_linear(const LinearProblem& problem);
 
 bool has_groups(const LinearProblem& problem);

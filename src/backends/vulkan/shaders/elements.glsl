@@ -47,6 +47,22 @@ float load_float(uint element, Address address, uint index) {
   return element == F16 ? unpack_halves(bits).x : uintBitsToFloat(bits << 16);
 }
 
+// As `ScaleType` in core/codec.hpp.
+const uint F32_SCALE = 0, E8M0_SCALE = 1, E4M3_SCALE = 2, BF16_SCALE = 3, F16_SCALE = 4;
+
+#define SCALE_BYTES(type) ((type) == F32_SCALE ? 4u : (type) >= BF16_SCALE ? 2u : 1u)
+
+// The f32 bits of a stored scale or offset.
+uint scale_bits(uint type, uint stored) {
+  if (type == F32_SCALE) return stored;
+  if (type == BF16_SCALE) return stored << 16;
+  if (type == F16_SCALE) return floatBitsToUint(unpack_halves(stored).x);
+  if (type == E8M0_SCALE) return stored == 255 ? NAN_BITS : max(stored << 23, 1u << 22);
+  const uint magnitude = stored & 0x7fu;
+  if (magnitude == 0x7fu) return NAN_BITS;
+  return floatBitsToUint(unpack_halves((stored & 0x80u) << 8 | magnitude << 7).x * 256);
+}
+
 void store_float(uint element, Address address, uint index, float value) {
   store_bits(element == F32 ? 32 : 16, address, index, encode_float(element, value));
 }

@@ -1,23 +1,27 @@
 // What all linear shaders share: parameters, reading the operands and their scales, the epilogue.
 //
 // Codes are multiplied as they are, which is exact, and scales meet the sums in f32: a group's scale
-// after each run of its elements, a row's in the epilogue.
+// after each run of its elements, a row's or the tensor's in the epilogue. A group's offset meets the sum of
+// the run's inputs.
 #extension GL_EXT_samplerless_texture_functions : require
 #include "pieces.glsl"
 
 layout(local_size_x_id = 0) in;
 layout(constant_id = 1) const uint INPUT = F32;
-layout(constant_id = 2) const uint INPUT_SCALING = 0;
+layout(constant_id = 2) const uint INPUT_KIND = 0;
 layout(constant_id = 3) const uint INPUT_ACCESS = 0;
 layout(constant_id = 4) const uint WEIGHT = INT8;
-layout(constant_id = 5) const uint WEIGHT_SCALING = 0;
+layout(constant_id = 5) const uint WEIGHT_KIND = 0;
 layout(constant_id = 6) const uint WEIGHT_ACCESS = 0;
 layout(constant_id = 7) const bool TEXTURE = false;
 const uint THREADS = gl_WorkGroupSize.x;
 
-// As `Scaling` in kernels/linear_plan.cpp.
-const uint UNSCALED = 0, PER_ROW = 1, PER_GROUP = 2, PER_GROUP_E8M0 = 3;
-const bool INPUT_GROUPED = INPUT_SCALING >= PER_GROUP, WEIGHT_GROUPED = WEIGHT_SCALING >= PER_GROUP;
+// As `kind_of` in kernels/linear_plan.cpp packs them. Only a weight has offsets, or scales of e4m3 or 16 bits.
+const uint UNSCALED = 0, PER_ROW = 1, PER_GROUP = 2;
+const uint INPUT_SCALING = INPUT_KIND & 0xffu, WEIGHT_SCALING = WEIGHT_KIND & 0xffu;
+const uint INPUT_SCALE = INPUT_KIND >> 8 & 0xffu, WEIGHT_SCALE = WEIGHT_KIND >> 8 & 0xffu;
+const bool OFFSETS = (WEIGHT_KIND >> 16 & 1) != 0, TENSOR_SCALE = (WEIGHT_KIND >> 17) != 0;
+const bool INPUT_GROUPED = INPUT_SCALING == PER_GROUP, WEIGHT_GROUPED = WEIGHT_SCALING == PER_GROUP;
 const bool GROUPED = INPUT_GROUPED || WEIGHT_GROUPED;
 
 const uint GELU = 1, GELU_TANH = 2, SILU = 3, RELU = 4;
@@ -25,9 +29,10 @@ const uint GELU = 1, GELU_TANH = 2, SILU = 3, RELU = 4;
 layout(push_constant) uniform Parameters {
   uint first_group, m, n, k;
   Address input_data, input_scales, weight_data, weight_scales, out_data, bias, residual;
+  Address weight_extra;  // its offsets or its tensor scale
   Address partials;  // f32 [splits, m, n rounded up to 4], or null if K is not split
   uint input_pitch, weight_pitch, out_pitch, residual_pitch;
-  uint input_block, weight_block;  // two bytes each: log2 of a scale's rows, and of its columns
+  uint input_block, weight_block;  // bytes: log2 of a scale's rows, its columns, a tensor scale's rows
   uint choices;                    // three bytes: out's element, the bias's, the epilogue
   uint splits, split_columns;
   uint first_texel;
@@ -37,15 +42,15 @@ layout(set = 0, binding = 0) uniform utextureBuffer weight_texels;  // one piece
 
 uint byte_of(uint word, uint index) { return (word >> (8 * index)) & 0xffu; }
 
-// A piece with its group's scale, still as stored.
+// A piece with its group's scale and offset, still as stored.
 struct Fetched {
   Piece piece;
-  uint scale;
+  uint scale, offset;
 };
 
-uint load_group_scale(uint scaling, Address scales, uint block, uint row, uint column) {
-  if (scaling < PER_GROUP) return 0;
-  const uint bytes = scaling == PER_GROUP_E8M0 ? 1 : 4, groups = ((call.k - 1) >> byte_of(block, 1)) + 1;
+uint load_group_scale(bool grouped, uint type, Address scales, uint block, uint row, uint column) {
+  if (!grouped) return 0;
+  const uint bytes = SCALE_BYTES(type), groups = ((call.k - 1) >> byte_of(block, 1)) + 1;
   const Address first = advance(scales, column >> byte_of(block, 1), bytes);
   return load_bits(8 * bytes, advance(first, row >> byte_of(block, 0), groups * bytes), 0);
 }
@@ -60,7 +65,8 @@ Piece fetch_piece(uint element, uint access, Address data, uint pitch, uint row,
 Fetched fetch_input(uint row, uint column) {
   row = min(row, call.m - 1);
   return Fetched(fetch_piece(INPUT, INPUT_ACCESS, call.input_data, call.input_pitch, row, column),
-                 load_group_scale(INPUT_SCALING, call.input_scales, call.input_block, row, column));
+                 load_group_scale(INPUT_GROUPED, INPUT_SCALE, call.input_scales, call.input_block, row, column),
+                 0);
 }
 
 Fetched fetch_weight(uint row, uint column) {
@@ -72,19 +78,26 @@ Fetched fetch_weight(uint row, uint column) {
   } else {
     piece = fetch_piece(WEIGHT, WEIGHT_ACCESS, call.weight_data, call.weight_pitch, row, column);
   }
-  return Fetched(piece, load_group_scale(WEIGHT_SCALING, call.weight_scales, call.weight_block, row, column));
+  return Fetched(
+      piece, load_group_scale(WEIGHT_GROUPED, WEIGHT_SCALE, call.weight_scales, call.weight_block, row, column),
+      load_group_scale(OFFSETS, WEIGHT_SCALE, call.weight_extra, call.weight_block, row, column));
 }
 
 // Devices may flush 2^-127 to zero, so byte 0 of e8m0 counts as 2^-126 and halves the codes instead.
-bool halves_codes(uint scaling, Fetched fetched) { return scaling == PER_GROUP_E8M0 && fetched.scale == 0; }
+bool halves_codes(uint type, Fetched fetched) { return type == E8M0_SCALE && fetched.scale == 0; }
 
-float group_scale(uint scaling, Fetched fetched) {
-  if (scaling < PER_GROUP) return 1;
-  if (scaling == PER_GROUP) return uintBitsToFloat(fetched.scale);
-  return uintBitsToFloat(fetched.scale == 255 ? NAN_BITS : max(fetched.scale, 1) << 23);
+float group_scale(uint type, Fetched fetched) {
+  return uintBitsToFloat(scale_bits(type, halves_codes(type, fetched) ? 1 : fetched.scale));
+}
+float input_scale(Fetched fetched) { return INPUT_GROUPED ? group_scale(INPUT_SCALE, fetched) : 1; }
+float weight_scale(Fetched fetched) { return WEIGHT_GROUPED ? group_scale(WEIGHT_SCALE, fetched) : 1; }
+
+// For codes that are decoded as INT4's.
+float weight_offset(Fetched fetched) {
+  return uintBitsToFloat(scale_bits(WEIGHT_SCALE, fetched.offset)) + 8 * weight_scale(fetched);
 }
 
-// What `decode`'s results must be multiplied by to go with `group_scale`.
+// What `decode`'s results must be multiplied by to go with their scale.
 float code_unit(uint element, bool halves) { return unit_of(element) * (halves ? 0.5 : 1.0); }
 
 // Integer products. 4-bit weights unpack as the even elements of eight and then the odd ones, so the
@@ -154,6 +167,8 @@ void finish(uint row, uint column, uint step, vec4 sums) {
   const uvec4 columns = column + step * min(uvec4(0, 1, 2, 3), outputs_from(column, step) - 1);
   if (WEIGHT_SCALING == PER_ROW && call.k != 0)
     sums *= load_floats(F32, call.weight_scales, columns >> byte_of(call.weight_block, 0));
+  if (TENSOR_SCALE && call.k != 0)
+    sums *= load_floats(F32, call.weight_extra, columns >> byte_of(call.weight_block, 2));
   if (INPUT_SCALING == PER_ROW && call.k != 0)
     sums *= load_float(F32, call.input_scales, row >> byte_of(call.input_block, 0));
   if (!is_null(call.bias)) sums += load_floats(byte_of(call.choices, 1), call.bias, columns);

@@ -19,6 +19,7 @@ const uint TERMS = INPUT == F32 ? 2 : 1, EXTRA_QUADS = THREADS / SUBGROUP * SUMS
 const uint DEPTH = STEP / MATRIX_K;
 
 #ifdef OPERAND_I8
+#define OPERAND_ONE int8_t(1)
 const bool SIGNED_SCALES = false;
 
 uint input_quad(uint index) { return index * QUADS_PER_MATRIX_K; }
@@ -28,6 +29,7 @@ void load_weights(out Right weights[DEPTH], uint at) {
     coopMatLoad(weights[d], tile, at + d * QUADS_PER_MATRIX_K, WEIGHT_PITCH, BY_COLUMNS);
 }
 #else
+#define OPERAND_ONE rounded_operand(1.0)
 #include "linear_widening.glsl"
 #endif
 
@@ -39,7 +41,7 @@ uint first_column() { return gl_SubgroupID % (TILE_N / WIDTH) * WIDTH; }
 
 void multiply_step(uint step) {
   Left inputs[ROWS * TERMS * DEPTH];
-  Floats input_scales[ROWS];
+  Floats input_scales[ROWS], input_sums[ROWS];
   [[unroll]] for (uint i = 0; i < ROWS; ++i) {
     const uint row = first_row() + i * MATRIX_M;
     [[unroll]] for (uint d = 0; d < TERMS * DEPTH; ++d) {
@@ -48,14 +50,20 @@ void multiply_step(uint step) {
                   BY_ROWS);
     }
     if (INPUT_GROUPED) LOAD_ROW_FACTORS(input_scales[i], tile_scales, input_scale_at(step, row));
+    if (!OFFSETS) continue;
+    Products by_ones = Products(0);
+    [[unroll]] for (uint d = 0; d < TERMS * DEPTH; ++d)
+      by_ones = coopMatMulAdd(inputs[i * TERMS * DEPTH + d], Right(OPERAND_ONE), by_ones);
+    input_sums[i] = Floats(by_ones);
   }
 
   [[unroll]] for (uint j = 0; j < COLUMNS; ++j) {
     const uint column = first_column() + j * MATRIX_N;
     Right weights[DEPTH];
     load_weights(weights, weight_row(column) + step * (STEP / PIECE));
-    Floats weight_scales;
+    Floats weight_scales, offsets;
     if (WEIGHT_GROUPED) LOAD_COLUMN_FACTORS(weight_scales, tile_scales, weight_scale_at(step, column));
+    if (OFFSETS) LOAD_COLUMN_FACTORS(offsets, tile_scales, weight_offset_at(step, column));
 
     [[unroll]] for (uint i = 0; i < ROWS; ++i) {
       const uint at = i * COLUMNS + j;
@@ -71,7 +79,9 @@ void multiply_step(uint step) {
           product *= 0.5;
           scale = -scale;
         }
-        sums[at][e] += product * scale * (INPUT_GROUPED ? input_scales[i][e] : 1);
+        product *= scale;
+        if (OFFSETS) product += input_sums[i][e] * offsets[e];
+        sums[at][e] += product * (INPUT_GROUPED ? input_scales[i][e] : 1);
       }
     }
   }

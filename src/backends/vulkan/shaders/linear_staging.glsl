@@ -20,8 +20,9 @@ const uint ROWS_PER_FETCH = THREADS / PIECES_PER_ROW;  // a multiple of 8, or ro
 const uint INPUT_FETCHES = CEIL_DIV(TILE_M, ROWS_PER_FETCH);
 const uint WEIGHT_FETCHES = CEIL_DIV(TILE_N, ROWS_PER_FETCH);
 
-// A step's scales: the input's if it has any, then the weight's. The pitch spreads steps over the banks.
-const uint INPUT_SCALES = INPUT_GROUPED ? TILE_M : 0, SCALE_PITCH = INPUT_SCALES + TILE_N + 4;
+// A step's scales: the input's if it has any, then the weight's, then its offsets. The pitch spreads
+// steps over the banks.
+const uint INPUT_SCALES = INPUT_GROUPED ? TILE_M : 0, SCALE_PITCH = INPUT_SCALES + (OFFSETS ? 2 : 1) * TILE_N + 4;
 
 shared uvec4 tile[LARGER(TILE_QUADS, EXTRA_QUADS)];
 shared float tile_scales[GROUPED ? STEPS * SCALE_PITCH : 1];
@@ -30,6 +31,7 @@ uint input_row(uint row) { return row * INPUT_PITCH; }
 uint weight_row(uint row) { return WEIGHT_TILE + row * WEIGHT_PITCH; }
 uint input_scale_at(uint step, uint row) { return step * SCALE_PITCH + row; }
 uint weight_scale_at(uint step, uint row) { return input_scale_at(step, INPUT_SCALES + row); }
+uint weight_offset_at(uint step, uint row) { return weight_scale_at(step, TILE_N + row); }
 
 struct Work {
   uint row, column, split;
@@ -84,15 +86,17 @@ bool starts_step() { return my_piece() * PIECE % STEP == 0; }
 void stage_weights(bool may_halve) {
   [[unroll]] for (uint i = 0; i < WEIGHT_FETCHES; ++i) {
     if (!lies_among(i, TILE_N)) continue;
-    const bool halves = may_halve && halves_codes(WEIGHT_SCALING, next_weights[i]);
+    const bool halves = may_halve && halves_codes(WEIGHT_SCALE, next_weights[i]);
     const float scale = stage_weight(next_weights[i], halves, weight_row(my_row(i)), my_piece());
     if (WEIGHT_GROUPED && starts_step()) tile_scales[weight_scale_at(my_step(), my_row(i))] = scale;
+    if (OFFSETS && starts_step())
+      tile_scales[weight_offset_at(my_step(), my_row(i))] = weight_offset(next_weights[i]);
   }
 }
 
 void stage_round(uint first) {
   stage_weights(false);
-  if (WEIGHT_SCALING == PER_GROUP_E8M0) {
+  if (WEIGHT_SCALE == E8M0_SCALE) {
     uint least = next_weights[0].scale;
     [[unroll]] for (uint i = 1; i < WEIGHT_FETCHES; ++i) least = min(least, next_weights[i].scale);
     [[dont_flatten]] if (least == 0) stage_weights(true);
@@ -101,7 +105,7 @@ void stage_round(uint first) {
     if (!lies_among(i, TILE_M)) continue;
     stage_input(padded(next_inputs[i], first + my_piece() * PIECE), input_row(my_row(i)), my_piece());
     if (INPUT_GROUPED && starts_step())
-      tile_scales[input_scale_at(my_step(), my_row(i))] = group_scale(INPUT_SCALING, next_inputs[i]);
+      tile_scales[input_scale_at(my_step(), my_row(i))] = input_scale(next_inputs[i]);
   }
 }
 
@@ -110,7 +114,7 @@ void stage_input(Fetched fetched, uint row, uint piece) { tile[row + piece] = in
 
 float stage_weight(Fetched fetched, bool halves, uint row, uint piece) {
   tile[row + piece] = weight_integers(fetched, halves);
-  return group_scale(WEIGHT_SCALING, fetched);
+  return weight_scale(fetched);
 }
 #endif
 

@@ -7,10 +7,10 @@
 #extension GL_EXT_integer_dot_product : require
 #define STAGES_INTEGERS
 #define Partial int
-const uint STAGED = INT8;
+const uint STAGED = INT8, ONES = 0x01010101u;
 #else
 #define Partial float
-const uint STAGED = F32;
+const uint STAGED = F32, ONES = 0x3f800000u;
 #endif
 const uint TERMS = 1, EXTRA_QUADS = 0;
 
@@ -35,12 +35,12 @@ void stage_floats(uint element, Fetched fetched, bool halves, uint at) {
 }
 
 void stage_input(Fetched fetched, uint row, uint piece) {
-  stage_floats(INPUT, fetched, halves_codes(INPUT_SCALING, fetched), row + 4 * piece);
+  stage_floats(INPUT, fetched, halves_codes(INPUT_SCALE, fetched), row + 4 * piece);
 }
 
 float stage_weight(Fetched fetched, bool halves, uint row, uint piece) {
   stage_floats(WEIGHT, fetched, halves, row + 4 * piece);
-  return group_scale(WEIGHT_SCALING, fetched);
+  return weight_scale(fetched);
 }
 #endif
 
@@ -57,7 +57,8 @@ Partial multiply_add(uvec4 inputs, uvec4 weights, Partial sum) {
 
 void multiply_tile() {
   [[dont_unroll]] for (uint step = 0; step < STEPS; ++step) {
-    Partial partials[ROWS * COLUMNS];
+    Partial partials[ROWS * COLUMNS], input_sums[ROWS];
+    [[unroll]] for (uint i = 0; i < ROWS; ++i) input_sums[i] = Partial(0);
     [[unroll]] for (uint i = 0; i < ROWS * COLUMNS; ++i) partials[i] = Partial(IN_STEPS ? 0 : sums[i]);
 
     [[dont_unroll]] for (uint quad = step * QUADS_PER_STEP; quad < (step + 1) * QUADS_PER_STEP; ++quad) {
@@ -66,6 +67,7 @@ void multiply_tile() {
         weights[j] = tile[weight_row(column_of(j)) + quad];
       [[unroll]] for (uint i = 0; i < ROWS; ++i) {
         const uvec4 inputs = tile[input_row(row_of(i)) + quad];
+        if (OFFSETS) input_sums[i] = multiply_add(inputs, uvec4(ONES), input_sums[i]);
         [[unroll]] for (uint j = 0; j < COLUMNS; ++j) {
           partials[i * COLUMNS + j] = multiply_add(inputs, weights[j], partials[i * COLUMNS + j]);
         }
@@ -75,6 +77,8 @@ void multiply_tile() {
     [[unroll]] for (uint i = 0; i < ROWS * COLUMNS; ++i) {
       float partial = float(partials[i]);
       if (WEIGHT_GROUPED) partial *= tile_scales[weight_scale_at(step, column_of(i % COLUMNS))];
+      if (OFFSETS)
+        partial += float(input_sums[i / COLUMNS]) * tile_scales[weight_offset_at(step, column_of(i % COLUMNS))];
       if (INPUT_GROUPED) partial *= tile_scales[input_scale_at(step, row_of(i / COLUMNS))];
       sums[i] = IN_STEPS ? sums[i] + partial : partial;
     }

@@ -32,8 +32,21 @@ float int4_sum(Piece inputs, Piece weights) {
   return unbiased.x + unbiased.y;
 }
 
+// Of a piece's codes or floats, without their scale.
+float input_sum(Fetched inputs) {
+#ifdef INTEGER_DOT
+  int sum = 0;
+  [[unroll]] for (uint i = 0; i < 4; ++i) sum += dotPacked4x8EXT(int(inputs.piece.quads[0][i]), 0x01010101);
+  return float(sum);
+#else
+  vec4 sums = vec4(0);
+  [[unroll]] for (uint i = 0; i < 4; ++i) sums += decode(INPUT, inputs.piece, i);
+  return (sums.x + sums.y + sums.z + sums.w) * code_unit(INPUT, halves_codes(INPUT_SCALE, inputs));
+#endif
+}
+
 float product(Fetched inputs, Fetched weights) {
-  const bool halves = halves_codes(WEIGHT_SCALING, weights);
+  const bool halves = halves_codes(WEIGHT_SCALE, weights);
 #ifdef INTEGER_DOT
   const ivec4 left = ivec4(input_integers(inputs)), right = ivec4(weight_integers(weights, halves));
   int sum = 0;
@@ -45,11 +58,13 @@ float product(Fetched inputs, Fetched weights) {
     const vec4 left = decode(INPUT, inputs.piece, i), right = decode(WEIGHT, weights.piece, i);
     [[unroll]] for (uint j = 0; j < 4; ++j) sum += left[j] * right[j];
   }
-  const float unit = code_unit(INPUT, halves_codes(INPUT_SCALING, inputs)) * code_unit(WEIGHT, halves);
+  const float unit = code_unit(INPUT, halves_codes(INPUT_SCALE, inputs)) * code_unit(WEIGHT, halves);
 #endif
   // Kept in this order: the unit times a large scale would overflow.
   precise float codes = float(sum) * unit;
-  return codes * group_scale(WEIGHT_SCALING, weights) * group_scale(INPUT_SCALING, inputs);
+  float scaled = codes * weight_scale(weights);
+  if (OFFSETS) scaled += input_sum(inputs) * weight_offset(weights);
+  return scaled * input_scale(inputs);
 }
 
 void main() {

@@ -5,7 +5,7 @@
 // staged input row holds first the elements that meet low bytes, then those that meet high ones.
 
 // E4M3 codes cannot be halved within a byte, so a negative scale stands for half its magnitude.
-const bool SIGNED_SCALES = WEIGHT == E4M3 && WEIGHT_SCALING == PER_GROUP_E8M0;
+const bool SIGNED_SCALES = WEIGHT == E4M3 && WEIGHT_SCALE == E8M0_SCALE;
 
 // An integer is staged with this added, and INT4's high nibble holds anything. E2M1 becomes the top byte of an
 // f16, with its bias unchanged.
@@ -21,7 +21,7 @@ float stage_weight(Fetched fetched, bool halves, uint row, uint piece) {
     bytes = (raised & 0x80808080u) | magnitudes;
   }
   tile[row + piece] = bytes;
-  const float scale = group_scale(WEIGHT_SCALING, fetched);
+  const float scale = weight_scale(fetched);
   return SIGNED_SCALES && halves ? -scale : scale;
 }
 
@@ -47,7 +47,7 @@ uint input_quad(uint index) { return index % 2 * PIECES_PER_ROW + index / 2 * QU
 
 uvec4 eight_inputs(Fetched fetched, uint index) {
   if (INPUT == STAGED) return fetched.piece.quads[index];
-  const float unit = code_unit(INPUT, halves_codes(INPUT_SCALING, fetched));
+  const float unit = code_unit(INPUT, halves_codes(INPUT_SCALE, fetched));
   const vec4 low = decode(INPUT, fetched.piece, 2 * index) * unit;
   const vec4 high = decode(INPUT, fetched.piece, 2 * index + 1) * unit;
   return uvec4(pack_exact(STAGED, low.xy), pack_exact(STAGED, low.zw), pack_exact(STAGED, high.xy),

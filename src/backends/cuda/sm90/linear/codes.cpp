@@ -8,6 +8,8 @@ namespace nb::gpu::linear {
 namespace {
 
 Factors factors_of(const MatrixView& matrix) {
+  if (matrix.format && matrix.format->has_tensor_scale())
+    return {matrix.tensor_scale.data<const float>(), matrix.tensor_scale.sizes[0] == 1 ? 0 : 1};
   if (!matrix.format || matrix.format->block_columns != Format::kWhole) return {};
   return {matrix.scales.data<const float>(), matrix.format->block_rows == Format::kWhole ? 0 : 1};
 }
@@ -24,6 +26,7 @@ Codes codes_of(const MatrixView& matrix) {
   if (matrix.format) {
     codes.format = *matrix.format;
     codes.scales = matrix.scales.data();
+    if (codes.format.has_offsets()) codes.offsets = matrix.offsets.data();
     codes.row_scales = static_cast<int>(codes.format.scale_columns(matrix.columns));
     codes.row_shift = shift_of(codes.format.block_rows);
     codes.column_shift = shift_of(codes.format.block_columns);

@@ -20,8 +20,9 @@ struct Codes {
   int row_shift = 0;   // from an element's place to its block's
   int column_shift = 0;
   Format format;
+  const void* offsets = nullptr;  // like the scales
 
-  NB_HOST_DEVICE int scale_pitch() const { return row_scales * (format.scale == ScaleType::e8m0 ? 1 : 4); }
+  NB_HOST_DEVICE int scale_pitch() const { return row_scales * scale_bytes(format.scale); }
 };
 
 struct Weights {

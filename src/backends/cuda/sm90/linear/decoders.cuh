@@ -79,7 +79,7 @@ __device__ inline void with_decoder(const Format& format, Use use) {
   visit_format(format.id, [&]<CodeType Code, ScaleType Scale>() {
     if constexpr (Scale == ScaleType::e8m0) {
       if constexpr (kTakesBlocks) use(Decoder<T, Code, Scaling::e8m0>());
-    } else {
+    } else if constexpr (Scale != ScaleType::e4m3) {
       static_assert(Scale == ScaleType::f32);
       if constexpr (kTakesBlocks) {
         if (format.block_columns != Format::kWhole) return use(Decoder<T, Code, Scaling::f32>());

@@ -179,8 +179,10 @@ __global__ void __launch_bounds__(kThreads, 8)
     format.code == CodeType::e2m1 ? run(Fp4Folder()) : run(Fp8Folder());
   } else {
     visit_format(format.id, [&]<CodeType Code, ScaleType Scale>() {
-      static_assert(Scale == ScaleType::e8m0 || Scale == ScaleType::f32);
-      run(HalfFolder<Code, std::conditional_t<Scale == ScaleType::e8m0, uint8_t, float>>());
+      if constexpr (Scale != ScaleType::e4m3) {  // the formats for weights are widened instead
+        static_assert(Scale == ScaleType::e8m0 || Scale == ScaleType::f32);
+        run(HalfFolder<Code, std::conditional_t<Scale == ScaleType::e8m0, uint8_t, float>>());
+      }
     });
   }
 }

@@ -1,4 +1,5 @@
 // The linear kernels for Hopper: which formats each takes, and the stages that it runs.
+#include "backends/cuda/linear/widen.hpp"
 #include "backends/cuda/sm90/linear/product.hpp"
 #include "backends/cuda/sm90/linear/rates.hpp"
 
@@ -19,8 +20,10 @@ bool has_mx_pair(const LinearProblem& problem) {
 }
 bool is_weight_only(const LinearProblem& problem) {
   if (problem.input.format || !problem.weight.format) return false;
+  const Format& weight = *problem.weight.format;
   return problem.input.dtype == DType::bf16 ||
-         (problem.input.dtype == DType::f16 && problem.weight.format->block_columns == Format::kWhole);
+         (problem.input.dtype == DType::f16 &&
+          (weight.block_columns == Format::kWhole || weight.is_for_weights()));
 }
 // f16 lacks the range for block scales, unless each row has a factor.
 bool has_blocks_for_f16(const LinearProblem& problem) {
@@ -192,7 +195,8 @@ class Widened final : public DevicePlan<Linear> {
  public:
   static Refusal refuses(const LinearProblem& problem) {
     if (is_weight_only(problem)) return refuses_pass(problem);
-    return "takes a bf16 input with any quantized weight, or an f16 input with one scale per row or tensor";
+    return "takes a bf16 input with any quantized weight, or an f16 input with any but f32 and MX block "
+           "scales";
   }
   static std::vector<Config> configs(const LinearProblem& problem, const Device& device) {
     return product_configs(engine(problem), problem, device,
@@ -203,7 +207,8 @@ class Widened final : public DevicePlan<Linear> {
       : DevicePlan(device), product_(engine(problem), problem, device, config) {}
 
   int64_t workspace_bytes(const LinearArgs& args) const override {
-    return widened_bytes(args.weight) * (args.up ? 2 : 1) + product_.workspace_bytes(args);
+    const int64_t factors = round_up(args.weight.rows * size_of(DType::f32), Workspace::kAlignment);
+    return (widened_bytes(args.weight) + factors) * (args.up ? 2 : 1) + product_.workspace_bytes(args);
   }
 
  private:
@@ -213,18 +218,26 @@ class Widened final : public DevicePlan<Linear> {
 
   void run(const LinearArgs& args, const Queue& queue, Memory workspace) const override {
     Workspace pieces(workspace);
-    const auto widened = [&](const MatrixView& weight) {
-      return widen(queue, codes_of(weight), args.input.data.dtype, pieces.take(widened_bytes(weight)));
+    const DType type = args.input.data.dtype;
+    Output output = output_of(args);
+    const auto widened = [&](const MatrixView& weight, Factors& factors) {
+      if (!weight.format->is_for_weights())
+        return widen(queue, codes_of(weight), type, pieces.take(widened_bytes(weight)));
+      const FactoredRows rows = gpu::widen(weight, type, Scales::factored, pieces, &queue);
+      factors = {rows.factors.data, rows.factors.stride};
+      return codes_of({.rows = weight.rows, .columns = weight.columns, .data = rows.data});
     };
-    const Weights weights{widened(args.weight), args.up ? widened(*args.up) : Codes()};
-    product_.run(queue, codes_of(args.input), weights, output_of(args), pieces.take(0));
+    const Weights weights{widened(args.weight, output.column_factors),
+                          args.up ? widened(*args.up, output.up_factors) : Codes()};
+    product_.run(queue, codes_of(args.input), weights, output, pieces.take(0));
   }
 
   Product product_;
 };
 
 template <class Stages>
-constexpr Kernel<Linear> kernel(std::string_view name, Options fusions = {Option::gate}) {
+constexpr Kernel<Linear> kernel(std::string_view name, Options fusions = {Option::gate},
+                                Formats formats = kScaledFormats) {
   return {name,
           [](const LinearProblem& problem, const Device& device) {
             const Refusal refusal = refuses_product(problem, device);
@@ -233,7 +246,7 @@ constexpr Kernel<Linear> kernel(std::string_view name, Options fusions = {Option
           Stages::configs,
           [](const LinearProblem& problem, const Device& device, std::string_view config)
               -> std::unique_ptr<Plan<Linear>> { return std::make_unique<Stages>(problem, device, config); },
-          {kEpilogues | fusions, kScaledFormats}};
+          {kEpilogues | fusions, formats}};
 }
 
 }  // namespace
@@ -250,6 +263,7 @@ extern constexpr Kernel<Linear> kLinearWgmmaFolded =
     linear::kernel<linear::Folded<false>>("linear_wgmma_folded");
 extern constexpr Kernel<Linear> kLinearWgmmaMxInput =
     linear::kernel<linear::Folded<true>>("linear_wgmma_mx_input", {});
-extern constexpr Kernel<Linear> kLinearWgmmaWidened = linear::kernel<linear::Widened>("linear_wgmma_widened");
+extern constexpr Kernel<Linear> kLinearWgmmaWidened = linear::kernel<linear::Widened>(
+    "linear_wgmma_widened", {Option::gate, Option::short_scales}, kWidenedFormats);
 
 }  // namespace nb::gpu

@@ -68,6 +68,7 @@ struct SwappedParams {
   Codes input;
   Codes weight;
   const void* up_scales;
+  const void* up_offsets;
   Output output;
   SwappedLayout layout;
   Groups groups;
@@ -85,7 +86,8 @@ SwappedKernel swapped_mma_kernel(DType input, int tokens);
 SwappedKernel swapped_turning_kernel(int tokens);
 constexpr int most_turned_tokens(int code_bits) { return code_bits == 4 ? 8 : 16; }  // as registers allow
 constexpr bool turns_for(const Format& weight) {
-  return weight.hadamard <= 128 && (weight.id == FormatId::int8_row || weight.id == FormatId::int4_group);
+  return weight.hadamard <= 128 && !weight.is_for_weights() &&
+         (weight.id == FormatId::int8_row || weight.id == FormatId::int4_group);
 }
 
 // `input` is bf16 or f16; `tokens` is one of kWgmmaTokens.

@@ -63,6 +63,7 @@ class SwappedBlock {
   __device__ QuadWeights<Rows> quad_weights(const Walk& walk) const {
     const bool up = is_up(walk.row);
     return {params.weight, up ? params.up_scales : params.weight.scales,
+            up ? params.up_offsets : params.weight.offsets,
             first_row() + walk.row - (up ? layout.columns : 0)};
   }
   __device__ int first_token() const { return own_place().first_token; }
@@ -93,6 +94,8 @@ class SwappedBlock {
     ptx::prefetch_map(params.input_map);
     prefetch_scales(params.weight.scales);
     if (layout.halves == 2) prefetch_scales(params.up_scales);
+    if (params.weight.offsets) prefetch_scales(params.weight.offsets);
+    if (params.up_offsets) prefetch_scales(params.up_offsets);
 #pragma unroll 1
     for (int step = first; step < min(first + layout.ahead, end); ++step) {
 #pragma unroll 1

@@ -35,6 +35,9 @@ Refusal refuses(const LinearProblem& problem, const Device& device) {
   if (work.turns() && !turns_for(work.weight)) return "turns runs of up to 128, for int8_row and int4_group";
   if (problem.k % kPassColumns != 0 && (work.is_mx_pair() || !work.suits_wgmma()))
     return "needs K to be a multiple of 32";
+  if (problem.k % kPassColumns != 0 && work.weight.has_tensor_scale())
+    return "needs K to be a multiple of 32";
+  if (!work.suits_mma() && !work.suits_wgmma()) return "takes uint4_group and nvfp4 only with a bf16 input";
   const int most = work.suits_wgmma() ? kMostTokens : kMostMmaTokens;
   if (problem.m > most || problem.n > 1 << 19) return text("takes M up to {} and N up to 2^19", most);
   return {};
@@ -88,6 +91,7 @@ class SwappedPlan final : public GroupablePlan {
                                .input = input,
                                .weight = weight,
                                .up_scales = up.scales,
+                               .up_offsets = up.offsets,
                                .output = output_of(args),
                                .layout = layout,
                                .groups = groups.across(work.n, layout.columns),
@@ -145,6 +149,6 @@ extern constexpr Kernel<Linear> kLinearSwapped{
     linear::refuses,
     linear::configs,
     linear::plan,
-    {kEpilogues | Options{Option::gate, Option::turn}, kScaledFormats}};
+    {kEpilogues | Options{Option::gate, Option::turn, Option::short_scales}, kWeightFormats}};
 
 }  // namespace nb::gpu

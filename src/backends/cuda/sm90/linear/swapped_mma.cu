@@ -246,7 +246,8 @@ template <class Input, int Tokens>
 __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Block<Tokens>::Walk walk,
                                          typename Block<Tokens>::Sums& sums) {
   const auto use = [&]<CodeType Code, ScaleSpan Kind>() {
-    Run<Input, Tokens, Code, Kind>::add_all(block, walk, sums);
+    if constexpr (Kind != ScaleSpan::half)
+      Run<Input, Tokens, Code, Kind>::add_all(block, walk, sums);  // see nibbles.cu
   };
   if constexpr (sizeof(Input) == 2) {
     with_format<Input>(block.params.weight.format, use);

@@ -4,13 +4,14 @@
 
 #include <cuda_bf16.h>
 
-#include "backends/cuda/ptx/global.cuh"
 #include "backends/cuda/sm90/linear/swapped_rows.cuh"
+#include "backends/cuda/tile/group_scales.cuh"
 
 namespace nb::gpu::linear {
 
-// What a scale holds for. The epilogue applies those of whole rows. The last two are f32.
-enum class ScaleSpan : uint8_t { row, mx, run, part };
+// What a scale holds for. The epilogue applies those of whole rows. A run's is f32, a part's is of any float
+// type, and NVFP4 has one for each half of a part.
+enum class ScaleSpan : uint8_t { row, mx, run, part, half };
 
 // Calls `use.operator()<Code, ScaleSpan>()` for a format. f16 lacks the range to decode MXFP4.
 template <class T, class Use>
@@ -19,11 +20,14 @@ __device__ __forceinline__ void with_format(const Format& format, Use use) {
     if constexpr (Scale == ScaleType::e8m0) {
       if constexpr (Code != CodeType::e2m1 || std::is_same_v<T, __nv_bfloat16>)
         use.template operator()<Code, ScaleSpan::mx>();
+    } else if constexpr (Scale == ScaleType::e4m3) {
+      use.template operator()<Code, ScaleSpan::half>();
     } else {
       static_assert(Scale == ScaleType::f32);
       if (format.block_columns == Format::kWhole) return use.template operator()<Code, ScaleSpan::row>();
       if constexpr (Code == CodeType::int4) {
-        if (format.block_columns == 128) return use.template operator()<Code, ScaleSpan::run>();
+        if (format.block_columns == 128 && !format.is_for_weights())
+          return use.template operator()<Code, ScaleSpan::run>();
       }
       // FP8's blocks are all of 128.
       use.template operator()<Code, Code == CodeType::e4m3 ? ScaleSpan::run : ScaleSpan::part>();
@@ -36,6 +40,7 @@ template <int Rows>
 struct QuadWeights {
   const Codes& codes;
   const void* scales;
+  const void* offsets;
   int first;
 
   __device__ int row(int index) const { return min(first + lane_row<Rows>(index), codes.rows - 1); }
@@ -133,33 +138,49 @@ class StepScales<ScaleSpan::mx, Runs, Rows> {
   uint32_t next_[Runs + 1] = {};
 };
 
-// For each run and row, the word of the part that has the lane's place.
-template <int Runs, int Rows>
-class StepScales<ScaleSpan::part, Runs, Rows> {
+// For each run and row, what the part that has the lane's place has in one of the weight's arrays, as stored.
+template <ScaleSpan Kind, int Runs, int Rows>
+  requires(Kind == ScaleSpan::part || Kind == ScaleSpan::half)
+class StepScales<Kind, Runs, Rows> {
  public:
-  __device__ explicit StepScales(const QuadWeights<Rows>& weights)
-      : codes_(weights.codes), from_(static_cast<const uint32_t*>(weights.scales)) {
+  __device__ explicit StepScales(const QuadWeights<Rows>& weights) : StepScales(weights, weights.scales) {}
+
+  __device__ StepScales(const QuadWeights<Rows>& weights, const void* array)
+      : codes_(weights.codes), from_(array) {
 #pragma unroll
     for (int row = 0; row < Rows; ++row) starts_[row] = weights.start(row);
   }
 
   __device__ void fetch(int step) {
+    constexpr int kEach = Kind == ScaleSpan::half ? 2 : 1;
 #pragma unroll
     for (int run = 0; run < Runs; ++run) {
       const int column = (step * Runs + run) * 128 + threadIdx.x % 4 * 32;
-      const uint32_t block = min(column >> codes_.column_shift, codes_.row_scales - 1);
+      const uint32_t block = min(column >> codes_.column_shift, codes_.row_scales - kEach);
 #pragma unroll
-      for (int row = 0; row < Rows; ++row)
-        next_.words[Rows * run + row] = ptx::load_cached(from_ + (starts_[row] + block));
+      for (int row = 0; row < Rows; ++row) {
+        next_.words[Rows * run + row] =
+            Kind == ScaleSpan::half ? tile::load_e4m3_pair(from_, starts_[row] + block)
+                                    : tile::load_group(codes_.format.scale, from_, starts_[row] + block);
+      }
     }
   }
-  __device__ Words<Rows * Runs> take() const { return next_; }
+
+  // A part's scale becomes f32.
+  __device__ Words<Rows * Runs> take() const {
+    Words<Rows * Runs> taken = next_;
+    if constexpr (Kind == ScaleSpan::part) {
+#pragma unroll
+      for (uint32_t& word : taken.words) word = __float_as_uint(tile::group_value(codes_.format.scale, word));
+    }
+    return taken;
+  }
 
  private:
   const Codes& codes_;
-  const uint32_t* from_;
+  const void* from_;
   uint32_t starts_[Rows];
-  Words<Rows * Runs> next_;
+  Words<Rows * Runs> next_ = {};
 };
 
 // Two of a word's MX scales, one in each half.

@@ -58,8 +58,9 @@ double seconds_at(int64_t load, int64_t blocks, const SwappedTiling& tiling, con
   const double cycles = word_cycles(tiling, work);
   const double lone_warp = cycles + (tiling.wgmma ? 19 + 0.18 * tiling.tokens : 0);
   const double block_bytes = 1.0 * steps * layout.step_bytes;
-  const int64_t row_bytes =
-      work.weight.row_bytes(work.k) + work.weight.scale_columns(work.k) * size_of(work.weight.scale_dtype());
+  const int64_t row_bytes = work.weight.row_bytes(work.k) + work.weight.scale_columns(work.k) *
+                                                                scale_bytes(work.weight.scale) *
+                                                                (work.weight.has_offsets() ? 2 : 1);
   // Blocks that all stand at one place along K use the memory's channels unevenly.
   const bool in_step = work.weight.code_bits() == 8 && tiling.splits == 1 && load < tiling.resident;
   const double main =
@@ -148,7 +149,9 @@ std::string name_of(const SwappedTiling& tiling) {
 
 }  // namespace
 
-bool SwappedWork::suits_mma() const { return k % 32 == 0; }
+bool SwappedWork::suits_mma() const {
+  return k % 32 == 0 && !weight.has_offsets() && !weight.has_tensor_scale();  // those have linear_nibbles
+}
 
 bool SwappedWork::suits_wgmma() const {
   if (turns()) return false;

@@ -21,13 +21,25 @@ template <int Tokens>
 using Block = SwappedBlock<Tokens, kRows>;
 
 // A step's scales as bf16. An MXFP4 scale joins the factor that decoding needs anyway, as far as their
-// product fits. An f32 scale is split in two.
+// product fits. NVFP4's take in all of that factor but kNvfp4Rest. Any other scale is split in two.
+constexpr float kNvfp4Rest = 256;
+template <CodeType Code, ScaleSpan Kind>
+constexpr bool kMayHaveOffsets = Code == CodeType::int4 && Kind == ScaleSpan::part;
+
 template <CodeType Code, ScaleSpan Kind>
 class StepFactors {
  public:
   template <int Count>
   __device__ explicit StepFactors(const Words<Count>& stored) : bytes_(stored.words[0]) {
-    if constexpr (Code == CodeType::e2m1) {
+    if constexpr (Kind == ScaleSpan::half) {
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        const float2 pair =
+            tile::unpack2<tile::f16>(tile::decode_pair<tile::f16, CodeType::e4m3>(stored.words[row], 0));
+        own_[row] =
+            tile::pack2<tile::bf16>(pair.x * (0x1p126F / kNvfp4Rest), pair.y * (0x1p126F / kNvfp4Rest));
+      }
+    } else if constexpr (Code == CodeType::e2m1) {
       has_rest_ = !__all_sync(~0U, can_join(bytes_));
     } else if constexpr (Kind != ScaleSpan::mx) {
 #pragma unroll
@@ -35,19 +47,33 @@ class StepFactors {
     }
   }
 
+  __device__ void set_offsets(const Words<kRows>& scales, const Words<kRows>& offsets) {
+    const auto centred = [&](int row) {
+      return tile::centred_offset(__uint_as_float(scales.words[row]), __uint_as_float(offsets.words[row]));
+    };
+    own_offsets_ = tile::pack2<tile::bf16>(centred(0), centred(1));
+  }
+
   // For each part in turn.
   __device__ void apply(uint32_t (&pairs)[4], int row, int part) {
     using tile::bf16;
     if constexpr (Kind == ScaleSpan::row) return;
-    if (Kind == ScaleSpan::part) present_[row] = from_quad(own_[row], part);
+    if (kMayHaveOffsets<Code, Kind> && row == 0) offsets_ = from_quad(own_offsets_, part);
+    if (Kind == ScaleSpan::part || Kind == ScaleSpan::half) present_[row] = from_quad(own_[row], part);
     if (Kind == ScaleSpan::run && part == 0) present_[row] = from_quad(own_[0], row);
     if (Kind == ScaleSpan::mx && part % 2 == 0) present_[row] = from_quad(mx_factors(part / 2), row);
 #pragma unroll
-    for (uint32_t& pair : pairs) {
-      const auto half = [&](int index) { return tile::both_halves(present_[row], index); };
-      pair = Kind == ScaleSpan::mx
-                 ? tile::multiply2<bf16>(pair, half(part % 2))
-                 : tile::detail::fma2<bf16>(pair, half(1), tile::multiply2<bf16>(pair, half(0)));
+    for (int index = 0; index < 4; ++index) {
+      using tile::detail::fma2;
+      uint32_t& pair = pairs[index];
+      const auto half = [&](int which) { return tile::both_halves(present_[row], which); };
+      if constexpr (Kind == ScaleSpan::mx || Kind == ScaleSpan::half) {
+        pair = tile::multiply2<bf16>(pair, half(Kind == ScaleSpan::mx ? part % 2 : index / 2));
+      } else if constexpr (kMayHaveOffsets<Code, Kind>) {
+        pair = fma2<bf16>(pair, half(1), fma2<bf16>(pair, half(0), tile::both_halves(offsets_, row)));
+      } else {
+        pair = fma2<bf16>(pair, half(1), tile::multiply2<bf16>(pair, half(0)));
+      }
     }
   }
 
@@ -80,6 +106,8 @@ class StepFactors {
   bool has_rest_ = false;
   uint32_t own_[kRows] = {};
   uint32_t present_[kRows] = {};
+  uint32_t own_offsets_ = 0;  // of both rows, as are the present ones
+  uint32_t offsets_ = 0;
 };
 
 // A lane's codes for `Batch` parts. `load` takes the address of the stage's weights plus `offset`.
@@ -181,9 +209,15 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
   std::conditional_t<Interleaved, InterleavedCodes, OrderedCodes<T, Code, kBatch>> codes;
   const uint32_t offset = kept(codes.offset(walk.row));
   StepScales<Kind, 1, kRows> ahead(block.quad_weights(walk));
+  StepScales<kMayHaveOffsets<Code, Kind> ? Kind : ScaleSpan::row, 1, kRows> offsets(
+      block.quad_weights(walk), block.quad_weights(walk).offsets);
+  const auto fetch = [&](int step) {
+    ahead.fetch(step);
+    if (block.params.weight.offsets) offsets.fetch(step);
+  };
   ptx::pin(sums.slices[0]);
   ptx::wait_for_previous_grid();
-  ahead.fetch(walk.step);
+  fetch(walk.step);
 
 #pragma unroll 1
   for (; walk.step < walk.end; block.advance(walk)) {
@@ -192,7 +226,10 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
     block.ring().wait(walk.at);
     codes.load(weights, 0);
     StepFactors<Code, Kind> factors(ahead.take());
-    ahead.fetch(walk.step + block.layout.teams);
+    if constexpr (kMayHaveOffsets<Code, Kind>) {
+      if (block.params.weight.offsets) factors.set_offsets(ahead.take(), offsets.take());
+    }
+    fetch(walk.step + block.layout.teams);
 #pragma unroll
     for (int part = 0; part < kParts; part += kBatch) {
       uint32_t pairs[kBatch][kRows][4];
@@ -227,6 +264,10 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
     if (threadIdx.x % 32 == 0) block.ring().release(walk.at);
   }
   ptx::pin(sums.slices[0]);
+  if constexpr (Kind == ScaleSpan::half) {
+#pragma unroll
+    for (float& sum : sums.slices[0]) sum *= kNvfp4Rest;
+  }
 }
 
 template <class T, int Tokens>
@@ -243,7 +284,7 @@ __global__ void __launch_bounds__(32 * wgmma_warps(Tokens) + producer_threads(To
     if constexpr (kTradesRegisters) ptx::raise_registers<(Tokens > 192 ? 232 : (Tokens > 128 ? 160 : 112))>();
     block.consume([&](auto walk, auto& sums) {
       with_format<T>(params.weight.format, [&]<CodeType Code, ScaleSpan Kind>() {
-        if constexpr (Code == CodeType::e2m1) {
+        if constexpr (Code == CodeType::e2m1 && Kind == ScaleSpan::mx) {
           if (params.interleaved) return multiply<T, Code, Kind, true>(block, walk, sums);
         }
         if constexpr ((std::is_same_v<T, tile::bf16> || Kind == ScaleSpan::row) &&
