@@ -15,6 +15,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _COLLECTING = "transformers.utils.output_capturing"
 ASK_WHETHER_TO_COMPILE = "_valid_auto_compile_criteria"
 """The method of a transformers model by which `generate` does so."""
+MOVE = "_apply"
+"""The method through which `to`, `cuda` and `half` reach each module."""
 OTHER_HOOK_TABLES = ("._backward_hooks", "._backward_pre_hooks", "_with_kwargs", "_always_called")
 """The ends of the names of a module's tables that are for gradients, or only describe its forward hooks."""
 TorchDispatchMode = _python_dispatch.TorchDispatchMode

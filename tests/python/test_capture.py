@@ -20,9 +20,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import narrowbit as nb
-from narrowbit.graph import backend, capture, variant
+from narrowbit.graph import backend, capture, stacking, variant
 from narrowbit.graph.passes.nodes import writes_inputs
-from narrowbit.graph.stacking import stack_projections
 
 __all__ = ["graphs", "recordings"]
 WIDTH = 128
@@ -368,12 +367,13 @@ def test_a_transposed_input_shares_the_graph_and_is_written(native, graphs):
     assert len(graphs) == 1
 
 
-def test_stacked_weights_are_not_taken_for_inputs_that_the_block_writes(graphs):
+def test_stacked_weights_are_not_taken_for_inputs_that_the_block_writes(graphs, monkeypatch):
+    monkeypatch.setattr(stacking, "DEVICE_TYPE", "cpu")
     pair = Pair(TARGETS["cpu"])
     for storey in pair.model.storeys:
         for layer in storey.mixer.children():
             layer.set_weight(layer.quantized.unpack())  # as on a GPU
-        stack_projections(storey, "cpu")
+        stacking.stack_projections(storey)
     pair.check()
     assert "linear_stacked" in graphs[0].code
     assert not writes_inputs(graphs[0].graph)

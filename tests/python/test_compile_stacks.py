@@ -14,7 +14,7 @@ from torch import nn
 
 import narrowbit as nb
 from narrowbit.compile import backend
-from narrowbit.graph.stacking import stack_projections
+from narrowbit.graph import stacking
 
 
 def heads(x):
@@ -33,13 +33,19 @@ class Mixer(nn.Module):
         return self.last(mixed.transpose(1, 2).flatten(2))
 
 
+@pytest.fixture(autouse=True)
+def _stack_on_the_cpu(monkeypatch, request):
+    if "cuda" not in request.fixturenames:
+        monkeypatch.setattr(stacking, "DEVICE_TYPE", "cpu")
+
+
 def stacked(model, **options):
     nb.optimize(model.requires_grad_(False), capture=False, **options)
     for layer in model.modules():
         if isinstance(layer, nb.QuantizedLinear):
             layer.set_weight(layer.quantized.unpack())  # as on a GPU
     before = copy.deepcopy(model)
-    stack_projections(model, next(model.parameters()).device.type)
+    stacking.stack_projections(model)
     return model, before
 
 
@@ -73,6 +79,17 @@ def test_stacked_layers_are_one_product_until_one_moves(options, bias):
         result, count = products(lowered.run, x)
     assert (count, error(result, model(x)) < 1e-5) == (4, True)
     assert error(result, before(x)) > 0.1
+
+
+def test_layers_are_stacked_again_when_their_block_is_converted():
+    model, _ = stacked(Mixer())
+    address = model.first.codes.data_ptr()
+    for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        nn.Sequential(each).bfloat16()
+        x = torch.randn(2, 5, WIDTH).bfloat16()
+        result, count = products(Lowered("dynamo", each, x).run, x)
+        assert (count, error(result, each(x)) < 0.01) == (2, True)
+    assert model.first.codes.data_ptr() == address
 
 
 def input_overwritten(mixer, x):
@@ -124,7 +141,8 @@ def test_a_stacked_model_saves_and_loads(make, tmp_path):
 
 @pytest.mark.parametrize("tokens", [1, 300])
 def test_inductor_runs_the_stack_on_a_gpu(cuda, tokens):
-    (model, before), x = stacked(Mixer().to(cuda.device, cuda.dtype)), cuda.normal(2, tokens, WIDTH)
+    model, before = (each.to(cuda.device) for each in stacked(Mixer().to(cuda.dtype)))
+    x = cuda.normal(2, tokens, WIDTH)
     torch.compiler.reset()
     result, count = products(torch.compile(model, backend=backend, fullgraph=True), x)
     assert (count, error(result, before(x)) < 0.02) == (2, True)
