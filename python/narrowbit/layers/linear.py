@@ -228,7 +228,7 @@ class QuantizedLinear(nn.Linear):
         """Adds a matrix to the weight."""
         change = self._as_floats(change).expand(self.weight.shape)
         if not self._correct(change, change):
-            self._leave_codes(self._with_correction(self._bits().dequantize()) + change)
+            self._leave_codes(self.dense_weight() + change)
 
     def correction(self) -> tuple[Tensor, Tensor]:
         """`correction_up` and `correction_down`, which have rank 0 if there is no correction."""

@@ -12,6 +12,7 @@ from torch.distributed import _functional_collectives as collectives
 
 from narrowbit.convert.survey import why_not_plain
 from narrowbit.layers.linear import CORRECTION, QuantizedLinear, pack_as
+from narrowbit.layers.mapped_linear import MappedLinear
 from narrowbit.ops.quantized import QuantizedTensor
 from narrowbit.ops.storage import geometry
 
@@ -54,6 +55,8 @@ class _SumOverRanks:
 
 def _require_divisible(name: str, layer: nn.Linear, share: _Slice) -> None:
     step = 1
+    if isinstance(layer, MappedLinear) and share.axis == 1:
+        raise ValueError(f"{name} reorders its inputs or changes their signs, so they cannot be split")
     if isinstance(layer, QuantizedLinear):
         format = geometry(layer.spelling)
         columns = format.block_columns, format.codes_per_byte, layer.hadamard or 1
