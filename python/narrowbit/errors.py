@@ -21,7 +21,7 @@ def allow_tensors(**arguments: object) -> None:
     require_tensors(**{name: value for name, value in arguments.items() if value is not None})
 
 
-def require_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
+def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     """Raises a ValueError that lists the choices."""
     if value not in choices:
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")

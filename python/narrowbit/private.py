@@ -248,6 +248,74 @@ def offload_group(module: nn.Module) -> Any:
     return getattr(registry and registry.get_hook("group_offloading"), "group", None)
 
 
+def casts_layerwise(module: nn.Module) -> bool:
+    """Whether a hook of diffusers keeps the module's weights in another type than it computes in."""
+    return "layerwise_casting" in getattr(vars(module).get("_diffusers_hook"), "hooks", ())
+
+
+def config_from_json(config_class: Any, config: dict[str, Any]) -> Any:
+    """A transformers configuration from what its JSON file holds."""
+    return config_class.from_dict(config_class._decode_special_floats(config))
+
+
+def model_from_config(model_class: Any, config: Any) -> Any:
+    """A transformers model, built in its configuration's float type."""
+    return model_class._from_config(config)
+
+
+def compute_buffers_again(model: Any) -> None:
+    """Has a transformers model fill the buffers that no checkpoint holds, as it does when it loads."""
+    for module in model.modules():
+        if module._non_persistent_buffers_set:
+            vars(module).pop("_is_hf_initialized", None)
+    model.initialize_weights()
+
+
+def is_loaded(tensor: torch.Tensor) -> bool:
+    """Whether transformers has read this tensor, and so will draw no values for it."""
+    return bool(getattr(tensor, "_is_hf_initialized", False))
+
+
+def mark_loaded(tensor: Any) -> None:
+    """Makes `is_loaded` hold."""
+    tensor._is_hf_initialized = True
+
+
+def ignored_keys(model: Any) -> tuple[str, ...]:
+    """Patterns for the stored tensors that a transformers or diffusers model has no use for."""
+    return tuple(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+
+
+def ignore_keys(model: Any, pattern: str) -> None:
+    """Adds to `ignored_keys`. They are a list in early versions of transformers, and later a set."""
+    kind = set if isinstance(model._keys_to_ignore_on_load_unexpected, set) else list
+    model._keys_to_ignore_on_load_unexpected = kind([*ignored_keys(model), pattern])
+
+
+def kept_in_f32(model: Any, *, strictly: bool) -> tuple[str, ...]:
+    """The modules that a library's loader leaves in f32: in any 16-bit model, or at least in fp16."""
+    return tuple(getattr(model, "_keep_in_fp32_modules" + ("_strict" if strictly else ""), None) or ())
+
+
+def asked_for_eager(model: Any) -> bool:
+    """Whether a transformers model computes attention by hand although it could call SDPA."""
+    return bool(model._supports_sdpa and model.config._attn_implementation == "eager")
+
+
+def saves_only_adapters(model: Any) -> bool:
+    """Whether this is a transformers model whose `save_pretrained` writes its adapters and nothing else."""
+    return hasattr(model, "base_model_prefix") and model._hf_peft_config_loaded
+
+
+SAVE_EVERY_TENSOR = {"_keys_to_ignore_on_save": None}
+"""The attributes with which a transformers model leaves nothing out of its files."""
+
+
+def with_config_entries(model: Any, **entries: object) -> dict[str, Any]:
+    """The attributes with which a diffusers model's configuration has these entries too."""
+    return {"_internal_dict": type(model.config)({**model.config, **entries})}
+
+
 def regroup(model: nn.Module) -> None:
     """Makes diffusers' group offloading, if it is on, take stock of the model's parameters again."""
     from diffusers.hooks.group_offloading import _maybe_remove_and_reapply_group_offloading

@@ -83,6 +83,23 @@ def test_a_checkpoint_moves_between_back_ends_with_its_fused_lora(target, tmp_pa
     assert error(loaded(target.put(x)), original(x)) < 4 * target.tolerance
 
 
+@pytest.mark.parametrize(
+    "spelling", ["int8_row+h64", "fp8_row+h32", "int4_group:32+f16", "uint4_group:64+bf16+h64", "nvfp4"]
+)
+def test_a_format_comes_back_with_its_turn_and_all_its_parts(spelling, tmp_path):
+    original, model, x = (
+        nn.Sequential(nn.Linear(64, 48)),
+        nn.Sequential(nn.Linear(64, 48)),
+        torch.randn(3, 64),
+    )
+    nb.optimize(original, weight_format=spelling)
+    nb.optimize(model, weight_format="uint4_group")
+    nb.save(original, tmp_path)
+    nb.load(model, tmp_path)
+    assert model[0].spelling == spelling and model.state_dict().keys() == original.state_dict().keys()
+    assert torch.equal(model(x), original(x))
+
+
 def test_version_1_still_loads():
     """The file holds one 3 x 40 layer per format, of these values, and a tied embedding."""
     values = (torch.arange(120.0).reshape(3, 40) - 50) / 8

@@ -3,8 +3,10 @@
 import copy
 import json
 import shutil
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -14,6 +16,7 @@ from measures import bits, error, mutants
 from torch import nn
 
 import narrowbit as nb
+from narrowbit.layers import weight as weights
 
 KEPT = Path(__file__).with_name("checkpoints")
 E4M3 = torch.float8_e4m3fn
@@ -21,7 +24,7 @@ E4M3 = torch.float8_e4m3fn
 
 def load_layer(folder, tensors, shape, config=None, **options):
     safetensors.torch.save_file(
-        {f"0.{name}": each for name, each in tensors.items()}, folder / "model.safetensors"
+        {f"0.{name}": each.clone() for name, each in tensors.items()}, folder / "model.safetensors"
     )
     (folder / "config.json").write_text(
         json.dumps({"quantization_config": config}, indent=1), "utf-8-sig", newline="\r\n"
@@ -35,6 +38,7 @@ def load_layer(folder, tensors, shape, config=None, **options):
     [
         ("fp8_row", "weight_scale", (-1, 1), {"quant_method": "fbgemm_fp8"}),
         ("fp8_block", "weight_scale_inv", (2, 5), {"quant_method": "fp8", "weight_block_size": [128, 128]}),
+        ("fp8_block", "weight_scale", (2, 1, 5, 1), {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}),
         ("mxfp8", "weight_scale", (-1, 18), {"quant_method": "compressed-tensors"}),
         ("fp8_tensor", "weight_scale", (), None),
         ("fp8_tensor", "scale_weight", (1,), None),
@@ -68,6 +72,8 @@ def compressed(*groups):
     return {"quant_method": "compressed-tensors", "config_groups": dict(enumerate(groups))}
 
 
+CODES = {"weight": torch.ones(6, 4, dtype=torch.int8), "weight_scale": torch.ones(6, 1)}
+WORDS = torch.ones(1, 1, dtype=torch.int32).expand(1, 6)
 DYNAMIC = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
 ONES = {"weight": torch.ones(6, 4).to(E4M3), "weight_scale": torch.ones(6, 1).bfloat16()}
 
@@ -78,8 +84,14 @@ ONES = {"weight": torch.ones(6, 4).to(E4M3), "weight_scale": torch.ones(6, 1).bf
         ({**ONES, "weight_scale": torch.tensor([1.0, 2, 4])}, None, "0.weight_scale"),
         ({**ONES, "weight_zero_point": torch.ones(6, 1)}, None, "0.weight_zero_point"),
         ({**ONES, "weight_g_idx": torch.arange(4)}, None, "0.weight_g_idx"),
+        ({**CODES, "weight_g_idx": torch.arange(4)}, None, "0.weight_scale have 1 scales in a row"),
+        ({**CODES, "weight_zero_point": torch.ones(5, 1)}, None, "0.weight_scale do not fit"),
+        ({"qweight": WORDS, "qzeros": WORDS, "scales": torch.ones(1, 6)}, None, "GPTQ or AWQ"),
+        ({"qweight": WORDS, "qzeros": WORDS, "scales": torch.ones(1, 6)}, {"quant_method": "gptq"}, "0.q"),
+        (ONES, {"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
+        (ONES, {"quant_method": "awq", "version": "gemv"}, "gemv"),
         ({**ONES, "weight_global_scale": torch.ones(1)}, None, "0.weight_global_scale"),
-        ({"weight": ONES["weight"]}, None, "0.weight is .* no scale"),
+        ({"weight": ONES["weight"]}, {"quant_method": "fp8"}, "0.weight is .* no scale"),
         ({**ONES, "pre_quant_scale": torch.ones(4)}, None, "0.pre_quant_scale"),
         ({**ONES, "input_scale": torch.ones(4)}, None, "0.input_scale"),
         ({**ONES, "input_scale": torch.zeros(1)}, None, "0.input_scale"),
@@ -97,7 +109,7 @@ ONES = {"weight": torch.ones(6, 4).to(E4M3), "weight_scale": torch.ones(6, 1).bf
         (ONES, compressed(group("Linear")), "0.weight holds fp8 codes, but quantization_config says int8"),
         (ONES, compressed(group("1"), group("2", DYNAMIC)), "0.weight is quantized, but is in none"),
         (ONES, compressed(group("re:(")), "has a target"),
-        (ONES, {"quant_method": "awq"}, "quant_method"),
+        (ONES, {"quant_method": "hqq"}, "quant_method"),
         (ONES, {"quant_method": "fp8", "weight_block_size": [1, 96]}, "weight_block_size"),
     ],
 )
@@ -221,17 +233,83 @@ def test_a_kv_cache_scale_is_reported(tmp_path):
     assert layer(torch.ones(1, 4)).tolist() == [[4] * 6]
 
 
-@pytest.mark.parametrize("tool", ["comfyui", "quark-fp8", "quark-ptpc_fp8", "quark-mxfp4", "quark-int8"])
-def test_kept_files_give_their_tools_own_weights(tool):
+ROUNDED_AGAIN = ("nf4", "fp4")
+
+
+def load_kept(tool):
     expected = safetensors.torch.load_file(KEPT / tool / "expected.safetensors")
-    columns = {"mxfp8": 160}
+    columns = {"mxfp8": 160, "convrot": 256}
     model = nn.ModuleDict(
         {name: nn.Linear(columns.get(name, 64), len(each), False) for name, each in expected.items()}
     )
     nb.load(model, KEPT / tool)
+    return model
+
+
+@pytest.mark.parametrize("tool", sorted(path.name for path in KEPT.iterdir() if path.is_dir()))
+def test_kept_files_give_their_tools_own_weights(tool):
+    expected = safetensors.torch.load_file(KEPT / tool / "expected.safetensors")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = load_kept(tool)
+    reported = {str(each.message).split()[0] for each in caught if "rounded again" in str(each.message)}
+    assert reported == expected.keys() & ROUNDED_AGAIN
     for name, layer in model.items():
-        weight = layer.quantized.dequantize(torch.float64)
-        assert error(weight @ torch.linspace(-1, 2, layer.in_features).double(), expected[name]) < 5e-3
+        found = layer.weight.double() @ torch.linspace(-1, 2, layer.in_features).double()
+        assert error(found, expected[name]) < (1e-2 if name in reported else 5e-3), name
+
+
+@pytest.mark.filterwarnings("ignore:.*which narrowbit lacks")
+@pytest.mark.parametrize(("tool", "name"), [("gptq", "reordered"), ("comfyui-wider", "convrot")])
+def test_a_layer_that_maps_its_input_behaves_as_its_weight_says(tool, name, native, tmp_path):
+    layer = load_kept(tool)[name].to(native.device)
+    weight, x = layer.weight.clone(), native.normal(5, layer.in_features)
+    layer.to(native.dtype)
+    assert error(layer(x), x.float() @ weight.T) < 0.02
+
+    change = torch.randn_like(weight[:, :1]) @ torch.randn_like(weight[:1]) * weight.std()
+    layer.weight.data += change.to(native.dtype)
+    assert layer.correction_up is not None and error(layer(x), x.float() @ (weight + change).T) < 0.02
+    nb.save(layer, tmp_path)
+    nb.load(again := nn.Linear(*weight.T.shape, False, native.device, native.dtype), tmp_path)
+    assert torch.equal(again(x), layer(x))
+
+    again.load_state_dict({"weight": weight})
+    assert error(again.weight, weight) < 0.15
+    with pytest.warns(UserWarning, match="back into floats"), mock.patch.object(weights, "_RANK_LIMIT", 0):
+        layer.weight.data -= change.to(native.dtype) / 2
+    assert type(layer) is nn.Linear and error(layer.weight, weight + change / 2) < 0.02
+
+
+def test_a_file_that_is_only_cast_to_fp8(tmp_path):
+    def build():
+        return nn.Sequential(nn.Embedding(8, 64), nn.LayerNorm(64), nn.Linear(64, 16), nn.Linear(16, 16))
+
+    state = {name: each.to(E4M3) for name, each in build().state_dict().items()}
+    state["3.weight"] = state["3.weight"].float().to(torch.float8_e5m2)
+    safetensors.torch.save_file(state, tmp_path / "cast.safetensors")
+    (expected := build()).load_state_dict(state)
+    nb.load(model := build(), tmp_path)
+    assert [model[2].format, model[3].format] == ["fp8_tensor", "fp8_row"]
+    assert error(model(torch.arange(8)), expected(torch.arange(8))) < 1e-5
+
+
+def test_gpt_oss_as_transformers_decodes_it(tmp_path):
+    import transformers
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    model, inputs = tiny.gpt_oss()
+    state = model.state_dict()
+    for name in [name for name in state if name.endswith("_proj")]:
+        experts, columns, rows = state[name].shape
+        blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(118, 122, blocks.shape[:3], dtype=torch.uint8)
+        state.pop(name).copy_(convert_moe_packed_tensors(blocks, scales))
+        state |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    model.config.quantization_config = transformers.Mxfp4Config()
+    model.save_pretrained(tmp_path, state_dict=state)
+    with pytest.warns(UserWarning, match="kept as floats"):
+        assert error(tiny.run(nb.from_pretrained(tmp_path), inputs), tiny.run(model, inputs)) < 1e-5
 
 
 def test_a_mutated_configuration_loads_or_is_refused(tmp_path):
@@ -363,8 +441,15 @@ def test_names_that_transformers_converts_are_found_across_shards(tmp_path):
         ("W4A16", "int4_group"),
         ("W8A8", "int8_row"),
         ("MXFP4A16", "mxfp4"),
+        ("MXFP8", "mxfp8"),
+        ("W4A16_ASYM", "uint4_group"),
+        ("W3A16", "int4_group"),
+        ("W6A8", "int8_group"),
+        ("W4AFP8", "int4_group"),
+        ("NVFP4", "nvfp4"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*which narrowbit lacks")
 def test_files_that_compressed_tensors_writes(scheme, format, tmp_path):
     library = pytest.importorskip("compressed_tensors")
     from compressed_tensors import quantization
@@ -374,10 +459,18 @@ def test_files_that_compressed_tensors_writes(scheme, format, tmp_path):
     quantization.apply_quantization_config(model, config)
     for name, scales in model.named_parameters():
         if name.endswith("scale"):
-            scales.data = 2.0 ** torch.randint(-8, -5, scales.shape).to(scales.dtype)
+            scales.data = (2.0 ** torch.randint(-8, -5, scales.shape)).to(scales.dtype)
+        if name.endswith("global_scale"):
+            scales.data.fill_(0.5)
+        if name.endswith("zero_point") and "ASYM" in scheme:
+            scales.data.random_(-8, 8)
     layer = copy.copy(model.model.layers[1].mlp.down_proj)
     expected = quantization.fake_quantize(
-        layer.weight, layer.weight_scale, None, layer.quantization_scheme.weights
+        layer.weight,
+        layer.weight_scale,
+        layer.weight_zero_point if "ASYM" in scheme else None,
+        layer.quantization_scheme.weights,
+        global_scale=getattr(layer, "weight_global_scale", None),
     )
     input_scale = getattr(layer, "input_scale", None)
     compressor = library.ModelCompressor.from_pretrained_model(model)

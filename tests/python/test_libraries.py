@@ -1,6 +1,7 @@
 """narrowbit as a quantization method of transformers and diffusers."""
 
 import copy
+import functools
 import json
 import pickle
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 import safetensors.torch
 import tiny
 import torch
+from test_foreign_checkpoint import original_sd3
 from torch import nn
 
 import narrowbit as nb
@@ -205,6 +207,31 @@ def test_a_damaged_folder_is_refused(make, lost, tmp_path):
     safetensors.torch.save_file(tensors, path, None if lost == "metadata" else metadata)
     with pytest.raises(ValueError, match="lost narrowbit's metadata" if lost == "metadata" else name):
         type(model).from_pretrained(tmp_path)
+
+
+def test_another_tools_codes_are_not_taken_for_floats(tmp_path):
+    """transformers passes over a method that it does not know."""
+    model, _ = tiny.llama()
+    model.config.quantization_config = {"quant_method": "other"}
+    model.save_pretrained(tmp_path, state_dict=model.state_dict() | {"lm_head.weight_scale": torch.ones(1)})
+    with pytest.raises(ValueError, match=r"lm_head\.weight_scale, so it is quantized already"):
+        type(model).from_pretrained(tmp_path, quantization_config=nb.NarrowbitConfig())
+
+
+def test_a_single_file_takes_the_config_unless_it_is_quantized(tmp_path):
+    model, inputs = tiny.sd3()
+    type(model).from_config(model.config, num_layers=1, qk_norm=None).save_config(tmp_path)
+    load = functools.partial(
+        type(model).from_single_file, str(tmp_path / "a.safetensors"), config=str(tmp_path)
+    )
+    safetensors.torch.save_file(state := original_sd3(), tmp_path / "a.safetensors")
+    nb.optimize(expected := copy.deepcopy(load()))
+    assert same(copy.deepcopy(load(quantization_config=nb.NarrowbitConfig())), expected, inputs)
+    safetensors.torch.save_file(
+        state | {"final_layer.linear.scale_weight": torch.ones(1)}, tmp_path / "a.safetensors"
+    )
+    with pytest.raises(ValueError, match="quantized already"):
+        load(quantization_config=nb.NarrowbitConfig())
 
 
 NEW_PROCESS = """

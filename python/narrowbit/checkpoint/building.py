@@ -4,12 +4,22 @@ from typing import Any
 
 import torch
 
+from narrowbit import private
 from narrowbit.checkpoint import configuration, files
 from narrowbit.checkpoint.contents import Contents
 from narrowbit.checkpoint.hub import locate
-from narrowbit.checkpoint.loading import Device, Installation, commit, read_contents, target_device
+from narrowbit.checkpoint.loading import (
+    Device,
+    Installation,
+    commit,
+    open_checkpoint,
+    read_contents,
+    target_device,
+)
 from narrowbit.checkpoint.modules import remove_modules
+from narrowbit.errors import require_choice
 from narrowbit.layers.settings import AUTO
+from narrowbit.ops.storage import FLOATS
 
 
 def _finish_as_transformers_does(model: Any, checkpoint: files.Checkpoint) -> None:
@@ -17,10 +27,7 @@ def _finish_as_transformers_does(model: Any, checkpoint: files.Checkpoint) -> No
 
     # The constructor ran with the model's 16-bit type as the default, in which some tables of positions
     # come out too coarse.
-    for module in model.modules():
-        if module._non_persistent_buffers_set:
-            vars(module).pop("_is_hf_initialized", None)
-    model.initialize_weights()
+    private.compute_buffers_again(model)
     generation = checkpoint.described("generation_config")
     if generation and model.can_generate():
         model.generation_config = GenerationConfig.from_dict(generation)
@@ -41,12 +48,13 @@ def _empty_model(checkpoint: files.Checkpoint) -> Any:
     return model
 
 
-def _to_one_dtype(model: Any, contents: Contents) -> None:
-    """Casts another tool's floats to their commonest type, but for those that the model keeps in f32."""
-    dtype = contents.commonest_dtype
-    kept = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+def _to_one_dtype(model: Any, contents: Contents, dtype: torch.dtype) -> None:
+    """Casts the floats, but for those that the model keeps in f32."""
+    for layer in contents.layers.values():
+        layer.dtype = layer.dtype and dtype
+    kept = private.kept_in_f32(model, strictly=True)
     if configuration.is_diffusers(model) or dtype == torch.float16:
-        kept = (*kept, *(getattr(model, "_keep_in_fp32_modules", None) or ()))
+        kept += private.kept_in_f32(model, strictly=False)
     for name, tensor in contents.tensors.items():
         if tensor.is_floating_point():
             is_kept = any(f".{part}." in f".{name}." for part in kept)
@@ -72,6 +80,8 @@ def from_pretrained(
     backend: str | None = None,
     input_scales: str = "stored",
     capture: bool | str = AUTO,
+    file: str | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Any:
     """A transformers or diffusers model from a quantized checkpoint. Its 16-bit weights never exist.
 
@@ -84,16 +94,19 @@ def from_pretrained(
         input_scales: "stored" uses the checkpoint's static input scales or limit, where it has any.
             "measured" drops them, and quantizes inputs as `optimize` would.
         capture: Whether the repeated blocks run as rewritten graphs, as in `optimize`.
+        file: The one file to load, such as a GGUF file among several.
+        dtype: The type of the model's floats. None is the checkpoint's commonest, or bf16 for GGUF.
     """
     target = target_device(device, backend, input_scales, capture) or torch.device("cpu")
-    checkpoint = files.read(locate(name_or_folder, subfolder, revision))
+    require_choice("dtype", dtype, (None, *FLOATS))
+    checkpoint = open_checkpoint(locate(name_or_folder, subfolder, revision, file))
     with torch.inference_mode(False):  # the model may be used outside that mode
         model = _empty_model(checkpoint)
         with checkpoint.named_in_errors():
-            contents = read_contents(checkpoint, model, input_scales)
+            contents = read_contents(checkpoint, model, input_scales, dtype)
             remove_modules(model, contents.absent)
-            if checkpoint.manifest is None:
-                _to_one_dtype(model, contents)
+            if dtype or checkpoint.manifest is None:
+                _to_one_dtype(model, contents, dtype or contents.dtype)
             _place_buffers(model, contents, target)
             commit([Installation(model, contents, target, backend)], capture)
     return model.eval()

@@ -12,6 +12,8 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from narrowbit import private
+
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 # Entries that do not change what a model in eval mode computes from its weights.
 _INCIDENTAL = re.compile(
@@ -58,10 +60,6 @@ def describe(model: Any) -> dict[str, Any]:
     return {}
 
 
-def _parsed(config_class: Any, config: Mapping[str, Any]) -> Any:
-    return config_class.from_dict(config_class._decode_special_floats(unquantized(config)))
-
-
 def class_named_in(config: Mapping[str, Any]) -> Any:
     """The library's model class that a configuration names."""
     if "_class_name" in config:
@@ -98,7 +96,9 @@ def empty_model(model_class: Any, config: Mapping[str, Any]) -> Any:
     """A model whose parameters are on the meta device."""
     with _parameters_on_meta():
         if hasattr(model_class, "config_class"):
-            return model_class._from_config(_parsed(model_class.config_class, config))
+            return private.model_from_config(
+                model_class, private.config_from_json(model_class.config_class, unquantized(config))
+            )
         return model_class.from_config(unquantized(config))
 
 
@@ -120,7 +120,7 @@ def _comparable(model: Any, config: Mapping[str, Any]) -> Mapping[str, Any]:
     for part in (config, *config.values()):
         if isinstance(part, dict) and part.get("model_type") == model.config.model_type:
             try:
-                return _as_json(_parsed(type(model.config), part))
+                return _as_json(private.config_from_json(type(model.config), unquantized(part)))
             except Exception as error:  # a configuration's constructor may raise anything at a bad value
                 raise ValueError(f"its configuration is not valid: {error}") from error
     return config

@@ -1,13 +1,13 @@
 """What a checkpoint holds, whichever tool wrote it."""
 
-import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from narrowbit.layers.mapped_linear import unmapped
 from narrowbit.layers.settings import AUTO
 from narrowbit.ops.quantized import QuantizedTensor
 from narrowbit.ops.storage import FLOATS
@@ -27,6 +27,18 @@ class StoredLayer:
     """Caps the magnitude that an input's scale is measured from."""
     correction: tuple[Tensor, Tensor] | None = None
     """The factors of a low-rank change to the weight."""
+    input_map: dict[str, Tensor] = field(default_factory=dict)
+    """Reorders the input, or changes its signs, as `MappedLinear` does."""
+    origin: str | None = None
+    """The stored type, if `weight` has a wider one."""
+    exact_values: Callable[[], Tensor] | None = None
+    """Gives the stored values, if `weight` has rounded them again."""
+
+    def floats(self, dtype: torch.dtype) -> Tensor:
+        """The weight as it was stored."""
+        if self.exact_values is not None:
+            return self.exact_values().to(dtype)
+        return unmapped(self.weight.dequantize(dtype), self.input_map)
 
     @property
     def is_static(self) -> bool:
@@ -45,14 +57,18 @@ class Contents:
     """The types of the buffers that the model computes."""
     absent: list[str] = field(default_factory=list)
     """Optional modules that the model was built without."""
+    dtype: torch.dtype = torch.bfloat16
+    """The type that another tool's model is to have."""
+    floats_from: list[str] = field(default_factory=list)
+    """Tensors of experts and the like that were stored quantized, and are floats now."""
 
-    @functools.cached_property
-    def commonest_dtype(self) -> torch.dtype:
-        """The type that most of the floats have."""
-        counts = Counter[torch.dtype]()
-        for tensor in self.tensors.values():
-            counts[tensor.dtype] += tensor.numel()
-        return max(FLOATS, key=counts.__getitem__)
+
+def commonest_dtype(tensors: Mapping[str, Tensor]) -> torch.dtype:
+    """The type that most of the floats have."""
+    counts = Counter[torch.dtype]()
+    for tensor in tensors.values():
+        counts[tensor.dtype] += tensor.numel()
+    return max(FLOATS, key=counts.__getitem__)
 
 
 def prefix_of(name: str) -> str:

@@ -4,13 +4,16 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import safetensors
+import torch
 from torch import Tensor
+
+from narrowbit.checkpoint.contents import Contents
 
 OWN_NAME = "narrowbit.safetensors"
 LIBRARY_NAMES = TRANSFORMERS_NAME, DIFFUSERS_NAME = "model.safetensors", "diffusion_pytorch_model.safetensors"
@@ -35,6 +38,8 @@ class Checkpoint:
     """Present if narrowbit wrote the checkpoint."""
     stands_alone: bool = False
     """Whether the JSON files beside it belong to other weights."""
+    decode: Callable[[torch.dtype | None], Contents] | None = None
+    """Stands for `tensors` in a file of another kind than safetensors."""
     config: dict[str, Any] = field(default_factory=dict)
     """The model's configuration, as transformers or diffusers has it."""
 

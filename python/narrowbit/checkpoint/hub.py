@@ -4,9 +4,10 @@ import glob
 from pathlib import Path
 
 from narrowbit.checkpoint import files
+from narrowbit.checkpoint.layouts import gguf
 
 
-def _download(name: str, subfolder: str, revision: str | None) -> Path:
+def _download(name: str, subfolder: str, revision: str | None, file: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     prefix = glob.escape(subfolder.strip("/") + "/" if subfolder else "")
@@ -18,6 +19,8 @@ def _download(name: str, subfolder: str, revision: str | None) -> Path:
             subfolder,
         )
 
+    if file is not None:
+        return fetch(*map(glob.escape, gguf.parts_named(file)), "*config.json") / file
     folder = fetch(files.OWN_NAME, "*config.json", "*.safetensors.index.json")
     if (folder / files.OWN_NAME).is_file():
         return folder / files.OWN_NAME
@@ -26,14 +29,21 @@ def _download(name: str, subfolder: str, revision: str | None) -> Path:
             return folder
         if (index := folder / f"{single}.index.json").is_file():
             return fetch(*(glob.escape(shard.name) for shard in files.shards_in(index)))
-    return fetch("*.safetensors")
+    if not any(fetch("*.safetensors").glob("*.safetensors")):
+        raise FileNotFoundError(
+            f"{name} has no safetensors file in {subfolder or '.'}; name a GGUF file as file="
+        )
+    return folder
 
 
-def locate(name: files.Location, subfolder: str, revision: str | None) -> Path:
+def locate(name: files.Location, subfolder: str, revision: str | None, file: str | None) -> Path:
     """The folder or file on this machine that `name` stands for."""
     path = Path(name).expanduser()
     if path.exists():
-        return path / subfolder
+        return path / subfolder / (file or "")
     if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise FileNotFoundError(f"{path} does not exist")
-    return _download(name, subfolder, revision)
+    if file is not None and "/" in file:
+        inner, _, file = file.rpartition("/")
+        subfolder = str(Path(subfolder, inner))
+    return _download(name, subfolder, revision, file)

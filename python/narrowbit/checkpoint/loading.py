@@ -1,6 +1,7 @@
 """`load`: check a checkpoint against a model, build its layers beside it, then change it in one step."""
 
 import functools
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from narrowbit.checkpoint import configuration, files, foreign, native
+from narrowbit.checkpoint import configuration, files
 from narrowbit.checkpoint.atomic import run_to_the_end
-from narrowbit.checkpoint.contents import Contents, StoredLayer, prefix_of
+from narrowbit.checkpoint.contents import Contents, StoredLayer, commonest_dtype, prefix_of
+from narrowbit.checkpoint.layouts import gguf, native, reading
 from narrowbit.checkpoint.modules import modules_of, parts_of, plain_name, require_whole, state_of
 from narrowbit.checkpoint.names import as_named_in
 from narrowbit.checkpoint.placing import (
@@ -25,7 +27,6 @@ from narrowbit.convert.rewire import Changes
 from narrowbit.errors import require_choice
 from narrowbit.layers.linear import QuantizedLinear
 from narrowbit.layers.settings import AUTO
-from narrowbit.layers.static_linear import StaticLinear
 from narrowbit.ops.quantized import BACKENDS, CUDA_BACKENDS
 
 Device = torch.device | str | int | None
@@ -45,19 +46,56 @@ def target_device(
     return torch.device(device)
 
 
-def read_contents(checkpoint: files.Checkpoint, model: nn.Module, input_scales: str = "stored") -> Contents:
-    """The checkpoint's layers and tensors, under the model's names."""
+def open_checkpoint(path: Path) -> files.Checkpoint:
+    """Reads a folder or a file, in safetensors or GGUF."""
+    if path.is_dir() and not any(path.glob("*.safetensors")):
+        found = sorted({gguf.parts_named(file.name)[0] for file in path.glob("[!.]*.gguf")})
+        if len(found) > 1:
+            raise ValueError(f"{path} holds {found[0]} and {found[1]}; name the file to load")
+        path = path.joinpath(*found)
+    if path.suffix != ".gguf" or not path.is_file():
+        return files.read(path)
+    checkpoint = files.Checkpoint(path, "the GGUF")
+    with checkpoint.named_in_errors():
+        checkpoint.decode = gguf.File(checkpoint).decode
+    return checkpoint
+
+
+def _report_widening(contents: Contents) -> None:
+    """Says what takes more memory than in the file, and whether its values have changed."""
+    names = defaultdict(list)
+    for name, layer in contents.layers.items():
+        if layer.origin is not None:
+            how = "with the same values" if layer.exact_values is None else "rounded again"
+            names[
+                f"are {layer.origin}, which narrowbit lacks, and became {layer.weight.spelling}, {how}"
+            ].append(name)
+    if contents.floats_from:
+        names["are no linear layers' weights, and are kept as floats"] = contents.floats_from
+    for change, changed in names.items():
+        warnings.warn(f"{changed[0]} and its like ({len(changed)} in all) {change}", stacklevel=4)
+
+
+def read_contents(
+    checkpoint: files.Checkpoint,
+    model: nn.Module,
+    input_scales: str = "stored",
+    dtype: torch.dtype | None = None,
+) -> Contents:
+    """The checkpoint's layers and tensors, under the model's names. What must become floats takes `dtype`."""
     try:
-        if checkpoint.manifest is None:
-            contents = foreign.decode(checkpoint)
-        else:
+        if checkpoint.manifest is not None:
             contents = native.decode(checkpoint.tensors, checkpoint.manifest)
+        else:
+            contents = checkpoint.decode(dtype) if checkpoint.decode else reading.decode(checkpoint, dtype)
     except (KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"it has a damaged description: {error!r}") from None
     for layer in contents.layers.values():
         if input_scales == "measured" and layer.is_static:
             layer.input_format, layer.input_scale, layer.amax_limit = AUTO, None, None
-    return as_named_in(model, contents) if checkpoint.manifest is None else contents
+    if checkpoint.manifest is None:
+        _report_widening(contents := as_named_in(model, contents))
+    return contents
 
 
 def _overwrite(tensor: Tensor, value: Tensor) -> None:
@@ -81,11 +119,10 @@ class Installation:
             step for names, current in self._other_tensors() for step in self._fill(names, current)
         ]
         """What follows `rewire`. It cannot fail, nor be undone."""
-        for name, layer in self._layers.items():
-            if not isinstance(layer, StaticLinear):  # it may replace one that was
-                self.writes.append(
-                    functools.partial(self._modules[name]._parameters.pop, "input_scale", None)
-                )
+        for name, layer in self._layers.items():  # it may replace a quantized one with more parts
+            parts = self._modules[name]._parameters
+            stale = parts.keys() - layer._parameters.keys()
+            self.writes += [functools.partial(parts.pop, part, None) for part in stale]
 
     def _home(self, tensor: Tensor) -> torch.device:
         return self._device or torch.device("cpu") if tensor.is_meta else tensor.device
@@ -213,9 +250,9 @@ def load(
     target, installations = target_device(device, backend, input_scales, capture), []
     with torch.inference_mode(False):  # the model may be used outside that mode
         for module, path in _sources(model, Path(folder).expanduser()):
-            checkpoint = files.read(path)
+            checkpoint = open_checkpoint(path)
             with checkpoint.named_in_errors():
-                contents = read_contents(checkpoint, module, input_scales)
+                contents = read_contents(checkpoint, module, input_scales, commonest_dtype(state_of(module)))
                 if check_config:
                     configuration.require_same(module, checkpoint.config)
                 installations.append(Installation(module, contents, target, backend))

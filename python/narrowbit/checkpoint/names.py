@@ -9,7 +9,6 @@ import copy
 import functools
 import itertools
 import re
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -17,9 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from narrowbit import private
 from narrowbit.checkpoint.configuration import is_diffusers, is_transformers
 from narrowbit.checkpoint.contents import Contents, StoredLayer, prefix_of
 from narrowbit.checkpoint.modules import modules_of, state_of
+from narrowbit.convert.survey import is_conv1d, why_not_plain
 from narrowbit.ops.quantized import QuantizedTensor
 from narrowbit.ops.storage import geometry
 
@@ -92,9 +93,9 @@ def _rows_of(name: str, layer: StoredLayer, rows: Tensor) -> StoredLayer:
     parts = {
         part: each[chosen] if len(each) == whole.shape[0] else each for part, each in whole.parts.items()
     }
-    return replace(
-        layer, weight=QuantizedTensor.from_parts(parts, whole.spelling, (len(rows), whole.shape[1]))
-    )
+    exact = layer.exact_values
+    weight = QuantizedTensor.from_parts(parts, whole.spelling, (len(rows), whole.shape[1]))
+    return replace(layer, weight=weight, exact_values=exact and (lambda: exact()[chosen]))
 
 
 class _Rows:
@@ -127,7 +128,7 @@ class _Rows:
             return _rows_of(name, self._layers[source], rows - self._starts[source])
         floats = torch.empty(len(rows), self._layers[source].weight.shape[1], dtype=dtype, device="cpu")
         for source, mine in places.items():
-            values = self._layers[source].weight.dequantize(dtype)
+            values = self._layers[source].floats(dtype)
             if values.shape[1] != floats.shape[1]:
                 raise ValueError(f"{name} joins quantized weights of different widths")
             floats[mine] = values[rows[mine] - self._starts[source]]
@@ -135,23 +136,19 @@ class _Rows:
 
 
 def _converted(contents: Contents, convert: Callable[[Tensors], Tensors]) -> Contents:
-    rows, widened = _Rows(contents.layers), []
-    result = replace(contents, layers={}, tensors={})
+    rows = _Rows(contents.layers)
+    result = replace(contents, layers={}, tensors={}, floats_from=list(contents.floats_from))
     for name, tensor in convert(contents.tensors | rows.columns).items():
         if tensor.dtype != torch.int64 or tensor.numel() == 0 or tensor.max() < _FIRST_ROW:
             result.tensors[name] = tensor
-        elif isinstance(taken := rows.take(name, tensor, contents.commonest_dtype), StoredLayer):
+        elif isinstance(taken := rows.take(name, tensor, contents.dtype), StoredLayer):
             result.layers[name.rpartition(".")[0]] = taken
         else:
             result.tensors[name] = taken
-            widened.append(name)
+            result.floats_from.append(name)
     # Converters take what they know. A quantized weight that one left behind would be lost.
     if rows.unplaced:
         raise ValueError(f"the checkpoint holds {min(rows.unplaced.values())}.weight, which the model lacks")
-    if widened:
-        warnings.warn(
-            f"{widened[0]} and its like join several quantized weights, and are kept as floats", stacklevel=6
-        )
     return result
 
 
@@ -171,15 +168,30 @@ def as_named_in(model: Any, contents: Contents) -> Contents:
         contents = _converted(contents, functools.partial(_by_transformers, model))
     elif is_diffusers(model) and hasattr(model, "from_single_file"):
         contents = _converted(contents, functools.partial(_by_diffusers, model))
-    ignored = (*_RETIRED, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()))
+    ignored = (*_RETIRED, *private.ignored_keys(model))
 
     def wanted(name: str) -> bool:
         return name in state or not any(re.search(pattern, name) for pattern in ignored)
 
-    return Contents(
-        {name: each for name, each in contents.layers.items() if wanted(prefix_of(name) + "weight")},
-        {name: each for name, each in contents.tensors.items() if wanted(name)},
-    )
+    contents.layers = {
+        name: each for name, each in contents.layers.items() if wanted(prefix_of(name) + "weight")
+    }
+    contents.tensors = {name: each for name, each in contents.tensors.items() if wanted(name)}
+    modules = modules_of(model)
+    for name in list(contents.layers):
+        prefix, module = prefix_of(name), modules.get(name, model)
+        # GPTQ's first writers stored a bias of zeros for a layer without one.
+        if (
+            (bias := prefix + "bias") in contents.tensors
+            and bias not in state
+            and not contents.tensors[bias].any()
+        ):
+            del contents.tensors[bias]
+        # Such as an embedding, a router, or a layer with a forward of its own.
+        is_linear = isinstance(module, nn.Linear) and not why_not_plain(module)
+        if prefix + "weight" in state and not is_linear and not is_conv1d(module):
+            contents.tensors[prefix + "weight"] = contents.layers.pop(name).floats(contents.dtype)
+    return contents
 
 
 def as_renamed_in(model: nn.Module, contents: Contents) -> Contents:

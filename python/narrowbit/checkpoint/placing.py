@@ -13,6 +13,7 @@ from narrowbit.convert.rewire import Changes
 from narrowbit.convert.survey import Site, Survey, is_conv1d, why_not_plain
 from narrowbit.errors import UnsupportedError, require_choice
 from narrowbit.layers.linear import QuantizedLinear
+from narrowbit.layers.mapped_linear import MappedLinear, check_input_map
 from narrowbit.layers.settings import RECIPES, AttentionSettings, LinearSettings, choose_settings
 from narrowbit.layers.static_linear import StaticLinear
 from narrowbit.ops.quantized import QuantizedTensor, pack
@@ -24,6 +25,10 @@ def _check_static(prefix: str, layer: StoredLayer) -> None:
         raise ValueError(f"{prefix}weight has the input limit {limit!r}; expected a positive number")
     if layer.input_format not in ("fp8_tensor", "fp8_row", "int8_row"):
         raise ValueError(f"{prefix}weight has stored scales for inputs of format {layer.input_format!r}")
+    if layer.input_map:
+        raise ValueError(
+            f'{prefix}weight has both reordered columns and stored input scales; pass input_scales="measured"'
+        )
 
 
 def fitting_module(modules: Mapping[str, nn.Module], name: str, stored: StoredLayer) -> Any:
@@ -44,6 +49,7 @@ def fitting_module(modules: Mapping[str, nn.Module], name: str, stored: StoredLa
         up, down = stored.correction
         if up.ndim != 2 or [up.shape, down.shape] != [(shape[0], up.shape[1]), (up.shape[1], shape[1])]:
             raise ValueError(f"{prefix}correction_up and correction_down do not make a {shape} matrix")
+    check_input_map(prefix, stored.input_map, shape[1])
     if stored.is_static:
         _check_static(prefix, stored)
     return module
@@ -90,6 +96,9 @@ class LayerBuilder:
             layer = StaticLinear(
                 weight, bias, dtype=dtype, settings=settings, input_scale=scale, amax_limit=stored.amax_limit
             )
+        elif stored.input_map:
+            input_map = {part: each.to(home, copy=True) for part, each in stored.input_map.items()}
+            layer = MappedLinear(weight, bias, dtype=dtype, settings=settings, input_map=input_map)
         else:
             layer = QuantizedLinear(weight, bias, dtype=dtype, settings=settings)
         if twin is not None:

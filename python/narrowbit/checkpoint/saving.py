@@ -9,9 +9,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from narrowbit.checkpoint import configuration, files, native
+from narrowbit import private
+from narrowbit.checkpoint import configuration, files
 from narrowbit.checkpoint.atomic import staged
 from narrowbit.checkpoint.contents import prefix_of
+from narrowbit.checkpoint.layouts import native
 from narrowbit.checkpoint.modules import (
     is_optimized,
     modules_of,
@@ -76,7 +78,7 @@ def encode_checked(model: nn.Module) -> native.Encoded:
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta or tensor.layout != torch.strided:
             raise ValueError(f"{name} is not a plain tensor with data; save before offloading or sharding")
     for name, module in modules_of(model).items():
-        if "layerwise_casting" in getattr(vars(module).get("_diffusers_hook"), "hooks", ()):
+        if private.casts_layerwise(module):
             raise ValueError(f"{name} runs only with its hook for layerwise casting; save before enabling it")
     return native.encode(model, _absent_modules(model))
 

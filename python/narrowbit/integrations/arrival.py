@@ -1,7 +1,7 @@
 """What the two libraries' quantizers share: a layer is converted when their loader reaches its weight."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from narrowbit import private
 from narrowbit.checkpoint import files
+from narrowbit.checkpoint.configuration import is_transformers
 from narrowbit.checkpoint.contents import prefix_of
+from narrowbit.checkpoint.layouts.reading import require_floats
 from narrowbit.checkpoint.loading import read_contents
 from narrowbit.checkpoint.modules import is_sharded, modules_of, remove_modules, state_of
 from narrowbit.checkpoint.names import as_renamed_in
@@ -30,6 +33,8 @@ from narrowbit.layers.settings import AUTO
 
 # The arguments of `optimize` that are about a whole model, as they are for one layer of it.
 _ONE_LAYER: dict[str, Any] = {"attention": None, "skip": (), "include": "*", "capture": False}
+# PyTorch's own. The libraries leave tensors where the file maps them, and a BLAS rounds otherwise there.
+_ALIGNMENT = 64
 
 
 def refuse_disk(device_map: object) -> None:
@@ -64,13 +69,16 @@ class Arrival:
 
 
 @contextlib.contextmanager
-def _with_stand_ins(model: nn.Module) -> Iterator[None]:
+def _with_stand_ins(model: nn.Module, ties: Mapping[str, str]) -> Iterator[None]:
     """Parameters look real to `optimize`, and take no memory."""
     places = [(each._parameters, dict(each._parameters)) for each in model.modules()]
     stand_ins = {
         id(each): nn.Parameter(torch.zeros((), dtype=each.dtype, device="cpu").expand(each.shape), False)
         for each in model.parameters()
     }
+    named = dict(model.named_parameters(remove_duplicate=False))
+    for target in ties.keys() & named.keys():
+        stand_ins[id(named[target])] = stand_ins[id(named[ties[target]])]
     try:
         for parameters, own in places:
             parameters.update({name: stand_ins.get(id(each)) for name, each in own.items()})
@@ -83,32 +91,32 @@ def _with_stand_ins(model: nn.Module) -> Iterator[None]:
 class FloatArrival(Arrival):
     """Quantizes a float checkpoint."""
 
-    def __init__(self, model: nn.Module, options: dict[str, Any], tied: Collection[str]) -> None:
-        """Layers whose weights are `tied` wait for `finish`."""
+    def __init__(self, model: nn.Module, options: dict[str, Any], ties: Mapping[str, str]) -> None:
+        """Layers whose weights are in `ties` wait for `finish`."""
         super().__init__()
         self._model, self._options = model, options
         if options.get("example_inputs") is not None:
             return
-        with _with_stand_ins(model):
+        with _with_stand_ins(model, ties):
             self.report = report = optimize(model, **options, dry_run=True)
         state = state_of(model)
         keys = [prefix_of(each.name) + "weight" for each in report.converted if each.kind == "linear"]
         weights = [state[key] for key in keys]
         after = sum(each.nbytes for each in weights) - (report.bytes_before - report.bytes_after)
         size = after / max(sum(each.numel() for each in weights), 1)
-        self.element_sizes = {key: size for key in keys if key not in tied}
+        self.element_sizes = {key: size for key in keys if key not in (*ties, *ties.values())}
 
     def place(self, key: str, tensor: Tensor, device: torch.device) -> None:
         module = self._model.get_submodule(key.rpartition(".")[0])
         fits = type(tensor) is Tensor and tensor.shape == module.weight.shape  # not one rank's share
         module.weight = nn.Parameter(tensor.to(device))
-        module.weight._is_hf_initialized = True  # type: ignore[attr-defined]
+        private.mark_loaded(module.weight)
         if fits:
             optimize(module, **self._options | _ONE_LAYER)
 
     def finish(self) -> None:
         report = optimize(self._model, **self._options)
-        self.report = replace(self.report or report, uncaptured=report.uncaptured)
+        self.report = replace(self.report or report, uncaptured=report.uncaptured, dry_run=False)
 
 
 class StoredArrival(Arrival):
@@ -162,15 +170,17 @@ class StoredArrival(Arrival):
             return
         dtype = dtype if self._as_saved else current.dtype
         # transformers marks what it has read, and diffusers leaves the rest on the meta device.
-        marks = hasattr(self._model, "initialize_weights") and value is not None
+        marks = is_transformers(self._model) and value is not None
         if current.is_meta and value is not None:
             setattr(
                 self._modules[owner],
                 attribute,
                 nn.Parameter(value.to(dtype, copy=True), current.requires_grad),
             )
-        elif current.dtype != dtype or (marks and not getattr(current, "_is_hf_initialized", False)):
+        elif current.dtype != dtype or (marks and not private.is_loaded(current)):
             current.data = (current if value is None else value).to(current.device, dtype, copy=True)
+        elif current.is_cpu and current.data_ptr() % _ALIGNMENT:
+            current.data = current.data.clone()
 
     def finish(self) -> None:
         with self._checkpoint.named_in_errors():
@@ -199,7 +209,7 @@ def begin(
     dtype: torch.dtype,
     device_map: object,
     *,
-    tied: Collection[str] = (),
+    ties: Mapping[str, str] | None = None,
     keep_attention: bool = False,
 ) -> Arrival:
     """Plans the loading of a model that is still on the meta device."""
@@ -214,7 +224,10 @@ def begin(
             return arrival
         if config.saved and (lost := [name for name in checkpoint.tensors if name.endswith(".codes")]):
             raise ValueError(f"{paths[0]} holds {lost[0]}, but has lost narrowbit's metadata")
+        checkpoint.layout = "a float model's"
+        with checkpoint.named_in_errors():
+            require_floats(sorted(checkpoint.tensors.keys() - state_of(model).keys()))
     options = {"device": runs_on, **({"attention": None} if keep_attention else {}), **config.options}
     if config.saved:  # a variant of float weights may share its config.json with ours
         return Arrival()
-    return FloatArrival(model, options, tied)
+    return FloatArrival(model, options, ties or {})

@@ -5,8 +5,9 @@ from typing import Any
 
 from diffusers.models.modeling_utils import ModelMixin
 
+from narrowbit import private
 from narrowbit.checkpoint.files import DIFFUSERS_NAME
-from narrowbit.checkpoint.native import Encoded
+from narrowbit.checkpoint.layouts.native import Encoded
 from narrowbit.integrations import diffusers_quantizer
 from narrowbit.integrations.config import NarrowbitConfig
 from narrowbit.integrations.saving import holding, wrap_save_pretrained
@@ -17,8 +18,9 @@ def _dressed(
 ) -> contextlib.AbstractContextManager[None]:
     quantizer = diffusers_quantizer.Quantizer(config)
     quantizer.encoded = encoded
-    entries = type(model.config)({**model.config, "quantization_config": config})
-    return holding(model, hf_quantizer=quantizer, _internal_dict=entries)
+    return holding(
+        model, hf_quantizer=quantizer, **private.with_config_entries(model, quantization_config=config)
+    )
 
 
 wrap_save_pretrained(

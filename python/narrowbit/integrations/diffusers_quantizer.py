@@ -8,7 +8,8 @@ from diffusers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUA
 from diffusers.quantizers.base import DiffusersQuantizer
 from torch import Tensor
 
-from narrowbit.checkpoint.native import Encoded, dtype_named
+from narrowbit.checkpoint.layouts.native import Encoded, dtype_named
+from narrowbit.checkpoint.layouts.reading import require_floats
 from narrowbit.convert.report import Report
 from narrowbit.integrations import arrival
 from narrowbit.integrations.config import Method, NarrowbitConfig
@@ -42,7 +43,7 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
             (state_dict, {}) if self.encoded is None else (dict(self.encoded.tensors), self.encoded.metadata)
         )
 
-    def validate_environment(self, *, device_map: object, **_: Any) -> None:
+    def validate_environment(self, *, device_map: object = None, **_: Any) -> None:
         arrival.refuse_disk(device_map)
 
     def update_torch_dtype(self, torch_dtype: torch.dtype | None) -> torch.dtype:
@@ -54,6 +55,12 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
         """Keeps the list, which can be mended only once the model is known."""
         self._files, self._keys = checkpoint_files, list(loaded_keys)
         return self._keys
+
+    def maybe_update_state_dict(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        """`from_single_file` names no files, and shows its tensors only here."""
+        if not self._files:
+            require_floats(state_dict)
+        return state_dict
 
     def _process_model_before_weight_loading(self, model: Any, *, device_map: object, **_: Any) -> None:
         self._arrival = arrival.begin(model, self.quantization_config, self._files, self._dtype, device_map)

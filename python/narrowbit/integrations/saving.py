@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from narrowbit import private
 from narrowbit.checkpoint import files
 from narrowbit.checkpoint.atomic import staged
+from narrowbit.checkpoint.layouts.native import Encoded
 from narrowbit.checkpoint.modules import is_optimized
-from narrowbit.checkpoint.native import Encoded
 from narrowbit.checkpoint.saving import encode_checked
 from narrowbit.integrations.config import NarrowbitConfig
 
@@ -50,11 +51,7 @@ def wrap_save_pretrained(
 
     @functools.wraps(original)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # With adapters, transformers saves only those.
-        adapters_only = weights_name == files.TRANSFORMERS_NAME and getattr(
-            self, "_hf_peft_config_loaded", False
-        )
-        if adapters_only or not is_optimized(self):
+        if private.saves_only_adapters(self) or not is_optimized(self):
             return original(self, *args, **kwargs)
         arguments = dict(signature.bind(self, *args, **kwargs).arguments)
         arguments.update(arguments.pop("kwargs", {}))

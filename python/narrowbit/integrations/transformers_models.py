@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 from transformers.modeling_utils import PreTrainedModel
 
+from narrowbit import private
 from narrowbit.checkpoint.files import TRANSFORMERS_NAME
-from narrowbit.checkpoint.native import Encoded
+from narrowbit.checkpoint.layouts.native import Encoded
 from narrowbit.integrations import transformers_quantizer
 from narrowbit.integrations.config import NarrowbitConfig
 from narrowbit.integrations.saving import holding, wrap_save_pretrained
@@ -29,7 +30,7 @@ def _dressed(
     if given is not None and _addresses(given) != _addresses(model.state_dict()):
         raise ValueError("state_dict is not the model's own, and an optimized model saves only that")
     with (
-        holding(model, hf_quantizer=quantizer, _keys_to_ignore_on_save=None),
+        holding(model, hf_quantizer=quantizer, **private.SAVE_EVERY_TENSOR),
         holding(model.config, quantization_config=config),
     ):
         yield

@@ -8,8 +8,9 @@ from torch import Tensor
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 from transformers.quantizers.base import HfQuantizer
 
+from narrowbit import private
+from narrowbit.checkpoint.layouts.native import Encoded
 from narrowbit.checkpoint.modules import is_sharded
-from narrowbit.checkpoint.native import Encoded
 from narrowbit.convert.report import Report
 from narrowbit.integrations import arrival
 from narrowbit.integrations.config import Method, NarrowbitConfig
@@ -45,23 +46,17 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_before_weight_loading(
         self, model: Any, *, device_map: Any, checkpoint_files: list[str] | None, **_: Any
     ) -> None:
-        asked_for_eager = model._supports_sdpa and model.config._attn_implementation == "eager"
         ties = model.all_tied_weights_keys
         self._arrival = arrival.begin(
             model, self.quantization_config, checkpoint_files or (), model.config.dtype, device_map,
-            tied={*ties, *ties.values()}, keep_attention=asked_for_eager,
+            ties=ties, keep_attention=private.asked_for_eager(model),
         )  # fmt: skip
         self._shapes = {name: each.shape for name, each in model.named_parameters(remove_duplicate=False)}
         for target, source in list(ties.items()):
             if target in self._arrival.element_sizes or source in self._arrival.element_sizes:
                 del ties[target]
         if parts := {re.escape(key.rpartition(".")[2]) for key in self._arrival.own_keys}:
-            known = model._keys_to_ignore_on_load_unexpected
-            ours = rf"\.({'|'.join(sorted(parts))})$"
-            # It is a list in early versions and a set in later ones.
-            model._keys_to_ignore_on_load_unexpected = (
-                {*known, ours} if isinstance(known, set) else [*(known or ()), ours]
-            )
+            private.ignore_keys(model, rf"\.({'|'.join(sorted(parts))})$")
 
     def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
         """Our layout holds tensors as the model does."""

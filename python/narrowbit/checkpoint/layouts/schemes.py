@@ -12,6 +12,11 @@ from narrowbit.layers.settings import AUTO
 
 _QUARK_KINDS = {"fp8_e4m3": "fp8", "fp4": "fp4", "int8": "int8"}
 _QUARK_AXES = {"per_tensor": (None, 0, 1, -1), "per_channel": (0, -2), "per_group": (1, -1)}
+_SEPARATE_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 _STATIC_FORMATS = {"fp8": "fp8_tensor", "int8": "int8_row"}
 STORED = "stored"
 """Inputs use a stored scale if the layer has one, and are of the kind that its weight is."""
@@ -24,9 +29,14 @@ class Scheme:
     inputs: str | None
     """None for floats, "auto" for scales measured on each call, `STORED`, or the format of static inputs."""
     kind: str | None = None
-    """The type of the weight's codes, if the configuration tells: fp8, fp4, int8 or int4."""
+    """The weight's codes, if the configuration tells: such as fp8 or int4, or else gptq or awq."""
     group_size: int | None = None
     amax_limit: float | None = None
+    rotation: int | None = None
+    """The length of the runs that ConvRot has rotated."""
+
+
+Rules = Iterator[tuple[Callable[[str], object], Scheme]]
 
 
 @dataclass
@@ -65,22 +75,29 @@ def _static_format(kind: str) -> str:
 
 
 def _compressed_kind(arguments: Mapping[str, Any]) -> str:
-    kind = _require(arguments, "type", None, "int", "float")
-    return f"{'fp' if kind == 'float' else 'int'}{_require(arguments, 'num_bits', None, 4, 8) or 8}"
+    if _require(arguments, "type", None, "int", "float") == "float":
+        return f"fp{_require(arguments, 'num_bits', 4, 8)}"
+    return f"int{_require(arguments, 'num_bits', None, *range(2, 9)) or 8}"
+
+
+def _group_size(config: Mapping[str, Any]) -> int | None:
+    size = config.get("group_size", config.get("q_group_size"))
+    if size not in (None, -1) and not (isinstance(size, int) and size > 0):
+        raise ValueError(f"quantization_config has group_size {size!r}; expected a positive number")
+    return None if size == -1 else size
 
 
 def _compressed_group(group: Mapping[str, Any]) -> Scheme:
     weights, inputs = group["weights"], group.get("input_activations")
     _require(weights, "block_structure", None, [128, 128], "128x128")
-    size = _require(weights, "group_size", None, -1, 32, 64, 128)
     if not inputs or inputs.get("num_bits") == 16:
         format = None
     else:
         format = AUTO if inputs.get("dynamic") else _static_format(_compressed_kind(inputs))
-    return Scheme(format, _compressed_kind(weights), None if size == -1 else size)
+    return Scheme(format, _compressed_kind(weights), _group_size(weights))
 
 
-def _compressed_tensors(config: Mapping[str, Any]) -> Iterator[tuple[Callable[[str], object], Scheme]]:
+def _compressed_tensors(config: Mapping[str, Any]) -> Rules:
     """As in that library, a layer's name counts before a pattern, and a pattern before a class."""
     _require(config, "transform_config", None, {})
     groups = [group for group in config.get("config_groups", {}).values() if group.get("weights")]
@@ -105,10 +122,10 @@ def _quark_group(group: Mapping[str, Any]) -> Scheme:
         format = AUTO
     else:
         format = _static_format(str(_QUARK_KINDS.get(inputs["dtype"], inputs["dtype"])))
-    return Scheme(format, _QUARK_KINDS[kind], _require(weight, "group_size", None, -1, 32))
+    return Scheme(format, _QUARK_KINDS[kind], _group_size(weight))
 
 
-def _quark(config: Mapping[str, Any]) -> Iterator[tuple[Callable[[str], object], Scheme]]:
+def _quark(config: Mapping[str, Any]) -> Rules:
     groups = [*(config.get("layer_quant_config") or {}).items()]
     groups += [("*", (config.get("layer_type_quant_config") or {}).get("Linear"))]
     for glob, group in (*groups, ("*", config.get("global_quant_config"))):
@@ -116,7 +133,7 @@ def _quark(config: Mapping[str, Any]) -> Iterator[tuple[Callable[[str], object],
             yield re.compile(fnmatch.translate(glob)).match, _quark_group(group)
 
 
-def _fp8(config: Mapping[str, Any]) -> Iterator[tuple[Callable[[str], object], Scheme]]:
+def _fp8(config: Mapping[str, Any]) -> Rules:
     _require(config, "weight_block_size", None, [128, 128])
     inputs = {None: STORED, "dynamic": AUTO, "static": "fp8_tensor"}
     scheme = _require(config, "activation_scheme", *inputs)
@@ -126,11 +143,14 @@ def _fp8(config: Mapping[str, Any]) -> Iterator[tuple[Callable[[str], object], S
 _MODELOPT = {
     "FP8": Scheme("fp8_tensor", "fp8"),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme(AUTO, "fp8"),
+    "FP8_PB_WO": Scheme(None, "fp8"),
     "W8A16": Scheme(None, "int8"),
+    "NVFP4": Scheme(AUTO, "fp4"),
+    "W4A16_NVFP4": Scheme(None, "fp4"),
 }
 
 
-def _modelopt(config: Mapping[str, Any]) -> Iterator[tuple[Callable[[str], object], Scheme]]:
+def _modelopt(config: Mapping[str, Any]) -> Rules:
     if config.get("quant_algo") != "MIXED_PRECISION":
         yield _any_layer, _MODELOPT[_require(config, "quant_algo", *_MODELOPT)]
         return
@@ -138,7 +158,29 @@ def _modelopt(config: Mapping[str, Any]) -> Iterator[tuple[Callable[[str], objec
         yield name.__eq__, _MODELOPT[_require(layer, "quant_algo", *_MODELOPT)]
 
 
+def _gptq(config: Mapping[str, Any]) -> Rules:
+    key = "checkpoint_format" if "checkpoint_format" in config else "format"
+    _require(config, "is_marlin_format", None, False)
+    yield (
+        _any_layer,
+        Scheme(None, _require(config, key, None, "gptq", "gptq_v2") or "gptq", _group_size(config)),
+    )
+
+
+def _awq(config: Mapping[str, Any]) -> Rules:
+    _require(config, "version" if "version" in config else "format", None, "gemm", "GEMM")
+    yield _any_layer, Scheme(None, "awq", _group_size(config))
+
+
+def _weight_only(_config: Mapping[str, Any]) -> Rules:
+    yield _any_layer, Scheme(None)
+
+
 _READERS = {
+    "awq": _awq,
+    "bitsandbytes": _weight_only,
+    "gptq": _gptq,
+    "mxfp4": _weight_only,
     "compressed-tensors": _compressed_tensors,
     "fbgemm_fp8": _fp8,
     "fp8": _fp8,
@@ -158,8 +200,9 @@ def _within(config: Mapping[str, Any]) -> Mapping[str, Any] | None:
 def read(checkpoint: files.Checkpoint) -> Schemes:
     """Finds the configuration wherever its writer puts it."""
     config = _within(checkpoint.config)
-    if config is None and (alone := files.read_json(checkpoint.folder / "hf_quant_config.json")):
-        config = {"quant_method": "modelopt", **alone.get("quantization", alone)}
+    for name, method in _SEPARATE_FILES.items():
+        if config is None and (alone := files.read_json(checkpoint.folder / name)):
+            config = {"quant_method": method, **alone.get("quantization", alone)}
     if config is None or config.get("quant_method") == files.MANIFEST_KEY:
         return Schemes()
     if "quant_method" not in config:

@@ -21,6 +21,7 @@ from narrowbit.checkpoint.contents import (
 from narrowbit.checkpoint.files import MANIFEST_KEY, VERSION
 from narrowbit.checkpoint.modules import modules_of, plain_name, recipe_of, state_of
 from narrowbit.layers.linear import CORRECTION, QuantizedLinear
+from narrowbit.layers.mapped_linear import INPUT_MAP
 from narrowbit.layers.settings import AUTO
 from narrowbit.layers.static_linear import StaticLinear
 from narrowbit.ops.formats import parse
@@ -73,6 +74,7 @@ def _describe_layer(layer: QuantizedLinear, weight: QuantizedTensor) -> dict[str
         "input_format": AUTO if settings.automatic else settings.input_format,
         "accumulate": settings.accumulate,
         "amax_limit": layer.amax_limit if isinstance(layer, StaticLinear) else None,
+        "input_map": [part for part in INPUT_MAP if layer._parameters.get(part) is not None],
     }
 
 
@@ -160,6 +162,7 @@ def _decode_layer(tensors: dict[str, Tensor], prefix: str, entry: Mapping[str, A
     if any(prefix + part in tensors for part in CORRECTION):
         up, down = (take(tensors, prefix + part) for part in CORRECTION)
         layer.correction = up, down
+    layer.input_map = {part: take(tensors, prefix + part) for part in entry.get("input_map", ())}
     tensors.pop(prefix + "weight", None)
     return layer
 

@@ -1,0 +1,182 @@
+"""GGUF files, of language models and of denoisers. The `gguf` package parses them."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowbit.checkpoint.contents import Contents
+from narrowbit.checkpoint.files import Checkpoint, read_json
+from narrowbit.checkpoint.layouts.gguf_types import PLAIN, Array, layer_of, values_of
+
+# By GGUF's architecture, and whether it has experts. Others store norms or projections in ways of their own.
+_CLASSES = {
+    ("llama", False): ("llama", "LlamaForCausalLM"),
+    ("llama", True): ("mixtral", "MixtralForCausalLM"),
+    ("qwen2", False): ("qwen2", "Qwen2ForCausalLM"),
+    ("qwen3", False): ("qwen3", "Qwen3ForCausalLM"),
+    ("qwen3moe", True): ("qwen3_moe", "Qwen3MoeForCausalLM"),
+}
+_SIZES = {
+    "context_length": "max_position_embeddings",
+    "block_count": "num_hidden_layers",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_count": "num_local_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+}
+_MODULES = {
+    "token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head",
+    "attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm",
+    "attn_q": "self_attn.q_proj", "attn_k": "self_attn.k_proj", "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj", "attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm",
+    "ffn_gate": "mlp.gate_proj", "ffn_up": "mlp.up_proj", "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
+}  # fmt: skip
+_ROPE_FACTORS = "rope_freqs.weight"
+_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+
+
+def parts_named(name: str) -> list[str]:
+    """The names of all the files of the model that has a file of this name."""
+    if (found := _SPLIT.fullmatch(name)) is None:
+        return [name]
+    return [f"{found[1]}-{part + 1:05}-of-{found[2]}.gguf" for part in range(max(int(found[2]), 1))]
+
+
+def _open(path: Path) -> Any:
+    try:
+        import gguf
+    except ImportError as error:
+        raise ImportError("GGUF files need the gguf package: pip install gguf") from error
+    try:
+        reader = gguf.GGUFReader(path, "c")
+    except (ValueError, LookupError, OverflowError) as error:
+        raise ValueError(f"{path.name} is truncated or damaged: {error}") from None
+    if reader.byte_order != "I":
+        raise ValueError(f"{path.name} is for processors with the other order of bytes")
+    return reader
+
+
+def _llama3_rope(factors: Tensor, theta: float) -> dict[str, Any]:
+    """The file has only what each frequency is divided by. All such models differ in the largest alone."""
+    low, high, context, largest = 1.0, 4.0, 8192, float(factors.max())
+    frequencies = theta ** -(torch.arange(len(factors), device="cpu") / len(factors))
+    kept = ((context * frequencies / math.tau - low) / (high - low)).clamp(0, 1)
+    if not factors.allclose(1 / ((1 - kept) / largest + kept), rtol=1e-3):
+        raise ValueError(
+            f"{_ROPE_FACTORS} follows no known rule; put the model's config.json beside the file"
+        )
+    bounds = {"low_freq_factor": low, "high_freq_factor": high, "original_max_position_embeddings": context}
+    return {"rope_type": "llama3", "factor": largest, **bounds}
+
+
+class File:
+    """A model's mapped GGUF file, or its several."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        """Gives the checkpoint its configuration: a config.json beside the file, or the file's own."""
+        readers = [_open(checkpoint.folder / name) for name in parts_named(checkpoint.path.name)]
+        self._reader = readers[0]
+        self._tensors = {each.name: each for reader in readers for each in reader.tensors}
+        self._architecture = self._field("general.architecture")
+        self._is_language = "token_embd.weight" in self._tensors
+        if self._is_language:
+            self._class = _CLASSES.get((self._architecture, bool(self._size("expert_count"))))
+            if self._class is None:
+                known = sorted({name for name, _ in _CLASSES})
+                raise ValueError(f"its architecture is {self._architecture!r}; expected one of {known}")
+        checkpoint.config = read_json(checkpoint.folder / "config.json")
+        if self._is_language and "architectures" not in checkpoint.config:
+            checkpoint.config = self._config()
+
+    def _field(self, key: str) -> Any:
+        field = self._reader.get_field(key)
+        return None if field is None else field.contents()
+
+    def _size(self, key: str) -> Any:
+        return self._field(f"{self._architecture}.{key}")
+
+    def _rope(self) -> dict[str, Any]:
+        rope: dict[str, Any] = {"rope_type": "default", "rope_theta": self._size("rope.freq_base") or 10000.0}
+        if (factors := self._tensors.get(_ROPE_FACTORS)) is not None:
+            return rope | _llama3_rope(values_of(factors.tensor_type, factors.data), rope["rope_theta"])
+        if (kind := self._size("rope.scaling.type")) in ("linear", "yarn"):
+            rope |= {"rope_type": kind, "factor": self._size("rope.scaling.factor")}
+            if kind == "yarn":
+                rope["original_max_position_embeddings"] = self._size("rope.scaling.original_context_length")
+        elif kind not in (None, "none"):
+            raise ValueError(f"its RoPE scaling is {kind!r}; put the model's config.json beside the file")
+        return rope
+
+    def _config(self) -> dict[str, Any]:
+        assert self._class is not None
+        config = {ours: value for key, ours in _SIZES.items() if (value := self._size(key)) is not None}
+        config.setdefault("num_key_value_heads", config.get("num_attention_heads"))
+        if self._architecture == "qwen3moe":
+            config |= {"num_experts": config.pop("num_local_experts"), "norm_topk_prob": True}
+        if self._architecture != "qwen2":
+            config["attention_bias"] = "blk.0.attn_q.bias" in self._tensors
+        ends = [self._field(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot")]
+        return config | {
+            "model_type": self._class[0],
+            "architectures": [self._class[1]],
+            "vocab_size": len(self._tensors["token_embd.weight"].data),
+            "tie_word_embeddings": "output.weight" not in self._tensors,
+            "rope_parameters": self._rope(),
+            "bos_token_id": self._field("tokenizer.ggml.bos_token_id"),
+            "eos_token_id": [each for each in ends if each is not None] or None,
+        }
+
+    def _as_in_transformers(self, name: str, data: Array) -> tuple[str, Array]:
+        found = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)
+        if found is None or found[2] not in _MODULES:
+            return name, data
+        if self._architecture == "llama" and found[2] in ("attn_q", "attn_k"):
+            # Each head's rows are interleaved for a RoPE that turns neighbours.
+            heads = (found[2] == "attn_k" and self._size("attention.head_count_kv")) or self._size(
+                "attention.head_count"
+            )
+            data = data.reshape(heads, -1, 2, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
+        block = "" if found[1] is None else f"model.layers.{found[1]}."
+        return f"{block}{_MODULES[found[2]]}.{found[3]}", data
+
+    def _join_experts(self, contents: Contents) -> None:
+        for name in [name for name in contents.tensors if name.endswith(".ffn_down_exps.weight")]:
+            gate, up, down = (
+                contents.tensors.pop(name.replace("down", part)) for part in ("gate", "up", "down")
+            )
+            experts = f"model.layers.{name.split('.')[1]}.mlp.experts"
+            contents.tensors[f"{experts}.gate_up_proj"] = torch.cat([gate, up], 1)
+            contents.tensors[f"{experts}.down_proj"] = down
+
+    def decode(self, dtype: torch.dtype | None) -> Contents:
+        """Sorts the tensors into layers and the rest."""
+        contents = Contents({}, {}, dtype=dtype or torch.bfloat16)
+        for name, stored in self._tensors.items():
+            kind, data = stored.tensor_type, stored.data
+            # ComfyUI's converter reshapes what is not a matrix of whole blocks.
+            shape = self._field(f"comfy.gguf.orig_shape.{name}")
+            if self._is_language:
+                name, data = self._as_in_transformers(name, data)
+            name = name.removeprefix("model.diffusion_model.")
+            if kind.name in PLAIN:
+                contents.tensors[name] = values_of(kind, data).reshape(shape or (*data.shape[:-1], -1))
+            elif data.ndim == 2 and shape is None and name.endswith(".weight"):
+                contents.layers[name.removesuffix(".weight")] = layer_of(name, kind, data)
+            else:
+                contents.tensors[name] = (
+                    values_of(kind, data).reshape(shape or (*data.shape[:-1], -1)).to(contents.dtype)
+                )
+                contents.floats_from.append(name)
+        contents.tensors.pop(_ROPE_FACTORS, None)
+        self._join_experts(contents)
+        return contents
