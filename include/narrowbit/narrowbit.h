@@ -216,8 +216,19 @@ typedef struct nb_rotate_args {
   const nb_rotation* rotation;
 } nb_rotate_args;
 
-/* Tensors are [batch, heads, tokens, dim]. The `auto` recipe is int8 for CUDA calls of at least 4096
- * queries and keys (3072 if dim is over 64), unmasked in every way, that a kernel takes; else exact. */
+/* Each block of queries sees the blocks of keys that either list names; the second list is optional. Counts
+ * are int32 [batch, heads, blocks of queries], and indices have one more axis. Both broadcast over batch and
+ * heads. Repeated indices, and those outside the keys, add nothing. */
+typedef struct nb_block_mask {
+  size_t size;
+  int64_t query_block; /* the tokens of a block */
+  int64_t key_block;
+  const DLTensor* counts[2];
+  const DLTensor* indices[2];
+} nb_block_mask;
+
+/* Tensors are [batch, heads, tokens, dim]. Under the `auto` recipe no head's relative L2 error passes 6%: it
+ * takes int8 for long calls on Hopper, measures each head's error there, and else is exact. */
 typedef struct nb_attention_args {
   size_t size;
   const DLTensor* query;
@@ -237,7 +248,35 @@ typedef struct nb_attention_args {
   int32_t enable_gqa;
   const nb_rotation* query_rotation;
   const nb_rotation* key_rotation;
+  /* Packed texts lie end to end in tensors whose batch is 1, between these int32 [texts + 1] bounds. Packed
+   * queries need packed or paged keys. The longest lengths only guide the choice of a kernel. */
+  const DLTensor* cu_seqlens_q;
+  const DLTensor* cu_seqlens_k;
+  int64_t max_seqlen_q;
+  int64_t max_seqlen_k;
+  /* With this int32 [batch, most pages] table and kv_lengths, key and value are caches of [pages, heads,
+   * page size, dim], in query's type or in e4m3. A page holds a multiple of 16 tokens. */
+  const DLTensor* block_table;
+  const DLTensor* key_scales; /* for e4m3: f32 that broadcasts to [pages, heads, page size]; 1 by default */
+  const DLTensor* value_scales;
+  const nb_block_mask* block_mask;
 } nb_attention_args;
+
+/* Writes new keys and values, [batch, heads, tokens, dim], into caches as nb_attention_args has them. */
+typedef struct nb_append_args {
+  size_t size;
+  const DLTensor* key;
+  const DLTensor* value;
+  const DLTensor* key_cache;
+  const DLTensor* value_cache;
+  const DLTensor* slots; /* int32 or int64 [batch, tokens]: page * page size + place; others are skipped */
+  const DLTensor* key_scales; /* written for e4m3 caches: f32 [pages, heads, page size] */
+  const DLTensor* value_scales;
+  const nb_rotation* key_rotation;
+  const DLTensor* query; /* optional: rotated into query_out in the same pass */
+  const DLTensor* query_out;
+  const nb_rotation* query_rotation;
+} nb_append_args;
 
 /* Joins attention over disjoint sets of keys. */
 typedef struct nb_merge_args {
@@ -263,6 +302,8 @@ NB_API nb_status nb_experts(const nb_experts_args* args, const nb_context* conte
 NB_API nb_status nb_attention_workspace(const nb_attention_args* args, const nb_context* context,
                                         size_t* bytes);
 NB_API nb_status nb_attention(const nb_attention_args* args, const nb_context* context);
+NB_API nb_status nb_append_workspace(const nb_append_args* args, const nb_context* context, size_t* bytes);
+NB_API nb_status nb_append(const nb_append_args* args, const nb_context* context);
 NB_API nb_status nb_merge_workspace(const nb_merge_args* args, const nb_context* context, size_t* bytes);
 NB_API nb_status nb_merge(const nb_merge_args* args, const nb_context* context);
 NB_API nb_status nb_transform_workspace(const nb_transform_args* args, const nb_context* context,

@@ -182,6 +182,7 @@ class Context {
   void attention(const nb_attention_args& args) { run(args, nb_attention_workspace, nb_attention); }
   void merge(const nb_merge_args& args) { run(args, nb_merge_workspace, nb_merge); }
   void transform(const nb_transform_args& args) { run(args, nb_transform_workspace, nb_transform); }
+  void append(const nb_append_args& args) { run(args, nb_append_workspace, nb_append); }
   void rotate(const nb_rotate_args& args) { run(args, nb_rotate_workspace, nb_rotate); }
   void repack(const nb_matrix* from, const nb_matrix* to) const { check(nb_repack(from, to, &raw_)); }
   void dequantize(const nb_matrix* from, const DLTensor* out) const {

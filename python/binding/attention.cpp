@@ -1,4 +1,4 @@
-// Attention, the rotation of its operands and the merging of its parts.
+// Attention, the rotation and caching of its operands, and the merging of its parts.
 #include <deque>
 #include <vector>
 
@@ -39,6 +39,9 @@ class Rotation {
                   cos_.get(),          sin_.get(),    arguments.text("pairing")} {}
 
   const nb_rotation* get() const { return &rotation_; }
+  const nb_rotation* unless_empty() const {
+    return weight_.get() || cos_.get() || sin_.get() ? &rotation_ : nullptr;
+  }
 
  private:
   Tensor weight_;
@@ -46,6 +49,24 @@ class Rotation {
   Tensor cos_;
   Tensor sin_;
   nb_rotation rotation_;
+};
+
+// Takes the sizes of a block of queries and of keys, then two lists' counts and indices.
+class BlockMask {
+ public:
+  explicit BlockMask(Arguments& arguments)
+      : mask_{sizeof(nb_block_mask), arguments.integer("query_block"), arguments.integer("key_block")} {
+    for (int list = 0; list < 2; ++list) {
+      mask_.counts[list] = tensors_.emplace_back("block_mask counts", arguments.object(), Form::any).get();
+      mask_.indices[list] = tensors_.emplace_back("block_mask indices", arguments.object(), Form::any).get();
+    }
+  }
+
+  const nb_block_mask* get() const { return &mask_; }
+
+ private:
+  nb_block_mask mask_;
+  std::deque<Tensor> tensors_;
 };
 
 }  // namespace
@@ -68,6 +89,9 @@ Object attention(Arguments& arguments) {
   const std::array<int64_t, 2> window{arguments.integer("window"), arguments.integer("window")};
   const std::optional<float> softcap = arguments.number("softcap");
   const char* backend = arguments.text("backend");
+  std::optional<BlockMask> block_mask;
+  if (!arguments.empty() && arguments.flag("block_mask"))
+    args.block_mask = block_mask.emplace(arguments).get();
   std::optional<Rotation> query_rotation;
   std::optional<Rotation> key_rotation;
   if (!arguments.empty()) {
@@ -87,6 +111,80 @@ Object attention(Arguments& arguments) {
   args.softcap = softcap ? &*softcap : nullptr;
   args.window = window.data();
   Call("attention", backend, args.query->device).run(nb_attention_workspace, nb_attention, args);
+  return none();
+}
+
+Object attention_of_texts(Arguments& arguments) {
+  Tensor out("out", arguments.object(), Form::any);
+  const Tensor lse("lse", arguments.object(), Form::any);
+  Tensor query("query", arguments.object(), Form::heads);
+  PyObject* const keys = arguments.object();
+  PyObject* const values = arguments.object();
+  const Tensor table("block_table", arguments.object(), Form::any);
+  const bool paged = table.get() != nullptr;
+  // A cache is too large to copy.
+  Tensor key(paged ? "key_cache" : "key", keys, paged ? Form::any : Form::heads);
+  Tensor value(paged ? "value_cache" : "value", values, paged ? Form::any : Form::heads);
+  const Tensor kv_lengths("kv_lengths", arguments.object(), Form::contiguous);
+  Tensor key_scales("key_scales", arguments.object(), Form::any);
+  Tensor value_scales("value_scales", arguments.object(), Form::any);
+  const Tensor query_bounds("cu_seqlens_q", arguments.object(), Form::contiguous);
+  const Tensor key_bounds("cu_seqlens_k", arguments.object(), Form::contiguous);
+  auto args = sized<nb_attention_args>();
+  args.max_seqlen_q = arguments.integer("max_seqlen_q");
+  args.max_seqlen_k = arguments.integer("max_seqlen_k");
+  const Tensor sinks("sinks", arguments.object(), Form::contiguous);
+  args.is_causal = arguments.flag("is_causal") ? 1 : 0;
+  const std::optional<float> scale = arguments.number("scale");
+  args.recipe = arguments.text("recipe");
+  const std::array<int64_t, 2> window{arguments.integer("window"), arguments.integer("window")};
+  const std::optional<float> softcap = arguments.number("softcap");
+  for (Tensor* tensor : {&query, &out}) tensor->put_heads_first(4, query_bounds.get() != nullptr);
+  for (Tensor* tensor : {&key, &value}) tensor->put_heads_first(4, !paged);
+  for (Tensor* tensor : {&key_scales, &value_scales}) tensor->put_heads_first(3);
+
+  args.query = &query.required();
+  args.key = &key.required();
+  args.value = &value.required();
+  args.out = &out.required();
+  args.lse = lse.get();
+  args.kv_lengths = kv_lengths.get();
+  args.sinks = sinks.get();
+  args.scale = scale ? &*scale : nullptr;
+  args.softcap = softcap ? &*softcap : nullptr;
+  args.window = window.data();
+  args.causal_align = "bottom_right";
+  args.enable_gqa = 1;
+  args.cu_seqlens_q = query_bounds.get();
+  args.cu_seqlens_k = key_bounds.get();
+  args.block_table = table.get();
+  args.key_scales = key_scales.get();
+  args.value_scales = value_scales.get();
+  Call("attention", arguments.text("backend"), args.query->device)
+      .run(nb_attention_workspace, nb_attention, args);
+  return none();
+}
+
+Object append(Arguments& arguments) {
+  Tensor query_out("query_out", arguments.object(), Form::any);
+  Tensor key("key", arguments.object(), Form::heads);
+  Tensor value("value", arguments.object(), Form::heads);
+  Tensor key_cache("key_cache", arguments.object(), Form::any);
+  Tensor value_cache("value_cache", arguments.object(), Form::any);
+  const Tensor slots("slots", arguments.object(), Form::any);
+  Tensor key_scales("key_scales", arguments.object(), Form::any);
+  Tensor value_scales("value_scales", arguments.object(), Form::any);
+  Tensor query("query", arguments.object(), Form::heads);
+  const Rotation query_rotation(arguments);
+  const Rotation key_rotation(arguments);
+  for (Tensor* tensor : {&query_out, &query, &key, &value, &key_cache, &value_cache})
+    tensor->put_heads_first(4);
+  for (Tensor* tensor : {&key_scales, &value_scales}) tensor->put_heads_first(3);
+  const nb_append_args args{sizeof args,           &key.required(),         &value.required(),
+                            &key_cache.required(), &value_cache.required(), &slots.required(),
+                            key_scales.get(),      value_scales.get(),      key_rotation.unless_empty(),
+                            query.get(),           query_out.get(),         query_rotation.unless_empty()};
+  Call("append", arguments.text("backend"), args.key->device).run(nb_append_workspace, nb_append, args);
   return none();
 }
 

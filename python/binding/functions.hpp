@@ -25,6 +25,8 @@ Object default_hadamard(Arguments& arguments);
 Object check_linear(Arguments& arguments);
 
 Object attention(Arguments& arguments);
+Object attention_of_texts(Arguments& arguments);
+Object append(Arguments& arguments);
 Object rotate(Arguments& arguments);
 Object merge(Arguments& arguments);
 

@@ -50,6 +50,8 @@ PyMethodDef functions[] = {
     entry<default_hadamard>("default_hadamard"),
     entry<check_linear>("check_linear"),
     entry<attention>("attention"),
+    entry<attention_of_texts>("attention_of_texts"),
+    entry<append>("append"),
     entry<rotate>("rotate"),
     entry<merge>("merge"),
     entry<upload>("upload"),

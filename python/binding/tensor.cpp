@@ -161,6 +161,19 @@ bool Tensor::adopt_rows(const DLTensor& tensor) {
   return even || element_count(view_) == 0;
 }
 
+void Tensor::put_heads_first(int rank, bool packed) {
+  if (!present()) return;
+  if (const int expected = packed ? rank - 1 : rank; view_.ndim != expected) {
+    raise(PyExc_ValueError, std::string(name_) + " has " + std::to_string(view_.ndim) +
+                                " dimensions; expected " + std::to_string(expected));
+  }
+  for (auto* values : {&shape_, &strides_}) {
+    if (packed) *values = {1, (*values)[0], (*values)[1], (*values)[2]};
+    std::swap((*values)[1], (*values)[2]);
+  }
+  view_.ndim = rank;
+}
+
 void Tensor::reinterpret(DLDataType dtype) {
   const bool integer = view_.dtype.code == kDLInt || view_.dtype.code == kDLUInt;
   if (integer && view_.dtype.bits == dtype.bits) view_.dtype = dtype;

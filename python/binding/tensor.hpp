@@ -33,6 +33,10 @@ class Tensor {
   // An uninitialised, contiguous tensor like the given one, with `width` as its last size.
   Object new_rows(int64_t width) const;
 
+  // From [batch, tokens, heads, ...] to [batch, heads, tokens, ...]. With `packed` it has no batch, and
+  // gets 1.
+  void put_heads_first(int rank, bool packed = false);
+
   // Takes integers of the same width as `dtype`'s bits: modules keep their weights that way.
   void reinterpret(DLDataType dtype);
 

@@ -12,6 +12,7 @@ from narrowbit.layers.linear import QuantizedLinear
 from narrowbit.ops.experts import experts
 from narrowbit.ops.functional import attention, linear, merge_attention
 from narrowbit.ops.quantized import QuantizedTensor, pack, quantize
+from narrowbit.ops.texts import append_to_cache, attention_paged, attention_varlen
 from narrowbit.tracing import Call, trace
 from narrowbit.tuning import explain, tune
 
@@ -25,7 +26,10 @@ __all__ = [
     "QuantizedTensor",
     "Report",
     "UnsupportedError",
+    "append_to_cache",
     "attention",
+    "attention_paged",
+    "attention_varlen",
     "experts",
     "explain",
     "from_pretrained",

@@ -148,7 +148,7 @@ Visibility read_visibility(const nb_attention_args& given, const AttentionArgs& 
       .causal = given.is_causal != 0,
       .align = choice_or("attention: causal_align", given.causal_align, CausalAlign::top_left)};
   if (given.window) {
-    const int64_t reach = std::max(args.query.sizes[2], args.key.sizes[2]);
+    const int64_t reach = std::max(args.query.sizes[2], args.key_room());
     const auto side = [&](int64_t width) { return width >= reach ? Visibility::kOpen : width; };
     visibility.left = side(given.window[0]);
     visibility.right = side(given.window[1]);
@@ -168,6 +168,36 @@ void choose_recipe(AttentionArgs& args, const Descriptors& descriptors, const nb
   args.audited = chosen.audited;
 }
 
+void read_views(const nb_attention_args& given, Descriptors& descriptors, AttentionArgs& args) {
+  const auto packing = [&](std::string_view argument, const DLTensor* bounds, int64_t longest) {
+    return Packing{descriptors.tensor(argument, bounds), longest == 0 ? TensorView::kMaxSize : longest};
+  };
+  if (given.cu_seqlens_q)
+    args.packed_queries = packing("cu_seqlens_q", given.cu_seqlens_q, given.max_seqlen_q);
+  if (given.cu_seqlens_k) args.packed_keys = packing("cu_seqlens_k", given.cu_seqlens_k, given.max_seqlen_k);
+  if (given.block_table || given.key_scales || given.value_scales) {
+    const auto scales = [&](std::string_view argument, const DLTensor* tensor) -> std::optional<TensorView> {
+      if (!tensor) return {};
+      const auto& sizes = args.key.sizes;
+      return broadcast(descriptors.tensor(argument, tensor), {sizes[0], sizes[1], sizes[2]});
+    };
+    args.paging = {descriptors.tensor("block_table", given.block_table),
+                   scales("key_scales", given.key_scales), scales("value_scales", given.value_scales)};
+  }
+  if (!given.block_mask) return;
+  const nb_block_mask mask = read_struct({descriptors.op(), "block_mask"}, given.block_mask);
+  args.block_mask = {{}, mask.query_block, mask.key_block};
+  for (size_t list = 0; list < args.block_mask->lists.size(); ++list) {
+    if (list > 0 && !mask.counts[list] && !mask.indices[list]) continue;
+    const TensorView counts = descriptors.tensor("block_mask counts", mask.counts[list]);
+    const TensorView indices = descriptors.tensor("block_mask indices", mask.indices[list]);
+    const auto& sizes = args.query.sizes;
+    args.block_mask->lists[list] = {
+        broadcast(counts, {sizes[0], sizes[1], counts.sizes[2]}),
+        broadcast(indices, {sizes[0], sizes[1], indices.sizes[2], indices.sizes[3]})};
+  }
+}
+
 AttentionArgs read_args(const nb_attention_args& given, Descriptors& descriptors, const nb_context& context) {
   AttentionArgs args{.query = descriptors.tensor("query", given.query),
                      .key = descriptors.tensor("key", given.key),
@@ -185,6 +215,7 @@ AttentionArgs read_args(const nb_attention_args& given, Descriptors& descriptors
     args.query_rotation = read_rotation("query_rotation", given.query_rotation, args.query, descriptors);
   if (given.key_rotation)
     args.key_rotation = read_rotation("key_rotation", given.key_rotation, args.key, descriptors);
+  read_views(given, descriptors, args);
   const auto dim = static_cast<double>(std::max<int64_t>(args.query.sizes[3], 1));
   args.scale = given.scale ? *given.scale : static_cast<float>(1 / std::sqrt(dim));
   if (given.softcap) args.softcap = *given.softcap;
@@ -204,6 +235,24 @@ AttentionArgs read_args(const nb_attention_args& given, Descriptors& descriptors
   } else {
     args.recipe = choice_or("attention: recipe, if not auto,", given.recipe, Recipe::exact);
   }
+  return args;
+}
+
+AppendArgs read_args(const nb_append_args& given, Descriptors& descriptors, const nb_context& /*context*/) {
+  AppendArgs args{.key = {.input = descriptors.tensor("key", given.key),
+                          .out = descriptors.tensor("key_cache", given.key_cache),
+                          .scales = descriptors.optional_tensor("key_scales", given.key_scales)},
+                  .value = {.input = descriptors.tensor("value", given.value),
+                            .out = descriptors.tensor("value_cache", given.value_cache),
+                            .scales = descriptors.optional_tensor("value_scales", given.value_scales)},
+                  .slots = descriptors.tensor("slots", given.slots)};
+  if (given.key_rotation)
+    args.key.rotation = read_rotation("key_rotation", given.key_rotation, args.key.input, descriptors);
+  if (!given.query && !given.query_out && !given.query_rotation) return args;
+  args.query = {descriptors.tensor("query", given.query), descriptors.tensor("query_out", given.query_out)};
+  if (given.query_rotation)
+    args.query->rotation =
+        read_rotation("query_rotation", given.query_rotation, args.query->input, descriptors);
   return args;
 }
 
@@ -275,6 +324,14 @@ nb_status nb_attention_workspace(const nb_attention_args* args, const nb_context
 
 nb_status nb_attention(const nb_attention_args* args, const nb_context* context) {
   return run<nb::Attention>(args, context);
+}
+
+nb_status nb_append_workspace(const nb_append_args* args, const nb_context* context, size_t* bytes) {
+  return query<nb::Append>(args, context, bytes);
+}
+
+nb_status nb_append(const nb_append_args* args, const nb_context* context) {
+  return run<nb::Append>(args, context);
 }
 
 nb_status nb_merge_workspace(const nb_merge_args* args, const nb_context* context, size_t* bytes) {

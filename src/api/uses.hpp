@@ -95,8 +95,36 @@ void for_each_tensor(AttentionArgs& args, const Use& use) {
   if (args.mask) use("attn_mask", *args.mask, Access::read);
   if (args.kv_lengths) use("kv_lengths", *args.kv_lengths, Access::read);
   if (args.sinks) use("sinks", *args.sinks, Access::read);
+  if (args.packed_queries) use("cu_seqlens_q", args.packed_queries->bounds, Access::read);
+  if (args.packed_keys) use("cu_seqlens_k", args.packed_keys->bounds, Access::read);
+  if (auto& paging = args.paging) {
+    use("block_table", paging->table, Access::read);
+    if (paging->key_scales) use("key_scales", *paging->key_scales, Access::read);
+    if (paging->value_scales) use("value_scales", *paging->value_scales, Access::read);
+  }
+  if (args.block_mask) {
+    for (auto& list : args.block_mask->lists) {
+      if (list) use("block_mask counts", list->counts, Access::read);
+      if (list) use("block_mask indices", list->indices, Access::read);
+    }
+  }
   use("out", args.out, Access::write);
   if (args.lse) use("lse", *args.lse, Access::write);
+}
+
+template <class Use>
+void for_each_tensor(AppendArgs& args, const Use& use) {
+  const auto part = [&](AppendArgs::Part& own, std::string_view input, std::string_view out,
+                        std::string_view scales) {
+    use(input, own.input, Access::read);
+    for_each_tensor("rotation", own.rotation, use);
+    use(out, own.out, Access::write);
+    if (own.scales) use(scales, *own.scales, Access::write);
+  };
+  part(args.key, "key", "key_cache", "key_scales");
+  part(args.value, "value", "value_cache", "value_scales");
+  if (args.query) part(*args.query, "query", "query_out", "");
+  use("slots", args.slots, Access::read);
 }
 
 template <class Use>

@@ -20,18 +20,91 @@ int alignment_of(const TensorView& tensor) {
   return tensor.alignment();
 }
 
+void expect_bounds(std::string_view argument, const Packing& packing, int64_t batch) {
+  Expect(label(argument), packing.bounds).dtype(DType::i32).shape({batch + 1}, "[texts + 1]").contiguous();
+  expect_size(label(argument).with("longest text"), packing.longest);
+}
+
+void expect_packing(const AttentionArgs& args) {
+  constexpr int64_t kMostRows = int64_t{1} << 28;
+  if (args.packed_keys.has_value() != (args.packed_queries && !args.paging))
+    fail(NB_INVALID_VALUE, "attention: cu_seqlens_k is for packed queries, which need either it or pages");
+  if (!args.packed_queries) return;
+  Expect(label("cu_seqlens_q"), args.packed_queries->bounds).rank(1, "[texts + 1]");
+  expect_bounds("cu_seqlens_q", *args.packed_queries, std::max<int64_t>(args.batch(), 0));
+  if (args.packed_keys) expect_bounds("cu_seqlens_k", *args.packed_keys, args.batch());
+  const double rows = (static_cast<double>(args.query.sizes[2]) + 2 * static_cast<double>(args.batch())) *
+                      static_cast<double>(args.query.sizes[1]);
+  if (rows > kMostRows || (args.packed_keys && args.key.sizes[2] > kMostRows))
+    fail(NB_INVALID_VALUE, "attention: packed texts have over 2^28 keys, or queries of all heads");
+}
+
+void expect_paging(const AttentionArgs& args) {
+  if (!args.paging) return;
+  const Paging& paging = *args.paging;
+  constexpr std::string_view kAxes = "[batch, most pages]";
+  Expect(label("block_table"), paging.table)
+      .rank(2, kAxes)
+      .dtype(DType::i32)
+      .shape({args.batch(), paging.table.sizes[1]}, kAxes)
+      .unit_last_stride();
+  const auto [pages, heads, size, dim] = args.key.sizes;
+  expect_size(label("block_table").with("width"), paging.table.sizes[1]);
+  expect_size(label("key").with("pages"), pages, 1);
+  expect_size(label("key").with("page size"), size, Paging::kLeastPage);
+  for (const auto& [name, scales] :
+       {std::pair{"key_scales", &paging.key_scales}, {"value_scales", &paging.value_scales}}) {
+    if (!*scales) continue;
+    if (args.key.dtype != DType::e4m3) fail(NB_INVALID_VALUE, "attention: {} needs an e4m3 cache", name);
+    Expect(label(name), **scales)
+        .dtype(DType::f32)
+        .shape({pages, heads, size}, "[pages, kv_heads, page size]");
+  }
+}
+
+void expect_block_mask(const AttentionArgs& args, const AttentionProblem& p) {
+  if (!args.block_mask) return;
+  expect_size(label("block_mask").with("block of queries"), p.query_block, 1);
+  expect_size(label("block_mask").with("block of keys"), p.key_block, 1);
+  if (!std::isnormal(args.scale) || args.scale < 0)
+    fail(NB_INVALID_VALUE, "attention: scale is {}; expected a positive one with block_mask", args.scale);
+  const int64_t rows = ceil_div(p.queries, p.query_block);
+  for (const auto& list : args.block_mask->lists) {
+    if (!list) continue;
+    Expect(label("block_mask").with("counts"), list->counts)
+        .dtype(DType::i32)
+        .shape({p.batch, p.heads, rows}, "[batch, heads, blocks of queries]");
+    Expect(label("block_mask").with("indices"), list->indices)
+        .dtype(DType::i32)
+        .shape({p.batch, p.heads, rows, list->indices.sizes[3]}, "[batch, heads, blocks of queries, most]")
+        .unit_last_stride();
+  }
+}
+
 void expect_tensors(const AttentionArgs& args, const AttentionProblem& p) {
-  const auto expect = [&](std::string_view argument, const TensorView& tensor,
-                          std::initializer_list<int64_t> shape, std::string_view axes) {
-    Expect(label(argument), tensor).dtype(p.dtype, "query's").shape(shape, axes).unit_last_stride();
-  };
-  expect("key", args.key, {p.batch, p.kv_heads, p.keys, p.dim}, "query's batch and dim");
-  expect("value", args.value, {p.batch, p.kv_heads, p.keys, p.value_dim}, "key's batch, heads and tokens");
-  expect("out", args.out, {p.batch, p.heads, p.queries, p.value_dim}, "[batch, heads, queries, value dim]");
+  const int64_t entries = p.packed ? 1 : p.batch;
+  const int64_t queries = args.query.sizes[2];
+  const int64_t outer = args.paging ? args.key.sizes[0] : entries;
+  const int64_t keys = args.key.sizes[2];
+  const DType stored = p.e4m3_cache ? DType::e4m3 : p.dtype;
+  Expect(label("query"), args.query)
+      .shape({entries, p.heads, queries, p.dim}, "a batch of 1, as it is packed");
+  Expect(label("key"), args.key)
+      .dtype(stored, "query's")
+      .shape({outer, p.kv_heads, keys, p.dim}, "query's batch and dim")
+      .unit_last_stride();
+  Expect(label("value"), args.value)
+      .dtype(stored, "key's")
+      .shape({outer, p.kv_heads, keys, p.value_dim}, "key's batch, heads and tokens")
+      .unit_last_stride();
+  Expect(label("out"), args.out)
+      .dtype(p.dtype, "query's")
+      .shape({entries, p.heads, queries, p.value_dim}, "[batch, heads, queries, value dim]")
+      .unit_last_stride();
   if (args.lse) {
     Expect(label("lse"), *args.lse)
         .dtype(DType::f32)
-        .shape({p.batch, p.heads, p.queries}, "[batch, heads, queries]")
+        .shape({entries, p.heads, queries}, "[batch, heads, queries]")
         .contiguous();
   }
   if (args.mask) {
@@ -43,6 +116,24 @@ void expect_tensors(const AttentionArgs& args, const AttentionProblem& p) {
   }
   if (args.sinks)
     Expect(label("sinks"), *args.sinks).dtype(DType::f32).shape({p.heads}, "[heads]").contiguous();
+}
+
+void validate_views(const AttentionProblem& p) {
+  expect_size(label("page"), p.page);
+  expect_size(label("query_block"), p.query_block);
+  expect_size(label("key_block"), p.key_block);
+  const auto refuse = [](bool wrong, std::string_view reason) {
+    if (wrong) fail(NB_INVALID_VALUE, "attention: {}", reason);
+  };
+  if (p.page % Paging::kLeastPage != 0)
+    fail(NB_INVALID_VALUE, "attention: a page has {} tokens; expected a multiple of 16", p.page);
+  refuse(p.page > 0 && !p.kv_lengths, "pages need kv_lengths");
+  refuse(p.packed && p.page == 0 && p.kv_lengths, "packed keys take no kv_lengths");
+  refuse(p.e4m3_cache && p.page == 0, "e4m3_cache needs pages");
+  refuse((p.query_block == 0) != (p.key_block == 0), "a block mask needs both query_block and key_block");
+  const bool rotates = !p.query_rotation.empty() || !p.key_rotation.empty();
+  refuse((p.packed || p.page > 0) && (p.mask || p.query_block > 0 || rotates),
+         "a packed or paged call takes no attn_mask, block_mask or rotation");
 }
 
 }  // namespace
@@ -58,7 +149,7 @@ void validate(const AttentionProblem& problem) {
   expect_size(label("window's left side"), problem.visibility.left, Visibility::kOpen);
   expect_size(label("window's right side"), problem.visibility.right, Visibility::kOpen);
   expect_float(label("query"), problem.dtype);
-  expect_alignment(label("alignment"), problem.alignment, problem.dtype);
+  expect_alignment(label("alignment"), problem.alignment, problem.e4m3_cache ? DType::e4m3 : problem.dtype);
   if (problem.heads > 0 && (problem.kv_heads == 0 || problem.heads % problem.kv_heads != 0)) {
     fail(NB_INVALID_VALUE, "attention: key has {} heads; expected a divisor of query's {}", problem.kv_heads,
          problem.heads);
@@ -74,6 +165,7 @@ void validate(const AttentionProblem& problem) {
     fail(NB_INVALID_VALUE, "attention: mask_per_query needs a mask");
   validate(label("query_rotation"), problem.query_rotation, problem.dim);
   validate(label("key_rotation"), problem.key_rotation, problem.dim);
+  validate_views(problem);
 }
 
 AttentionProblem describe(const AttentionArgs& args) {
@@ -86,11 +178,16 @@ AttentionProblem describe(const AttentionArgs& args) {
   if (!std::isfinite(args.softcap) || args.softcap < 0) {
     fail(NB_INVALID_VALUE, "attention: softcap is {}; expected a finite, positive number", args.softcap);
   }
-  AttentionProblem problem{.batch = args.query.sizes[0],
+  expect_packing(args);
+  expect_paging(args);
+  const auto longest = [](const std::optional<Packing>& packing, int64_t tokens) {
+    return packing ? std::min(packing->longest, tokens) : tokens;
+  };
+  AttentionProblem problem{.batch = args.batch(),
                            .heads = args.query.sizes[1],
                            .kv_heads = args.key.sizes[1],
-                           .queries = args.query.sizes[2],
-                           .keys = args.key.sizes[2],
+                           .queries = longest(args.packed_queries, args.query.sizes[2]),
+                           .keys = longest(args.packed_keys, args.key_room()),
                            .dim = args.query.sizes[3],
                            .value_dim = args.value.sizes[3],
                            .dtype = args.query.dtype,
@@ -102,8 +199,14 @@ AttentionProblem describe(const AttentionArgs& args) {
                            .softcap = args.softcap != 0,
                            .lse = args.lse.has_value(),
                            .alignment = std::min({alignment_of(args.query), alignment_of(args.key),
-                                                  alignment_of(args.value), alignment_of(args.out)})};
+                                                  alignment_of(args.value), alignment_of(args.out)}),
+                           .packed = args.packed_queries.has_value(),
+                           .page = args.paging ? args.key.sizes[2] : 0,
+                           .e4m3_cache = args.paging && args.key.dtype == DType::e4m3,
+                           .query_block = args.block_mask ? args.block_mask->query_block : 0,
+                           .key_block = args.block_mask ? args.block_mask->key_block : 0};
   expect_tensors(args, problem);
+  expect_block_mask(args, problem);
   problem.query_rotation = describe(label("query_rotation"), args.query_rotation, args.query);
   problem.key_rotation = describe(label("key_rotation"), args.key_rotation, args.key);
   if (args.mask) {

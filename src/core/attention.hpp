@@ -5,8 +5,11 @@
 // p - left <= j <= p + right, and a boolean mask allows it. A score is scaled, then capped, then
 // added to its mask. Keys and values past `length` may hold anything, NaN included. A row that sees
 // no key gives 0 and an LSE of -inf, or the sink if there is one.
+//
+// Tokens may also be packed or paged, and a block mask may hide keys too. attention_views.hpp reads those.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string_view>
@@ -38,6 +41,34 @@ struct Visibility {
   bool windowed() const { return left != kOpen || right != kOpen; }
 };
 
+// The batch's entries lie end to end on the token axis of a tensor whose own batch is 1.
+struct Packing {
+  TensorView bounds;  // i32 [batch + 1]
+  int64_t longest;    // only guides the choice of a kernel
+};
+
+// Keys and values are caches of [pages, kv_heads, page size, dim], in the query's type or in e4m3.
+struct Paging {
+  static constexpr int kLeastPage = 16;  // which divides every page size
+
+  TensorView table;  // i32 [batch, most pages]
+  // For e4m3: f32 [pages, kv_heads, page size], stride 0 where broadcast. Without them the scale is 1.
+  std::optional<TensorView> key_scales;
+  std::optional<TensorView> value_scales;
+};
+
+// Each block of queries sees the blocks of keys that either of two lists names.
+struct BlockMask {
+  struct List {
+    TensorView counts;   // i32 [batch, heads, query blocks], stride 0 where broadcast
+    TensorView indices;  // i32 [batch, heads, query blocks, most], likewise
+  };
+
+  std::array<std::optional<List>, 2> lists;
+  int64_t query_block;
+  int64_t key_block;
+};
+
 struct AttentionArgs {
   TensorView query;                      // [batch, heads, queries, dim]
   TensorView key;                        // [batch, kv_heads, keys, dim]
@@ -57,6 +88,15 @@ struct AttentionArgs {
   // Applied first, as by `rotate`. A kernel that quantizes may skip the rounding in between.
   Rotation query_rotation;
   Rotation key_rotation;
+  // Packed queries have keys that are packed or paged. Their output and LSE are packed as they are.
+  std::optional<Packing> packed_queries;
+  std::optional<Packing> packed_keys;
+  std::optional<Paging> paging;  // needs kv_lengths
+  std::optional<BlockMask> block_mask;
+
+  int64_t batch() const { return packed_queries ? packed_queries->bounds.sizes[0] - 1 : query.sizes[0]; }
+  // The most keys that a batch entry can have.
+  int64_t key_room() const { return paging ? paging->table.sizes[1] * key.sizes[2] : key.sizes[2]; }
 };
 
 struct AttentionProblem {
@@ -82,6 +122,11 @@ struct AttentionProblem {
   int alignment = 16;
   RotationKind query_rotation;
   RotationKind key_rotation;
+  bool packed = false;  // `queries` is then the longest text's, as is `keys` unless they are paged
+  int64_t page = 0;     // its size, if the keys are paged
+  bool e4m3_cache = false;
+  int64_t query_block = 0;  // both are 0 without a block mask
+  int64_t key_block = 0;
 
   bool operator==(const AttentionProblem&) const = default;
 };

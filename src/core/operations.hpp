@@ -7,6 +7,7 @@
 #include <type_traits>
 #include <variant>
 
+#include "core/append.hpp"
 #include "core/attention.hpp"
 #include "core/experts.hpp"
 #include "core/linear.hpp"
@@ -15,7 +16,8 @@
 
 // A macro, because explicit instantiations cannot be made from a pack.
 #define NB_FOR_EACH_OP(MACRO) \
-  MACRO(Quantize) MACRO(Linear) MACRO(Attention) MACRO(Merge) MACRO(Transform) MACRO(Rotate) MACRO(Experts)
+  MACRO(Quantize)             \
+  MACRO(Linear) MACRO(Attention) MACRO(Merge) MACRO(Transform) MACRO(Rotate) MACRO(Experts) MACRO(Append)
 
 namespace nb {
 

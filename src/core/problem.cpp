@@ -144,9 +144,28 @@ void fields(AttentionProblem& p, Field& field) {
   field("sinks", p.sinks, false);
   field("softcap", p.softcap, false);
   field("lse", p.lse, false);
+  field("packed", p.packed, false);
+  field("page", p.page, int64_t{0});
+  field("e4m3_cache", p.e4m3_cache, false);
+  field("query_block", p.query_block, int64_t{0});
+  field("key_block", p.key_block, p.query_block);
   fields("query_", p.query_rotation, field);
   fields("key_", p.key_rotation, field);
   field("alignment", p.alignment, 16);
+}
+
+template <class Field>
+void fields(AppendProblem& p, Field& field) {
+  field("batch", p.batch, int64_t{1});
+  field("heads", p.heads, int64_t{0});
+  field("kv_heads", p.kv_heads, int64_t{1});
+  field("tokens", p.tokens);
+  field("dim", p.dim);
+  field("value_dim", p.value_dim, p.dim);
+  field("dtype", p.dtype, DType::bf16);
+  field("e4m3_cache", p.e4m3_cache, false);
+  fields("query_", p.query_rotation, field);
+  fields("key_", p.key_rotation, field);
 }
 
 template <class Field>
@@ -201,6 +220,7 @@ double product(Sizes... sizes) {
 
 double largest_tensor(const QuantizeProblem& p) { return product(p.rows, p.columns); }
 double largest_tensor(const TransformProblem& p) { return product(p.rows, p.columns); }
+double largest_tensor(const AppendProblem& p) { return p.elements(); }
 double largest_tensor(const RotateProblem& p) { return product(p.batch, p.heads, p.tokens, p.dim); }
 double largest_tensor(const LinearProblem& p) {
   return std::max({product(p.m, p.k), product(p.n, p.k), product(p.m, p.n),
@@ -362,6 +382,8 @@ size_t hash_of(const MergeProblem& p) { return mix(p.parts, p.batch, p.heads, p.
 size_t hash_of(const TransformProblem& p) {
   return mix(p.rows, p.columns, id_of(p.format), p.prologue.activation, p.prologue.norm);
 }
+
+size_t hash_of(const AppendProblem& p) { return mix(p.batch, p.heads, p.kv_heads, p.tokens, p.dim); }
 
 size_t hash_of(const RotateProblem& p) { return mix(p.batch, p.heads, p.tokens, p.dim); }
 

@@ -111,8 +111,8 @@ Option option_of(Recipe recipe) {
 
 void ask(const AttentionProblem& problem, Questions& needs) {
   const auto& [batch, heads, kv_heads, queries, keys, dim, value_dim, dtype, recipe, audited, visibility,
-               mask, mask_per_query, kv_lengths, sinks, softcap, lse, alignment, query_rotation,
-               key_rotation] = problem;
+               mask, mask_per_query, kv_lengths, sinks, softcap, lse, alignment, query_rotation, key_rotation,
+               packed, page, e4m3_cache, query_block, key_block] = problem;
   needs(true, option_of(recipe), text("has no {} recipe", name(recipe)));
   needs(audited, Option::audit, "does not audit its result");
   needs(!query_rotation.empty(), Option::query_rotation, "does not rotate queries");
@@ -124,6 +124,18 @@ void ask(const AttentionProblem& problem, Questions& needs) {
   needs(sinks, Option::sinks, "takes no sinks");
   needs(softcap, Option::softcap, "takes no softcap");
   needs(lse, Option::lse, "gives no LSE");
+  needs(packed, Option::packed, "takes no packed texts");
+  needs(page > 0, Option::paged, "takes no pages");
+  needs(e4m3_cache, Option::e4m3_cache, "takes no e4m3 cache");
+  needs(query_block > 0, Option::block_mask, "takes no block_mask");
+}
+
+void ask(const AppendProblem& problem, Questions& needs) {
+  const auto& [batch, heads, kv_heads, tokens, dim, value_dim, dtype, e4m3_cache, query_rotation,
+               key_rotation] = problem;
+  needs(e4m3_cache, Option::e4m3_cache, "writes no e4m3 cache");
+  needs(heads > 0, Option::query_rotation, "takes no queries");
+  needs(!key_rotation.empty(), Option::key_rotation, "does not rotate keys");
 }
 
 void ask(const MergeProblem& problem, Questions& /*needs*/) {

@@ -53,8 +53,13 @@ enum class Option : uint8_t {
   sinks,
   softcap,
   lse,
+  packed,
+  paged,
+  block_mask,
+  // Attention and append.
   query_rotation,
   key_rotation,
+  e4m3_cache,
 };
 
 template <class Enum>

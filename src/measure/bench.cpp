@@ -52,6 +52,9 @@ References<LinearProblem> references_for(const LinearProblem& problem) {
 References<AttentionProblem> references_for(AttentionProblem problem) {
   problem.recipe = Recipe::exact;
   problem.audited = false;
+  // Pages and block masks are set against dense keys.
+  if (problem.page > 0) problem.kv_lengths = problem.e4m3_cache = false;
+  problem.page = problem.query_block = problem.key_block = 0;
   return {{problem}};
 }
 

@@ -54,6 +54,7 @@ Phrase phrase_of(const TransformProblem& p) {
   if (p.prologue.hadamard != 0) return {name(p.dtype), "turned to", "floats"};
   return {name(p.dtype), "to", p.format ? name(*p.format) : "floats"};
 }
+Phrase phrase_of(const AppendProblem& p) { return {name(p.dtype), "to", p.e4m3_cache ? "e4m3" : "the same"}; }
 Phrase phrase_of(const RotateProblem& p) { return {"heads", "in", name(p.dtype)}; }
 Phrase phrase_of(const MergeProblem& p) { return {"parts", "in", name(p.dtype)}; }
 Phrase phrase_of(const AttentionProblem& p) { return {name(p.recipe), "in", name(p.dtype)}; }

@@ -3,7 +3,9 @@
 #include <cmath>
 #include <limits>
 
+#include "core/attention_views.hpp"
 #include "core/text.hpp"
+#include "measure/attention_views.hpp"
 #include "measure/fixture_transform.hpp"
 #include "reference/reference.hpp"
 
@@ -49,7 +51,7 @@ void fill_operands(const Parts& parts, const Case<Attention>& test) {
       test.data == Data::outliers ? Distribution::outliers : Distribution::normal;
   int stream = 0;
   for (Array* array : {parts.query, parts.key, parts.value})
-    array->fill(float_pool(p.dtype, distribution, 1, stream++));
+    array->fill(float_pool(array->host().dtype, distribution, 1, stream++));
   if (test.data == Data::outliers) {
     Random random(p.dim);
     std::vector<double> offsets(p.dim);
@@ -63,18 +65,12 @@ void fill_operands(const Parts& parts, const Case<Attention>& test) {
   }
 }
 
-// Lengths of every kind, with NaN in the keys and values past them. A timing gets whole ones.
+// Lengths of every kind. A timing gets whole ones.
 void fill_lengths(const Parts& parts, const AttentionProblem& p, bool whole) {
   const std::array lengths{p.keys * 5 / 8, int64_t{1}, int64_t{0}, p.keys + 5, p.keys - 1, p.keys / 3};
   for (int64_t entry = 0; entry < p.batch; ++entry) {
     const int64_t length = whole ? p.keys : lengths[(entry == 0 ? 0 : entry + p.keys) % lengths.size()];
     parts.lengths->set(0, entry, length);
-    for (int64_t head = entry * p.kv_heads; head < (entry + 1) * p.kv_heads; ++head) {
-      for (int64_t key = std::max<int64_t>(length, 0); key < p.keys; ++key) {
-        parts.key->poison_row(head * p.keys + key);
-        parts.value->poison_row(head * p.keys + key);
-      }
-    }
   }
 }
 
@@ -113,8 +109,9 @@ Tolerance tolerance_of(const Case<Attention>& test) {
   const bool uneven = test.data == Data::outliers || test.data == Data::wide_channels;
   Tolerance tolerance{.element = uneven ? std::numeric_limits<double>::infinity() : 12};
   if (p.recipe == Recipe::exact) {
+    const DType weights = p.e4m3_cache ? DType::bf16 : p.dtype;  // which carry the values' scales
     const double logit_size = test.data == Data::normal ? 1 : 10;
-    tolerance.error = std::max(2 * kPyTorchBf16 * rounding_error(p.dtype) / rounding_error(DType::bf16),
+    tolerance.error = std::max(2 * kPyTorchBf16 * rounding_error(weights) / rounding_error(DType::bf16),
                                kSingleSums * logit_size);
   } else if (p.audited && test.data == Data::peaked) {
     tolerance.error = kPromisedError;
@@ -169,20 +166,25 @@ std::vector<Expectation> expect(const Case<Attention>& test, const Parts& parts,
   // A few rows make most of the error of uneven data, so a sample of them would not tell it.
   if (test.data == Data::outliers || test.data == Data::wide_channels) effort *= 30;
   const auto head_elements = static_cast<double>(p.keys * (p.dim + p.value_dim));
-  Grid grid = sample_grid(p.batch * p.heads, p.queries, [&](double heads, double queries) {
-    return heads * (head_elements * (queries + kDecodeEffort) + queries * p.value_dim * kCompareEffort) <=
+  const auto [entries, heads_each, tokens, dim] = args.query.sizes;
+  Grid grid = sample_grid(entries * p.heads, tokens, [&](double heads, double queries) {
+    const double texts = p.packed ? std::min<double>(queries, p.batch) : 1;
+    return heads *
+               (head_elements * (queries + texts * kDecodeEffort) + queries * p.value_dim * kCompareEffort) <=
            effort;
   });
   if (head_elements * kDecodeEffort * grid.rows.size() > effort && grid.rows.size() > 2)
     grid.rows = {grid.rows.front(), grid.rows.back()};
   // The first causal query only copies a value, and its size would outweigh the rest of a sample.
-  if (p.visibility.causal && std::ssize(grid.columns) < p.queries) grid.columns.erase(grid.columns.begin());
-  const std::vector<int64_t> rows = crossings(grid, p.queries);
+  if (p.visibility.causal && std::ssize(grid.columns) < tokens) grid.columns.erase(grid.columns.begin());
+  const std::vector<int64_t> rows = crossings(grid, tokens);
   if (tiled) {
     for (const int64_t row : rows) parts.query->fetch_rows(row, 1);
-    for (const int64_t head : grid.rows) {
-      for (Array* array : {parts.key, parts.value})
-        array->fetch_rows(head / (p.heads / p.kv_heads) * p.keys, p.keys);
+    const int64_t keys = args.key.sizes[2];
+    for (Array* array : {parts.key, parts.value}) {
+      if (p.page > 0) array->fetch_rows(0, array->rows());
+      for (size_t head = 0; p.page == 0 && head < grid.rows.size(); ++head)
+        array->fetch_rows(grid.rows[head] / (p.heads / p.kv_heads) * keys, keys);
     }
   }
   return expect_attended(reference::attention(args, rows), rows, *parts.out, parts.lse, tolerance_of(test));
@@ -192,10 +194,14 @@ std::vector<Expectation> expect(const Case<Attention>& test, const Parts& parts,
 
 Fixture<Attention> make_fixture(Tensors& tensors, const Case<Attention>& test) {
   const AttentionProblem& p = test.problem;
-  Parts parts{&tensors.strided("query", p.dtype, {p.batch, p.heads, p.queries, p.dim}, p.alignment),
-              &tensors.strided("key", p.dtype, {p.batch, p.kv_heads, p.keys, p.dim}, p.alignment),
-              &tensors.strided("value", p.dtype, {p.batch, p.kv_heads, p.keys, p.value_dim}, p.alignment),
-              &tensors.strided("out", p.dtype, {p.batch, p.heads, p.queries, p.value_dim}, p.alignment)};
+  const ViewArrays views(tensors, p);
+  const auto [entries, queries] = views.query_sizes();
+  const auto [outers, keys] = views.key_sizes();
+  const DType stored = p.e4m3_cache ? DType::e4m3 : p.dtype;
+  Parts parts{&tensors.strided("query", p.dtype, {entries, p.heads, queries, p.dim}, p.alignment),
+              &tensors.strided("key", stored, {outers, p.kv_heads, keys, p.dim}, p.alignment),
+              &tensors.strided("value", stored, {outers, p.kv_heads, keys, p.value_dim}, p.alignment),
+              &tensors.strided("out", p.dtype, {entries, p.heads, queries, p.value_dim}, p.alignment)};
   fill_operands(parts, test);
   if (p.mask) parts.mask = &make_mask(tensors, test);
   if (p.kv_lengths) {
@@ -213,7 +219,7 @@ Fixture<Attention> make_fixture(Tensors& tensors, const Case<Attention>& test) {
   const RotationArrays of_key(tensors, p.key_rotation, *parts.key, test.strides);
   tensors.output(*parts.out);
   if (p.lse) {
-    parts.lse = &tensors.dense("lse", DType::f32, {p.batch, p.heads, p.queries});
+    parts.lse = &tensors.dense("lse", DType::f32, {entries, p.heads, queries});
     tensors.output(*parts.lse);
   }
 
@@ -233,8 +239,10 @@ Fixture<Attention> make_fixture(Tensors& tensors, const Case<Attention>& test) {
                        .query_rotation = of_query.view(copy),
                        .key_rotation = of_key.view(copy)};
     if (p.mask) call.mask = broadcast(view_of(*parts.mask, copy), p);
+    views.add_to(call, copy);
     return call;
   };
+  views.poison_unread(args(kHost), *parts.key, *parts.value);
   return {args, [=, tiled = tensors.tiled()](double effort) {
             of_query.fetch();
             of_key.fetch();

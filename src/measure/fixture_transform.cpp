@@ -1,10 +1,11 @@
-// Transform's and rotate's tensors.
+// Transform's, rotate's and append's tensors.
 #include "measure/fixture_transform.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <numbers>
+#include <numeric>
 #include <utility>
 
 #include "core/host.hpp"
@@ -223,6 +224,86 @@ Fixture<Rotate> make_fixture(Tensors& tensors, const Case<Rotate>& test) {
                  1);
     }
     return std::vector{expectation};
+  };
+  return {args, expect};
+}
+
+Fixture<Append> make_fixture(Tensors& tensors, const Case<Append>& test) {
+  constexpr int kPage = Paging::kLeastPage;
+  const AppendProblem& p = test.problem;
+  const int64_t pages = p.batch * p.tokens / kPage + 2;
+  Array& slots = tensors.dense("slots", DType::i32, {p.batch, p.tokens});
+  std::vector<int32_t> order(pages * kPage);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::shuffle(order, Random(pages));
+  if (!tensors.tiled()) order.insert(order.begin() + 1, {-1, static_cast<int32_t>(order.size())});
+  std::copy_n(order.begin(), p.batch * p.tokens, slots.host().data<int32_t>());
+  tensors.input(slots);
+
+  struct Part {
+    Array* input;
+    RotationArrays rotation;
+    Array* out;
+    Array* scales;
+    bool cached;
+
+    AppendArgs::Part view(int copy) const {
+      return {view_of(*input, copy), view_of(*out, copy), rotation.view(copy), view_of(scales, copy)};
+    }
+  };
+  std::vector<Part> parts;
+  const auto add = [&](const std::string& name, int64_t heads, int64_t dim, const RotationKind& kind,
+                       bool cached) {
+    Array& input = tensors.strided(name, p.dtype, {p.batch, heads, p.tokens, dim}, 16);
+    normal_input(tensors, input, 2, std::ssize(parts));
+    const bool e4m3 = cached && p.e4m3_cache;
+    Array& out = tensors.strided(name + " out", e4m3 ? DType::e4m3 : p.dtype,
+                                 {cached ? pages : p.batch, heads, cached ? kPage : p.tokens, dim}, 16);
+    Array* scales = e4m3 ? &tensors.dense(name + " scales", DType::f32, {pages, heads, kPage}) : nullptr;
+    parts.push_back({&input, {tensors, kind, input, test.strides}, &out, scales, cached});
+    tensors.output(out);
+    if (e4m3) tensors.output(*scales);
+  };
+  add("key", p.kv_heads, p.dim, p.key_rotation, true);
+  add("value", p.kv_heads, p.value_dim, {}, true);
+  if (p.heads > 0) add("query", p.heads, p.dim, p.query_rotation, false);
+
+  const auto args = [=, &slots](int copy) {
+    AppendArgs call{parts[0].view(copy), parts[1].view(copy), {}, view_of(slots, copy)};
+    if (p.heads > 0) call.query = parts[2].view(copy);
+    return call;
+  };
+  const auto expect = [=](double effort) {
+    constexpr double kLargestCode = 448;
+    std::vector<Expectation> all;
+    for (const auto& [input, rotation, out, scales, cached] : parts) {
+      // Most of a cache stays as it was.
+      Expectation codes = rounded_once(*out, cached ? Data::nan : Data::normal);
+      Expectation factors{scales, {2 * rounding_error(p.dtype) + 1e-5}, {}, false};
+      if (scales != nullptr) codes.tolerance = {.error = 0.03, .element = 20};
+      rotation.fetch();
+      const int64_t heads = input->host().sizes[1];
+      for (const int64_t row : sample_rows(*input, effort)) {
+        const int64_t entry = row / p.tokens / heads;
+        const int64_t head = row / p.tokens % heads;
+        const int64_t slot = order[entry * p.tokens + row % p.tokens];
+        if (cached && (slot < 0 || slot >= pages * kPage)) continue;
+        input->fetch_rows(row, 1);
+        std::vector<double> values =
+            reference::rotate(input->host(), rotation.view(kHost), entry, head, row % p.tokens);
+        const int64_t to = cached ? (slot / kPage * heads + head) * kPage + slot % kPage : row;
+        if (scales != nullptr) {
+          const auto [least, most] = std::ranges::minmax(values);
+          const double scale = std::max(-least, most) / kLargestCode;
+          factors.elements.push_back({to * size_of(DType::f32), scale, scale});
+          for (double& value : values) value /= scale;
+        }
+        expect_row(codes, to, values, scales != nullptr ? kLargestCode / 4 : 1);
+      }
+      all.push_back(std::move(codes));
+      if (scales != nullptr) all.push_back(std::move(factors));
+    }
+    return all;
   };
   return {args, expect};
 }

@@ -137,7 +137,7 @@ Edit<Attention> attention_shape(Length queries, Length keys, Data data = Data::n
     const bool budgeted =
         (data != Data::peaked || draft->recipe == Recipe::exact || draft->audited) &&
         (data != Data::wide_channels || draft->recipe == Recipe::exact || draft->recipe == Recipe::int8);
-    if (budgeted) draft.test.data = data;
+    if (budgeted && !draft->e4m3_cache && draft->query_block == 0) draft.test.data = data;
     if (keys.plus > 1000) {
       draft.set(&AttentionProblem::batch, 1);
       set_heads(draft, 1, 1);
@@ -173,6 +173,22 @@ Edit<Attention> mask(std::optional<DType> dtype, bool per_query) {
       p.mask = dtype.value_or(p.dtype);
       p.mask_per_query = per_query && p.queries > 1;
     });
+  };
+}
+
+// These have the same keys as a dense case, but rows of other lengths, for which uneven data has no budget.
+Edit<Attention> view(bool packed, int64_t page, bool e4m3_cache = false, int64_t block = 0) {
+  return [=](Draft<Attention>& draft) {
+    const bool changed = draft.change([=](AttentionProblem& p) {
+      p.packed = packed;
+      p.page = page;
+      p.e4m3_cache = e4m3_cache;
+      p.query_block = p.key_block = block;
+      p.kv_lengths = page > 0;
+      if (page > 0) p.keys = round_up(p.keys, page);
+      if (packed) p.batch = std::max<int64_t>(p.batch, 4);
+    });
+    if (changed && (draft.test.data != Data::peaked || e4m3_cache)) draft.test.data = Data::normal;
   };
 }
 
@@ -280,6 +296,17 @@ Space<Attention> space_of(Attention /*op*/, const Backend& /*backend*/) {
                                   .value_dim = value_dim,
                                   .dtype = dtype,
                                   .recipe = recipe});
+        if (dim == 64 && (recipe == Recipe::exact || recipe == Recipe::int8)) {
+          AttentionProblem masked = space.variants.back();
+          masked.query_block = masked.key_block = 128;
+          space.variants.insert(space.variants.end() - 1, masked);
+        }
+        if (recipe == Recipe::exact) {
+          AttentionProblem cached = space.variants.back();
+          cached.page = Paging::kLeastPage;
+          cached.kv_lengths = cached.e4m3_cache = true;
+          space.variants.push_back(cached);
+        }
         if (recipe != Recipe::int8) continue;
         space.variants.push_back(space.variants.back());
         space.variants.back().audited = true;
@@ -315,6 +342,8 @@ Space<Attention> space_of(Attention /*op*/, const Backend& /*backend*/) {
   constexpr CausalAlign kEnd = CausalAlign::bottom_right;
   const auto same = unchanged<Attention>;
   space.options = {{heads(2, 3, 3), heads(1, 4, 1), heads(3, 6, 2), heads(1, 16, 2)},
+                   {same, same, same, same, view(true, 0), view(true, 0), view(false, 16), view(true, 48),
+                    view(true, 32, true), view(false, 0, false, 128), view(false, 0, false, 64)},
                    {same, visibility({.causal = true}), visibility({true, kEnd}),
                     visibility({.causal = true}), visibility({true, kEnd}), visibility({true, kEnd, 150}),
                     visibility({.left = 37, .right = 11}), visibility({false, kEnd, 0, 200})},

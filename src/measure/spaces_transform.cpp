@@ -1,4 +1,4 @@
-// Transform's and rotate's variants, shapes and options, for the conformance check.
+// Transform's, rotate's and append's variants, shapes and options, for the conformance check.
 #include <algorithm>
 
 #include "measure/cases.hpp"
@@ -92,6 +92,32 @@ Space<Rotate> space_of(Rotate /*op*/, const Backend& /*backend*/) {
   space.large_shapes = {rotate_shape(2, 2, 3001, 64), rotate_shape(1, 2, 3, 1040)};
   space.options = {each<Rotate>(&RotateProblem::alignment, {16, 16, 16, 4, 2}),
                    each<Rotate>({Strides::dense, Strides::padded, Strides::transposed})};
+  return space;
+}
+
+Space<Append> space_of(Append /*op*/, const Backend& /*backend*/) {
+  using P = AppendProblem;
+  Space<Append> space;
+  for (const DType dtype : {bf16, f16, f32}) {
+    for (const bool e4m3_cache : {false, true}) {
+      space.variants.push_back({2, 0, 2, 16, 64, 64, dtype, e4m3_cache});
+      for (const RotationKind& kind : rotation_kinds(dtype))
+        space.variants.push_back({2, 4, 2, 16, 64, 64, dtype, e4m3_cache, kind, kind});
+    }
+  }
+  space.probes = {[](P&) {}};
+  const auto shape = [](int64_t batch, int64_t kv_heads, int64_t tokens, int64_t dim, int64_t value_dim) {
+    return [=](Draft<Append>& draft) {
+      draft.change([=](P& p) {
+        p = {batch,   p.heads * kv_heads, kv_heads,         tokens,        dim, value_dim,
+             p.dtype, p.e4m3_cache,       p.query_rotation, p.key_rotation};
+      });
+    };
+  };
+  space.shapes = {shape(5, 8, 1, 128, 128), shape(2, 3, 37, 64, 64), shape(1, 2, 9, 192, 128),
+                  shape(3, 2, 5, 38, 21), shape(1, 33, 2, 256, 256)};
+  space.large_shapes = {shape(2, 2, 1501, 64, 64)};
+  space.options = {each<Append>({Strides::dense, Strides::padded, Strides::transposed})};
   return space;
 }
 

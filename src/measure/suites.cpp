@@ -36,6 +36,17 @@ void add_attention(std::vector<Suite>& all) {
   all.push_back(
       {"attention-auto", "attention recipe=int8 audited=1", {long_ones.begin(), long_ones.begin() + 3}});
   all.push_back(
+      {"attention-packed",
+       "attention packed=1",
+       {{"batch=64 heads=32 kv_heads=8 queries=2048 keys=2048 dim=128 causal=1", "Llama prefill"}}});
+  all.push_back({"attention-paged",
+                 "attention page=16 kv_lengths=1 heads=32 kv_heads=8 keys=8192 dim=128",
+                 {{"batch=16 queries=1 e4m3_cache=0,1", "Llama decode"},
+                  {"queries=1024 causal=1 align=bottom_right", "Llama chunk"}}});
+  all.push_back({"attention-blocks",
+                 "attention query_block=128 recipe=exact,int8",
+                 {{"heads=12 queries=32768 keys=32768 dim=128", "Wan 480p"}}});
+  all.push_back(
       {"attention-few-queries", "attention", {{"heads=32 kv_heads=8 queries=1,2,4,8 keys=32768 dim=128"}}});
 }
 

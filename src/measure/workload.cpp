@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/error.hpp"
+#include "measure/attention_views.hpp"
 
 namespace nb::measure {
 namespace {
@@ -57,13 +58,26 @@ Workload workload(const ExpertsProblem& p) {
           p.input_format.has_value()};
 }
 
-Workload workload(const AttentionProblem& p) {
-  const double width = p.dim + p.value_dim;
-  const double tokens = 1.0 * p.heads * p.queries + 1.0 * p.kv_heads * p.keys;
-  const double mask = p.mask ? 1.0 * (p.mask_per_query ? p.queries : 1) * p.keys * size_of(*p.mask) : 0;
-  return {2 * width * p.batch * p.heads * visible_pairs(p),
-          p.batch * (tokens * width * size_of(p.dtype) + mask),
-          p.batch > 0 && p.heads > 0 && p.queries > 0 && p.value_dim > 0, p.recipe != Recipe::exact};
+Workload workload(const AttentionProblem& whole) {
+  const double width = whole.dim + whole.value_dim;
+  const double listed = whole.query_block > 0 ? 1.0 / kBlocksPerListed : 1;
+  Workload work{0, 0, whole.batch > 0 && whole.heads > 0 && whole.queries > 0 && whole.value_dim > 0,
+                whole.recipe != Recipe::exact};
+  // Evenly spread texts stand for the others.
+  const int64_t step = (whole.batch >> 12) | 1;
+  for (int64_t entry = 0; entry < whole.batch; entry += step) {
+    const AttentionProblem p = text_of(whole, entry);
+    const double key_bytes = p.e4m3_cache ? width + 2 * sizeof(float) : width * size_of(p.dtype);
+    const double mask = p.mask ? 1.0 * (p.mask_per_query ? p.queries : 1) * p.keys * size_of(*p.mask) : 0;
+    work.flops += 2 * width * step * p.heads * visible_pairs(p) * listed;
+    work.bytes +=
+        step * (width * p.heads * p.queries * size_of(p.dtype) + key_bytes * p.kv_heads * p.keys + mask);
+  }
+  return work;
+}
+
+Workload workload(const AppendProblem& p) {
+  return {0, p.elements() * (size_of(p.dtype) + (p.e4m3_cache ? 1 : size_of(p.dtype))), p.elements() > 0};
 }
 
 Workload workload(const MergeProblem& p) {

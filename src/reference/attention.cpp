@@ -3,6 +3,7 @@
 #include <limits>
 #include <numeric>
 
+#include "core/attention_views.hpp"
 #include "core/host.hpp"
 #include "core/threads.hpp"
 #include "reference/reference.hpp"
@@ -60,24 +61,45 @@ bool sees(const Visibility& visibility, int64_t position, int64_t key) {
   return visibility.right == Visibility::kOpen || key <= position + visibility.right;
 }
 
-// One head's keys and values, up to its batch entry's length.
+// The texts of a call, by the rows that they hold.
+class TextFinder {
+ public:
+  explicit TextFinder(const AttentionArgs& args) : packed_(args.packed_queries.has_value()) {
+    Texts(args).for_each([&](const Text& text) { texts_.push_back(text); });
+  }
+  const Text& operator()(Row row) const {
+    if (!packed_) return texts_[row.batch];
+    return *std::ranges::partition_point(
+        texts_, [&](const Text& text) { return text.first_query + text.queries <= row.token; });
+  }
+
+ private:
+  bool packed_;
+  std::vector<Text> texts_;
+};
+
+// The keys and values of one head of one text.
 class KeyHead {
  public:
-  KeyHead(const AttentionArgs& args, int64_t batch, int64_t head) : args_(args), length_(args.key.sizes[2]) {
-    if (args.kv_lengths) length_ = std::clamp<int64_t>(args.kv_lengths->data<int32_t>()[batch], 0, length_);
+  KeyHead(const AttentionArgs& args, const Text& text, int64_t head)
+      : args_(args), text_(text), length_(text.keys) {
+    const Paging paging = args.paging.value_or(Paging{});
     for (int64_t key = 0; key < length_; ++key) {
-      append_rotated(args.key, args.key_rotation, {batch, head, key}, keys_);
-      append_row(args.value, {batch, head, key}, values_);
+      const auto [outer, token] = locate_key(args, text, key);
+      append_stored(args.key, args.key_rotation, paging.key_scales, {outer, head, token}, keys_);
+      append_stored(args.value, {}, paging.value_scales, {outer, head, token}, values_);
     }
   }
 
   double attend(Row row, std::span<double> out) const {
     std::vector<double> query;
     append_rotated(args_.query, args_.query_rotation, row, query);
+    const std::vector<bool> blocks = listed_blocks(row);
     const bool from_end = args_.visibility.align == CausalAlign::bottom_right;
-    const int64_t position = row.token + (from_end ? length_ - args_.query.sizes[2] : 0);
+    const int64_t position = row.token - text_.first_query + (from_end ? length_ - text_.queries : 0);
     std::vector<double> scores(length_, kHidden);
     for (int64_t key = 0; key < length_; ++key) {
+      if (args_.block_mask && !blocks[key / args_.block_mask->key_block]) continue;
       const double bias = sees(args_.visibility, position, key) ? mask_bias(row, key) : kHidden;
       if (bias == kHidden) continue;
       double score = args_.scale * std::transform_reduce(query.begin(), query.end(),
@@ -89,6 +111,29 @@ class KeyHead {
   }
 
  private:
+  static void append_stored(const TensorView& tensor, const Rotation& rotation,
+                            const std::optional<TensorView>& scales, Row row, std::vector<double>& values) {
+    if (row.batch < 0) return values.resize(values.size() + tensor.sizes[3]);
+    append_rotated(tensor, rotation, row, values);
+    if (!scales) return;
+    for (double& value : std::span(values).last(tensor.sizes[3])) value *= load(*scales, row.offset(*scales));
+  }
+
+  std::vector<bool> listed_blocks(Row row) const {
+    if (!args_.block_mask) return {};
+    std::vector<bool> listed(ceil_div(length_, args_.block_mask->key_block));
+    row.token /= args_.block_mask->query_block;
+    for (const auto& list : args_.block_mask->lists) {
+      if (!list) continue;
+      const int64_t count = list->counts.data<int32_t>()[row.offset(list->counts)];
+      for (int64_t at = 0; at < std::min(count, list->indices.sizes[3]); ++at) {
+        const int32_t block = list->indices.data<int32_t>()[row.offset(list->indices) + at];
+        if (block >= 0 && block < std::ssize(listed)) listed[block] = true;
+      }
+    }
+    return listed;
+  }
+
   double mask_bias(Row row, int64_t key) const {
     if (!args_.mask) return 0;
     const double entry = load(*args_.mask, row.offset(*args_.mask) + key * args_.mask->strides[3]);
@@ -97,6 +142,7 @@ class KeyHead {
   }
 
   const AttentionArgs& args_;
+  Text text_;
   int64_t length_;
   std::vector<double> keys_;
   std::vector<double> values_;
@@ -111,15 +157,17 @@ Attended zeros(size_t rows, int64_t dim) {
 Attended attention(const AttentionArgs& args, std::span<const int64_t> rows) {
   const int64_t dim = args.value.sizes[3];
   const int64_t kv_heads = args.key.sizes[1];
-  const auto kv_head_of = [&](int64_t row) {
-    return row / args.query.sizes[2] / (args.query.sizes[1] / kv_heads);
+  const TextFinder text_of(args);
+  const auto kv_head_of = [&](int64_t number) {
+    const Row row = Row::of(args.query, number);
+    return std::pair(&text_of(row), row.head / (args.query.sizes[1] / kv_heads));
   };
   Attended result = zeros(rows.size(), dim);
   for (int64_t first = 0, end = 0; first < std::ssize(rows); first = end) {
-    const int64_t shared = kv_head_of(rows[first]);
+    const auto shared = kv_head_of(rows[first]);
     while (end < std::ssize(rows) && kv_head_of(rows[end]) == shared) ++end;
-    const KeyHead head(args, shared / kv_heads, shared % kv_heads);
-    parallel_for(team_size(0, (end - first) * args.key.sizes[2] * dim), end - first,
+    const KeyHead head(args, *shared.first, shared.second);
+    parallel_for(team_size(0, (end - first) * shared.first->keys * dim), end - first,
                  [&](int64_t task, int /*thread*/) {
                    const int64_t index = first + task;
                    result.lse[index] = head.attend(Row::of(args.query, rows[index]),

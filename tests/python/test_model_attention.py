@@ -40,9 +40,10 @@ def test_packed_texts_do_not_see_each_other(native, name, rows):
     places = torch.cat([torch.arange(length) for length in lengths]).view(rows, -1).to(native.device)
     # With a cache, transformers finds no packing in the positions, and builds no mask for it.
     packed = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "position_ids": places, "use_cache": True}
-    with nb.trace() as calls:
-        assert error(ours(tokens, **packed).logits.flatten(0, 1), expected) < 4 * native.tolerance
-    assert sum(call.op == "attention" for call in calls) == 2
+    for options in (packed, packed | {"use_cache": False}, {"position_ids": places, "use_cache": False}):
+        with nb.trace() as calls:
+            assert error(ours(tokens, **options).logits.flatten(0, 1), expected) < 4 * native.tolerance
+        assert ["packed=1" in call.problem for call in calls if call.op == "attention"] == [True, True]
 
 
 @torch.no_grad()

@@ -12,6 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from narrowbit import private
+from narrowbit.integrations.transformers_packing import attend_apart, mark_texts, same_text
 from narrowbit.layers.attention import attend_with, leave_call, run_within
 from narrowbit.layers.settings import AUTO, AttentionSettings
 from narrowbit.ops.fallback import as_one_mask
@@ -43,17 +44,21 @@ class InterfaceSettings(AttentionSettings):
 
 
 def _mask(*args: Any, **options: Any) -> Tensor | None:
-    """SDPA's mask. One that is only a causal sliding window is marked, so that no kernel need read it."""
+    """SDPA's mask. One that is only a causal window or packed texts is marked, so that no kernel reads it."""
     mask: Tensor | None = sdpa_mask(*args, **options)
     window, padding = options.get("local_size"), options.get("attention_mask")
-    # transformers allows the skip only if it has laid nothing over the pattern.
-    if mask is None or window is None or not options.get("allow_is_causal_skip"):
+    if mask is None or torch.compiler.is_compiling():
         return mask
-    if torch.compiler.is_compiling() or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if mask.shape[-2] != mask.shape[-1] or options.get("kv_offset") != 0:
         return mask
+    if mask.is_cuda and torch.cuda.is_current_stream_capturing():
+        return mask
+    if padding is None:
+        mark_texts(mask, options.get("mask_function"))
     is_chunked = getattr(options.get("config"), "attention_chunk_size", None) is not None
-    is_whole = mask.shape[-2] == mask.shape[-1] and options.get("kv_offset") == 0
-    if is_whole and not is_chunked and (padding is None or padding[:, : mask.shape[-1]].all()):
+    # transformers allows the skip only if it has laid nothing over the pattern.
+    is_window = window is not None and options.get("allow_is_causal_skip") and not is_chunked
+    if is_window and (padding is None or padding[:, : mask.shape[-1]].all()):
         vars(mask)["narrowbit_window"] = window
     return mask
 
@@ -90,9 +95,13 @@ def _attention(
     align = "top_left" if query.shape[2] > 1 else "bottom_right"
     if query.shape[2] == 1:
         causal = False
+    if settings is not None and not unknown:
+        apart = attend_apart(settings, query, key, value, mask, causal, window, options)
+        if apart is not None:
+            return apart, None
     if options.get("cu_seq_lens_q") is not None:
         mask = _both(
-            mask, _same_text(query, key, options["cu_seq_lens_q"], options.get("cu_seq_lens_k"), causal)
+            mask, same_text(query, key, options["cu_seq_lens_q"], options.get("cu_seq_lens_k"), causal)
         )
         causal = False
 
@@ -188,25 +197,6 @@ def _both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     if second.dtype == torch.bool:
         return torch.where(second, first, torch.finfo(first.dtype).min)
     return first + second
-
-
-def _same_text(query: Tensor, key: Tensor, queries: Tensor, keys: Tensor | None, causal: bool) -> Tensor:
-    """The mask of packed texts with these bounds, which run on through the batch."""
-
-    def texts_and_places(tokens: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's text, and its place from that text's end."""
-        batch, _, count, _ = tokens.shape
-        places = torch.arange(batch * count, device=tokens.device).view(batch, 1, count)
-        # Bounds that leave out the padding of a batch mean nothing here: each row is then one text.
-        ends = torch.cat([bounds[1:].to(places), places.new_full((1,), batch * count)])
-        texts = torch.bucketize(places, ends, right=True)
-        applies = (ends[-2] == batch * count) | (batch == 1)
-        return texts * applies, torch.where(applies, places - ends[texts], places % count - count)
-
-    query_texts, query_places = texts_and_places(query, queries)
-    key_texts, key_places = texts_and_places(key, queries if keys is None else keys)
-    visible = query_texts[..., None] == key_texts[..., None, :]
-    return visible & (query_places[..., None] >= key_places[..., None, :]) if causal else visible
 
 
 def _attention_of_every_module(*args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:

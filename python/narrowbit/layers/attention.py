@@ -56,21 +56,23 @@ def leave_call(settings: AttentionSettings, reason: str) -> None:
         operators.warn_of_fallback(reason)
 
 
+def pytorch_alone_handles(query: Tensor, dropout_p: float) -> str | None:
+    """What a call has that only PyTorch handles, if anything."""
+    if dropout_p != 0:
+        return "dropout is on; call model.eval()"
+    if query.dtype not in FLOATS or not (query.is_cuda or query.is_cpu):
+        return f"no kernel takes {query.dtype} on {query.device.type}"
+    if query.is_nested or hasattr(query, "device_mesh") or F.scaled_dot_product_attention is not SDPA:
+        # PyTorch's context_parallel patches the function. Our kernels would see only this rank's keys.
+        return "its tensors are nested or distributed, or scaled_dot_product_attention is patched"
+    return "forward derivatives are being computed" if private.tracks_tangents() else None
+
+
 def goes_to_pytorch(settings: AttentionSettings, query: Tensor, dropout_p: float) -> bool:
     """Whether a call has something that only PyTorch handles. If so, warns or raises."""
-    if dropout_p != 0:
-        reason = "dropout is on; call model.eval()"
-    elif query.dtype not in FLOATS or not (query.is_cuda or query.is_cpu):
-        reason = f"no kernel takes {query.dtype} on {query.device.type}"
-    elif query.is_nested or hasattr(query, "device_mesh") or F.scaled_dot_product_attention is not SDPA:
-        # PyTorch's context_parallel patches the function. Our kernels would see only this rank's keys.
-        reason = "its tensors are nested or distributed, or scaled_dot_product_attention is patched"
-    elif private.tracks_tangents():
-        reason = "forward derivatives are being computed"
-    else:
-        return False
-    leave_call(settings, reason)
-    return True
+    if (reason := pytorch_alone_handles(query, dropout_p)) is not None:
+        leave_call(settings, reason)
+    return reason is not None
 
 
 def attend_with(

@@ -217,6 +217,7 @@ def attention(  # type: ignore[misc]
     window: tuple[int | None, int | None] | None = None,
     sinks: Tensor | None = None,
     softcap: float | None = None,
+    block_mask: Any = None,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -237,6 +238,7 @@ def attention(  # type: ignore[misc]
         window: How far a query sees to the (left, right), both ends included. None leaves a side open.
         sinks: f32, one unscaled logit per head that joins only the denominator.
         softcap: Turns a score s into softcap * tanh(s / softcap).
+        block_mask: FlexAttention's `BlockMask`, of whole blocks. Those that it skips are never read.
         return_lse: Also returns the f32 log-sum-exp of each query's scores.
         backend: The back end that must run the call. None takes the best.
     """
@@ -244,7 +246,7 @@ def attention(  # type: ignore[misc]
         raise ValueError(f"dropout_p is {dropout_p!r}; expected 0, since narrowbit is for inference")
     out, lse = attend(
         query, key, value, attn_mask, kv_lengths, sinks, is_causal, scale, enable_gqa,
-        recipe, causal_align, window, softcap, backend, return_lse, False,
+        recipe, causal_align, window, softcap, backend, return_lse, False, block_mask,
     )  # fmt: skip
     return (out, lse) if return_lse else out
 
@@ -266,8 +268,9 @@ def attend(
     backend: str | None,
     return_lse: bool,
     may_fall_back: bool,
+    block_mask: Any = None,
 ) -> tuple[Tensor, Tensor]:
-    """`narrowbit::attention` on tensors of any rank."""
+    """`narrowbit::attention` on tensors of any rank. Without `return_lse` the second result means nothing."""
     if mask is not None and type(mask).__name__ == "CausalBias":  # torch.nn.attention.bias's stand-in
         lower_right = mask.variant.name == "LOWER_RIGHT"  # type: ignore[attr-defined]
         mask, is_causal, causal_align = None, True, "bottom_right" if lower_right else "top_left"
@@ -286,16 +289,40 @@ def attend(
     elif mask is not None and mask.ndim != 4:
         mask = _broadcast("attn_mask", mask, (*query.shape[:3], shape[2]))
 
-    out, lse = (operators.attention if direct else torch.ops.narrowbit.attention)(
+    operands = (
         query, key, value, mask, kv_lengths, sinks, is_causal, scale, enable_gqa,
-        recipe, causal_align, *_window_sides(window), softcap, backend, return_lse, may_fall_back,
+        recipe, causal_align, *window_sides(window), softcap, backend,
     )  # fmt: skip
+    if block_mask is not None:
+        from narrowbit.ops.block_mask import operands as lists_of  # FlexAttention takes seconds to import
+
+        run = operators.block_attention if direct else torch.ops.narrowbit.block_attention
+        out, lse = run(*operands, return_lse, False, *lists_of(block_mask, query, key))
+    elif direct and not return_lse and (out := _attend_plainly(query, value, operands)) is not None:
+        lse = out
+    else:
+        run = operators.attention if direct else torch.ops.narrowbit.attention
+        out, lse = run(*operands, return_lse, may_fall_back)
     if leading is None:
         return out, lse
     return out.view(*leading, *out.shape[2:]), lse.view(*leading, lse.shape[2]) if return_lse else lse
 
 
-def _window_sides(window: tuple[int | None, int | None] | None) -> tuple[int, int]:
+def _attend_plainly(query: Tensor, value: Tensor, operands: tuple[Any, ...]) -> Any:
+    """The commonest call, in the least host time. None: it is for the operator's function."""
+    strides = query.stride()
+    if strides[3] != 1 or 0 in strides or query.shape[3] != value.shape[3] or query.shape[3] < 2:
+        return None
+    out = torch.empty_like(query)
+    try:
+        _C.attention(out, None, *operands)
+    except UnsupportedError:
+        return None
+    return out
+
+
+def window_sides(window: tuple[int | None, int | None] | None) -> tuple[int, int]:
+    """A window as the operators take it."""
     if window is None:
         return _OPEN, _OPEN
     if not isinstance(window, tuple | list) or len(window) != 2:

@@ -224,7 +224,7 @@ def attention(*operands: Any) -> tuple[Tensor, Tensor]:
     out, lse = _attention_outputs(*operands)
     inputs, (return_lse, may_fall_back, *rotations) = operands[:_RETURN_LSE], operands[_RETURN_LSE:]
     try:
-        _C.attention(out, lse if return_lse else None, *inputs, *rotations)
+        _C.attention(out, lse if return_lse else None, *inputs, False, *rotations)
     except UnsupportedError as refusal:
         if not may_fall_back:
             raise
@@ -236,6 +236,14 @@ def attention(*operands: Any) -> tuple[Tensor, Tensor]:
             query, key = rotate_in_pytorch(query, *rotations[:5]), rotate_in_pytorch(key, *rotations[5:])
         mask, is_causal = as_one_mask(query, key, mask, is_causal, align, left, right)
         out.copy_(attend_in_pytorch(query, key, value, mask, sinks, is_causal, scale, enable_gqa, softcap))
+    return out, lse
+
+
+def block_attention(*operands: Any) -> tuple[Tensor, Tensor]:
+    """Runs `narrowbit::block_attention`."""
+    out, lse = _attention_outputs(*operands)
+    inputs, (return_lse, _, *blocks) = operands[:_RETURN_LSE], operands[_RETURN_LSE:]
+    _C.attention(out, lse if return_lse else None, *inputs, True, *blocks)
     return out, lse
 
 
@@ -360,12 +368,20 @@ _ATTENTION = (
     " SymInt window_right, float? softcap, str? backend, bool return_lse, bool may_fall_back"
 )
 _ROTATION = "Tensor? {0}_weight, float? {0}_epsilon, Tensor? {0}_cos, Tensor? {0}_sin, str? {0}_pairing"
+ROTATIONS = f"{_ROTATION.format('query')}, {_ROTATION.format('key')}"
 _define(f"attention({_ATTENTION}) -> (Tensor, Tensor)", attention, _attention_outputs, guard=True)
 # Applies RMSNorm and then RoPE to the queries and keys first. Tables broadcast to [batch, tokens, dim].
 _define(
-    f"rotated_attention({_ATTENTION}, {_ROTATION.format('query')}, {_ROTATION.format('key')})"
-    " -> (Tensor, Tensor)",
+    f"rotated_attention({_ATTENTION}, {ROTATIONS}) -> (Tensor, Tensor)",
     attention,
+    _attention_outputs,
+    guard=True,
+)
+# Each block of queries sees the blocks of keys in either list. It never falls back.
+_define(
+    f"block_attention({_ATTENTION}, int query_block, int key_block, Tensor counts, Tensor indices,"
+    " Tensor? more_counts, Tensor? more_indices) -> (Tensor, Tensor)",
+    block_attention,
     _attention_outputs,
     guard=True,
 )

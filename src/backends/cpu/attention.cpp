@@ -4,10 +4,12 @@
 // 256 rows. A run converts each block of 96 keys and values to f32 once, and takes it through its
 // tiles of rows: "wide" tiles hold a row per lane, "single" tiles one row. A tile skips the keys that
 // none of its rows sees, and nothing past a length is read. Memory is a few blocks per thread.
+// Under a block mask a run keeps to one head and one block of queries, so that its rows skip the same keys.
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <span>
+#include <utility>
 
 #include "backends/cpu/addresses.hpp"
 #include "backends/cpu/attention_query.hpp"
@@ -64,6 +66,14 @@ KeyRange seen_by(std::span<const Query> queries) {
   return range;
 }
 
+// Rows that run through `heads` query heads, token after token.
+struct Rows {
+  int64_t first_head;
+  int64_t heads;
+  int64_t first;
+  int count;
+};
+
 // Attention for a run of one head's rows.
 class Run {
  public:
@@ -76,20 +86,35 @@ class Run {
         scratch_(scratch),
         head_(head) {}
 
-  void attend(int64_t first_row, int rows) {
-    start(first_row, rows);
-    const std::span<const Query> queries(queries_.data(), rows);
+  void attend(const Rows& rows, const BlockBits& blocks) {
+    start(rows);
+    const std::span<const Query> queries(queries_.data(), rows.count);
     const KeyRange range = seen_by(queries);
-    for (int64_t first = range.begin / kKeyBlock * kKeyBlock; first < range.end; first += kKeyBlock) {
-      read_block(first);
-      for (int row = 0; row < rows; row += steps_.lanes) {
-        step(row, queries.subspan(row, std::min(steps_.lanes, rows - row)), first);
+    if (!args_.block_mask) {
+      attend(queries, range);
+    } else {
+      const uint32_t* listed = blocks.row(blocks.row_number(head_.text.entry, rows.first_head, rows.first));
+      const int64_t size = args_.block_mask->key_block;
+      for (int first = blocks.next(listed, 0), end = 0; first < blocks.units;
+           first = blocks.next(listed, end)) {
+        for (end = first + 1; end < blocks.units && BlockBits::has(listed, end);) ++end;
+        attend(queries, {std::max(range.begin, first * size), std::min(range.end, end * size)});
       }
     }
-    for (int row = 0; row < rows; ++row) finish(row);
+    for (int row = 0; row < rows.count; ++row) finish(row);
   }
 
  private:
+  void attend(std::span<const Query> queries, KeyRange range) {
+    const int rows = std::ssize(queries);
+    for (int64_t first = range.begin; first < range.end; first += kKeyBlock) {
+      const KeyRange block{first, std::min(first + kKeyBlock, range.end)};
+      read_block(first, block.end - first);
+      for (int row = 0; row < rows; row += steps_.lanes)
+        step(row, queries.subspan(row, std::min(steps_.lanes, rows - row)), block);
+    }
+  }
+
   struct Block {
     const float* data;
     int64_t pitch;
@@ -101,19 +126,19 @@ class Run {
     return buffer.as<float>() + (row - lane) * width + lane;
   }
 
-  void start(int64_t first_row, int rows) {
+  void start(const Rows& rows) {
     const int lanes = steps_.lanes;
-    const int padded = round_up(rows, lanes);
+    const int padded = round_up(rows.count, lanes);
     std::fill_n(maximum_.begin(), padded, -kInfinity);
     std::fill_n(sum_.begin(), padded, 0.0F);
     std::fill_n(scratch_.out.as<float>(), padded * scratch_.value_dim, 0.0F);
     std::fill_n(lane_of(scratch_.queries, scratch_.dim, padded - lanes), lanes * scratch_.dim, 0.0F);
     auto* values = scratch_.row.as<float>();
-    for (int row = 0; row < rows; ++row) {
+    for (int row = 0; row < rows.count; ++row) {
       Query& query = queries_[row];
-      query = query_at(args_, head_, first_row + row);
-      query.offset =
-          operands_.read_query(head_, row_of(args_.query, head_.batch, query.head, query.token), values);
+      const int64_t number = rows.first + row;
+      query = query_at(args_, head_.text, rows.first_head + number % rows.heads, number / rows.heads);
+      query.offset = operands_.read_query(head_, head_.row(args_.query, query.head, query.token), values);
       float* to = lane_of(scratch_.queries, scratch_.dim, row);
       for (int64_t i = 0; i < scratch_.dim; ++i) to[i * lanes] = values[i];
     }
@@ -125,16 +150,17 @@ class Run {
            tensor.sizes[3] % kWidestVector == 0;
   }
 
-  Block in_place(const TensorView& tensor, int64_t first) const {
-    return {reinterpret_cast<const float*>(row_of(tensor, head_.batch, head_.kv_head, first)),
+  Block in_place(const TensorView& tensor, TokenPlace first) const {
+    return {reinterpret_cast<const float*>(row_of(tensor, first.outer, head_.kv_head, first.token)),
             tensor.strides[2]};
   }
 
-  void read_block(int64_t first) {
-    const int count = std::min<int64_t>(kKeyBlock, head_.length - first);
-    if (reads_in_place(args_.key) && reads_in_place(args_.value)) {
-      keys_ = in_place(args_.key, first);
-      values_ = in_place(args_.value, first);
+  void read_block(int64_t first, int count) {
+    const TokenPlace place = locate_key(args_, head_.text, first);
+    const bool one_run = place.outer >= 0 && place.token + count <= args_.key.sizes[2];
+    if (one_run && reads_in_place(args_.key) && reads_in_place(args_.value)) {
+      keys_ = in_place(args_.key, place);
+      values_ = in_place(args_.value, place);
       return;
     }
     const FloatRows keys{scratch_.keys.as<float>(), scratch_.key_pitch};
@@ -145,12 +171,13 @@ class Run {
     values_ = {values.data, values.pitch};
   }
 
-  // Takes the tile that starts at `row` through the block that starts at `block`.
-  void step(int row, std::span<const Query> tile, int64_t block) {
+  // Takes the tile that starts at `row` through the keys that were read last.
+  void step(int row, std::span<const Query> tile, KeyRange read) {
     const KeyRange range = seen_by(tile);
-    if (range.begin >= block + kKeyBlock || range.end <= block) return;
+    if (range.begin >= read.end || range.end <= read.begin) return;
+    const int64_t block = read.begin;
     const int skipped = std::max<int64_t>(range.begin - block, 0) / 2 * 2;
-    const int count = std::min<int64_t>(range.end - block, kKeyBlock) - skipped;
+    const int count = std::min(range.end, read.end) - block - skipped;
     const int lanes = steps_.lanes;
 
     alignas(64) std::array<float, kKeyBlock * kMaxLanes> scores;
@@ -207,9 +234,9 @@ class Run {
       constexpr float kLargest = 65504;
       for (int64_t i = 0; i < dim; ++i) values[i] = std::clamp(values[i], -kLargest, kLargest);
     }
-    routines_.write(values, dim, args_.out.dtype, row_of(args_.out, head_.batch, query.head, query.token));
+    routines_.write(values, dim, args_.out.dtype, head_.row(args_.out, query.head, query.token));
     if (args_.lse) {
-      *reinterpret_cast<float*>(row_of(*args_.lse, head_.batch, query.head, query.token)) =
+      *reinterpret_cast<float*>(head_.row(*args_.lse, query.head, query.token)) =
           sum == 0 ? -kInfinity : maximum + std::log(sum);
     }
   }
@@ -227,6 +254,55 @@ class Run {
   std::array<float, kRunRows> sum_;
 };
 
+// What all threads share.
+struct Tables {
+  struct Entry {
+    Text text;
+    int64_t first_task;
+  };
+
+  Tables(const AttentionArgs& args, const RowRoutines& routines, Workspace& workspace)
+      : texts(workspace.take(Texts(args).count() * int64_t{sizeof(Entry)}).as<Entry>(), Texts(args).count()),
+        operands(args, routines, blocks, workspace) {
+    if (!args.block_mask) return;
+    blocks = BlockBits::of(args, args.block_mask->key_block);
+    blocks.words = workspace.take(blocks.bytes()).as<uint32_t>();
+  }
+
+  void read_block_mask(const BlockMask& mask) const {
+    std::fill_n(blocks.words, blocks.rows() * blocks.row_words(), 0);
+    for (int64_t row = 0; row < blocks.rows(); ++row)
+      for_each_listed(mask, blocks, 1, row, 0, 1,
+                      [&](uint32_t unit) { blocks.row(row)[unit / 32] |= 1U << unit % 32; });
+  }
+
+  std::span<Entry> texts;
+  BlockBits blocks;
+  RecipeOperands operands;
+};
+
+// How a KV head's rows fall into runs of up to `length`.
+struct Runs {
+  int64_t group;
+  int64_t length;
+  int64_t query_block;  // or 0
+
+  int64_t count(int64_t queries) const {
+    if (query_block == 0) return ceil_div(queries * group, length);
+    return group * ceil_div(queries, query_block) * ceil_div(query_block, length);
+  }
+
+  Rows at(int64_t index, int64_t kv_head, int64_t queries) const {
+    const auto up_to = [&](int64_t rows) { return static_cast<int>(std::clamp<int64_t>(rows, 0, length)); };
+    if (query_block == 0)
+      return {kv_head * group, group, index * length, up_to(queries * group - index * length)};
+    const int64_t pieces = ceil_div(query_block, length);
+    const int64_t block = index / group / pieces * query_block;
+    const int64_t first = block + index / group % pieces * length;
+    return {kv_head * group + index % group, 1, first, up_to(std::min(block + query_block, queries) - first)};
+  }
+};
+
 class AttentionPlan final : public Plan<Attention> {
  public:
   AttentionPlan(const RowRoutines& routines, const AttentionSteps& steps)
@@ -234,33 +310,51 @@ class AttentionPlan final : public Plan<Attention> {
 
   int64_t workspace_bytes(const AttentionArgs& args) const override {
     Workspace workspace;
-    const RecipeOperands measured(args, routines_, workspace);
+    const Tables measured(args, routines_, workspace);
     return workspace.used() + processor_count() * scratch_bytes(args);
   }
 
   void launch(const AttentionArgs& args, const Context& context) const override {
     Workspace workspace(context.workspace);
-    const RecipeOperands operands(args, routines_, workspace);
-    const int64_t heads = args.key.sizes[0] * args.key.sizes[1];
+    const Tables tables(args, routines_, workspace);
+    const int64_t kv_heads = args.key.sizes[1];
+    const int64_t group = args.query.sizes[1] / kv_heads;
+    const int64_t heads = std::ssize(tables.texts) * kv_heads;
     const int64_t rows = rows_per_head(args);
-    const int64_t per_row = args.key.sizes[2] * (args.key.sizes[3] + args.value.sizes[3]);
-    const int threads = team_size(context.threads, heads * rows * per_row);
-    if (args.recipe != Recipe::exact) {
+    double pairs = 0;
+    auto entry = tables.texts.begin();
+    Texts(args).for_each([&](const Text& text) {
+      (entry++)->text = text;
+      pairs += static_cast<double>(text.queries) * std::max(text.keys, 1);
+    });
+    const double work = pairs * args.query.sizes[1] * (args.key.sizes[3] + args.value.sizes[3]);
+    const int threads = team_size(context.threads, std::min(work, 0x1p60));
+    if (args.block_mask) tables.read_block_mask(*args.block_mask);
+    const auto head_at = [&](int64_t index) {
+      return Head{tables.texts[index / kv_heads].text, index % kv_heads, index};
+    };
+    if (args.recipe != Recipe::exact)
       parallel_for(threads, heads,
-                   [&](int64_t head, int /*thread*/) { operands.measure(head_at(args, head)); });
-    }
+                   [&](int64_t head, int /*thread*/) { tables.operands.measure(head_at(head)); });
 
     // Shorter runs where there would be too few to share out, but not so short that conversion dominates.
     const int64_t wanted = std::min(ceil_div(tasks_for(threads), heads), ceil_div(rows, 2 * steps_.lanes));
     const int64_t length = round_up(ceil_div(rows, std::max(wanted, ceil_div(rows, kRunRows))), steps_.lanes);
-    const int64_t runs = ceil_div(rows, length);
+    const Runs runs{group, length, std::min<int64_t>(tables.blocks.query_block, args.query.sizes[2])};
+    int64_t tasks = 0;
+    for (auto& [text, first_task] : tables.texts)
+      first_task = std::exchange(tasks, tasks + kv_heads * runs.count(text.queries));
     const int64_t bytes = scratch_bytes(args);
-    parallel_for(threads, heads * runs, [&](int64_t index, int thread) {
-      Workspace own(context.workspace + workspace.used() + thread * bytes);
-      const Scratch scratch(args, scratch_rows(args), own);
-      const int64_t first = index % runs * length;
-      Run(args, routines_, steps_, operands, scratch, head_at(args, index / runs))
-          .attend(first, std::min(length, rows - first));
+    parallel_for(threads, tasks, [&](int64_t task, int thread) {
+      const auto found = std::ranges::upper_bound(tables.texts, task, {}, &Tables::Entry::first_task) - 1;
+      const int64_t each = runs.count(found->text.queries);
+      const Head head =
+          head_at((found - tables.texts.begin()) * kv_heads + (task - found->first_task) / each);
+      const Rows own = runs.at((task - found->first_task) % each, head.kv_head, head.text.queries);
+      if (own.count == 0) return;
+      Workspace memory(context.workspace + workspace.used() + thread * bytes);
+      const Scratch scratch(args, scratch_rows(args), memory);
+      Run(args, routines_, steps_, tables.operands, scratch, head).attend(own, tables.blocks);
     });
   }
 
@@ -306,10 +400,12 @@ std::unique_ptr<Plan<Attention>> plan(const AttentionProblem& /*problem*/, const
 
 }  // namespace
 
-const Operation<Attention> kAttention{refuses,
-                                      configs,
-                                      plan,
-                                      {kShapedScores | Options{Option::exact_recipe, Option::int8_recipe,
-                                                               Option::fp8_recipe, Option::mxfp8_recipe}}};
+const Operation<Attention> kAttention{
+    refuses,
+    configs,
+    plan,
+    {kShapedScores | Options{Option::exact_recipe, Option::int8_recipe, Option::fp8_recipe,
+                             Option::mxfp8_recipe, Option::packed, Option::paged, Option::e4m3_cache,
+                             Option::block_mask}}};
 
 }  // namespace nb::cpu

@@ -25,18 +25,16 @@ void trim_to_mask(Query& query) {
 
 }  // namespace
 
-Query query_at(const AttentionArgs& args, const Head& head, int64_t row) {
-  const int64_t group = args.query.sizes[1] / args.key.sizes[1];
-  Query query{.head = head.kv_head * group + row % group, .token = row / group, .end = head.length};
+Query query_at(const AttentionArgs& args, const Text& text, int64_t head, int64_t token) {
+  Query query{.head = head, .token = token, .end = text.keys};
   const Visibility& rule = args.visibility;
-  const int64_t position =
-      query.token + (rule.align == CausalAlign::bottom_right ? head.length - args.query.sizes[2] : 0);
+  const int64_t position = token + (rule.align == CausalAlign::bottom_right ? text.keys - text.queries : 0);
   if (rule.causal) query.end = std::min(query.end, position + 1);
   if (rule.right != Visibility::kOpen) query.end = std::min(query.end, position + rule.right + 1);
   query.end = std::max<int64_t>(query.end, 0);
   if (rule.left != Visibility::kOpen) query.begin = std::clamp<int64_t>(position - rule.left, 0, query.end);
   if (args.mask) {
-    query.mask = row_of(*args.mask, head.batch, query.head, query.token);
+    query.mask = row_of(*args.mask, text.entry, head, token);
     if (args.mask->dtype == DType::boolean && args.mask->strides[3] == 1) trim_to_mask(query);
   }
   return query;

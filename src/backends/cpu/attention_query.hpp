@@ -14,8 +14,7 @@ struct Query {
   float offset = 0;  // what its scores lack
 };
 
-// A KV head's rows run through its group of query heads, token after token.
-Query query_at(const AttentionArgs& args, const Head& head, int64_t row);
+Query query_at(const AttentionArgs& args, const Text& text, int64_t head, int64_t token);
 
 // Applies the mask and the range to the scores of `count` keys from `first`, `pitch` floats apart.
 void mask_scores(const AttentionArgs& args, const RowRoutines& routines, const Query& query, int64_t first,

@@ -5,7 +5,6 @@
 #include <limits>
 #include <span>
 
-#include "backends/cpu/addresses.hpp"
 #include "core/balance.hpp"
 #include "core/host.hpp"
 
@@ -33,30 +32,30 @@ void make_relative(std::span<double> squares) {
 
 }  // namespace
 
-Head head_at(const AttentionArgs& args, int64_t index) {
-  const int64_t batch = index / args.key.sizes[1];
-  const int64_t keys = args.key.sizes[2];
-  return {batch, index % args.key.sizes[1],
-          args.kv_lengths ? std::clamp<int64_t>(args.kv_lengths->data<int32_t>()[batch], 0, keys) : keys};
-}
-
-RecipeOperands::RecipeOperands(const AttentionArgs& args, const RowRoutines& routines, Workspace& workspace)
-    : args_(args), routines_(routines) {
+RecipeOperands::RecipeOperands(const AttentionArgs& args, const RowRoutines& routines,
+                               const BlockBits& blocks, Workspace& workspace)
+    : args_(args), routines_(routines), blocks_(blocks) {
   if (args.recipe == Recipe::exact) return;
-  const int64_t heads = args.key.sizes[0] * args.key.sizes[1];
+  const int64_t heads = Texts(args).count() * args.key.sizes[1];
   statistics_ = workspace.take(heads * int64_t{sizeof(Statistics)});
-  padding_ = workspace.take(heads * args.key.sizes[2]);
+  if (has_padding()) padding_ = workspace.take(heads * args.key.sizes[2]);
 }
 
 bool RecipeOperands::hidden_from_all(const Head& head, int64_t key) const {
-  if (!args_.mask) return false;
-  const TensorView& mask = *args_.mask;
   const int64_t group = args_.query.sizes[1] / args_.key.sizes[1];
+  bool listed = !args_.block_mask;
+  for (int64_t index = 0; !listed && index < group * blocks_.query_blocks; ++index) {
+    const int64_t row = blocks_.row_number(head.text.entry, head.kv_head * group + index % group,
+                                           index / group * blocks_.query_block);
+    listed = BlockBits::has(blocks_.row(row), key / args_.block_mask->key_block);
+  }
+  if (!listed || !args_.mask) return !listed;
+  const TensorView& mask = *args_.mask;
   const int64_t queries = mask.strides[2] == 0 ? 1 : mask.sizes[2];
   const float hidden = mask.dtype == DType::boolean ? 0 : -std::numeric_limits<float>::infinity();
   for (int64_t member = 0; member < group; ++member) {
     for (int64_t query = queries - 1; query >= 0; --query) {
-      std::byte* element = row_of(mask, head.batch, head.kv_head * group + member, query, key);
+      std::byte* element = row_of(mask, head.text.entry, head.kv_head * group + member, query, key);
       if (load({{element}, mask.dtype}, 0) != hidden) return false;
     }
   }
@@ -64,14 +63,18 @@ bool RecipeOperands::hidden_from_all(const Head& head, int64_t key) const {
 }
 
 void RecipeOperands::measure(const Head& head) const {
-  bool* is_padding = padding(head);
-  for (int64_t key = 0; key < head.length; ++key) is_padding[key] = hidden_from_all(head, key);
-  const double counted = std::max<int64_t>(1, std::count(is_padding, is_padding + head.length, false));
+  const int64_t length = head.text.keys;
+  int64_t kept = length;
+  for (int64_t key = 0; has_padding() && key < length; ++key) {
+    padding(head)[key] = hidden_from_all(head, key);
+    if (padding(head)[key]) --kept;
+  }
+  const double counted = std::max<int64_t>(1, kept);
   const auto for_elements = [&](const TensorView& tensor, const auto& use) {
     Channels row;
-    for (int64_t key = 0; key < head.length; ++key) {
-      if (is_padding[key]) continue;
-      read_row(row_of(tensor, head.batch, head.kv_head, key), tensor.sizes[3], row.data());
+    for (int64_t key = 0; key < length; ++key) {
+      if (is_padding(head, key)) continue;
+      read_token(tensor, head, key, row.data());
       for (int64_t channel = 0; channel < tensor.sizes[3]; ++channel) use(channel, row[channel]);
     }
   };
@@ -101,13 +104,13 @@ void RecipeOperands::measure(const Head& head) const {
 }
 
 std::array<double, kMaxRecipeDim> RecipeOperands::query_squares(const Head& head) const {
-  const auto [batch, heads, queries, dim] = args_.query.sizes;
-  const int64_t group = heads / args_.key.sizes[1];
+  const int64_t queries = head.text.queries;
+  const int64_t dim = args_.query.sizes[3];
+  const int64_t group = args_.query.sizes[1] / args_.key.sizes[1];
   std::array<double, kMaxRecipeDim> sums{};
   Channels row;
   for (int64_t index = 0; index < group * queries; ++index) {
-    read_row(row_of(args_.query, head.batch, head.kv_head * group + index / queries, index % queries), dim,
-             row.data());
+    read_row(head.row(args_.query, head.kv_head * group + index / queries, index % queries), dim, row.data());
     for (int64_t channel = 0; channel < dim; ++channel) {
       if (std::isfinite(row[channel])) sums[channel] += static_cast<double>(row[channel]) * row[channel];
     }
@@ -120,16 +123,24 @@ void RecipeOperands::read_row(const std::byte* from, int64_t dim, float* to) con
   std::fill(to + dim, to + round_up(dim, kWidestVector), 0.0F);
 }
 
+// `tensor` is the call's key or its value.
+void RecipeOperands::read_token(const TensorView& tensor, const Head& head, int64_t key, float* to) const {
+  const int64_t dim = tensor.sizes[3];
+  const auto [outer, token] = locate_key(args_, head.text, key);
+  const bool zeros = outer < 0 || is_padding(head, key);
+  if (!zeros && tensor.dtype != DType::e4m3)
+    return read_row(row_of(tensor, outer, head.kv_head, token), dim, to);
+  std::fill_n(to, round_up(dim, kWidestVector), 0.0F);
+  if (zeros) return;
+  const auto& scales = &tensor == &args_.key ? args_.paging->key_scales : args_.paging->value_scales;
+  const float scale = scales ? *reinterpret_cast<float*>(row_of(*scales, outer, head.kv_head, token)) : 1;
+  const auto* codes = reinterpret_cast<const uint8_t*>(row_of(tensor, outer, head.kv_head, token));
+  std::transform(codes, codes + dim, to, [&](uint8_t code) { return decode_e4m3(code) * scale; });
+}
+
 void RecipeOperands::read_tokens(const TensorView& tensor, const Head& head, int64_t first, int count,
                                  FloatRows to) const {
-  const int64_t dim = tensor.sizes[3];
-  for (int key = 0; key < count; ++key) {
-    if (args_.recipe != Recipe::exact && padding(head)[first + key]) {
-      std::fill_n(to[key], round_up(dim, kWidestVector), 0.0F);
-    } else {
-      read_row(row_of(tensor, head.batch, head.kv_head, first + key), dim, to[key]);
-    }
-  }
+  for (int key = 0; key < count; ++key) read_token(tensor, head, first + key, to[key]);
 }
 
 // One f32 scale for all the rows.
@@ -183,7 +194,7 @@ void RecipeOperands::read_keys(const Head& head, int64_t first, int count, Float
   if (args_.recipe == Recipe::int8) {
     const Statistics& known = statistics(head);
     for (int key = 0; key < count; ++key) {
-      if (padding(head)[first + key]) continue;
+      if (is_padding(head, first + key)) continue;
       for (int64_t channel = 0; channel < dim; ++channel) {
         to[key][channel] = (to[key][channel] - known.key_mean[channel]) / known.key_spread[channel];
       }

@@ -10,8 +10,9 @@
 // counts in no statistic.
 #pragma once
 
+#include "backends/cpu/addresses.hpp"
 #include "backends/cpu/routines.hpp"
-#include "core/attention.hpp"
+#include "core/attention_views.hpp"
 #include "core/kernel.hpp"
 
 namespace nb::cpu {
@@ -19,14 +20,17 @@ namespace nb::cpu {
 inline constexpr int kKeyBlock = 96;  // a multiple of 32, for mxfp8, and of the wide steps' 6 rows
 inline constexpr int kMaxRecipeDim = 256;
 
-// One KV head of one batch entry.
+// One KV head of one text.
 struct Head {
-  int64_t batch;
+  Text text;
   int64_t kv_head;
-  int64_t length;
-};
+  int64_t index;  // among the call's
 
-Head head_at(const AttentionArgs& args, int64_t index);
+  // A row of the queries, the output or the LSE.
+  std::byte* row(const TensorView& tensor, int64_t head, int64_t token) const {
+    return row_of(tensor, tensor.sizes[0] == 1 ? 0 : text.entry, head, text.first_query + token);
+  }
+};
 
 // Rows of floats, each padded with zeros to a multiple of kWidestVector.
 struct FloatRows {
@@ -38,7 +42,8 @@ struct FloatRows {
 
 class RecipeOperands {
  public:
-  RecipeOperands(const AttentionArgs& args, const RowRoutines& routines, Workspace& workspace);
+  RecipeOperands(const AttentionArgs& args, const RowRoutines& routines, const BlockBits& blocks,
+                 Workspace& workspace);
 
   // Gathers a head's statistics, which the other methods need first unless the recipe is exact.
   void measure(const Head& head) const;
@@ -46,7 +51,7 @@ class RecipeOperands {
   // Writes one padded query times the softmax scale. Returns what its scores lack for K's mean.
   float read_query(const Head& head, const std::byte* query, float* to) const;
 
-  // `first` is a multiple of kKeyBlock, and `count` reaches the end of that block or the length.
+  // Up to kKeyBlock keys, which share their scales.
   void read_keys(const Head& head, int64_t first, int count, FloatRows to) const;
   void read_values(const Head& head, int64_t first, int count, FloatRows to) const;
 
@@ -58,19 +63,22 @@ class RecipeOperands {
     Channels value_scale;
   };
 
-  int64_t index_of(const Head& head) const { return head.batch * args_.key.sizes[1] + head.kv_head; }
-  Statistics& statistics(const Head& head) const { return statistics_.as<Statistics>()[index_of(head)]; }
-  bool* padding(const Head& head) const { return padding_.as<bool>() + index_of(head) * args_.key.sizes[2]; }
+  Statistics& statistics(const Head& head) const { return statistics_.as<Statistics>()[head.index]; }
+  bool has_padding() const { return args_.recipe != Recipe::exact && (args_.mask || args_.block_mask); }
+  bool* padding(const Head& head) const { return padding_.as<bool>() + head.index * args_.key.sizes[2]; }
+  bool is_padding(const Head& head, int64_t key) const { return has_padding() && padding(head)[key]; }
 
   std::array<double, kMaxRecipeDim> query_squares(const Head& head) const;
   bool hidden_from_all(const Head& head, int64_t key) const;
   void read_row(const std::byte* from, int64_t dim, float* to) const;
+  void read_token(const TensorView& tensor, const Head& head, int64_t key, float* to) const;
   void read_tokens(const TensorView& tensor, const Head& head, int64_t first, int count, FloatRows to) const;
   void snap_together(FloatRows rows, int count, int64_t dim) const;
   void snap_along_channels(float* row, int64_t dim) const;
 
   const AttentionArgs& args_;
   const RowRoutines& routines_;
+  const BlockBits& blocks_;
   Memory statistics_;
   Memory padding_;
 };

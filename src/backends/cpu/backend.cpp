@@ -52,6 +52,7 @@ void add_kernels(Backend& backend) {
   add_kernel<Set, Merge, kMerge>(backend);
   add_kernel<Set, Transform, kTransform>(backend);
   add_kernel<Set, Rotate, kRotate>(backend);
+  add_kernel<Set, Append, kAppend>(backend);
   add_kernel<Set, Experts, kExperts>(backend);
 }
 

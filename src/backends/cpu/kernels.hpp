@@ -27,6 +27,7 @@ extern const Operation<Attention> kAttention;
 extern const Operation<Merge> kMerge;
 extern const Operation<Transform> kTransform;
 extern const Operation<Rotate> kRotate;
+extern const Operation<Append> kAppend;
 extern const Operation<Experts> kExperts;
 
 }  // namespace nb::cpu

@@ -1,10 +1,12 @@
 // RMSNorm and RoPE of queries or keys: all heads of a token are read into a thread's buffer of f32,
-// changed there and written once. Threads share tokens.
+// changed there and written once, in place or in a cache. Threads share tokens.
 #include <algorithm>
+#include <limits>
 
 #include "backends/cpu/addresses.hpp"
 #include "backends/cpu/kernels.hpp"
 #include "backends/cpu/row_buffers.hpp"
+#include "core/codec.hpp"
 #include "core/threads.hpp"
 
 namespace nb::cpu {
@@ -25,8 +27,28 @@ void turn(Pairing pairing, const float* cos, const float* sin, float* head, int6
   }
 }
 
-void rotate_token(const RowRoutines& routines, const RotateArgs& args, int64_t batch, int64_t token,
+// Indices on a tensor's batch axis and token axis.
+struct Token {
+  int64_t batch;
+  int64_t token;
+};
+
+void write_head(const RowRoutines& routines, const AppendArgs::Part& args, Token to, int64_t head,
+                float* values) {
+  const int64_t dim = args.input.sizes[3];
+  std::byte* row = row_of(args.out, to.batch, head, to.token);
+  if (!args.scales) return routines.write(values, dim, args.out.dtype, row);
+  uint32_t largest = 0;
+  for (int64_t i = 0; i < dim; ++i) largest = std::max(largest, bits_of(values[i]) & kMagnitudeMask);
+  const float scale =
+      f32_scale(CodeType::e4m3, float_from_bits(largest), std::numeric_limits<float>::infinity());
+  *reinterpret_cast<float*>(row_of(*args.scales, to.batch, head, to.token)) = scale;
+  for (int64_t i = 0; i < dim; ++i) row[i] = std::byte{encode_e4m3(values[i] / scale)};
+}
+
+void rotate_token(const RowRoutines& routines, const AppendArgs::Part& args, Token from, Token to,
                   const RowBuffers& buffers, int thread) {
+  const auto [batch, token] = from;
   const Rotation& rotation = args.rotation;
   const int64_t heads = args.input.sizes[1];
   const int64_t dim = args.input.sizes[3];
@@ -50,7 +72,7 @@ void rotate_token(const RowRoutines& routines, const RotateArgs& args, int64_t b
   }
   for (int64_t head = 0; head < heads; ++head) {
     if (rotation.cos) turn(rotation.pairing, cos, sin, values + head * dim, dim);
-    routines.write(values + head * dim, dim, args.out.dtype, row_of(args.out, batch, head, token));
+    write_head(routines, args, to, head, values + head * dim);
   }
 }
 
@@ -63,9 +85,11 @@ class RotatePlan final : public Plan<Rotate> {
   void launch(const RotateArgs& args, const Context& context) const override {
     const RowBuffers rows = buffers(args, context.workspace);
     const int64_t tokens = args.input.sizes[2];
+    const AppendArgs::Part part{args.input, args.out, args.rotation};
     parallel_for(team_size(context.threads, kElementCost * args.input.elements()),
                  args.input.sizes[0] * tokens, [&](int64_t task, int thread) {
-                   rotate_token(routines_, args, task / tokens, task % tokens, rows, thread);
+                   const Token token{task / tokens, task % tokens};
+                   rotate_token(routines_, part, token, token, rows, thread);
                  });
   }
 
@@ -76,6 +100,51 @@ class RotatePlan final : public Plan<Rotate> {
 
   const RowRoutines& routines_;
 };
+
+class AppendPlan final : public Plan<Append> {
+ public:
+  explicit AppendPlan(const RowRoutines& routines) : routines_(routines) {}
+
+  int64_t workspace_bytes(const AppendArgs& args) const override { return buffers(args).bytes(); }
+
+  void launch(const AppendArgs& args, const Context& context) const override {
+    const RowBuffers rows = buffers(args, context.workspace);
+    const int64_t tokens = args.slots.sizes[1];
+    const int64_t page = args.key.out.sizes[2];
+    parallel_for(team_size(context.threads, kElementCost * args.slots.elements() * width(args)),
+                 args.slots.elements(), [&](int64_t task, int thread) {
+                   const Token from{task / tokens, task % tokens};
+                   if (args.query) rotate_token(routines_, *args.query, from, from, rows, thread);
+                   const std::byte* entry = row_of(args.slots, from.batch, from.token);
+                   const int64_t slot = args.slots.dtype == DType::i64
+                                            ? *reinterpret_cast<const int64_t*>(entry)
+                                            : *reinterpret_cast<const int32_t*>(entry);
+                   if (slot < 0 || slot >= args.slot_count()) return;
+                   for (const auto* part : {&args.key, &args.value})
+                     rotate_token(routines_, *part, from, {slot / page, slot % page}, rows, thread);
+                 });
+  }
+
+ private:
+  static int64_t width(const AppendArgs& args) {
+    const auto of = [](const AppendArgs::Part& part) { return part.input.sizes[1] * part.input.sizes[3]; };
+    return std::max({of(args.key), of(args.value), args.query ? of(*args.query) : 0});
+  }
+  static RowBuffers buffers(const AppendArgs& args, Memory workspace = {}) {
+    return {workspace, kBuffers, width(args)};
+  }
+
+  const RowRoutines& routines_;
+};
+
+std::vector<Config> configs(const AppendProblem& problem, const InstructionSet& set) {
+  return {{.name = "tokens", .seconds = 4 * kElementCost * problem.elements() / set.flops}};
+}
+
+std::unique_ptr<Plan<Append>> plan(const AppendProblem& /*problem*/, const InstructionSet& set,
+                                   std::string_view /*config*/) {
+  return std::make_unique<AppendPlan>(set.rows);
+}
 
 std::vector<Config> configs(const RotateProblem& problem, const InstructionSet& set) {
   const double elements = static_cast<double>(problem.batch) * problem.heads * problem.tokens * problem.dim;
@@ -90,5 +159,7 @@ std::unique_ptr<Plan<Rotate>> plan(const RotateProblem& /*problem*/, const Instr
 }  // namespace
 
 const Operation<Rotate> kRotate{nullptr, configs, plan, {{Option::norm, Option::rope}}};
+const Operation<Append> kAppend{
+    nullptr, configs, plan, {{Option::query_rotation, Option::key_rotation, Option::e4m3_cache}}};
 
 }  // namespace nb::cpu

@@ -21,6 +21,7 @@ set_source_files_properties(runtime/runtime.cpp PROPERTIES COMPILE_DEFINITIONS "
 narrowbit_kernels("${narrowbit_any_card}"
   experts/passes.cu
   linear/widen.cu
+  attention/views.cu
   runtime/copy.cu
   sm80/attention_int8.cu
   sm80/attention_loop.cu
@@ -46,6 +47,7 @@ narrowbit_kernels("${narrowbit_any_card};${narrowbit_fp8_card}"
 
 narrowbit_kernels("${hopper}"
   sm90/attention_8bit.cu
+  sm90/attention_deal.cu
   sm90/attention_exact.cu
   sm90/attention_padding.cu
   sm90/linear/nibbles.cu

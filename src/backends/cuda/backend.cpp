@@ -10,6 +10,7 @@ namespace gpu {
 extern const Kernel<Quantize> sm80_quantize, sm80_quantize_weights;
 extern const Kernel<Transform> sm80_transform, sm80_transform_any, sm80_turn;
 extern const Kernel<Rotate> sm80_rotate;
+extern const Kernel<Append> sm80_append;
 
 // Linear layers on Hopper.
 extern const Kernel<Linear> kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaMxInput, kLinearWgmmaWidened,
@@ -40,8 +41,8 @@ const Backend& cuda_backend() {
       .availability = availability,
       .runtime = &runtime(),
       .lists = list_kernels(
-          sm80_quantize, sm80_quantize_weights, sm80_transform, sm80_transform_any, sm80_turn,
-          sm80_rotate,  // passes
+          sm80_quantize, sm80_quantize_weights, sm80_transform, sm80_transform_any, sm80_turn, sm80_rotate,
+          sm80_append,  // passes
           kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaMxInput, kLinearWgmmaWidened, kLinearSwapped,
           kLinearNibbles, sm80_linear, sm80_linear_int8, sm80_linear_widened,  // linear
           kExpertsWgmma, kExpertsSwapped, sm80_experts, sm80_experts_int8,     // experts

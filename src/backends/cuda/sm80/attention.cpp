@@ -10,7 +10,7 @@ namespace sm80 {
 namespace {
 
 constexpr int kMaxDecodeRows = 64;
-constexpr int kStaticSharedBytes = 5 * 1024 + 256;
+constexpr int kStaticSharedBytes = 5 * 1024 + 384;
 constexpr double kBlockSeconds = 3e-6;  // before a block's first tile and after its last
 
 struct Tiling {
@@ -26,7 +26,7 @@ struct Tiling {
   int splits(int64_t heads, int64_t head_rows, int64_t keys, const Device& device) const {
     if (keys <= 512) return 1;
     const int64_t blocks = heads * ceil_div(head_rows, rows);
-    const int64_t most = keys / std::max<int64_t>(128, 4 * head_rows);
+    const int64_t most = ceil_div(keys, std::max<int64_t>(kLeastSplit, 4 * head_rows));
     return static_cast<int>(
         std::max<int64_t>(std::min(fill * device.processors / std::max<int64_t>(blocks, 1), most), 1));
   }
@@ -37,8 +37,13 @@ struct Candidate {
   double seconds;
 };
 
+// See attention_params.hpp.
+int64_t groups(const AttentionProblem& problem) {
+  return problem.query_block > 0 ? problem.heads : problem.kv_heads;
+}
+
 int64_t rows_per_head(const AttentionProblem& problem) {
-  return problem.queries * (problem.heads / std::max<int64_t>(problem.kv_heads, 1));
+  return problem.queries * (problem.heads / std::max<int64_t>(groups(problem), 1));
 }
 
 // The keys that a query sees on average.
@@ -58,18 +63,19 @@ double seen_keys(const AttentionProblem& problem) {
 double estimate(const Tiling& tiling, const AttentionProblem& problem, const Device& device) {
   const Rates rates = rates_of(device);
   const AttentionShape shape = tiling.shape;
-  const int64_t heads = problem.batch * problem.kv_heads;
+  const int64_t heads = problem.batch * groups(problem);
   const int splits = tiling.splits(heads, rows_per_head(problem), problem.keys, device);
   const auto blocks = static_cast<double>(heads * ceil_div(rows_per_head(problem), tiling.rows) * splits);
   const double load = std::ceil(blocks / device.processors);
   const double keys = seen_keys(problem) / splits + shape.tile_keys();
-  const double key_bytes = static_cast<double>(2 * (problem.dim + problem.value_dim));
+  const double key_bytes = static_cast<double>((shape.e4m3 ? 1 : 2) * (problem.dim + problem.value_dim));
   const double efficiency = (shape.warp_rows() == 16 ? 0.3 : 0.46) * (shape.int8 ? 1.15 : 1) *
                             (load < 2 && !shape.decode ? 0.7 : 1);
   const double per_key =
       std::max(4.0 * tiling.rows * shape.dim / (efficiency * rates.half_products), key_bytes / rates.cache);
   const double read = static_cast<double>(heads) * seen_keys(problem) * key_bytes / rates.memory;
-  const int launches = 1 + (splits > 1 ? 1 : 0) + (problem.mask ? 1 : 0) + (shape.int8 ? 2 : 0);
+  const int launches = 1 + (splits > 1 ? 1 : 0) + (problem.mask ? 1 : 0) +
+                       (problem.packed || problem.query_block > 0 ? 1 : 0) + (shape.int8 ? 2 : 0);
   const double quantizing =
       shape.int8 ? 3.0 * static_cast<double>(heads * (rows_per_head(problem) + problem.keys) * problem.dim) /
                        (0.6 * rates.memory)
@@ -87,15 +93,20 @@ std::vector<Candidate> candidates(const AttentionProblem& problem, const Device&
     if (tiling.shared_bytes() + kStaticSharedBytes <= device.shared_memory)
       found.push_back({tiling, estimate(tiling, problem, device)});
   };
-  if (!int8 && rows_per_head(problem) <= kMaxDecodeRows) {
-    const int rows = rows_per_head(problem) <= 16 ? 16 : 32;
+  const AttentionShape shape{dim, int8, false};
+  const int many = 4 * shape.warp_rows();
+  const bool takes_many = !problem.e4m3_cache && problem.query_block % many == 0;
+  if (!int8 && (rows_per_head(problem) <= kMaxDecodeRows || !takes_many)) {
+    const int rows = rows_per_head(problem) <= 16 || problem.query_block % 32 != 0 ? 16 : 32;
     // Among equal estimates the first wins. One block per SM, two tiles ahead, keeps the memory busy.
-    for (const int fill : {1, 2}) {
-      for (const int stages : {3, 4, 2}) add({{dim, false, true}, rows, stages, fill});
+    for (const int fill : {1, 2, 3}) {
+      for (const int stages : {3, 4, 2}) {
+        if (problem.e4m3_cache ? fill > 1 || stages == 4 : fill < 3)
+          add({{dim, false, true, problem.e4m3_cache}, rows, stages, fill});
+      }
     }
   }
-  const AttentionShape shape{dim, int8, false};
-  add({shape, 4 * shape.warp_rows(), kManyRowsStages, 2});
+  if (takes_many) add({shape, many, kManyRowsStages, 2});
   std::ranges::stable_sort(found, {}, &Candidate::seconds);
   return found;
 }
@@ -120,6 +131,7 @@ class AttentionPlan final : public DevicePlan<Attention> {
       return side == Visibility::kOpen ? kEverywhere : std::min(side, kEverywhere);
     };
     const Visibility& visibility = args.visibility;
+    const int kv_heads = size(args.block_mask ? args.query : args.key, 1);
     AttentionParams p{.query = HeadTensor::of(args.query),
                       .key = HeadTensor::of(args.key),
                       .value = HeadTensor::of(args.value),
@@ -127,12 +139,15 @@ class AttentionPlan final : public DevicePlan<Attention> {
                       .lse = args.lse ? args.lse->data<float>() : nullptr,
                       .kv_lengths = args.kv_lengths ? args.kv_lengths->data<int32_t>() : nullptr,
                       .sinks = args.sinks ? args.sinks->data<float>() : nullptr,
+                      .pages = PageTable::of(args),
+                      .blocks = lay_out_block_bits(args, tiling_.shape.tile_keys(), workspace),
                       .dtype = args.query.dtype,
                       .batch = size(args.query, 0),
-                      .kv_heads = size(args.key, 1),
-                      .group = size(args.query, 1) / size(args.key, 1),
+                      .kv_heads = kv_heads,
+                      .group = size(args.query, 1) / kv_heads,
+                      .sharing = kv_heads / size(args.key, 1),
                       .queries = size(args.query, 2),
-                      .keys = size(args.key, 2),
+                      .keys = static_cast<int>(args.key_room()),
                       .key_bytes = 2 * size(args.key, 3),
                       .value_dim = size(args.value, 3),
                       .scale = args.scale,
@@ -143,7 +158,22 @@ class AttentionPlan final : public DevicePlan<Attention> {
                       .tile_rows = tiling_.rows,
                       .stages = tiling_.stages};
     p.row_tiles = ceil_div(p.queries * p.group, p.tile_rows);
-    p.split.splits = tiling_.splits(int64_t{p.batch} * p.kv_heads, p.queries * p.group, p.keys, device());
+    int64_t queries = p.queries;  // of a text
+    if (args.packed_queries) {
+      p.texts = TextTable::lay_out(args, p.group, p.tile_rows, workspace);
+      p.row_tiles = p.texts.most_tiles;
+      if (queue != nullptr) p.texts.fill(args, *queue);
+      queries =
+          std::clamp(args.packed_queries->longest, queries / std::max<int64_t>(args.batch(), 1), queries);
+    }
+    if (args.block_mask && queue != nullptr)
+      fill_block_bits(args, tiling_.shape.tile_keys(), p.blocks, *queue);
+    if (const auto& paging = args.paging) {
+      if (paging->key_scales) p.key_scales = HeadTensor::of(*paging->key_scales);
+      if (paging->value_scales) p.value_scales = HeadTensor::of(*paging->value_scales);
+    }
+    const int64_t keys = args.packed_keys ? std::min<int64_t>(args.packed_keys->longest, p.keys) : p.keys;
+    p.split.splits = tiling_.splits(args.batch() * p.kv_heads, queries * p.group, keys, device());
     if (p.split.splits > 1) {
       const int64_t rows = p.split.splits * p.all_rows();
       p.split.pitch = round_up(p.value_dim, 4);
@@ -178,7 +208,9 @@ Refusal refuses(const AttentionProblem& problem, const Device& device) {
   if (std::max(problem.dim, problem.value_dim) > max_dim) return text("takes head sizes up to {}", max_dim);
   const double rows = static_cast<double>(problem.batch) * static_cast<double>(problem.heads) *
                       static_cast<double>(problem.queries);
-  if (rows > kMaxTokens || problem.keys > kMaxTokens)
+  if (problem.query_block % 16 != 0 || problem.key_block % 64 != 0)
+    return "takes a block mask whose blocks have multiples of 16 queries and of 64 keys";
+  if ((!problem.packed && rows > kMaxTokens) || problem.keys > kMaxTokens)
     return text("takes up to {} keys, and as many queries in all", kMaxTokens);
   return {};
 }
@@ -203,11 +235,13 @@ std::unique_ptr<Plan<Attention>> plan(const AttentionProblem& problem, const Dev
 }  // namespace
 }  // namespace sm80
 
-extern const Kernel<Attention> sm80_attention_exact{"sm80_attention_exact",
-                                                    sm80::refuses,
-                                                    sm80::configs,
-                                                    sm80::plan,
-                                                    {kShapedScores | Options{Option::exact_recipe}}};
+extern const Kernel<Attention> sm80_attention_exact{
+    "sm80_attention_exact",
+    sm80::refuses,
+    sm80::configs,
+    sm80::plan,
+    {kShapedScores |
+     Options{Option::exact_recipe, Option::packed, Option::paged, Option::e4m3_cache, Option::block_mask}}};
 extern const Kernel<Attention> sm80_attention_int8{
     "sm80_attention_int8",
     sm80::refuses,

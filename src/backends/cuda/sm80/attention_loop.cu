@@ -9,6 +9,8 @@
 // visits only the union of its rows' ranges, which the splits share evenly, and reads the mask itself only
 // if some row's has holes or biases. Keys and values past that union are replaced by zeros, never read.
 // Tiles that every row sees whole, as most do, take a loop with none of these tests.
+//
+// Each warp copies a run of a tile's keys, which never crosses a page. A block mask has a bit for each tile.
 #include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/sm80/attention_warp.cuh"
 #include "backends/cuda/tile/row_copy.cuh"
@@ -17,20 +19,31 @@ namespace nb::gpu::sm80 {
 namespace {
 
 struct BlockPlace {
+  Text text;
   int split;
-  int batch;
+  int batch;  // of the query tensor
   int kv_head;
   int first_row;
-  int rows;  // that exist
+  int rows;  // that exist; none in a block that packed texts leave over
 
   // The last rows come first: under a causal mask they have the most to do.
   __device__ static BlockPlace of(const AttentionParams& p) {
-    const unsigned tile = blockIdx.x / p.split.splits;
-    const unsigned head = tile / p.row_tiles;
-    const int first_row = (p.row_tiles - 1 - static_cast<int>(tile % p.row_tiles)) * p.tile_rows;
-    return {static_cast<int>(blockIdx.x % p.split.splits), static_cast<int>(head / p.kv_heads),
-            static_cast<int>(head % p.kv_heads), first_row,
-            min(p.tile_rows, p.queries * p.group - first_row)};
+    const unsigned number = blockIdx.x / p.split.splits;
+    const unsigned head = number / p.row_tiles;
+    int tile = p.row_tiles - 1 - static_cast<int>(number % p.row_tiles);
+    BlockPlace place{.split = static_cast<int>(blockIdx.x % p.split.splits),
+                     .batch = static_cast<int>(head / p.kv_heads),
+                     .kv_head = static_cast<int>(head % p.kv_heads)};
+    if (p.texts.entries == nullptr) {
+      place.text = {place.batch, 0, p.queries, 0, p.length(place.batch)};
+    } else if (tile < p.texts.tiles()) {
+      const TextTable::Entry& holder = p.texts.holder(tile);
+      place.text = holder.text;
+      tile -= holder.first_tile;
+    }
+    place.first_row = tile * p.tile_rows;
+    place.rows = min(p.tile_rows, place.text.queries * p.group - place.first_row);
+    return place;
   }
 
   // The head and query of a row of the tile. Rows that do not exist repeat the last that does.
@@ -44,20 +57,29 @@ struct Head {
   const std::byte* keys;
   const std::byte* values;
   const float* key_scales;
+  const float* value_scales;
+  const uint32_t* listed;  // its row of a block mask, or null
+  int entry;
 
   __device__ static Head of(const AttentionParams& p, const BlockPlace& block) {
-    return {p.key.at(block.batch, block.kv_head, 0), p.value.at(block.batch, block.kv_head, 0),
-            p.key_scales.at<float>(block.batch, block.kv_head, 0)};
+    const int outer = p.pages.page_size > 0 ? 0 : block.batch;
+    const int head = static_cast<int>(static_cast<unsigned>(block.kv_head) / p.sharing);
+    const BlockBits& bits = p.blocks;
+    return {p.key.at(outer, head, block.text.first_key),
+            p.value.at(outer, head, block.text.first_key),
+            p.key_scales.at<float>(outer, head, 0),
+            p.value_scales.at<float>(outer, head, 0),
+            bits.words ? bits.row(bits.row_number(block.batch, block.kv_head, block.first_row)) : nullptr,
+            block.text.entry};
   }
 };
 
 // Fills in a row's entry, and says whether its mask has to be read.
 __device__ inline bool describe_row(const AttentionParams& p, const BlockPlace& block, int2 place,
                                     RowInfo& info) {
-  const int length = p.length(block.batch);
-  MaskSpan span{0, length, 1};
+  MaskSpan span{0, block.text.keys, 1};
   if (p.mask.spans.data) span = *p.mask.spans.at<MaskSpan>(block.batch, place.x, place.y);
-  info.keys = visible_keys(p, length, place.y, span);
+  info.keys = visible_keys(p, block.text, place.y, span);
   info.mask = p.mask.values.at(block.batch, place.x, place.y);
   info.scale = {p.scale, 0};
   if (p.query_scales.data) info.scale = *p.query_scales.at<QueryScale>(block.batch, place.x, place.y);
@@ -87,9 +109,29 @@ struct alignas(16) Coverage {
 template <int TileKeys>
 __device__ inline KeyRange share_of(KeyRange keys, int split, int splits) {
   if (keys.begin >= keys.end) return {0, 0};
-  const int begin = keys.begin & ~7;
-  const int each = ceil_div(ceil_div(keys.end - begin, TileKeys), splits) * TileKeys;
+  const int begin = keys.begin & -TileKeys;
+  const int each = max(ceil_div(ceil_div(keys.end - begin, TileKeys), splits) * TileKeys, kLeastSplit);
   return {begin + split * each, min(begin + (split + 1) * each, keys.end)};
+}
+
+// With the even channels of each 16 first, as e4m3 keys need them.
+template <AttentionShape kShape>
+__device__ inline void load_queries_by_parity(const AttentionParams& p, std::byte* const* rows,
+                                              std::byte* to) {
+  constexpr int kRuns = kShape.dim / 16;
+#pragma unroll 1
+  for (unsigned run = threadIdx.x; run < p.tile_rows * kRuns; run += blockDim.x) {
+    const int at = static_cast<int>(run % kRuns * 32);
+    const uint4 a = tile::load_16(rows[run / kRuns] + at, p.key_bytes - at, p.query.aligned);
+    const uint4 b = tile::load_16(rows[run / kRuns] + at + 16, p.key_bytes - at - 16, p.query.aligned);
+    auto* halves = reinterpret_cast<uint4*>(to + run / kRuns * kShape.query_pitch() + at);
+#pragma unroll
+    for (int odd = 0; odd < 2; ++odd) {
+      const uint32_t picks = odd == 0 ? 0x5410 : 0x7632;
+      halves[odd] = {__byte_perm(a.x, a.y, picks), __byte_perm(a.z, a.w, picks), __byte_perm(b.x, b.y, picks),
+                     __byte_perm(b.z, b.w, picks)};
+    }
+  }
 }
 
 // Joins the key warps' results, which lie in shared memory, and stores them. `targets` is scratch.
@@ -107,12 +149,13 @@ __device__ inline void store_rows(const AttentionParams& p, const BlockPlace& bl
       Mass& part = masses[warp * p.tile_rows + row];
       part.sum = share(part, whole);
     }
+    const int query = block.text.first_query + place.y;
     const int64_t index =
-        (int64_t{block.batch} * p.heads() + place.x) * p.queries + place.y + block.split * p.all_rows();
+        (int64_t{block.batch} * p.heads() + place.x) * p.queries + query + block.split * p.all_rows();
     if (partial) p.split.masses[index] = whole;
     if (!partial && p.lse) p.lse[index] = lse_of(whole);
     targets[row] = partial ? reinterpret_cast<std::byte*>(p.split.rows + index * p.split.pitch)
-                           : p.out.at(block.batch, place.x, place.y);
+                           : p.out.at(block.batch, place.x, query);
   }
   __syncthreads();
   const auto channel = static_cast<int>(threadIdx.x * 4 % Dim);
@@ -138,16 +181,19 @@ __device__ inline void store_rows(const AttentionParams& p, const BlockPlace& bl
 template <int Dim, bool Decode>
 constexpr int kMaxThreads = AttentionShape{Dim, false, Decode}.max_threads();
 
-template <class T, int Dim, bool Int8, bool Decode>
+template <class T, int Dim, bool Int8, bool Decode, bool E4m3 = false>
 __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
     attention_kernel(const __grid_constant__ AttentionParams p) {
-  constexpr AttentionShape kShape{Dim, Int8, Decode};
+  constexpr AttentionShape kShape{Dim, Int8, Decode, E4m3};
   constexpr int kTileKeys = kShape.tile_keys();
   constexpr int kCopiers = kShape.min_threads();
+  constexpr int kRun = kTileKeys / (kCopiers / 32);
+  static_assert(Paging::kLeastPage % kRun == 0);
   constexpr int kValuesOffset = kShape.values_offset();
   constexpr int kStageBytes = kShape.stage_bytes();
   using KeyCopy = tile::RowCopy<kShape.key_bytes(), kShape.key_pitch()>;
-  using ValueCopy = tile::RowCopy<2 * Dim, kShape.value_pitch()>;
+  using ValueCopy = tile::RowCopy<kShape.value_bytes(), kShape.value_pitch()>;
+  using QueryCopy = tile::RowCopy<kShape.query_bytes(), kShape.query_pitch()>;
   extern __shared__ __align__(16) std::byte shared[];
   __shared__ RowInfo rows[kMaxAttentionRows];
   __shared__ std::byte* row_data[kMaxAttentionRows];  // the query, and in the end the output
@@ -156,14 +202,17 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
   __shared__ Coverage coverages[kShape.max_threads() / 32];  // by warp
   __shared__ KeyRange plains[kShape.max_threads() / 32];
   __shared__ Head shared_head;
+  __shared__ BlockPlace shared_block;
 
-  const BlockPlace block = BlockPlace::of(p);
-  const int2 place = block.locate(p, static_cast<int>(threadIdx.x));
   ptx::wait_for_previous_grid();
   ptx::release_next_grid();
+  const BlockPlace block = BlockPlace::of(p);
+  if (block.rows <= 0) return;
+  const int2 place = block.locate(p, static_cast<int>(threadIdx.x));
+  if (threadIdx.x == 0) shared_block = block;
   bool own_row_masked = false;
   if (threadIdx.x < p.tile_rows) {
-    row_data[threadIdx.x] = p.query.at(block.batch, place.x, place.y);
+    row_data[threadIdx.x] = p.query.at(block.batch, place.x, block.text.first_query + place.y);
     own_row_masked = describe_row(p, block, place, rows[threadIdx.x]);
   }
   if (!Decode && threadIdx.x == 0) shared_head = Head::of(p, block);
@@ -177,52 +226,90 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
   // Behind a shuffle, or ptxas derives it again at every step.
   const uint32_t queries = ptx::uniform(static_cast<int>(ptx::shared_address(shared)));
 #pragma unroll 1
-  for (unsigned row = threadIdx.x / KeyCopy::kChunks; row < p.tile_rows && keys.begin < keys.end;
-       row += blockDim.x / KeyCopy::kChunks) {
-    tile::copy_16(queries + row * kShape.key_pitch() + KeyCopy::column(), row_data[row] + KeyCopy::column(),
-                  KeyCopy::bytes_within(p.key_bytes), p.query.aligned);
+  for (unsigned row = threadIdx.x / QueryCopy::kChunks; !E4m3 && row < p.tile_rows && keys.begin < keys.end;
+       row += blockDim.x / QueryCopy::kChunks) {
+    tile::copy_16(queries + row * kShape.query_pitch() + QueryCopy::column(),
+                  row_data[row] + QueryCopy::column(), QueryCopy::bytes_within(p.key_bytes), p.query.aligned);
   }
-  const uint32_t ring = queries + p.tile_rows * kShape.key_pitch();
+  const uint32_t ring = queries + p.tile_rows * kShape.query_pitch();
   const auto fetch_scales = [&](int key, int offset) {
     if (Int8 && threadIdx.x < kTileKeys / 4) {
       ptx::copy_16_async(ring + offset + kShape.scales_offset() + 16 * threadIdx.x,
                          head.key_scales + key + 4 * threadIdx.x, 16);
     }
   };
-  const auto fetch = [&](int key, int offset) {
+  // The keys before `seen` become zeros too.
+  const auto fetch = [&](int key, int offset, int seen) {
     if (key < keys.end && (!Decode || threadIdx.x < kCopiers)) {
-      KeyCopy::template fill<kCopiers, kTileKeys>(
-          ring + offset, {head.keys + key * p.key.token_pitch, p.key.token_pitch, keys.end - key, p.key_bytes,
-                          p.key.aligned});
-      ValueCopy::template fill<kCopiers, kTileKeys>(
-          ring + offset + kValuesOffset, {head.values + key * p.value.token_pitch, p.value.token_pitch,
-                                          keys.end - key, 2 * p.value_dim, p.value.aligned});
+      // Where the tile would start if it all lay as this warp's run does.
+      TokenPlace at{0, key};
+      const int run = static_cast<int>(threadIdx.x / 32 * kRun);
+      if (!Int8 && p.pages.page_size > 0 && key + run < keys.end) {
+        at = p.pages.locate(head.entry, key + run);
+        at.token -= run;
+      }
+      const int count = at.outer < 0 ? 0 : keys.end - key;
+      const auto rows_of = [&](const std::byte* data, const HeadTensor& tensor, int bytes) {
+        return tile::Rows{data + at.outer * tensor.batch_pitch + at.token * tensor.token_pitch,
+                          tensor.token_pitch,
+                          count,
+                          E4m3 ? bytes / 2 : bytes,
+                          tensor.aligned,
+                          seen - key};
+      };
+      KeyCopy::template fill<32, kRun>(ring + offset, rows_of(head.keys, p.key, p.key_bytes));
+      ValueCopy::template fill<32, kRun>(ring + offset + kValuesOffset,
+                                         rows_of(head.values, p.value, 2 * p.value_dim));
       fetch_scales(key, offset);
+      if constexpr (E4m3) {
+        const bool of_values = threadIdx.x % 32 >= kRun;
+        const HeadTensor& scales = of_values ? p.value_scales : p.key_scales;
+        const int row = run + static_cast<int>(threadIdx.x % kRun);
+        const uint32_t to = ring + offset + kShape.scales_offset() + 4 * (row + (of_values ? kTileKeys : 0));
+        if (scales.data != nullptr && row < count && row >= seen - key) {
+          const auto* first =
+              reinterpret_cast<const std::byte*>(of_values ? head.value_scales : head.key_scales);
+          ptx::copy_4_async(to, first + at.outer * scales.batch_pitch + (at.token + row) * scales.token_pitch,
+                            4);
+        } else {
+          *static_cast<float*>(__cvta_shared_to_generic(to)) = 1;
+        }
+      }
     }
     ptx::commit_copies();
   };
+  // The first tile from `key` on that is not skipped.
+  const auto listed_from = [&](int key) {
+    if (Int8 || p.blocks.words == nullptr) return key;
+    return p.blocks.next(head.listed, tile::divide(key, kTileKeys)) * kTileKeys;
+  };
   const int stages = Decode ? p.stages : kManyRowsStages;
+  int ahead = listed_from(keys.begin);  // the next to fetch
 #pragma unroll 1
-  for (int slot = 0; slot < stages - 1; ++slot) fetch(keys.begin + slot * kTileKeys, slot * kStageBytes);
+  for (int slot = 0; slot < stages - 1; ++slot, ahead = listed_from(ahead + kTileKeys))
+    fetch(ahead, slot * kStageBytes, whole.any.begin);
+  if constexpr (E4m3) {
+    if (keys.begin < keys.end) load_queries_by_parity<kShape>(p, row_data, shared);
+  }
 
   const int warp = ptx::uniform(static_cast<int>(threadIdx.x / 32));
   const int warp_row = warp / kShape.key_warps() * kShape.warp_rows();
   const int warp_key = warp % kShape.key_warps() * kShape.warp_keys();
   const Coverage own_coverage = Coverage::of(rows + warp_row, min(kShape.warp_rows(), block.rows - warp_row));
   if (!Decode && threadIdx.x % 32 == 0) coverages[warp] = own_coverage;
-  WarpAttention<T, Dim, Int8, Decode> attention(rows + warp_row, queries + warp_row * kShape.key_pitch(),
-                                                logits);
+  WarpAttention<T, kShape> attention(rows + warp_row, queries + warp_row * kShape.query_pitch(), logits);
   const int last_offset = (stages - 1) * kStageBytes;
   int offset = last_offset;
-  const bool whole_rows =
-      p.key.aligned && p.value.aligned && p.key_bytes == kShape.key_bytes() && p.value_dim == Dim;
+  const bool whole_rows = p.key.aligned && p.value.aligned && p.key_bytes == kShape.key_bytes() &&
+                          p.value_dim == Dim && p.pages.page_size == 0 && p.blocks.words == nullptr;
   // Every row sees the tiles that start in this range, and a whole tile follows each.
   const KeyRange own_plain{whole.all.begin, Decode || logits || !whole_rows
                                                 ? 0
                                                 : min(whole.all.end, keys.end - kTileKeys) - kTileKeys + 1};
   if (!Decode && threadIdx.x % 32 == 0) plains[warp] = own_plain;
   __syncwarp();
-  for (int key = keys.begin; key < keys.end; key += kTileKeys) {
+  bool own_copies = false;  // whether the warp reads nothing but what it has copied, or has waited for
+  for (int key = listed_from(keys.begin); key < keys.end; key = listed_from(key + kTileKeys)) {
     const KeyRange plain = Decode ? own_plain : plains[threadIdx.x / 32];
     if (!Decode && key >= plain.begin && key < plain.end) {
       const std::byte* next_keys =
@@ -240,21 +327,27 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
         fetch_scales(key, offset);
         ptx::commit_copies();
         offset ^= kStageBytes;
-        attention.score(ring + offset, kShape.key_bytes());
-        attention.accumulate(ring + offset + kValuesOffset, Dim);
+        attention.score(ring + offset, 0, kShape.key_bytes());
+        attention.accumulate(ring + offset, 0, Dim);
       } while (key < plain.end);
     }
     ptx::wait_for_copies<kMaxAttentionStages - 2>(stages - 2);
-    __syncthreads();
-    fetch(key + (stages - 1) * kTileKeys, offset);
+    if (own_copies) {
+      __syncwarp();
+    } else {
+      __syncthreads();
+    }
+    own_copies = Decode && blockDim.x == kCopiers;
+    fetch(Decode ? ahead : listed_from(key + kTileKeys), offset, 0);
+    if (Decode) ahead = listed_from(ahead + kTileKeys);
     offset = offset == last_offset ? 0 : offset + kStageBytes;
 
     const Coverage& coverage = Decode ? own_coverage : coverages[threadIdx.x / 32];
     const KeyRange own{key + warp_key, key + warp_key + kShape.warp_keys()};
     if (own.begin >= coverage.any.end || own.end <= coverage.any.begin) continue;
-    attention.score(ring + offset + warp_key * kShape.key_pitch(), p.key_bytes);
+    attention.score(ring + offset, warp_key, p.key_bytes);
     if (logits) attention.make_logits(p.softcap);
-    if (masked) {
+    if (!E4m3 && masked) {
       if (p.mask.dtype == DType::boolean) {
         attention.template add_mask<bool>(own.begin, keys.end, p.mask.key_stride);
       } else if (p.mask.dtype == DType::f32) {
@@ -264,15 +357,16 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
       }
     }
     if (own.begin < coverage.all.begin || own.end > coverage.all.end) attention.hide_unseen(own.begin);
-    attention.accumulate(ring + offset + kValuesOffset + warp_key * kShape.value_pitch(), p.value_dim);
+    attention.accumulate(ring + offset, warp_key, p.value_dim);
   }
 
+  ptx::wait_for_copies<0>();
   __syncthreads();
   auto* sums = reinterpret_cast<float*>(shared);
   const int part = warp % kShape.key_warps() * p.tile_rows + warp_row;
   attention.finish(masses + part, sums + part * kShape.sum_pitch(), logits);
   __syncthreads();
-  store_rows<Dim, kShape.key_warps()>(p, block, masses, sums, kShape.sum_pitch(), row_data);
+  store_rows<Dim, kShape.key_warps()>(p, shared_block, masses, sums, kShape.sum_pitch(), row_data);
 }
 
 template <class T, int Dim>
@@ -280,6 +374,7 @@ AttentionFunction select(AttentionShape shape) {
   if constexpr (Dim <= 128) {
     if (shape.int8) return attention_kernel<T, Dim, true, false>;
   }
+  if (shape.e4m3) return attention_kernel<T, Dim, false, true, true>;
   return shape.decode ? attention_kernel<T, Dim, false, true> : attention_kernel<T, Dim, false, false>;
 }
 

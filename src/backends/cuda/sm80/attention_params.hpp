@@ -1,15 +1,15 @@
 // What the mma.sync attention kernels are given, and how they lay out shared memory.
 //
 // A row is one query of one head. The heads that share a KV head are interleaved, so that row r is query
-// r / group of the group's head r % group, and a tile of rows reads its keys and values once.
+// r / group of the group's head r % group, and a tile of rows reads its keys and values once. Under a block
+// mask, which may differ between heads, each head is a group of its own.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
-#include "backends/cuda/runtime/launch.hpp"
-#include "core/attention.hpp"
+#include "backends/cuda/attention/views.hpp"
 
 namespace nb::gpu::sm80 {
 
@@ -18,11 +18,15 @@ constexpr int kMaxAttentionStages = 4;
 constexpr int kManyRowsStages = 2;
 constexpr int kMaxTokens = 1 << 30;  // keys, and queries of all heads and batch entries together
 
+// The keys that a split has at least.
+constexpr int kLeastSplit = 128;
+
 struct AttentionShape {
   int dim;    // 64, 128 or 256; narrower heads are padded with zeros
   bool int8;  // of the queries and keys
   // Few rows: the warps share them and divide each tile's keys. Otherwise they divide the rows.
   bool decode;
+  bool e4m3 = false;  // of the keys and values; only with `decode`
 
   constexpr int key_warps() const { return decode ? (dim == 256 ? 2 : 4) : 1; }
   constexpr int warp_keys() const { return decode ? 16 : 4096 / dim; }
@@ -32,17 +36,20 @@ struct AttentionShape {
   constexpr int max_threads() const { return decode ? 2 * min_threads() : 128; }
   constexpr int threads(int rows) const { return rows / warp_rows() * key_warps() * 32; }
 
-  constexpr int key_bytes() const { return int8 ? dim : 2 * dim; }
+  constexpr int query_bytes() const { return int8 ? dim : 2 * dim; }
+  constexpr int key_bytes() const { return e4m3 ? dim : query_bytes(); }
+  constexpr int value_bytes() const { return e4m3 ? dim : 2 * dim; }
+  constexpr int query_pitch() const { return query_bytes() + 16; }
   constexpr int key_pitch() const { return key_bytes() + 16; }
-  constexpr int value_pitch() const { return 2 * dim + 16; }
-  // A stage has keys, values and, for INT8, the keys' scales.
+  constexpr int value_pitch() const { return value_bytes() + 16; }
+  // A stage has keys, values and then, if they have any, the keys' scales and the values'.
   constexpr int values_offset() const { return tile_keys() * key_pitch(); }
   constexpr int scales_offset() const { return values_offset() + tile_keys() * value_pitch(); }
-  constexpr int stage_bytes() const { return scales_offset() + (int8 ? 4 * tile_keys() : 0); }
+  constexpr int stage_bytes() const { return scales_offset() + (e4m3 ? 8 : (int8 ? 4 : 0)) * tile_keys(); }
   // In floats, of the sums that replace the queries and stages at the end.
   constexpr int sum_pitch() const { return dim + 8; }
   constexpr int shared_bytes(int rows, int stages) const {
-    return std::max(rows * key_pitch() + stages * stage_bytes(), key_warps() * rows * sum_pitch() * 4);
+    return std::max(rows * query_pitch() + stages * stage_bytes(), key_warps() * rows * sum_pitch() * 4);
   }
 };
 
@@ -55,7 +62,8 @@ struct HeadTensor {
   bool aligned = false;  // to 16 bytes
 
   static HeadTensor of(const TensorView& view) {
-    return {view.data(), view.pitch(0), view.pitch(1), view.pitch(2), view.alignment() == 16};
+    return {view.data(), view.sizes[0] == 1 ? 0 : view.pitch(0), view.pitch(1), view.pitch(2),
+            view.alignment() == 16};
   }
   template <class T = std::byte>
   NB_HOST_DEVICE T* at(int64_t batch, int64_t head, int64_t token) const {
@@ -107,15 +115,20 @@ struct AttentionParams {
   const float* sinks;
   AttentionMask mask;
   HeadTensor query_scales;  // int8: a QueryScale and a float per token
-  HeadTensor key_scales;
+  HeadTensor key_scales;    // or those of an e4m3 cache, as are the next; null for 1
+  HeadTensor value_scales;
+  TextTable texts;  // if the queries are packed
+  PageTable pages;
+  BlockBits blocks;  // a bit for each tile of keys
 
   DType dtype;
-  int batch;
+  int batch;  // and the queries: as the query tensor has them
   int kv_heads;
   int group;
+  int sharing;  // how many of these KV heads are one of the call's
   int queries;
   int keys;
-  int key_bytes;  // of a row, and of a query's
+  int key_bytes;  // of a query's row, and of a key's unless that is e4m3
   int value_dim;
   float scale;
   float softcap;

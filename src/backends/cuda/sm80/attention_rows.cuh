@@ -23,11 +23,11 @@ struct KeyRange {
 // An empty range is this one, so that it widens no union.
 constexpr KeyRange kNoKeys{INT_MAX, 0};
 
-__device__ inline KeyRange visible_keys(const AttentionParams& p, int length, int query,
+__device__ inline KeyRange visible_keys(const AttentionParams& p, const Text& text, int query,
                                         const MaskSpan& span) {
-  const int64_t position = p.bottom_right ? query + length - p.queries : query;
+  const int64_t position = p.bottom_right ? query + text.keys - text.queries : query;
   const int64_t begin = max(position - p.left, int64_t{span.begin});
-  const int64_t end = min(position + p.right + 1, int64_t{min(length, span.end)});
+  const int64_t end = min(position + p.right + 1, int64_t{min(text.keys, span.end)});
   return begin < end ? KeyRange{static_cast<int>(begin), static_cast<int>(end)}
                      : KeyRange{kNoKeys.begin, kNoKeys.end};
 }

@@ -3,6 +3,9 @@
 // Scores stay in the product's own units until the exponential, unless a cap, a mask's values or a scale
 // that is not positive make them `logits` first. A row's reference maximum moves only when a score passes
 // it by a large factor, so most tiles need neither shuffles nor a rescaling of the sums.
+//
+// e4m3 keys and values are widened in registers, where it is cheapest to pair the even bytes of a word and
+// the odd ones. So in each run of 16 channels the queries, and the sums, have the even ones first.
 #pragma once
 
 #include <cfloat>
@@ -10,6 +13,7 @@
 #include "backends/cuda/ptx/matrix_copy.cuh"
 #include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/sm80/attention_rows.cuh"
+#include "backends/cuda/tile/decode.cuh"
 #include "backends/cuda/tile/softmax.cuh"
 
 namespace nb::gpu::sm80 {
@@ -21,9 +25,27 @@ struct RowInfo {
   QueryScale scale;
 };
 
-template <class T, int Dim, bool Int8, bool Decode>
+// The even bytes and the odd bytes of four e4m3 codes, as T. In f16 they come out 256 times too small. The
+// code for NaN reads as 480.
+template <class T>
+__device__ inline uint2 widen_by_parity(uint32_t codes) {
+  const auto high_bytes = [](uint32_t word) {
+    constexpr bool kBf16 = std::is_same_v<T, tile::bf16>;
+    const uint32_t pair =
+        tile::detail::mask_or(word >> (kBf16 ? 4 : 1), kBf16 ? 0x07f007f0 : 0x3f803f80, word & 0x80008000U);
+    return kBf16 ? tile::multiply2<T>(pair, 0x7b807b80) : pair;
+  };
+  return {high_bytes(codes << 8), high_bytes(codes)};
+}
+
+template <class T, AttentionShape kShape>
 class WarpAttention {
-  static constexpr AttentionShape kShape{Dim, Int8, Decode};
+  static constexpr int kDim = kShape.dim;
+  static constexpr bool kInt8 = kShape.int8;
+  static constexpr bool kE4m3 = kShape.e4m3;
+  // Weights carry their values' scales, for which f16 lacks the range.
+  using Weight = std::conditional_t<kE4m3, tile::bf16, T>;
+  static constexpr int kQueryPitch = kShape.query_pitch();
   static constexpr int kTiles = kShape.warp_rows() / 16;
   static constexpr int kRows = 2 * kTiles;  // of one lane, 8 apart
   static constexpr int kGroups = kShape.warp_keys() / 8;
@@ -35,31 +57,40 @@ class WarpAttention {
  public:
   // `rows` and `queries` are at the warp's first row.
   __device__ WarpAttention(const RowInfo* rows, uint32_t queries, bool logits)
-      : rows_(rows + lane() / 4), queries_(queries + lane() % 16 * kKeyPitch + lane() / 16 * 16) {
+      : rows_(rows + lane() / 4), queries_(queries + lane() % 16 * kQueryPitch + lane() / 16 * 16) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       max_[row] = -FLT_MAX;
-      factors_[Int8 ? row : 0] = (logits ? 1.0F : rows_[8 * row].scale.unit) * tile::kLog2e;
+      factors_[kInt8 ? row : 0] = (logits ? 1.0F : rows_[8 * row].scale.unit) * tile::kLog2e;
     }
   }
 
-  // `keys` is the warp's first. INT8 has one warp to a tile of keys, so that is a stage's start.
-  __device__ void score(uint32_t keys, int key_bytes) {
-    using Sum = std::conditional_t<Int8, int32_t, float>;
+  // `first` is the warp's first key in the stage.
+  __device__ void score(uint32_t stage, int first, int key_bytes) {
+    using Sum = std::conditional_t<kInt8, int32_t, float>;
     Sum sums[kTiles][kGroups][4];
     for_each_score([&](int row, int group, int i) {
-      sums[row / 2][group][row % 2 * 2 + i] = Int8 ? ptx::kIntegerOriginBits : 0;
+      sums[row / 2][group][row % 2 * 2 + i] = kInt8 ? ptx::kIntegerOriginBits : 0;
     });
-    const auto* scales =
-        static_cast<const float2*>(__cvta_shared_to_generic(keys + kShape.scales_offset())) + lane() % 4;
-    keys += (lane() % 8 + lane() / 16 * 8) * kKeyPitch + lane() / 8 % 2 * 16;
+    const float2* scales = scales_of(stage, first);
+    const uint32_t keys = stage + (first + lane() % 8 + lane() / 16 * 8) * kKeyPitch + lane() / 8 % 2 * 16;
 #pragma unroll
     for (int at = 0; at < kKeyBytes; at += 32) {
-      if (Dim > 64 && !Int8 && at == kKeyBytes * 3 / 4 && at >= key_bytes) break;
+      if constexpr (kE4m3) {
+        const uint4 codes = ptx::load_matrices(keys + at);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const uint4 queries = ptx::load_matrices(queries_ + 2 * at + 32 * half);
+          multiply(sums[0][0], queries, widen_by_parity<T>(half == 0 ? codes.x : codes.y));
+          multiply(sums[0][1], queries, widen_by_parity<T>(half == 0 ? codes.z : codes.w));
+        }
+        continue;
+      }
+      if (kDim > 64 && !kInt8 && at == kKeyBytes * 3 / 4 && at >= key_bytes) break;
       uint4 queries[kTiles];
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile)
-        queries[tile] = ptx::load_matrices(queries_ + 16 * tile * kKeyPitch + at);
+        queries[tile] = ptx::load_matrices(queries_ + 16 * tile * kQueryPitch + at);
 #pragma unroll
       for (int group = 0; group < kGroups; group += 2) {
         const uint4 pair = ptx::load_matrices(keys + 8 * group * kKeyPitch + at);
@@ -72,9 +103,12 @@ class WarpAttention {
     }
     for_each_score([&](int row, int group, int i) {
       const Sum sum = sums[row / 2][group][row % 2 * 2 + i];
-      if constexpr (Int8) {
+      if constexpr (kInt8) {
         const float scale = i == 0 ? scales[4 * group].x : scales[4 * group].y;
         scores_[row][group][i] = fmaf(__int_as_float(sum), scale, -ptx::kIntegerOrigin * scale);
+      } else if constexpr (kE4m3) {
+        const float scale = i == 0 ? scales[4 * group].x : scales[4 * group].y;
+        scores_[row][group][i] = sum * (std::is_same_v<T, tile::f16> ? 256 * scale : scale);
       } else {
         scores_[row][group][i] = sum;
       }
@@ -83,8 +117,8 @@ class WarpAttention {
 
   __device__ void make_logits(float softcap) {
     for_each_score(
-        [&](int row, int group, int i) { scores_[row][group][i] *= rows_[Int8 ? 8 * row : 0].scale.unit; });
-    if (Int8 || softcap == 0) return;
+        [&](int row, int group, int i) { scores_[row][group][i] *= rows_[kInt8 ? 8 * row : 0].scale.unit; });
+    if (kInt8 || softcap == 0) return;
     const float inverse = 1.0F / softcap;
     for_each_score([&](int row, int group, int i) {
       scores_[row][group][i] = softcap * tile::tanh(scores_[row][group][i] * inverse);
@@ -109,12 +143,14 @@ class WarpAttention {
     });
   }
 
-  __device__ void accumulate(uint32_t values, int value_dim) {
+  __device__ void accumulate(uint32_t stage, int first, int value_dim) {
     raise_maxima();
+    const float2* scales = scales_of(stage, kShape.tile_keys() + first);
     for_each_score([&](int row, int group, int i) {
       float& score = scores_[row][group][i];
-      score = ptx::exp2(fmaf(score - max_[row], factor(row), tile::kReferenceBinade<T>));
+      score = ptx::exp2(fmaf(score - max_[row], factor(row), tile::kReferenceBinade<Weight>));
       sum_[row] += score;
+      if constexpr (kE4m3) score *= i == 0 ? scales[4 * group].x : scales[4 * group].y;
     });
     uint4 weights[kTiles][kGroups / 2];
 #pragma unroll
@@ -124,10 +160,11 @@ class WarpAttention {
       weights[row / 2][group / 2] = {packed(row, group), packed(row + 1, group), packed(row, group + 1),
                                      packed(row + 1, group + 1)};
     }
-    values += lane() % 16 * kValuePitch + lane() / 16 * 16;
-    constexpr int kAlways = Dim > 64 ? Dim * 3 / 4 : Dim;
+    const uint32_t values =
+        stage + kShape.values_offset() + (first + lane() % 16) * kValuePitch + lane() / 16 * 16;
+    constexpr int kAlways = kDim > 64 && !kE4m3 ? kDim * 3 / 4 : kDim;
     add_values<0, kAlways>(weights, values);
-    if (kAlways < value_dim) add_values<kAlways, Dim>(weights, values);
+    if (kAlways < value_dim) add_values<kAlways, kDim>(weights, values);
   }
 
   // Writes each row's mass, and its sum of weighted values divided by that.
@@ -139,13 +176,19 @@ class WarpAttention {
       const int own = 8 * row + lane() / 4;
       if (lane() % 4 == 0)
         masses[own] = {fmaf(max_[row], logits ? 1.0F : scale.unit, scale.offset),
-                       sum / (1 << tile::kReferenceBinade<T>)};
+                       sum / (1 << tile::kReferenceBinade<Weight>)};
       const float inverse = sum == 0 ? 0.0F : ptx::reciprocal(sum);
 #pragma unroll
-      for (int group = 0; group < Dim / 8; ++group) {
+      for (int group = 0; group < kDim / 8; ++group) {
         const float* pair = out_[row / 2][group] + row % 2 * 2;
-        *reinterpret_cast<float2*>(sums + own * kSumPitch + key_of(group, 0)) = {pair[0] * inverse,
-                                                                                 pair[1] * inverse};
+        float* to = sums + own * kSumPitch;
+        if constexpr (kE4m3) {
+          to += group / 2 * 16 + lane() % 4 * 4 + group % 2;
+          to[0] = pair[0] * inverse;
+          to[2] = pair[1] * inverse;
+        } else {
+          *reinterpret_cast<float2*>(to + key_of(group, 0)) = {pair[0] * inverse, pair[1] * inverse};
+        }
       }
     }
   }
@@ -153,6 +196,10 @@ class WarpAttention {
  private:
   __device__ static int lane() { return static_cast<int>(threadIdx.x % 32); }
   __device__ static int key_of(int group, int i) { return 8 * group + lane() % 4 * 2 + i; }
+  __device__ static const float2* scales_of(uint32_t stage, int first) {
+    return static_cast<const float2*>(__cvta_shared_to_generic(stage + kShape.scales_offset() + 4 * first)) +
+           lane() % 4;
+  }
   __device__ static void multiply(float (&sum)[4], uint4 a, uint2 b) { ptx::mma<T>(sum, a, b); }
   __device__ static void multiply(int32_t (&sum)[4], uint4 a, uint2 b) { ptx::mma_int8(sum, a, b); }
 
@@ -162,9 +209,9 @@ class WarpAttention {
     for (int i = 0; i < 2 * kRows * kGroups; ++i) visit(i / 2 % kRows, i / 2 / kRows, i % 2);
   }
 
-  __device__ float factor(int row) const { return factors_[Int8 ? row : 0]; }
+  __device__ float factor(int row) const { return factors_[kInt8 ? row : 0]; }
   __device__ uint32_t packed(int row, int group) const {
-    return tile::pack2<T>(scores_[row][group][0], scores_[row][group][1]);
+    return tile::pack2<Weight>(scores_[row][group][0], scores_[row][group][1]);
   }
 
   __device__ void raise_maxima() {
@@ -175,7 +222,7 @@ class WarpAttention {
     bool passed = false;
 #pragma unroll
     for (int row = 0; row < kRows; ++row)
-      passed |= (most[row] - max_[row]) * factor(row) > tile::kHeadroom<T>;
+      passed |= (most[row] - max_[row]) * factor(row) > tile::kHeadroom<Weight>;
     if (!__any_sync(kAllLanes, passed)) return;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -184,7 +231,7 @@ class WarpAttention {
       max_[row] = most[row];
       sum_[row] *= shrink;
 #pragma unroll
-      for (int i = 0; i < Dim / 4; ++i) out_[row / 2][i / 2][row % 2 * 2 + i % 2] *= shrink;
+      for (int i = 0; i < kDim / 4; ++i) out_[row / 2][i / 2][row % 2 * 2 + i % 2] *= shrink;
     }
   }
 
@@ -193,7 +240,18 @@ class WarpAttention {
 #pragma unroll
     for (int slice = 0; slice < kGroups / 2; ++slice) {
 #pragma unroll
-      for (int group = Begin / 8; group < End / 8; group += 2) {
+      for (int group = Begin / 8; group < End / 8; group += kE4m3 ? 4 : 2) {
+        if constexpr (kE4m3) {
+          const uint4 codes = ptx::load_matrices_transposed(values + 8 * group);
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            const uint2 front = widen_by_parity<Weight>(half == 0 ? codes.x : codes.z);
+            const uint2 back = widen_by_parity<Weight>(half == 0 ? codes.y : codes.w);
+            ptx::mma<Weight>(out_[0][group + 2 * half], weights[0][0], {front.x, back.x});
+            ptx::mma<Weight>(out_[0][group + 2 * half + 1], weights[0][0], {front.y, back.y});
+          }
+          continue;
+        }
         const uint4 pair = ptx::load_matrices_transposed(values + 16 * slice * kValuePitch + 16 * group);
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile) {
@@ -206,11 +264,11 @@ class WarpAttention {
 
   const RowInfo* rows_;  // at the lane's first
   uint32_t queries_;
-  float factors_[Int8 ? kRows : 1];  // from a score to a base-2 exponent
+  float factors_[kInt8 ? kRows : 1];  // from a score to a base-2 exponent
   float max_[kRows];
   float sum_[kRows] = {};  // the lane's part
   float scores_[kRows][kGroups][2];
-  float out_[kTiles][Dim / 8][4] = {};
+  float out_[kTiles][kDim / 8][4] = {};
 };
 
 }  // namespace nb::gpu::sm80

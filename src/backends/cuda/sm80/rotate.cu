@@ -1,4 +1,6 @@
 // RMSNorm and RoPE of queries or keys, in one pass. A team takes one token with all its heads.
+// Appending is the same pass over keys, values and queries at once (blockIdx.y), which writes to caches'
+// slots.
 //
 // Where every tensor is made of aligned vectors, a thread holds the same 8 channels of four heads, so that
 // it reads their angles once. Any other call goes element by element, with a warp to a head.
@@ -8,7 +10,8 @@
 #include "backends/cuda/sm80/rates.hpp"
 #include "backends/cuda/sm80/row_team.cuh"
 #include "backends/cuda/tile/float_chunk.cuh"
-#include "core/rotate.hpp"
+#include "core/append.hpp"
+#include "core/codec.hpp"
 
 namespace nb::gpu {
 namespace sm80 {
@@ -40,6 +43,14 @@ struct RotateParams {
   bool across_heads;
   bool halves;
   float epsilon;
+  Strided slots;   // null unless `out` is a cache
+  Strided scales;  // null unless that is e4m3
+  int64_t slot_count;
+  int page;
+};
+
+struct RotateParts {
+  RotateParams parts[3];
 };
 
 struct Token {
@@ -50,7 +61,26 @@ struct Token {
   __device__ int64_t start(const Strided& tensor, int head = 0) const {
     return batch * tensor.batch + token * tensor.token + head * tensor.head;
   }
+
+  // Moves it to its place in the output. False if it has none.
+  __device__ bool move_to_slot(const RotateParams& p) {
+    if (p.slots.data == nullptr) return true;
+    const int64_t slot = p.slots.dtype == DType::i64
+                             ? static_cast<const int64_t*>(p.slots.data)[start(p.slots)]
+                             : static_cast<const int32_t*>(p.slots.data)[start(p.slots)];
+    batch = slot / p.page;
+    token = slot % p.page;
+    return slot >= 0 && slot < p.slot_count;
+  }
 };
+
+__device__ inline uint32_t magnitude(float value) { return __float_as_uint(value) & kMagnitudeMask; }
+
+// By whole warps, in which each `lanes` hold a head.
+__device__ inline float head_scale(uint32_t largest, int lanes) {
+  for (int reach = 1; reach < lanes; reach *= 2) largest = max(largest, __shfl_xor_sync(~0U, largest, reach));
+  return f32_scale(CodeType::e4m3, __uint_as_float(largest), INFINITY);
+}
 
 __device__ inline float rms_factor(const RotateParams& p, float squares) {
   const float count = static_cast<float>(p.dim) * static_cast<float>(p.across_heads ? p.heads : 1);
@@ -58,7 +88,8 @@ __device__ inline float rms_factor(const RotateParams& p, float squares) {
 }
 
 template <DType Type>
-__global__ void __launch_bounds__(kVectorThreads) rotate_vectors(const __grid_constant__ RotateParams p) {
+__global__ void __launch_bounds__(kVectorThreads) rotate_vectors(const __grid_constant__ RotateParts all) {
+  const RotateParams& p = all.parts[blockIdx.y];
   const unsigned row = blockIdx.x * blockDim.y + threadIdx.y;
   const Token token(p, row);
   const int shift = __ffs(p.head_lanes) - 1;
@@ -67,8 +98,8 @@ __global__ void __launch_bounds__(kVectorThreads) rotate_vectors(const __grid_co
   const int channel = inside ? lane * kChunk : 0;
   const auto head = [&](int i) { return static_cast<int>((threadIdx.x + i * blockDim.x) >> shift); };
   const auto holds = [&](int i) { return inside && head(i) < p.heads; };
-  const auto vector = [&](const Strided& tensor, int i) {
-    return reinterpret_cast<uint4*>(static_cast<uint16_t*>(tensor.data) + token.start(tensor, head(i)) +
+  const auto vector = [&](const Strided& tensor, const Token& at, int i) {
+    return reinterpret_cast<uint4*>(static_cast<uint16_t*>(tensor.data) + at.start(tensor, head(i)) +
                                     channel);
   };
   enter();
@@ -76,13 +107,15 @@ __global__ void __launch_bounds__(kVectorThreads) rotate_vectors(const __grid_co
 
   uint4 bits[kHeadsPerThread];
 #pragma unroll
-  for (int i = 0; i < kHeadsPerThread; ++i) bits[i] = holds(i) ? *vector(p.input, i) : uint4{};
+  for (int i = 0; i < kHeadsPerThread; ++i) bits[i] = holds(i) ? *vector(p.input, token, i) : uint4{};
   FloatChunk cos{};
   FloatChunk sin{};
   if (p.cos.data != nullptr) {
     cos = FloatChunk::load(p.cos.data, p.cos.dtype, token.start(p.cos) + channel);
     sin = FloatChunk::load(p.sin.data, p.sin.dtype, token.start(p.sin) + channel);
   }
+  Token target = token;
+  if (!target.move_to_slot(p)) return;
   float squares = 0;
   if (p.across_heads) {
 #pragma unroll
@@ -103,11 +136,28 @@ __global__ void __launch_bounds__(kVectorThreads) rotate_vectors(const __grid_co
       chunk.turn(
           cos, sin,
           p.halves ? chunk.turned_halves(p.dim / (2 * kChunk), p.head_lanes) : chunk.turned_neighbours());
-    if (holds(i)) *vector(p.out, i) = chunk.pack(Type);
+    if (p.scales.data == nullptr) {
+      if (holds(i)) *vector(p.out, target, i) = chunk.pack(Type);
+      continue;
+    }
+    uint32_t largest = 0;
+#pragma unroll
+    for (const float value : chunk.values) largest = max(largest, inside ? magnitude(value) : 0);
+    const float scale = head_scale(largest, p.head_lanes);
+    const float inverse = __fdividef(1, scale);
+    uint32_t codes[2]{};
+#pragma unroll
+    for (int at = 0; at < kChunk; ++at)
+      codes[at / 4] |= uint32_t{encode_e4m3(chunk.values[at] * inverse)} << at % 4 * 8;
+    if (!holds(i)) continue;
+    *reinterpret_cast<uint2*>(static_cast<uint8_t*>(p.out.data) + target.start(p.out, head(i)) + channel) = {
+        codes[0], codes[1]};
+    if (lane == 0) static_cast<float*>(p.scales.data)[target.start(p.scales, head(i))] = scale;
   }
 }
 
-__global__ void __launch_bounds__(kAnyThreads, 1) rotate_any(const __grid_constant__ RotateParams p) {
+__global__ void __launch_bounds__(kAnyThreads, 1) rotate_any(const __grid_constant__ RotateParts all) {
+  const RotateParams& p = all.parts[blockIdx.y];
   constexpr int kWarps = kAnyThreads / 32;
   const Token token(p, blockIdx.x);
   const int lane = static_cast<int>(threadIdx.x) % 32;
@@ -124,6 +174,8 @@ __global__ void __launch_bounds__(kAnyThreads, 1) rotate_any(const __grid_consta
     return sum;
   };
   enter();
+  Token target = token;
+  if (!target.move_to_slot(p)) return;
   float squares = 0;
   if (p.across_heads) {
     for (int head = warp; head < p.heads; head += kWarps) squares += partial_squares(head);
@@ -137,14 +189,24 @@ __global__ void __launch_bounds__(kAnyThreads, 1) rotate_any(const __grid_consta
       const float value = at(p.input, head, channel);
       return normalizes ? value * rms_factor(p, squares) * at(p.weight, head, channel) : value;
     };
-    for (int channel = lane; channel < p.dim; channel += 32) {
-      float value = normed(channel);
-      if (p.cos.data != nullptr) {
-        const float turned = channel / reach % 2 == 0 ? -normed(channel + reach) : normed(channel - reach);
-        value = value * at(p.cos, 0, channel) + turned * at(p.sin, 0, channel);
-      }
-      tile::store_float(p.out.data, p.out.dtype, token.start(p.out, head) + channel, value);
+    const auto rotated = [&](int channel) {
+      if (p.cos.data == nullptr) return normed(channel);
+      const float turned = channel / reach % 2 == 0 ? -normed(channel + reach) : normed(channel - reach);
+      return normed(channel) * at(p.cos, 0, channel) + turned * at(p.sin, 0, channel);
+    };
+    const int64_t first = target.start(p.out, head);
+    if (p.scales.data == nullptr) {
+      for (int channel = lane; channel < p.dim; channel += 32)
+        tile::store_float(p.out.data, p.out.dtype, first + channel, rotated(channel));
+      continue;
     }
+    uint32_t largest = 0;
+    for (int channel = lane; channel < p.dim; channel += 32)
+      largest = max(largest, magnitude(rotated(channel)));
+    const float scale = head_scale(largest, 32);
+    if (lane == 0) static_cast<float*>(p.scales.data)[target.start(p.scales, head)] = scale;
+    for (int channel = lane; channel < p.dim; channel += 32)
+      static_cast<uint8_t*>(p.out.data)[first + channel] = encode_e4m3(__fdividef(rotated(channel), scale));
   }
 }
 
@@ -162,7 +224,9 @@ Strided of_weight(const std::optional<TensorView>& weight, int64_t dim) {
   return {weight->data(), weight->dtype, 0, weight->sizes[0] == dim ? 0 : dim, 0};
 }
 
-RotateParams params_of(const RotateArgs& args) {
+using Part = AppendArgs::Part;
+
+RotateParams params_of(const Part& args) {
   const auto& sizes = args.input.sizes;
   const int64_t dim = sizes[3];
   const Rotation& rotation = args.rotation;
@@ -180,10 +244,11 @@ RotateParams params_of(const RotateArgs& args) {
           .head_lanes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(dim, kChunk)))),
           .across_heads = across_heads,
           .halves = rotation.pairing == Pairing::halves,
-          .epsilon = rotation.epsilon};
+          .epsilon = rotation.epsilon,
+          .scales = args.scales ? of_heads(*args.scales) : Strided{}};
 }
 
-bool all_aligned(const RotateArgs& args) {
+bool all_aligned(const Part& args) {
   const Rotation& rotation = args.rotation;
   int least = std::min(args.input.alignment(), args.out.alignment());
   if (rotation.norm_weight) least = std::min(least, rotation.norm_weight->alignment());
@@ -191,28 +256,67 @@ bool all_aligned(const RotateArgs& args) {
   return least == 16;
 }
 
+// The launch of up to three parts with the same tokens.
+class Pass {
+ public:
+  RotateParams& add(const Part& part) {
+    const RotateParams p = params_of(part);
+    threads_ = std::max<int64_t>(threads_, int64_t{ceil_div(p.heads, kHeadsPerThread)} * p.head_lanes);
+    vectors_ = vectors_ && p.input.dtype != DType::f32 && p.dim % (p.halves ? 2 * kChunk : kChunk) == 0 &&
+               p.head_lanes <= 32 && threads_ <= kVectorThreads && all_aligned(part);
+    return all_.parts[count_++] = p;
+  }
+
+  void launch(const Queue& queue) const {
+    const RotateParams& p = all_.parts[0];
+    const dim3 block = vectors_ ? team_block(threads_) : dim3(kAnyThreads);
+    const auto of_vectors =
+        p.input.dtype == DType::bf16 ? rotate_vectors<DType::bf16> : rotate_vectors<DType::f16>;
+    queue.launch(
+        vectors_ ? of_vectors : rotate_any,
+        {.grid = {static_cast<unsigned>(ceil_div(p.rows, block.y)), count_}, .block = block, .overlap = true},
+        all_);
+  }
+
+ private:
+  RotateParts all_{};
+  unsigned count_ = 0;
+  int64_t threads_ = 0;
+  bool vectors_ = true;
+};
+
 class RotatePlan final : public DevicePlan<Rotate> {
  public:
   using DevicePlan::DevicePlan;
 
-  int64_t workspace_bytes(const RotateArgs& /*args*/) const override { return 0; }
-
  private:
   void run(const RotateArgs& args, const Queue& queue, Memory /*workspace*/) const override {
-    const RotateParams p = params_of(args);
-    const int64_t threads = ceil_div(p.heads, kHeadsPerThread) * p.head_lanes;
-    const bool vectors = p.input.dtype != DType::f32 && p.dim % (p.halves ? 2 * kChunk : kChunk) == 0 &&
-                         p.head_lanes <= 32 && threads <= kVectorThreads && all_aligned(args);
-    const dim3 block = vectors ? team_block(threads) : dim3(kAnyThreads);
-    const auto of_vectors =
-        p.input.dtype == DType::bf16 ? rotate_vectors<DType::bf16> : rotate_vectors<DType::f16>;
-    queue.launch(vectors ? of_vectors : rotate_any,
-                 {.grid = static_cast<unsigned>(ceil_div(p.rows, block.y)), .block = block, .overlap = true},
-                 p);
+    Pass pass;
+    pass.add({args.input, args.out, args.rotation});
+    pass.launch(queue);
   }
 };
 
-Refusal refuses(const RotateProblem& problem, const Device& device) {
+class AppendPlan final : public DevicePlan<Append> {
+ public:
+  using DevicePlan::DevicePlan;
+
+ private:
+  void run(const AppendArgs& args, const Queue& queue, Memory /*workspace*/) const override {
+    Pass pass;
+    for (const Part* part : {&args.key, &args.value}) {
+      RotateParams& p = pass.add(*part);
+      p.slots = of_table(args.slots);
+      p.slot_count = args.slot_count();
+      p.page = static_cast<int>(std::max<int64_t>(part->out.sizes[2], 1));
+    }
+    if (args.query) pass.add(*args.query);
+    pass.launch(queue);
+  }
+};
+
+template <class Problem>
+Refusal refuses(const Problem& problem, const Device& device) {
   if (!runs_on(device)) return kTooOld;
   return problem.batch * problem.tokens >= int64_t{1} << 31 ? "takes fewer than 2^31 tokens in all"
                                                             : Refusal();
@@ -225,6 +329,18 @@ std::vector<Config> configs(const RotateProblem& problem, const Device& device) 
   return {{.name = "default", .seconds = rates.launch + bytes / (0.85 * rates.memory)}};
 }
 
+std::vector<Config> configs(const AppendProblem& problem, const Device& device) {
+  const Rates rates = rates_of(device);
+  return {
+      {.name = "default",
+       .seconds = rates.launch + 2 * problem.elements() * size_of(problem.dtype) / (0.85 * rates.memory)}};
+}
+
+std::unique_ptr<Plan<Append>> plan(const AppendProblem& /*problem*/, const Device& device,
+                                   std::string_view /*config*/) {
+  return std::make_unique<AppendPlan>(device);
+}
+
 std::unique_ptr<Plan<Rotate>> plan(const RotateProblem& /*problem*/, const Device& device,
                                    std::string_view /*config*/) {
   return std::make_unique<RotatePlan>(device);
@@ -235,5 +351,10 @@ std::unique_ptr<Plan<Rotate>> plan(const RotateProblem& /*problem*/, const Devic
 
 extern const Kernel<Rotate> sm80_rotate{
     "sm80_rotate", sm80::refuses, sm80::configs, sm80::plan, {{Option::norm, Option::rope}}};
+extern const Kernel<Append> sm80_append{"sm80_append",
+                                        sm80::refuses,
+                                        sm80::configs,
+                                        sm80::plan,
+                                        {{Option::query_rotation, Option::key_rotation, Option::e4m3_cache}}};
 
 }  // namespace nb::gpu

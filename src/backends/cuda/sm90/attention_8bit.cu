@@ -103,7 +103,7 @@ void judge(const AttentionArgs& args, const Queue& queue, const sm90::LoopParams
 
 template <int Dim, class T, bool Integer>
 void pack(const AttentionArgs& args, const Queue& queue, const sm90::PackedKv<Dim>& packed,
-          const tile::AttentionSchedule& schedule, int* doubted) {
+          const tile::AttentionSchedule& schedule, const BlockBits& used, int* doubted) {
   const sm90::PackParams<Dim> params{source(args.query),
                                      static_cast<int>(args.query.sizes[1] / args.key.sizes[1]),
                                      source(args.key),
@@ -111,6 +111,7 @@ void pack(const AttentionArgs& args, const Queue& queue, const sm90::PackedKv<Di
                                      {args.key_rotation, args.key.sizes[3]},
                                      packed,
                                      schedule,
+                                     used,
                                      doubted};
   const auto heads = static_cast<unsigned>(args.key.sizes[0] * packed.heads);
   queue.launch(sm90::sample_kernel<Dim, T>,
@@ -140,8 +141,7 @@ class EightBitPlan final : public DevicePlan<Attention> {
 
   Arrangement arrange(const AttentionArgs& args, Workspace& workspace) const {
     Arrangement parts{lay_out<Shape.dim>(args, workspace), lay_out_audit(Shape, args, device(), workspace)};
-    parts.loop = sm90::share_last_round(Shape, args, device().processors - parts.audit.workers, workspace);
-    parts.loop.padded = sm90::Padded::lay_out(args, workspace);
+    parts.loop = sm90::set_up_loop(Shape, args, device().processors - parts.audit.workers, true, workspace);
     parts.loop.energies = parts.audit.energies;
     return parts;
   }
@@ -153,10 +153,12 @@ class EightBitPlan final : public DevicePlan<Attention> {
     if (args.audited && (sm90::needs_shaping(args.scale) || (args.mask && padded.order == nullptr)))
       return sm90::launch_exact_shaped(args, queue, {});
     if (args.mask) padded.prepare(args, queue, sm90::kAuditedBlockKeys);
+    setup.deal.prepare(args, queue, setup.workers);
     const DType dtype = args.query.dtype;
     (dtype == DType::bf16 ? pack<Shape.dim, tile::bf16, Integer>
                           : pack<Shape.dim, tile::f16, Integer>)(args, queue, packed,
-                                                                 setup.schedule(args, 1, 0), audit.doubted);
+                                                                 setup.schedule(args, 1, 0), setup.deal.used,
+                                                                 audit.doubted);
     const sm90::LoopParams loop = sm90::launch_loop<sm90::EightBitMath<Shape, Integer>>(
         args, queue, {packed, args.scale, dtype, audit.query_scales}, setup);
     if (args.audited) sm90::launch_exact_beside(audit.sample, queue, padded, audit.workers);
@@ -183,27 +185,28 @@ constexpr Variant variant(double teraflops) {
 }
 
 constexpr AttentionShape kNarrow{.dim = 64, .consumers = 3, .keys = 128, .stages = 4, .take_turns = false};
+constexpr AttentionShape kNarrowMasked{
+    .dim = 64, .consumers = 2, .keys = 128, .stages = 4, .take_turns = false};
 constexpr AttentionShape kWide{.dim = 128, .consumers = 2, .keys = 128, .stages = 3, .take_turns = false};
 constexpr Variant kVariants[] = {
-    variant<kNarrow, true>(6.2),
-    variant<kNarrow, false>(5.5),
-    variant<kWide, true>(8.4),
-    variant<kWide, false>(7.5),
+    variant<kNarrow, true>(6.2), variant<kNarrow, false>(5.5), variant<kNarrowMasked, true>(5.2),
+    variant<kWide, true>(8.4),   variant<kWide, false>(7.5),
 };
 
 Refusal refuses(const AttentionProblem& problem, const Device& device) {
   if (problem.mask && !(problem.audited && sm90::may_only_pad(problem)))
     return "takes a mask only under auto, and if it may only pad";
-  if (problem.audited && (problem.visibility != Visibility() || !problem.key_rotation.empty()))
-    return "audits no call with causality, a window or keys that are yet to be rotated";
+  if (problem.audited &&
+      (problem.visibility != Visibility() || problem.query_block > 0 || !problem.key_rotation.empty()))
+    return "audits no call with causality, a window, a block mask or keys that are yet to be rotated";
   if (!sm90::KeyRotation::takes(problem.key_rotation, problem.dim, sm90::padded_dim(problem)))
     return "takes no norm across heads, and RoPE in halves only of an unpadded head";
+  if (problem.query_block > 0 && problem.recipe != Recipe::int8) return "takes a block mask only in int8";
   return sm90::loop_refuses(problem, device, 128);
 }
 
 bool fits(const Variant& variant, const AttentionProblem& problem) {
-  return variant.shape.dim == sm90::padded_dim(problem) &&
-         variant.integer == (problem.recipe == Recipe::int8);
+  return sm90::suits(variant.shape, problem) && variant.integer == (problem.recipe == Recipe::int8);
 }
 
 std::vector<Config> configs(const AttentionProblem& problem, const Device& device) {
@@ -223,6 +226,6 @@ extern const Kernel<Attention> sm90_attention_8bit{
     configs,
     plan,
     {kPlainScores | Options{Option::int8_recipe, Option::fp8_recipe, Option::mxfp8_recipe, Option::audit,
-                            Option::mask, Option::key_rotation}}};
+                            Option::mask, Option::key_rotation, Option::block_mask}}};
 
 }  // namespace nb::gpu

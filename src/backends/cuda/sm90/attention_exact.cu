@@ -10,8 +10,16 @@ using sm90::AttentionShape;
 
 template <AttentionShape Shape, bool Shaped>
 void launch(const AttentionArgs& args, const Queue& queue, const sm90::LoopSetup& setup) {
-  sm90::ExactParams params{.key = sm90::panel_map(args.key, Shape.keys),
-                           .value = sm90::panel_map(args.value, Shape.keys),
+  const auto map = [&](const TensorView& tensor) {
+    if (args.paging) return sm90::run_map(tensor);
+    return args.packed_keys ? sm90::packed_map(tensor, Shape.keys, false)
+                            : sm90::panel_map(tensor, Shape.keys);
+  };
+  sm90::ExactParams params{.key = map(args.key),
+                           .value = map(args.value),
+                           .pages = PageTable::of(args),
+                           .lengths = args.kv_lengths ? args.kv_lengths->data<int32_t>() : nullptr,
+                           .key_room = static_cast<int>(args.key_room()),
                            .scale = args.scale,
                            .softcap = args.softcap};
   if (setup.padded.order != nullptr && !setup.applies_mask) {
@@ -46,6 +54,7 @@ constexpr Variant variant(double teraflops) {
 constexpr Variant kVariants[] = {
     variant<AttentionShape{.dim = 64, .consumers = 3, .keys = 128, .stages = 4}>(4.7),
     variant<AttentionShape{.dim = 64, .consumers = 2, .keys = 112, .stages = 5, .take_turns = false}>(3.6),
+    variant<AttentionShape{.dim = 64, .consumers = 2, .keys = 128, .stages = 4, .take_turns = false}>(3.7),
     variant<AttentionShape{.dim = 64, .consumers = 2, .keys = 96, .stages = 4}, true>(2.8),
     variant<AttentionShape{.dim = 128, .consumers = 2, .keys = 128, .stages = 2}>(5.7),
     variant<AttentionShape{.dim = 128, .consumers = 2, .keys = 96, .stages = 3}, true>(4.6),
@@ -64,7 +73,7 @@ Refusal refuses(const AttentionProblem& problem, const Device& device) {
 
 // A mask may turn out to be padding, which the plain variants take.
 bool fits(const Variant& variant, const AttentionProblem& problem) {
-  return variant.shape.dim == sm90::padded_dim(problem) &&
+  return sm90::suits(variant.shape, problem) &&
          (variant.shaped || !(problem.softcap || (problem.mask && !sm90::may_only_pad(problem))));
 }
 
@@ -85,10 +94,8 @@ class ExactPlan final : public DevicePlan<Attention> {
 
  private:
   sm90::LoopSetup lay_out(const AttentionArgs& args, Workspace& workspace) const {
-    sm90::LoopSetup setup{device().processors};
-    if (!unmasked(args).shaped) setup = sm90::share_last_round(chosen_.shape, args, setup.workers, workspace);
-    setup.padded = sm90::Padded::lay_out(args, workspace);
-    return setup;
+    return sm90::set_up_loop(unmasked(args).shape, args, device().processors, !unmasked(args).shaped,
+                             workspace);
   }
 
   const Variant& unmasked(const AttentionArgs& args) const {
@@ -99,6 +106,7 @@ class ExactPlan final : public DevicePlan<Attention> {
     Workspace workspace(base);
     const sm90::LoopSetup setup = lay_out(args, workspace);
     const bool may_only_pad = setup.padded.paddings != nullptr;
+    setup.deal.prepare(args, queue, setup.workers);
     if (may_only_pad) setup.padded.prepare(args, queue, unmasked(args).shape.keys);
     if (may_only_pad || !args.mask) unmasked(args).launch(args, queue, setup);
     if (args.mask) sm90::launch_exact_shaped(args, queue, setup.padded);
@@ -146,6 +154,10 @@ void sm90::launch_exact_shaped(const AttentionArgs& args, const Queue& queue, co
 }
 
 extern const Kernel<Attention> sm90_attention_exact{
-    "sm90_attention_exact", refuses, configs, plan, {kShapedScores | Options{Option::exact_recipe}}};
+    "sm90_attention_exact",
+    refuses,
+    configs,
+    plan,
+    {kShapedScores | Options{Option::exact_recipe, Option::packed, Option::paged, Option::block_mask}}};
 
 }  // namespace nb::gpu

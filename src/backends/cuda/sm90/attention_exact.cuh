@@ -16,6 +16,10 @@ struct ExactParams {
   CUtensorMap gathered_key;
   CUtensorMap gathered_value;
   const tile::Padding* closed;
+  // If they are paged, when the first two maps are run_maps.
+  PageTable pages;
+  const int32_t* lengths;
+  int key_room;
   float scale;
   float softcap;
   const void* mask;
@@ -56,11 +60,11 @@ class ExactMath {
 
   __device__ static void load_keys(const Params& params, Shared& shared, int stage, int3 block,
                                    ptx::Barrier& done) {
-    load(shared.keys[stage], params.key, params.gathered_key, params.closed, block, done);
+    load(shared.keys[stage], params.key, params.gathered_key, params, block, done);
   }
   __device__ static void load_values(const Params& params, Shared& shared, int stage, int3 block,
                                      ptx::Barrier& done) {
-    load(shared.values[stage], params.value, params.gathered_value, params.closed, block, done);
+    load(shared.values[stage], params.value, params.gathered_value, params, block, done);
   }
 
   __device__ ExactMath(const LoopParams& loop, const Params& params, Shared& shared, const Seat& seat)
@@ -165,10 +169,11 @@ class ExactMath {
 
  private:
   __device__ static void load(std::byte* to, const CUtensorMap& in_place, const CUtensorMap& gathered,
-                              const tile::Padding* closed, int3 block, ptx::Barrier& done) {
+                              const Params& params, int3 block, ptx::Barrier& done) {
+    if (params.pages.numbers != nullptr) return load_pages(to, in_place, params, block, done);
     const CUtensorMap* map = &in_place;
-    if (closed != nullptr) {
-      const tile::Padding& padding = closed[block.z];
+    if (params.closed != nullptr) {
+      const tile::Padding& padding = params.closed[block.z];
       if (std::max(block.x, 0) < padding.gathered) {
         map = &gathered;
       } else {
@@ -179,6 +184,24 @@ class ExactMath {
     for (int panel = 0; panel < Shape.dim / kPanelChannels; ++panel) {
       ptx::tma_load(to + panel * kPanelBytes, *map, {panel * kPanelChannels, block.x, block.y, block.z},
                     done);
+    }
+  }
+
+  // In runs of the least page. What lies past the length, or in a page that the cache lacks, becomes zeros.
+  __device__ static void load_pages(std::byte* to, const CUtensorMap& runs, const Params& params, int3 block,
+                                    ptx::Barrier& done) {
+    constexpr int kRun = Paging::kLeastPage;
+    const int length = block.x < 0 ? block.x : std::clamp(params.lengths[block.z], 0, params.key_room);
+#pragma unroll 1
+    for (int key = block.x; key < block.x + Shape.keys; key += kRun, to += kRun * 128) {
+      const TokenPlace place = key < length ? params.pages.locate(block.z, key) : TokenPlace{-1, 0};
+      const int count = place.outer < 0 ? 0 : min(length - key, kRun);
+#pragma unroll
+      for (int panel = 0; panel < Shape.dim / kPanelChannels; ++panel) {
+        ptx::tma_load(to + panel * kPanelBytes, runs,
+                      {panel * kPanelChannels, kRun - count, block.y, place.outer, place.token + count},
+                      done);
+      }
     }
   }
 

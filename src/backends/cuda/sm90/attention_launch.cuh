@@ -6,12 +6,27 @@
 
 #include "backends/cuda/runtime/launch.hpp"
 #include "backends/cuda/runtime/tensor_map.hpp"
+#include "backends/cuda/sm90/attention_deal.hpp"
 #include "backends/cuda/sm90/attention_loop.cuh"
 #include "backends/cuda/sm90/attention_padding.hpp"
 #include "backends/cuda/sm90/attention_parts.cuh"
 #include "core/error.hpp"
 
 namespace nb::gpu::sm90 {
+
+inline int padded_dim(int64_t dim, int64_t value_dim) {
+  return static_cast<int>(std::bit_ceil<uint64_t>(std::max<int64_t>({dim, value_dim, 64})));
+}
+inline int padded_dim(const AttentionProblem& problem) { return padded_dim(problem.dim, problem.value_dim); }
+inline int padded_dim(const AttentionArgs& args) {
+  return padded_dim(args.key.sizes[3], args.value.sizes[3]);
+}
+
+// Whether a shape is offered for a problem. At dim 64 the one for block masks is of no other use.
+inline bool suits(const AttentionShape& shape, const AttentionProblem& problem) {
+  const bool masked = problem.query_block > 0;
+  return shape.dim == padded_dim(problem) && (shape.takes_block_masks() ? masked || shape.dim > 64 : !masked);
+}
 
 inline Refusal loop_refuses(const AttentionProblem& problem, const Device& device, int max_dim) {
   if (device.architecture != 90) return "needs a Hopper GPU";
@@ -22,19 +37,18 @@ inline Refusal loop_refuses(const AttentionProblem& problem, const Device& devic
   }
   if (problem.alignment < 16) return "needs addresses and strides that are multiples of 16 bytes";
   if (problem.keys == 0) return "needs at least one key";
+  if (const Visibility& seen = problem.visibility; problem.query_block > 0) {
+    if (problem.query_block % kMaskBlock != 0 || problem.key_block % kMaskBlock != 0)
+      return text("takes a block mask whose sizes are multiples of {}", kMaskBlock);
+    if (problem.mask || problem.kv_lengths || problem.softcap || seen.windowed() ||
+        seen.align != CausalAlign::top_left || padded_dim(problem) > 128)
+      return "takes a block mask up to dim 128, and with nothing else that hides keys but top-left causality";
+  }
   if (std::max({problem.queries, problem.keys,
                 problem.batch * problem.heads * ceil_div(problem.queries, 64)}) > tile::kMaxTokens) {
     return text("takes up to {} tokens, and as many tiles", tile::kMaxTokens);
   }
   return std::nullopt;
-}
-
-inline int padded_dim(int64_t dim, int64_t value_dim) {
-  return static_cast<int>(std::bit_ceil<uint64_t>(std::max<int64_t>({dim, value_dim, 64})));
-}
-inline int padded_dim(const AttentionProblem& problem) { return padded_dim(problem.dim, problem.value_dim); }
-inline int padded_dim(const AttentionArgs& args) {
-  return padded_dim(args.key.sizes[3], args.value.sizes[3]);
 }
 
 inline std::string shape_name(const AttentionShape& shape) {
@@ -63,7 +77,7 @@ struct Division {
     tiles = problem.batch * problem.heads * ceil_div(problem.queries, rows);
     blocks = ceil_div(keys, shape.keys);
     // Causal rounds are even already.
-    if (seen.causal && tiles >= workers) return;
+    if ((seen.causal && tiles >= workers) || is_dealt(problem)) return;
     // The slots hold at most half as much as K and V.
     const int64_t values =
         problem.batch * problem.kv_heads * problem.keys * (problem.dim + problem.value_dim);
@@ -87,7 +101,7 @@ inline Config loop_config(const AttentionShape& shape, double flops, const Atten
   const double bytes =
       2 * keys * static_cast<double>(problem.batch * problem.kv_heads * (problem.dim + problem.value_dim));
   return {.name = shape_name(shape),
-          .seconds = (shared.workers > 0 ? 3 : 1) * kLaunchSeconds +
+          .seconds = (shared.workers > 0 || is_dealt(problem) ? 3 : 1) * kLaunchSeconds +
                      std::max(rounds * tile_flops / flops, bytes / kBytesPerSecond),
           .tile = {shape.tile_queries(), shape.keys, 1}};
 }
@@ -121,6 +135,30 @@ inline CUtensorMap panel_map(const TensorView& tensor, int rows) {
                           {tensor.sizes[0], tensor.pitch(0), 1}});
 }
 
+// The same for packed texts. The last coordinate is a number of tokens to add to the row, so each text can
+// lie against an end of the rows, where the TMA unit loads zeros and stores nothing. For keys it is the
+// text's start. For queries it is the text's end, and rows count back from there as from the end of the
+// tensor.
+inline CUtensorMap packed_map(const TensorView& tensor, int rows, bool from_end) {
+  const int64_t tokens = tensor.sizes[2];
+  return make_tensor_map(tensor.data() - (from_end ? tokens * tensor.pitch(2) : 0), 2, 128,
+                         {{tensor.sizes[3], 0, kPanelChannels},
+                          {tokens, tensor.pitch(2), rows},
+                          {tensor.sizes[1], tensor.pitch(1), 1},
+                          {tokens + 1, tensor.pitch(2), 1}});
+}
+
+// Likewise for a cache: a box is the least page's rows, from a run that ends at the last coordinate.
+inline CUtensorMap run_map(const TensorView& cache) {
+  constexpr int kRun = Paging::kLeastPage;
+  return make_tensor_map(cache.data() - kRun * cache.pitch(2), 2, 128,
+                         {{cache.sizes[3], 0, kPanelChannels},
+                          {kRun, cache.pitch(2), kRun},
+                          {cache.sizes[1], cache.pitch(1), 1},
+                          {cache.sizes[0], cache.pitch(0), 1},
+                          {cache.sizes[2] + 1, cache.pitch(2), 1}});
+}
+
 // A launch's SMs, and what it has in the workspace apart from its recipe's own.
 struct LoopSetup {
   int workers;
@@ -131,6 +169,7 @@ struct LoopSetup {
   bool applies_mask = false;  // else it runs only where the mask, if there is one, only pads
   const int* chosen = nullptr;
   float* energies = nullptr;
+  Deal deal;
 
   Gate gate() const {
     if (padded.paddings == nullptr) return Gate::open;
@@ -142,17 +181,22 @@ struct LoopSetup {
     schedule.order = applies_mask ? nullptr : padded.order;
     schedule.chosen = chosen;
     schedule.shared = shared;
+    schedule.dealt = deal.dealt;
+    if (deal.most_tiles > 0) schedule.tiles = deal.most_tiles;
     return schedule;
   }
 };
 
-inline LoopSetup share_last_round(const AttentionShape& shape, const AttentionArgs& args, int workers,
-                                  Workspace& workspace) {
-  const tile::SharedRound shared = Division(shape, describe(args), workers).shared;
-  return {
+inline LoopSetup set_up_loop(const AttentionShape& shape, const AttentionArgs& args, int workers,
+                             bool may_share, Workspace& workspace) {
+  const auto shared = may_share ? Division(shape, describe(args), workers).shared : tile::SharedRound{};
+  LoopSetup setup{
       workers, shared,
       take_dense(workspace, args.out.dtype, {1, shared.slots(), shape.tile_queries(), args.out.sizes[3]}),
       workspace.take(shared.slots() * shape.tile_queries() * sizeof(tile::SplitLse)).as<tile::SplitLse>()};
+  setup.padded = Padded::lay_out(args, workspace);
+  setup.deal = Deal::lay_out(args, shape.tile_queries(), shape.keys, workspace);
+  return setup;
 }
 
 // merge_parts must follow.
@@ -163,16 +207,23 @@ LoopParams launch_loop(const AttentionArgs& args, const Queue& queue, const type
   using Loop = AttentionLoop<Math>;
   static_assert(sizeof(typename Loop::Shared) <= 227 * 1024);
   const bool shares = setup.shared.workers > 0;
-  LoopParams loop{.query = panel_map(args.query, 64),
-                  .out = panel_map(args.out, 64),
+  const bool packed = args.packed_queries.has_value();
+  const auto map = [&](const TensorView& tensor) {
+    return packed ? packed_map(tensor, 64, true) : panel_map(tensor, 64);
+  };
+  const int64_t queries = args.query.sizes[2];
+  LoopParams loop{.query = map(args.query),
+                  .out = map(args.out),
                   .part_out = shares ? panel_map(setup.part_out, 64) : CUtensorMap{},
                   .schedule = setup.schedule(args, kShape.tile_queries(), queue.device().cache_bytes / 3),
                   .group = static_cast<uint32_t>(args.query.sizes[1] / args.key.sizes[1]),
                   .sinks = args.sinks ? args.sinks->data<const float>() : nullptr,
-                  .lse = args.lse ? args.lse->data<float>() : nullptr,
+                  .lse = args.lse ? args.lse->data<float>() - (packed ? queries : 0) : nullptr,
                   .part_lse = setup.part_lse,
                   .energies = setup.energies,
-                  .gate = setup.gate()};
+                  .gate = setup.gate(),
+                  .blocks = setup.deal.blocks,
+                  .batch_rows = packed ? 1 : args.query.sizes[1] * queries};
   queue.launch(attention_kernel<Math>,
                {.grid = static_cast<unsigned>(loop.schedule.workers(setup.workers)),
                 .block = kShape.threads(),

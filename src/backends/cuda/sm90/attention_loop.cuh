@@ -10,9 +10,11 @@
 // tiles: a tile's first S is issued with the previous tile's last P V. A block's first step has no P V and
 // its last has no S; they issue it anyway and drop the result, since ptxas serialises wgmma under a branch.
 //
-// `Math` holds a recipe's numerics: see attention_exact.cuh and attention_8bit.cuh.
+// Dense, packed, paged and block-sparse keys differ only in how tiles are found (attention_deal.hpp) and
+// blocks are loaded. `Math` holds a recipe's numerics: see attention_exact.cuh and attention_8bit.cuh.
 #pragma once
 
+#include <climits>
 #include <type_traits>
 
 #include "backends/cuda/ptx/matrix_copy.cuh"
@@ -22,8 +24,12 @@
 #include "backends/cuda/tile/pipeline.cuh"
 #include "backends/cuda/tile/softmax.cuh"
 #include "backends/cuda/tile/swizzle.hpp"
+#include "core/attention_views.hpp"
 
 namespace nb::gpu::sm90 {
+
+// What a block mask's sizes must be multiples of.
+constexpr int kMaskBlock = 128;
 
 struct AttentionShape {
   int dim;        // 64, 128 or 256; smaller heads are padded with zeros
@@ -35,6 +41,7 @@ struct AttentionShape {
   bool beside = false;
 
   constexpr int tile_queries() const { return 64 * consumers; }
+  constexpr bool takes_block_masks() const { return tile_queries() == kMaskBlock && keys == kMaskBlock; }
   constexpr int threads() const { return 128 * (consumers + 1); }
 };
 
@@ -57,9 +64,11 @@ struct LoopParams {
   tile::SplitLse* part_lse;
   float* energies;  // if not null, gets each output row's squared norm, laid out as the LSE is
   Gate gate;
+  BlockBits blocks;
+  int64_t batch_rows;  // the LSE's stride along a tile's `batch`
 
   __device__ int64_t row_index(const tile::QueryTile& tile, int query) const {
-    return (int64_t{tile.batch} * schedule.heads + tile.head) * schedule.queries + query;
+    return tile.batch * batch_rows + int64_t{tile.head} * schedule.queries + query;
   }
 };
 
@@ -125,6 +134,7 @@ class AttentionLoop {
   using Ring = tile::Pipeline<kShape.stages>;
   // Whether a step's K and V share a stage, which saves barriers, and needs a deeper ring.
   static constexpr bool kOneRing = Math::kOneRing;
+  static constexpr unsigned kClaims = 16;  // more than the rounds by which one warp can lead another
 
  public:
   struct Params {
@@ -140,7 +150,10 @@ class AttentionLoop {
     tile::QueryTile tiles[kShape.consumers][2];  // those in `queries`
     ptx::Barrier query_loaded[kShape.consumers][2];
     ptx::Barrier out_written[kShape.consumers][2];
-    int rounds;
+    // Where tiles are dealt, `rounds` is the largest int until a claim fails, and `decided` counts claims.
+    volatile int rounds;
+    volatile int decided;
+    volatile int claims[kClaims];
   };
 
   __device__ AttentionLoop(const Params& params, Shared& shared) : params_(params), shared_(shared) {}
@@ -149,11 +162,12 @@ class AttentionLoop {
     const int warp = ptx::uniform(static_cast<int>(threadIdx.x / 32));
     if (threadIdx.x == 0) init_barriers();
     if constexpr (requires { Math::prepare(shared_.math); }) Math::prepare(shared_.math);
-    if (schedule().chosen == nullptr) count_rounds();
+    const bool counts_early = schedule().chosen == nullptr && !dealt();
+    if (counts_early) count_rounds();
     if constexpr (!kShape.beside) ptx::wait_for_previous_grid();
     ptx::release_next_grid();
-    if (schedule().chosen != nullptr) count_rounds();
-    if (!gate_is_open(params_.loop.gate, schedule()) || shared_.rounds == 0) return;
+    if (!counts_early) count_rounds();
+    if (!gate_is_open(params_.loop.gate, schedule()) || ptx::uniform(shared_.rounds) == 0) return;
     if (warp < 4) {
       if constexpr (kShape.consumers > 1) ptx::lower_registers<kShape.consumers == 2 ? 40 : 32>();
       if (warp <= kShape.consumers && ptx::elect_one()) {
@@ -185,14 +199,38 @@ class AttentionLoop {
 
   // By the whole block, which it also brings to a barrier.
   __device__ void count_rounds() {
-    if (threadIdx.x == 32) shared_.rounds = schedule().rounds(blockIdx.x, gridDim.x);
+    if (threadIdx.x == 32 && dealt()) {
+      shared_.rounds = INT_MAX;
+      for (int round = 0; round < tile::Dealt::kFixedRounds; ++round)
+        decide(round, tile::AttentionSchedule::index(round, blockIdx.x, gridDim.x));
+    } else if (threadIdx.x == 32) {
+      shared_.rounds = schedule().rounds(blockIdx.x, gridDim.x);
+      shared_.decided = INT_MAX;
+    }
     __syncthreads();
+  }
+
+  __device__ bool dealt() const { return schedule().dealt.tiles != nullptr; }
+
+  // By one thread, for each round in turn.
+  __device__ void decide(int round, int index) {
+    if (round >= shared_.rounds) return;
+    const bool exists = index < schedule().dealt.counts->tiles;
+    shared_.claims[round % kClaims] = index;
+    if (!exists) shared_.rounds = round;
+    __threadfence_block();
+    shared_.decided = exists ? round + 1 : INT_MAX;
   }
 
   __device__ static int first_row(int consumer) { return 64 * consumer; }
   __device__ const tile::AttentionSchedule& schedule() const { return params_.loop.schedule; }
-  __device__ bool has_tile(int round) const { return round < shared_.rounds; }
+  __device__ bool has_tile(int round) const {
+    while (shared_.decided <= round) {
+    }
+    return round < shared_.rounds;
+  }
   __device__ tile::QueryTile tile_at(int round) const {
+    if (dealt()) return schedule().dealt.tiles[shared_.claims[round % kClaims]];
     return schedule().template work<kShape.tile_queries(), kShape.keys, Math::kOrigin>(round, blockIdx.x,
                                                                                        gridDim.x);
   }
@@ -209,7 +247,11 @@ class AttentionLoop {
     };
     for (int round = 0; has_tile(round); ++round) {
       const tile::QueryTile tile = tile_at(round);
-      int3 block{tile.first_key, static_cast<int>(tile.head / params_.loop.group), tile.batch};
+      int3 block{tile.first_read, static_cast<int>(tile.head / params_.loop.group), tile.key_batch};
+      const BlockBits& bits = params_.loop.blocks;
+      const uint32_t* listed = nullptr;
+      if (kShape.takes_block_masks() && bits.words != nullptr)
+        listed = bits.row(bits.row_number(tile.batch, tile.head, tile.first_query));
 #pragma unroll 1
       for (int left = tile.blocks; left > 0; --left) {
         const bool both = kOneRing && started;
@@ -222,6 +264,7 @@ class AttentionLoop {
         started = true;
         behind = block;
         block.x += kShape.keys;
+        if (listed != nullptr) block.x = bits.next(listed, tile::divide(block.x, kShape.keys)) * kShape.keys;
       }
     }
     if (started) load_values(kOneRing ? shared_.keys : shared_.values, kOneRing ? at : value_at);
@@ -236,6 +279,13 @@ class AttentionLoop {
       tile::QueryTile& tile = shared_.tiles[consumer][round & 1];
       if (round >= 0) {
         ptx::Barrier& written = shared_.out_written[consumer][round & 1];
+        const auto claim = [&] {
+          if (consumer == 0 && dealt()) decide(round + 2, atomicAdd(&schedule().dealt.counts->claimed, 1));
+        };
+        // A late claim evens out the work. But this tile ends only with the next one's first step, which
+        // waits for the block after it, and that may belong to the claimed tile.
+        const bool early = shared_.tiles[consumer][~round & 1].blocks < kLongTile;
+        if (early) claim();
         if (tile.blocks < kLongTile) {
           written.wait(round >> 1 & 1);
         } else {
@@ -250,6 +300,7 @@ class AttentionLoop {
                          buffer + panel * kQueryPanelBytes);
         }
         ptx::commit_stores();
+        if (!early) claim();
         ptx::wait_for_store_reads();
       }
       if (!has_tile(round + 2)) continue;

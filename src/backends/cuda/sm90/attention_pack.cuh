@@ -18,6 +18,7 @@
 #include "backends/cuda/tile/element.cuh"
 #include "backends/cuda/tile/softmax.cuh"
 #include "backends/cuda/tile/swizzle.hpp"
+#include "core/attention_views.hpp"
 #include "core/balance.hpp"
 
 namespace nb::gpu::sm90 {
@@ -88,11 +89,10 @@ struct HeadSource {
   int64_t pitches[3];
   int dim;
 
-  // Eight channels; zeros past the head's dim.
+  // Eight channels; zeros past the head's dim, and for a negative token.
   __device__ uint4 load(int batch, int head, int token, int channel) const {
-    if (channel >= dim) return {};
-    return *reinterpret_cast<const uint4*>(data + batch * pitches[0] + head * pitches[1] +
-                                           token * pitches[2] + 2 * channel);
+    const std::byte* at = data + batch * pitches[0] + head * pitches[1] + 2 * channel + token * pitches[2];
+    return (channel < dim) & (token >= 0) ? *reinterpret_cast<const uint4*>(at) : uint4{};
   }
 };
 
@@ -105,7 +105,23 @@ struct PackParams {
   KeyRotation rotation;
   PackedKv<Dim> packed;
   tile::AttentionSchedule schedule;
-  int* doubted;  // an audit's count, which starts here at zero; or null
+  BlockBits used;  // under a block mask: the blocks that are not packed as zeros
+  int* doubted;    // an audit's count, which starts here at zero; or null
+
+  // Turns keys into their tokens in the caller's tensor, or into -1 from `length` on. All are found before
+  // any is loaded, so that the loads go out together.
+  template <int Count>
+  __device__ void find_tokens(int batch, int length, int (&keys)[Count]) const {
+#pragma unroll
+    for (int& key : keys) key = key < length ? key : -1;
+    if (schedule.order == nullptr) return;
+#pragma unroll
+    for (int& key : keys) key = key < 0 ? key : schedule.source_key(batch, key);
+  }
+
+  __device__ const uint32_t* used_blocks(int batch, int head) const {
+    return used.words == nullptr ? nullptr : used.row(used.row_number(batch, head, 0));
+  }
 };
 
 template <class T>
@@ -166,19 +182,29 @@ __global__ void __launch_bounds__(kSampleThreads)
   const int head = static_cast<int>(blockIdx.x) % params.packed.heads;
   const int lane = static_cast<int>(threadIdx.x) / (Dim / 8);
   const int channel = static_cast<int>(threadIdx.x) % (Dim / 8) * 8;
-  const int length = params.schedule.closed_length(batch);
+  const uint32_t* used = params.used_blocks(batch, head);
+  const int first_used = used == nullptr ? 0 : params.used.next(used, 0) * kPackedKeys;
+  int length = params.schedule.closed_length(batch);
+  if (first_used >= length) length = 0;
   const HeadSource& source = blockIdx.y == 0 ? params.key : params.value;
   // Steps of the golden ratio cover the tokens evenly, and follow no period of an image or a video.
   const auto token_of = [&](int row, int tokens) {
     return static_cast<int>(__umulhi((lane * kRows + row) * 0x9e3779b9U, tokens));
   };
-  const auto key_of = [&](int row) { return token_of(row, length); };
-  uint4 bits[kRows][1]{};
-  if (length > 0) {
+  const auto key_of = [&](int row) {
+    const int key = token_of(row, length);
+    if (used == nullptr) return key;
+    const int block = params.used.next(used, key / kPackedKeys);
+    return min((block < params.used.units ? block * kPackedKeys : first_used) + key % kPackedKeys,
+               length - 1);
+  };
+  int keys[kRows];
 #pragma unroll
-    for (int row = 0; row < kRows; ++row)
-      bits[row][0] = source.load(batch, head, params.schedule.source_key(batch, key_of(row)), channel);
-  }
+  for (int row = 0; row < kRows; ++row) keys[row] = key_of(row);
+  params.find_tokens(batch, length, keys);
+  uint4 bits[kRows][1];
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) bits[row][0] = source.load(batch, head, keys[row], channel);
 
   float sample[kRows][8];
   const auto take = [&](const uint4(&from)[kRows][1]) {
@@ -252,6 +278,7 @@ struct PackBlock {
   int head;
   int first_key;
   int length;
+  bool is_read;
 
   // Heads vary fastest, which follows memory when tokens are the outer axis, and costs nothing when not.
   template <int Dim>
@@ -259,13 +286,16 @@ struct PackBlock {
       : batch(static_cast<int>(run / params.packed.blocks)),
         head(static_cast<int>(kv_head)),
         first_key(static_cast<int>(run % params.packed.blocks) * kPackedKeys),
-        length(params.schedule.closed_length(batch)) {}
+        length(params.schedule.closed_length(batch)),
+        is_read(first_key < max(length, 1)) {
+    const uint32_t* used = params.used_blocks(batch, head);
+    if (used != nullptr && !BlockBits::has(used, first_key / kPackedKeys)) length = 0;
+  }
 
   template <int Dim>
   __device__ int64_t index(const PackedKv<Dim>& packed) const {
     return packed.block_index(batch, head, first_key);
   }
-  __device__ bool is_read() const { return first_key < max(length, 1); }
 };
 
 // A warp takes the 16 keys of one scale, a block's `part`, and each lane 16 channels of some of them.
@@ -281,13 +311,15 @@ __device__ inline void pack_keys(const PackParams<Dim>& params, const PackBlock&
   };
   const auto present = [&](int pass) { return block.first_key + key_of(pass) < block.length; };
 
-  uint4 bits[kPasses][2]{};
+  int keys[kPasses];
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) keys[pass] = block.first_key + key_of(pass);
+  params.find_tokens(block.batch, block.length, keys);
+  uint4 bits[kPasses][2];
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    if (!present(pass)) continue;
-    const int key = params.schedule.source_key(block.batch, block.first_key + key_of(pass));
-    bits[pass][0] = params.key.load(block.batch, block.head, key, channel(0));
-    bits[pass][1] = params.key.load(block.batch, block.head, key, channel(8));
+    bits[pass][0] = params.key.load(block.batch, block.head, keys[pass], channel(0));
+    bits[pass][1] = params.key.load(block.batch, block.head, keys[pass], channel(8));
   }
   if constexpr (Rotated)
     params.rotation.template apply<T, kLanesPerKey, 1>(
@@ -351,16 +383,16 @@ __device__ inline void pack_values(const PackParams<Dim>& params, const PackBloc
   const int warp = static_cast<int>(threadIdx.x / 32);
   const int lane = static_cast<int>(threadIdx.x % 32);
 
-  uint4 bits[kLoads]{};
+  uint4 bits[kLoads];
+  int keys[kLoads];
   const int chunk = static_cast<int>(threadIdx.x % kChunks);
   const auto key_of = [&](int load) { return static_cast<int>(load * kPackThreads + threadIdx.x) / kChunks; };
 #pragma unroll
-  for (int load = 0; load < kLoads; ++load) {
-    const int key = block.first_key + key_of(load);
-    if (key < block.length)
-      bits[load] =
-          params.value.load(block.batch, block.head, params.schedule.source_key(block.batch, key), chunk * 8);
-  }
+  for (int load = 0; load < kLoads; ++load) keys[load] = block.first_key + key_of(load);
+  params.find_tokens(block.batch, block.length, keys);
+#pragma unroll
+  for (int load = 0; load < kLoads; ++load)
+    bits[load] = params.value.load(block.batch, block.head, keys[load], chunk * 8);
 #pragma unroll
   for (int load = 0; load < kLoads; ++load) {
     const int key = key_of(load);
@@ -426,8 +458,8 @@ __global__ void __launch_bounds__(kPackThreads, Rotated ? 2 : 3)
     // The warps take the same keys of several heads, and so find RoPE's angles in L1.
     const uint32_t warp = head * kWarps + ptx::uniform(static_cast<int>(threadIdx.x / 32));
     const PackBlock block(params, run, warp % heads);
-    if (block.is_read()) pack_keys<Dim, T, Integer, Rotated>(params, block, static_cast<int>(warp / heads));
-  } else if (const PackBlock block(params, run, head); block.is_read()) {
+    if (block.is_read) pack_keys<Dim, T, Integer, Rotated>(params, block, static_cast<int>(warp / heads));
+  } else if (const PackBlock block(params, run, head); block.is_read) {
     pack_values<Dim, T>(params, block);
   }
 }

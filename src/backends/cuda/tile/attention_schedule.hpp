@@ -42,6 +42,21 @@ struct QueryTile {
   int first_key;
   int blocks;     // at least 1
   int slot = -1;  // where the result goes, if this is only a part of the tile's keys
+  // Where its keys are loaded from. They differ from `batch` and `first_key` only in a dealt tile.
+  int key_batch = 0;
+  int first_read = 0;
+};
+
+// Tiles that a pass has listed. Workers take the first rounds' in a fixed order, and claim the others.
+struct Dealt {
+  static constexpr int kFixedRounds = 2;
+  struct Counts {
+    int tiles;
+    int claimed;
+  };
+
+  QueryTile* tiles = nullptr;
+  Counts* counts = nullptr;
 };
 
 // The tiles of a last round that would leave workers idle. `workers` share their keys evenly, so each has a
@@ -78,6 +93,7 @@ struct SharedRound {
 enum class BlockOrigin : uint8_t {
   zero,  // blocks start at multiples of their size
   end,   // the last block ends on the last visible key, so that nothing past it is ever read
+  page,  // blocks start at multiples of the least page
 };
 
 struct AttentionSchedule {
@@ -98,6 +114,7 @@ struct AttentionSchedule {
   // If only some heads run: their count, then each one's number across the batch. No round is shared then.
   const int* chosen = nullptr;
   SharedRound shared;
+  Dealt dealt;
 
   // `cached_bytes` is how much of K and V should be in use at once.
   static AttentionSchedule of(const AttentionArgs& args, int tile_queries, int64_t cached_bytes) {
@@ -143,7 +160,7 @@ struct AttentionSchedule {
     const int begin = shared.first_block(worker, number, part.blocks);
     const int end = shared.first_block(worker + 1, number, part.blocks);
     if (begin == end) part.kept = {0, 0};
-    part.first_key += begin * Keys;
+    part.first_read = part.first_key += begin * Keys;
     part.blocks = std::max(end - begin, 1);
     part.slot = worker + number;
     return part;
@@ -190,12 +207,25 @@ struct AttentionSchedule {
           order == nullptr ? paddings[tile.batch].kept : KeySpan{0, paddings[tile.batch].length};
       tile.kept = {kept.begin, std::min(kept.end, tile.kept.end)};
     }
-    const int end = std::max(visible(tile, std::min(tile.first_query + Queries, queries) - 1).end, 0);
-    int begin = std::min(visible(tile, tile.first_query).begin, std::max(end - 1, 0));
-    if (Origin == BlockOrigin::zero) begin -= remainder(begin, Keys);
-    tile.blocks = std::max(divide(end - begin + Keys - 1, Keys), 1);
-    tile.first_key = Origin == BlockOrigin::zero ? begin : end - tile.blocks * Keys;
+    tile.key_batch = tile.batch;
+    cover(tile, Queries, Keys, Origin);
     return tile;
+  }
+
+  // Gives a tile the blocks that hold all that its queries see.
+  NB_HOST_DEVICE void cover(QueryTile& tile, int tile_queries, int block_keys, BlockOrigin origin) const {
+    const int end = std::max(visible(tile, std::min(tile.first_query + tile_queries, queries) - 1).end, 0);
+    int begin = std::min(visible(tile, tile.first_query).begin, std::max(end - 1, 0));
+    if (origin != BlockOrigin::end)
+      begin -= remainder(begin, origin == BlockOrigin::zero ? block_keys : Paging::kLeastPage);
+    tile.blocks = std::max(divide(end - begin + block_keys - 1, block_keys), 1);
+    tile.first_read = tile.first_key = origin == BlockOrigin::end ? end - tile.blocks * block_keys : begin;
+  }
+
+  // Workers take tiles in rounds, and every other round in reverse, which evens out a steady slope
+  // in their cost.
+  NB_HOST_DEVICE static int index(int round, int worker, int workers) {
+    return round * workers + (round % 2 == 0 ? worker : workers - 1 - worker);
   }
 
  private:
@@ -203,12 +233,6 @@ struct AttentionSchedule {
     int head;  // counted across the batch
     int query_tile;
   };
-
-  // Workers take tiles in rounds, and every other round in reverse, which evens out a steady slope
-  // in their cost.
-  NB_HOST_DEVICE static int index(int round, int worker, int workers) {
-    return round * workers + (round % 2 == 0 ? worker : workers - 1 - worker);
-  }
 
   // Causal tiles run in sections of heads whose K and V fit in L2, sorted by cost within each. The
   // direction alternates, so that cost never jumps, and the last section ends on its cheapest tiles.

@@ -47,8 +47,9 @@ struct Rows {
   const std::byte* data;
   int64_t pitch;
   int count;
-  int bytes;     // of each
-  bool aligned;  // to 16 bytes
+  int bytes;        // of each
+  bool aligned;     // to 16 bytes
+  int skipped = 0;  // the first so many become zeros too
 };
 
 // Fills rows of `RowBytes` that lie `Pitch` apart in shared memory, with zeros past the end of a short
@@ -72,14 +73,15 @@ struct RowCopy {
     const int left = from.count - first;
     const std::byte* at = from.data + first * from.pitch + column();
     to += first * Pitch + column();
-    if (from.aligned && bytes == 16 && left > Count - kStep) {
+    if (from.aligned && bytes == 16 && left > Count - kStep && from.skipped <= 0) {
 #pragma unroll
       for (int row = 0; row < Count; row += kStep, at += kStep * from.pitch)
         ptx::copy_16_async(to + row * Pitch, at, 16);
     } else {
 #pragma unroll 1
       for (int row = 0; row < Count; row += kStep, at += kStep * from.pitch) {
-        copy_16(to + row * Pitch, at, row < left ? bytes : 0, from.aligned);
+        copy_16(to + row * Pitch, at,
+                row < left && (from.skipped <= 0 || first + row >= from.skipped) ? bytes : 0, from.aligned);
       }
     }
   }

@@ -44,7 +44,7 @@ std::vector<AttentionVariant> variants(const AttentionProblem& problem, const De
         .threads = threads,
         .dim_step = kPiece,
         // shaders/matrices.glsl's constants start at 12.
-        .constants = words(0, 0, 0, 0, 0, matrix.m, matrix.n, matrix.k, traits.subgroup_size),
+        .constants = words(0, 0, 0, matrix.m, matrix.n, matrix.k, traits.subgroup_size),
         .full_subgroups = true};
     add_splits(list, variant, problem, device, products + shared_traffic + kRoundClocks);
   }

@@ -1,5 +1,8 @@
 #include "backends/vulkan/kernels/attention_plan.hpp"
 
+#include "backends/vulkan/kernels/spirv.hpp"
+#include "core/attention_views.hpp"
+
 namespace nb::vulkan {
 namespace {
 
@@ -15,6 +18,8 @@ struct Tensors {
   int64_t mask_key_pitch;
   Address lse, lengths, sinks;
   int64_t result_split_pitch, lse_split_pitch;
+  Address texts, table;
+  int64_t table_pitch;
 };
 struct Parameters {
   uint32_t first_group, kv_heads, group_heads, queries, keys, dim, value_dim, splits;
@@ -23,7 +28,15 @@ struct Parameters {
   int32_t left, right;
   uint32_t bottom_right, has_mask;
   Element mask_element, result_element;
+  uint32_t tiles, texts, pages;
 };
+
+// As in shaders/attention_texts.comp.
+struct ListParameters {
+  uint32_t first_group, batch, queries, keys, query_rows, tile_rows;
+  Address query_bounds, key_bounds, lengths, texts;
+};
+constexpr int64_t kTextBytes = sizeof(Text) + sizeof(uint32_t);
 
 int64_t tiles_of(const AttentionProblem& problem, int tile_rows) {
   if (problem.kv_heads == 0) return 0;
@@ -33,7 +46,7 @@ int64_t tiles_of(const AttentionProblem& problem, int tile_rows) {
 
 int64_t splits_of(const AttentionVariant& variant, const AttentionProblem& problem, const Device& device) {
   // An LSE beside a huge additive mask is too coarse to weigh the splits.
-  if (!variant.split || (problem.mask && problem.mask != DType::boolean)) return 1;
+  if (!variant.split || problem.packed || (problem.mask && problem.mask != DType::boolean)) return 1;
   const int64_t tiles = std::max<int64_t>(tiles_of(problem, variant.config.tile[0]), 1);
   // The splits' f32 results take no more room than the keys and values.
   const int64_t room =
@@ -51,7 +64,8 @@ Program program_of(const AttentionProblem& problem, const AttentionVariant& vari
   Program program{
       variant.code,
       words(variant.threads, element_of(problem.dtype), access, padded_dim(problem.dim, variant.dim_step),
-            padded_dim(problem.value_dim, variant.dim_step), variant.config.tile[0], variant.config.tile[1]),
+            padded_dim(problem.value_dim, variant.dim_step), variant.config.tile[0], variant.config.tile[1],
+            problem.packed, problem.page),
       variant.full_subgroups};
   program.constants.insert(program.constants.end(), variant.constants.begin(), variant.constants.end());
   return program;
@@ -74,7 +88,9 @@ Parameters parameters_of(const AttentionArgs& args) {
   call.kv_heads = args.key.sizes[1];
   call.group_heads = args.query.sizes[1] / args.key.sizes[1];
   call.queries = args.query.sizes[2];
-  call.keys = args.key.sizes[2];
+  call.keys = args.key_room();
+  call.texts = Texts(args).count();
+  call.pages = args.key.sizes[0];
   call.dim = args.query.sizes[3];
   call.value_dim = args.value.sizes[3];
   return call;
@@ -84,7 +100,8 @@ Parameters parameters_of(const AttentionArgs& args) {
 
 Refusal refuses_attention(const AttentionProblem& problem) {
   if (std::max(problem.dim, problem.value_dim) > kMaxDim) return text("takes dims up to {}", kMaxDim);
-  if (std::max(problem.batch * problem.heads * problem.queries, problem.keys) > kMaxSize) {
+  if (std::max(problem.packed ? 0 : problem.batch * problem.heads * problem.queries, problem.keys) >
+      kMaxSize) {
     return "takes at most 2^28 keys, and queries of all heads";
   }
   return {};
@@ -107,6 +124,7 @@ void add_splits(std::vector<AttentionVariant>& list, AttentionVariant variant,
 
 struct AttentionPlan::Scratch {
   Memory tensors;
+  Memory texts;
   Memory table;  // the rest only where keys are split
   Memory results;
   Memory lses;
@@ -120,13 +138,15 @@ AttentionPlan::AttentionPlan(const AttentionProblem& problem, const Device& devi
     : device_(device.index),
       tile_rows_(variant.config.tile[0]),
       splits_(splits_of(variant, problem, device)),
-      pipeline_(compile(device, program_of(problem, variant))) {
+      pipeline_(compile(device, program_of(problem, variant))),
+      lister_(problem.packed ? &compile(device, {spirv::kAttentionTexts}) : nullptr) {
   if (splits_ > 1) merger_.emplace(device);
 }
 
 AttentionPlan::Scratch AttentionPlan::scratch_for(const AttentionArgs& args, Memory workspace) const {
   Workspace pieces(workspace);
   Scratch scratch{.tensors = pieces.take(sizeof(Tensors))};
+  if (lister_ != nullptr) scratch.texts = pieces.take((Texts(args).count() + 1) * kTextBytes);
   if (merger_) {
     scratch.lse_bytes = 4 * args.out.sizes[0] * args.out.sizes[1] * args.out.sizes[2];
     scratch.result_bytes = scratch.lse_bytes * args.out.sizes[3];
@@ -146,8 +166,8 @@ void AttentionPlan::launch(const AttentionArgs& args, const Context& context) co
   const Scratch scratch = scratch_for(args, context.workspace);
   Parameters call = parameters_of(args);
   call.splits = splits_;
-  const int64_t tiles =
-      args.out.sizes[0] * call.kv_heads * ceil_div(call.group_heads * call.queries, tile_rows_);
+  call.tiles = ceil_div(call.group_heads * call.queries, tile_rows_) + (lister_ != nullptr ? call.texts : 0);
+  const int64_t tiles = args.out.sizes[0] * call.kv_heads * call.tiles;
   const double operations = 2.0 * tiles * tile_rows_ * call.keys * (call.dim + call.value_dim + kPiece);
 
   enqueue(device_, context, [&](Commands& commands) {
@@ -163,6 +183,24 @@ void AttentionPlan::launch(const AttentionArgs& args, const Context& context) co
                     .sinks = commands.address(args.sinks),
                     .result_split_pitch = scratch.result_bytes,
                     .lse_split_pitch = scratch.lse_bytes};
+    if (args.paging) {
+      tensors.table = commands.address(args.paging->table);
+      tensors.table_pitch = args.paging->table.pitch(0);
+    }
+    if (lister_ != nullptr) {
+      tensors.texts = commands.address(scratch.texts, (call.texts + 1) * kTextBytes);
+      const ListParameters list{0,
+                                call.texts - 2,
+                                call.queries,
+                                call.keys,
+                                call.group_heads,
+                                static_cast<uint32_t>(tile_rows_),
+                                commands.address(args.packed_queries->bounds),
+                                args.packed_keys ? commands.address(args.packed_keys->bounds) : 0,
+                                tensors.lengths,
+                                tensors.texts};
+      commands.dispatch(*lister_, list, 1, call.texts);
+    }
     std::vector<Merger::Part> parts;
     if (merger_) {
       const auto& [batch, heads, queries, dim] = args.out.sizes;

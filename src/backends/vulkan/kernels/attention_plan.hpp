@@ -20,7 +20,8 @@ struct AttentionVariant {
 // A dim as shaders see it: never 0.
 inline int padded_dim(int64_t dim, int step) { return round_up(std::max<int64_t>(dim, 1), step); }
 
-inline constexpr Takes kAttentionTakes{kShapedScores | Options{Option::exact_recipe}};
+inline constexpr Takes kAttentionTakes{kShapedScores |
+                                       Options{Option::exact_recipe, Option::packed, Option::paged}};
 Refusal refuses_attention(const AttentionProblem& problem);
 
 // Adds the variant, whole and, where that is useful, split. `clocks` is a workgroup's time per tile.
@@ -42,6 +43,7 @@ class AttentionPlan final : public Plan<Attention> {
   int tile_rows_;
   int64_t splits_;
   const Pipeline& pipeline_;
+  const Pipeline* lister_;  // of packed texts, or null
   std::optional<Merger> merger_;
 };
 

@@ -15,6 +15,7 @@ extern const SpirV kLinearMatrixF16;
 extern const SpirV kLinearMatrixBf16;
 extern const SpirV kLinearMatrixI8;
 extern const SpirV kLinearReduce;
+extern const SpirV kAttentionTexts;
 extern const SpirV kAttentionTiled;
 extern const SpirV kAttentionMatrixF16;
 extern const SpirV kAttentionMatrixBf16;

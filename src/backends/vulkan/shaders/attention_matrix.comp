@@ -247,6 +247,7 @@ bool begin_round(Work work, uint first_key, bool direct) {
 
 void main() {
   const Work work = find_work();
+  if (PACKED && work.queries == 0) return;
   if (work.first_key < work.end_key) {
     fetch_keys(work, work.first_key);
     fetch_values(work, work.first_key);

@@ -53,6 +53,7 @@ void find_scores(Work work, uint first_key) {
 
 void main() {
   const Work work = find_work();
+  if (PACKED && work.queries == 0) return;
   float largest[ROWS], totals[ROWS];  // a total covers the thread's own keys
   vec4 sums[ROWS * VALUE_CHUNKS];
   [[unroll]] for (uint i = 0; i < ROWS; ++i) {
