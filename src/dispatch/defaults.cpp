@@ -4,28 +4,32 @@ namespace nb {
 namespace {
 
 constexpr int kFirstWithFp8 = 89;
+constexpr int kHopper = 90;
 constexpr int kSlowInt8 = 103;  // the B300
 // Up to here a GPU product is bound by reading the weight, and quantizing the input only adds a launch.
 constexpr int64_t kWeightOnlyRows = 16;
 
-bool has_fp8(const Device& device) {
-  return device.kind == DeviceKind::cuda && device.architecture >= kFirstWithFp8;
-}
-
+// An input is quantized where the card then has a faster product, and if it is f32, which no kernel takes.
 std::optional<Format> cuda_input_for(const Format& weight, DType dtype, const Device& device) {
-  const auto fp8 = [&](FormatId id) { return has_fp8(device) ? std::optional(format_of(id)) : std::nullopt; };
+  const int card = device.architecture;
+  const auto fp8 = [&](FormatId id, bool gains) {
+    return card >= kFirstWithFp8 && (gains || dtype == DType::f32) ? std::optional(format_of(id))
+                                                                   : std::nullopt;
+  };
   switch (weight.id) {
     case FormatId::fp8_row:
     case FormatId::fp8_tensor:
+      return fp8(FormatId::fp8_row, true);
     case FormatId::mxfp4:
-      return fp8(FormatId::fp8_row);
+      return fp8(FormatId::fp8_row, card == kHopper || dtype == DType::f16);
     case FormatId::fp8_block:
-      return fp8(FormatId::fp8_group);
+      return fp8(FormatId::fp8_group, card == kHopper);
     case FormatId::mxfp8:
-      return fp8(FormatId::mxfp8);
+      return fp8(FormatId::mxfp8, card >= kHopper || dtype == DType::f16);
     case FormatId::int8_row:
-      // Unturned, an input's outliers cost a scale per row too much. But no kernel takes f32 as it is.
-      if (weight.hadamard != 0 || dtype == DType::f32) return format_of(FormatId::int8_row);
+      // Unturned, an input's outliers cost a scale per row too much.
+      if ((weight.hadamard != 0 && card != kSlowInt8) || dtype == DType::f32)
+        return format_of(FormatId::int8_row);
       break;
     case FormatId::fp8_group:
     case FormatId::int8_group:
@@ -42,7 +46,8 @@ std::optional<Format> cuda_input_for(const Format& weight, DType dtype, const De
 
 Format default_weight(const Device& device) {
   const bool slow_int8 = device.kind == DeviceKind::cuda && device.architecture == kSlowInt8;
-  return format_of(slow_int8 ? FormatId::fp8_row : FormatId::int8_row);
+  // The one 8-bit format with fine scales that the vendor multiplies there in a single kernel.
+  return format_of(slow_int8 ? FormatId::mxfp8 : FormatId::int8_row);
 }
 
 int default_hadamard(int64_t columns) {

@@ -52,7 +52,11 @@ std::unique_ptr<Plan<Linear>> plan(const LinearProblem& problem, const Device& d
 }
 
 const Kernel<Linear> kMatmul{
-    "matmul", refuses_stored, stored_configs, plan<false>, {kEpilogues, kScaledFormats}};
+    "matmul",
+    refuses_stored,
+    stored_configs,
+    plan<false>,
+    {kEpilogues | Options{Option::any_input_format}, kScaledFormats | Formats{FormatId::nvfp4}}};
 const Kernel<Linear> kWidenedMatmul{"widened_matmul",
                                     refuses_widened,
                                     widened_configs,

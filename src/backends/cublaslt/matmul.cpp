@@ -59,6 +59,8 @@ cudaDataType_t data_type(DType dtype) {
       return CUDA_R_8F_E4M3;
     case DType::i8:
       return CUDA_R_8I;
+    case DType::u8:
+      return CUDA_R_4F_E2M1;
     case DType::i32:
       return CUDA_R_32I;
     default:
@@ -68,7 +70,8 @@ cudaDataType_t data_type(DType dtype) {
 
 Owned<cublasLtMatrixLayoutOpaque_t> layout(const Matmul::Side& side, int64_t rows, int64_t columns) {
   cublasLtMatrixLayout_t made = nullptr;
-  check(NB_LT(cublasLtMatrixLayoutCreate)(&made, data_type(side.dtype), columns, rows, side.stride));
+  const int64_t stride = side.dtype == DType::u8 ? 2 * side.stride : side.stride;
+  check(NB_LT(cublasLtMatrixLayoutCreate)(&made, data_type(side.dtype), columns, rows, stride));
   return {made, NB_LT(cublasLtMatrixLayoutDestroy)};
 }
 
@@ -81,6 +84,8 @@ std::array<int32_t, 2> scale_modes(Scaling scaling) {
       return {CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F, CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F};
     case Scaling::mx:
       return {CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0, CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0};
+    case Scaling::nv:
+      return {CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3, CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3};
     default:
       return {CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F, CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F};
   }
@@ -97,6 +102,7 @@ Owned<cublasLtMatmulDescOpaque_t> operation(const Matmul& matmul, const Pointers
         NB_LT(cublasLtMatmulDescSetAttribute)(made, attribute, static_cast<const void*>(&value), sizeof(T)));
   };
   set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
+  if (matmul.given_factors) set(CUBLASLT_MATMUL_DESC_POINTER_MODE, int32_t{CUBLASLT_POINTER_MODE_DEVICE});
   if (matmul.fast) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
   if (matmul.scaling != Scaling::none) {
     const auto [weight_mode, input_mode] = scale_modes(matmul.scaling);
@@ -180,11 +186,14 @@ void run(const Matmul& matmul, const Algorithm& algorithm, const Pointers& point
   const int32_t integer_one = 1;
   const int32_t zero = 0;  // in either type
   const void* one = matmul.out.dtype == DType::i32 ? static_cast<const void*>(&integer_one) : &float_one;
-  check(NB_LT(cublasLtMatmul)(
-      handle_of(device), described.product.get(), one, pointers.weight, described.weight.get(),
-      pointers.input, described.input.get(), matmul.residual ? one : &zero,
-      matmul.residual ? pointers.residual : pointers.out, described.residual.get(), pointers.out,
-      described.out.get(), &chosen, workspace, algorithm.workspace_bytes, static_cast<cudaStream_t>(stream)));
+  const void* alpha = matmul.given_factors ? pointers.factors : one;
+  const void* beta = matmul.residual ? one : &zero;
+  if (matmul.given_factors) beta = pointers.factors + 1;
+  check(NB_LT(cublasLtMatmul)(handle_of(device), described.product.get(), alpha, pointers.weight,
+                              described.weight.get(), pointers.input, described.input.get(), beta,
+                              matmul.residual ? pointers.residual : pointers.out, described.residual.get(),
+                              pointers.out, described.out.get(), &chosen, workspace,
+                              algorithm.workspace_bytes, static_cast<cudaStream_t>(stream)));
 }
 
 }  // namespace nb::cublaslt

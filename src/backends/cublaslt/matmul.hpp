@@ -12,12 +12,12 @@ namespace nb::cublaslt {
 
 const vendor::Library& library();
 
-enum class Scaling : uint8_t { none, tensor, row, block, mx };
+enum class Scaling : uint8_t { none, tensor, row, block, mx, nv };
 
 struct Matmul {
   struct Side {
-    DType dtype = DType::bf16;
-    int64_t stride = 0;  // elements between rows, at least a row's length
+    DType dtype = DType::bf16;  // u8 stands for two e2m1 codes
+    int64_t stride = 0;         // elements between rows, at least a row's length
     int alignment = 16;
 
     bool operator==(const Side&) const = default;
@@ -34,6 +34,7 @@ struct Matmul {
   bool bias = false;  // of out's type
   bool gelu_tanh = false;
   bool fast = false;
+  bool given_factors = false;  // whether Pointers has them
 
   bool operator==(const Matmul&) const = default;
 };
@@ -47,6 +48,7 @@ struct Pointers {
   const void* bias = nullptr;
   const void* residual = nullptr;
   void* out = nullptr;
+  const float* factors = nullptr;  // on the device: of the product, and of the residual
 };
 
 struct Algorithm {

@@ -22,7 +22,7 @@ struct CopyRows {
 
 // One operand's scales: `rows` by `columns` before, `padded_rows` by `padded_columns` after.
 struct ArrangeSide {
-  enum class Order : uint8_t { repeated, by_row, by_column, tiles };
+  enum class Order : uint8_t { repeated, by_row, by_column, tiles, e4m3_tiles };
 
   Order order;
   const void* from;
@@ -37,9 +37,12 @@ struct ArrangeSide {
     const int64_t column = by_column ? index / padded_rows : index % padded_columns;
     const int64_t source = order == Order::repeated ? 0 : row * columns + column;
     const bool inside = order == Order::repeated || (row < rows && column < columns);
-    if (order == Order::tiles) {
+    if (order == Order::tiles || order == Order::e4m3_tiles) {
+      constexpr uint8_t kMinusZero = 0x80;
+      constexpr uint8_t kNan = 0x7f;
+      const uint8_t scale = inside ? static_cast<const uint8_t*>(from)[source] : 0;
       static_cast<uint8_t*>(to)[ScaleTiles{padded_rows, padded_columns}.offset(row, column)] =
-          inside ? static_cast<const uint8_t*>(from)[source] : 0;
+          order == Order::e4m3_tiles && scale > kMinusZero ? kNan : scale;
     } else {
       static_cast<float*>(to)[index] = inside ? static_cast<const float*>(from)[source] : 0;
     }
@@ -59,10 +62,10 @@ ArrangeSide arrangement(const MatrixView& matrix, Scaling scaling, int64_t rows,
       return arranged(repeated, scaling == Scaling::row ? rows : 1, 1);
     case FormatId::fp8_block:
       return arranged(by_row, scale_rows, round_up(columns, 4));
-    case FormatId::mxfp8: {
-      const ScaleTiles padded = ScaleTiles::of(rows, matrix.columns);
-      return arranged(tiles, padded.rows, padded.columns);
-    }
+    case FormatId::mxfp8:
+    case FormatId::nvfp4:
+      return arranged(format.id == FormatId::nvfp4 ? e4m3_tiles : tiles, round_up(rows, ScaleTiles::kRows),
+                      round_up(columns, ScaleTiles::kColumns));
     default:
       return arranged(by_column, rows, columns);
   }
@@ -77,6 +80,18 @@ struct ArrangeBoth {
     } else {
       weight(index - input.count());
     }
+  }
+};
+
+struct WriteFactors {
+  const float* input_scale;
+  const float* weight_scale;
+  bool residual;
+  float* to;
+
+  __device__ void operator()(int64_t /*index*/) const {
+    to[0] = *input_scale * *weight_scale;
+    to[1] = residual ? 1 : 0;
   }
 };
 
@@ -141,7 +156,8 @@ struct FinishChunks : Finish {
 }  // namespace
 
 void copy_rows(const MatrixView& from, void* to, int64_t rows, void* stream) {
-  const int64_t row_bytes = from.columns * size_of(from.data.dtype);
+  const int64_t row_bytes =
+      from.format ? from.format->row_bytes(from.columns) : from.columns * size_of(from.data.dtype);
   const CopyRows copy{from.data.data<uint8_t>(), static_cast<uint8_t*>(to), from.rows, row_bytes,
                       from.data.pitch(0)};
   vendor::for_each(rows * row_bytes, copy, stream);
@@ -156,6 +172,12 @@ void arrange_scales(const LinearArgs& args, Scaling scaling, int64_t m, void* in
   const ArrangeBoth both{arrangement(args.input, scaling, m, input_scales),
                          arrangement(args.weight, scaling, args.weight.rows, weight_scales)};
   vendor::for_each(both.input.count() + both.weight.count(), both, stream);
+}
+
+void write_factors(const LinearArgs& args, float* factors, void* stream) {
+  const WriteFactors pass{args.input.tensor_scale.data<float>(), args.weight.tensor_scale.data<float>(),
+                          args.residual.has_value(), factors};
+  vendor::for_each(1, pass, stream);
 }
 
 void finish(const LinearArgs& args, const Sums& sums, void* stream) {

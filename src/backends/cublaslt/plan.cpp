@@ -17,8 +17,8 @@ namespace {
 constexpr size_t kShapesPerPlan = 32;
 
 Scaling scaling_of(Mode mode) {
-  constexpr std::array kScalings{Scaling::none,  Scaling::tensor, Scaling::row,
-                                 Scaling::block, Scaling::mx,     Scaling::none};
+  constexpr std::array kScalings{Scaling::none, Scaling::tensor, Scaling::row, Scaling::block,
+                                 Scaling::mx,   Scaling::none,   Scaling::nv};
   return kScalings[static_cast<size_t>(mode)];
 }
 
@@ -26,8 +26,9 @@ Scaling scaling_of(Mode mode) {
 bool rows_overlap(const TensorView& view) { return view.sizes[0] > 1 && view.strides[0] < view.sizes[1]; }
 
 Matmul::Side contiguous_side(DType dtype, int64_t columns) {
-  const int64_t pitch = columns * size_of(dtype);
-  return {dtype, columns, static_cast<int>(std::min<int64_t>(pitch & -pitch, 16))};
+  const int64_t stride = dtype == DType::u8 ? columns / 2 : columns;
+  const int64_t pitch = stride * size_of(dtype);
+  return {dtype, stride, static_cast<int>(std::min<int64_t>(pitch & -pitch, 16))};
 }
 
 Matmul::Side side_of(const TensorView& view) {
@@ -55,7 +56,7 @@ struct Route {
 // Pieces of the workspace. Scales and the bias always have room, so that its size does not depend on
 // their addresses.
 struct Rooms {
-  Memory input, weight, input_scales, weight_scales, bias, sums, library;
+  Memory input, weight, input_scales, weight_scales, bias, factors, sums, library;
 };
 
 Rooms take_rooms(const Route& route, const LinearArgs& args, Workspace& workspace) {
@@ -69,6 +70,7 @@ Rooms take_rooms(const Route& route, const LinearArgs& args, Workspace& workspac
     rooms.weight_scales = workspace.take(arranged_bytes(args.weight, matmul.scaling, matmul.n));
   }
   if (matmul.bias) rooms.bias = workspace.take(matmul.n * size_of(matmul.out.dtype));
+  if (matmul.given_factors) rooms.factors = workspace.take(2 * sizeof(float));
   if (route.finishes) rooms.sums = workspace.take(matmul.m * matmul.n * size_of(matmul.out.dtype));
   rooms.library = workspace.take(route.algorithm.workspace_bytes);
   return rooms;
@@ -181,7 +183,7 @@ class LinearPlan final : public gpu::DevicePlan<Linear> {
     cublaslt::run(route.matmul, route.algorithm, prepare(route, args, rooms, queue->stream()),
                   rooms.library.as(), device().index, queue->stream());
     if (direct) return;
-    if (mode_ != Mode::floats && route.matmul.scaling == Scaling::none) {
+    if (mode_ == Mode::nvfp4 || (mode_ != Mode::floats && route.matmul.scaling == Scaling::none)) {
       slab.token_factors = gpu::RowFactors::of(args.input);
       slab.column_factors = gpu::RowFactors::of(args.weight);
     }
@@ -200,13 +202,18 @@ class LinearPlan final : public gpu::DevicePlan<Linear> {
     if (route.copies_input) copy_rows(args.input, rooms.input.as(), matmul.m, stream);
     if (route.copies_weight) copy_rows(args.weight, rooms.weight.as(), matmul.n, stream);
 
-    const bool scales_fit = matmul.scaling != Scaling::mx && args.input.format == args.weight.format &&
-                            aligned(args.input.scales) && aligned(args.weight.scales);
+    const bool scales_fit = matmul.scaling != Scaling::mx && matmul.scaling != Scaling::nv &&
+                            args.input.format == args.weight.format && aligned(args.input.scales) &&
+                            aligned(args.weight.scales);
     if (matmul.scaling != Scaling::none && !scales_fit) {
       arrange_scales(args, matmul.scaling, matmul.m, rooms.input_scales.as(), rooms.weight_scales.as(),
                      stream);
       pointers.input_scales = rooms.input_scales.as();
       pointers.weight_scales = rooms.weight_scales.as();
+    }
+    if (matmul.given_factors) {
+      write_factors(args, rooms.factors.as<float>(), stream);
+      pointers.factors = rooms.factors.as<float>();
     }
     if (matmul.bias && aligned(*args.bias)) {
       pointers.bias = args.bias->data();
@@ -236,6 +243,10 @@ class LinearPlan final : public gpu::DevicePlan<Linear> {
     Route route = route_of(args);
     Matmul& product = route.matmul;
     if (finishes_ || product.m != args.input.rows || (args.residual && rows_overlap(*args.residual)))
+      return {};
+    product.given_factors = mode_ == Mode::nvfp4;
+    if (product.given_factors &&
+        args.input.tensor_scale.elements() * args.weight.tensor_scale.elements() != 1)
       return {};
     product.scaling = scaling_of(mode_);
     product.out = side_of(args.out);

@@ -15,6 +15,7 @@ std::string_view type_name(const Operand& operand) {
 
 double peak_of(const gpu::ProductRates& peak, Mode mode) {
   if (mode == Mode::floats) return peak.halves;
+  if (mode == Mode::nvfp4) return 2 * peak.fp8;
   return mode == Mode::int8 ? peak.int8 : peak.fp8;
 }
 
@@ -34,6 +35,7 @@ std::optional<Mode> mode_of(const LinearProblem& problem) {
   if (input.is(fp8_group) && weight.is(fp8_block)) return Mode::fp8_block;
   if (both(mxfp8)) return Mode::mxfp8;
   if (both(int8_row)) return Mode::int8;
+  if (both(nvfp4)) return Mode::nvfp4;
   return std::nullopt;
 }
 
@@ -45,7 +47,7 @@ Refusal refusal(const LinearProblem& problem, const Device& device, vendor::Vers
   if (Refusal reason = requirement.refuses_size("N", problem.n)) return reason;
   if (Refusal reason = requirement.refuses_size("K", problem.k)) return reason;
   if (*mode != Mode::floats && std::min(problem.input.alignment, problem.weight.alignment) < 16) {
-    return "needs 8-bit rows aligned to 16 bytes";
+    return "needs rows of codes aligned to 16 bytes";
   }
   return {};
 }
@@ -82,7 +84,8 @@ double estimate(const LinearProblem& problem, const Device& device, Mode mode) {
   double seconds =
       rates.launch + kStartSeconds + std::max(products, traffic) + 0.1 * std::min(products, traffic);
   if (needs_finishing(problem, device, mode)) seconds += rates.launch + (4 * m * n + written) / rates.memory;
-  if (mode == Mode::fp8_block || mode == Mode::mxfp8) seconds += rates.launch;  // to arrange the scales
+  if (mode == Mode::fp8_block || mode == Mode::mxfp8 || mode == Mode::nvfp4)
+    seconds += rates.launch;  // to arrange the scales
   return seconds + (widens(problem, mode) ? gpu::widening_seconds(problem, device) : 0);
 }
 

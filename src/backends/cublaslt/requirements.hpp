@@ -9,18 +9,19 @@
 
 namespace nb::cublaslt {
 
-enum class Mode : uint8_t { floats, fp8_tensor, fp8_row, fp8_block, mxfp8, int8 };
+enum class Mode : uint8_t { floats, fp8_tensor, fp8_row, fp8_block, mxfp8, int8, nvfp4 };
 
 inline constexpr vendor::Version kOldest = 130000;
 
 // One row per Mode, in its order. Sizes are N and K.
-inline constexpr std::array<vendor::Requirement, 6> kRequirements{{
+inline constexpr std::array<vendor::Requirement, 7> kRequirements{{
     {"bf16 or f16", 80, vendor::Requirement::kAny, kOldest, 1, vendor::Requirement::kAny},
     {"fp8_tensor", 89, vendor::Requirement::kAny, kOldest, 16, vendor::Requirement::kAny},
     {"fp8_row", 89, vendor::Requirement::kAny, kOldest, 16, vendor::Requirement::kAny},
     {"fp8_group x fp8_block", 90, 90, kOldest, 16, vendor::Requirement::kAny},
     {"mxfp8", 100, vendor::Requirement::kAny, kOldest, 32, vendor::Requirement::kAny},
     {"int8_row", 80, vendor::Requirement::kAny, kOldest, 16, 131056},  // longer sums can overflow an int32
+    {"nvfp4", 100, vendor::Requirement::kAny, kOldest, 32, vendor::Requirement::kAny},
 }};
 
 // fp8_row also serves a row-scaled operand with a tensor-scaled one.

@@ -10,9 +10,11 @@ struct RowFactors {
   const float* data = nullptr;  // null for none
   int stride = 0;               // 0 where all rows share one
 
-  // Of a matrix with one scale per row or tensor, or of floats.
+  // Of a matrix with one scale per row or tensor, of nvfp4, or of floats.
   static RowFactors of(const MatrixView& matrix) {
     if (!matrix.format) return {};
+    if (matrix.format->has_tensor_scale())
+      return {matrix.tensor_scale.data<float>(), matrix.tensor_scale.sizes[0] == 1 ? 0 : 1};
     return {matrix.scales.data<float>(), matrix.format->block_rows == Format::kWhole ? 0 : 1};
   }
   NB_HOST_DEVICE float at(int64_t row) const { return data ? data[row * stride] : 1.0F; }

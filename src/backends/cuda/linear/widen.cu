@@ -157,10 +157,7 @@ FactoredRows widen(const MatrixView& matrix, DType type, Scales scales, Workspac
   const TensorView rows = TensorView::dense(workspace.take(2 * matrix.rows * matrix.columns), type,
                                             {matrix.rows, matrix.columns});
   // NVFP4's codes times their scales are exact in either type.
-  const RowFactors tensor_scale =
-      format.has_tensor_scale()
-          ? RowFactors{matrix.tensor_scale.data<float>(), matrix.tensor_scale.sizes[0] == 1 ? 0 : 1}
-          : RowFactors();
+  const RowFactors tensor_scale = format.has_tensor_scale() ? RowFactors::of(matrix) : RowFactors();
   const bool factored = scales == Scales::factored && !format.has_tensor_scale() &&
                         (type == DType::f16 || format.block_columns == Format::kWhole);
   float* factors = factored ? workspace.take(4 * matrix.rows).as<float>() : nullptr;
