@@ -18,7 +18,18 @@ from narrowbit.convert.statistics import Statistics
 
 
 @pytest.mark.parametrize(
-    "format", ["int4_group:64", "int4_group:32+h64", "int4_row", "int8_row+h64", "int8_group", "mxfp4"]
+    "format",
+    [
+        "int4_group:64",
+        "int4_group:32+h64",
+        "int4_row",
+        "int8_row+h64",
+        "int8_group",
+        "mxfp4",
+        "nvfp4+h64",
+        "uint4_group:64+bf16",
+        "int4_group:32+f16",
+    ],
 )
 def test_each_rounding_beats_the_one_before(native, format):
     weight = torch.randn(96, 192, device=native.device)
@@ -33,7 +44,7 @@ def test_each_rounding_beats_the_one_before(native, format):
     assert errors[1] < 0.7 * errors[0]
 
 
-@pytest.mark.parametrize("format", ["int4_group:32+h64", "int8_row+h32"])
+@pytest.mark.parametrize("format", ["uint4_group:32+h64", "int8_row+h32"])
 @pytest.mark.parametrize("rounding", ["searched", "balanced", "compensated"])
 def test_a_stack_is_rounded_as_its_matrices_are(format, rounding):
     weights, inputs = torch.randn(3, 24, 128) * torch.rand(3, 1, 128), torch.randn(3, 200, 128).cumsum(2)
@@ -56,7 +67,7 @@ def test_balancing_spares_the_weak_columns(native):
 
 
 @pytest.mark.parametrize("rows", [1, 16, 300])
-@pytest.mark.parametrize("format", ["4bit", "int4_group", "auto"])
+@pytest.mark.parametrize("format", ["int4_group:32+bf16+h64", "int4_group", "auto"])
 def test_kernels_take_negative_scales_and_the_last_code(target, format, rows):
     layer, input = nn.Linear(256, 128, bias=False).to(target.device, target.dtype), target.normal(rows, 256)
     nb.optimize(layer, weight_format=format, rounding="searched", backend=target.backend)
@@ -70,6 +81,9 @@ def test_kernels_take_negative_scales_and_the_last_code(target, format, rows):
         ("int4_group:32", 71, {}),
         ("int4_group:32", 71, {"products": torch.eye(71)}),
         ("int4_row+h32", 64, {"balanced": True}),
+        ("uint4_group:32+bf16", 71, {}),
+        ("uint4_group:32", 71, {"products": torch.eye(71)}),
+        ("mxfp4", 71, {"products": torch.eye(71)}),
     ],
 )
 def test_zeros_nan_extremes_and_a_partial_group(format, columns, options):
@@ -77,8 +91,8 @@ def test_zeros_nan_extremes_and_a_partial_group(format, columns, options):
     weight[:4] *= torch.tensor([0, 1, 1e-20, 3 if "balanced" in options else 1e30])[:, None]
     weight[4, 3] = torch.nan
     values = round_weight(weight, format, **options).dequantize()
-    assert not values[0].any()
-    assert all(error(values[row], weight[row]) < 0.12 for row in (1, 2, 3))
+    assert values[0].abs().max() < (1e-30 if "uint4" in format else 1e-45)
+    assert all(error(values[row], weight[row]) < (0.15 if format == "mxfp4" else 0.12) for row in (1, 2, 3))
     assert values[4, 3].isnan()
 
 

@@ -117,6 +117,6 @@ class LinearConversion(Conversion):
             bias = twin.site.module._parameters.get("bias")
             twin.layer = QuantizedLinear(weight, bias, dtype=source.dtype, settings=twin._settings)
             first = first or twin.layer
-            twin.layer._parameters.update(first._parameters | {"bias": bias})
+            twin.layer.share_weight(first)
             if twin.rounding == COMPENSATED and products is None:
                 twin.rounding, twin.is_unreached = best_without_examples(spelling), True

@@ -23,6 +23,7 @@ NEAREST, SEARCHED, BALANCED, COMPENSATED = ROUNDINGS = "nearest", "searched", "b
 
 _DAMPING = 0.05
 _WEAKEST = 0.01  # a column weaker than this share of the median counts as that strong
+_COLUMNS_IN_TURN = 8
 _COLUMNS_AT_ONCE = 32  # of a format with one scale for a row
 # What a CPU's cache holds, or what keeps a GPU busy.
 _VALUES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 25}
@@ -174,10 +175,16 @@ def _round_under(values: Tensor, grid: Grid, lower: Tensor) -> Tensor:
 def _in_turn(targets: Tensor, grid: Grid, lower: Tensor) -> Tensor:
     """Turns targets into the levels q for which L q comes nearest to them, a column at a time."""
     for at in range(targets.shape[1]):
-        column = targets[:, at : at + 1]
+        start = at - at % _COLUMNS_IN_TURN
+        # The first of a few columns takes all earlier levels off them all, in one product.
+        own, earlier = (
+            (slice(at, at + 1), slice(start, at))
+            if at > start
+            else (slice(at, at + _COLUMNS_IN_TURN), slice(at))
+        )
         if at:
-            column -= lower[:, at : at + 1, :at] @ targets[:, :at]
-        grid.round_(column)
+            targets[:, own].sub_(lower[:, own, earlier] @ targets[:, earlier])
+        grid.round_(targets[:, at])
     return targets
 
 
@@ -189,26 +196,26 @@ def _round_group(
     scales, offsets = grid.trials(
         values.amin(1, keepdim=True)[:, :, None], values.amax(1, keepdim=True)[:, :, None]
     )
+    level, weights = values.new_ones(1, group, 1), values.new_ones(runs, 1, group)
+    if lower is not None and roots is not None:
+        values, level, weights = lower @ values, lower.sum(2, keepdim=True), roots.square().mT
     # The trials lie side by side, each in units of its scale.
-    exact = ((values[:, :, None] if offsets is None else values[:, :, None] - offsets) / scales).flatten(2)
-    if lower is None or roots is None:
-        levels = grid.round_(exact.clone())
-        misses, reached, level = exact.sub_(levels), levels, values.new_ones(1, group, 1)
-    else:
-        levels, weighing = _in_turn(lower @ exact, grid, lower), lower * roots
-        misses, reached, level = (
-            weighing @ exact.sub_(levels),
-            weighing @ levels,
-            weighing.sum(2, keepdim=True),
-        )
-
-    def dot(left: Tensor, right: Tensor) -> Tensor:
-        return (left * right).sum(1, keepdim=True)
+    shifted = (
+        values[:, :, None]
+        if offsets is None
+        else values[:, :, None].addcmul(level[..., None], offsets, value=-1)
+    )
+    targets = (shifted / scales).flatten(2)
+    levels = grid.round_(targets.clone()) if lower is None else _in_turn(targets.clone(), grid, lower)
+    reached = levels if lower is None else lower @ levels
+    misses = targets.sub_(reached)
 
     # By least squares, a scale may stretch and an offset may shift to fit the levels.
-    losses, overlaps, squares = dot(misses, misses), dot(misses, reached), dot(reached, reached)
+    losses, overlaps, squares = (
+        weights @ (a * b) for a, b in ((misses, misses), (misses, reached), (reached, reached))
+    )
     if offsets is not None:
-        weight, miss, reach = dot(level, level), level.mT @ misses, level.mT @ reached
+        weight, miss, reach = ((weights * level.mT) @ each for each in (level, misses, reached))
         losses, overlaps = losses - miss * miss / weight, overlaps - miss * reach / weight
         squares = squares - reach * reach / weight
     stretch = overlaps / (squares + 0.01) if grid.has_fine_scales else torch.zeros_like(overlaps)
