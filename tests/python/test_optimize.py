@@ -303,6 +303,31 @@ def test_dry_run_and_failure_change_nothing():
     assert (real.entries, real.bytes_after) == (dry.entries, dry.bytes_after)
 
 
+@pytest.mark.parametrize(
+    ("name", "gigabytes"), [("FluxTransformer2DModel", 7), ("QwenImageTransformer2DModel", 12)]
+)
+def test_whole_image_models_fit_in_four_bits(name, gigabytes):
+    import diffusers
+
+    with torch.device("meta"):
+        model = getattr(diffusers, name)().bfloat16()
+    report = nb.optimize(model, weight_format="4bit", include=["*blocks*"], dry_run=True)
+    assert 0.9 * gigabytes < report.bytes_after / 1e9 < gigabytes
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_a_head_can_be_included(native, tied, calibrated):
+    model, inputs = tiny.place(tiny.llama(tie_word_embeddings=tied), native.device, native.dtype)
+    expected, embeddings = tiny.run(model, inputs), model.model.embed_tokens.weight.clone()
+    options = {"example_inputs": inputs, "rounding": "compensated"} if calibrated else {}
+    report = nb.optimize(model, include="lm_head", capture=False, **options)
+    assert isinstance(model.lm_head, nb.QuantizedLinear)
+    assert torch.equal(model.model.embed_tokens.weight, embeddings)
+    assert error(tiny.run(model, inputs), expected) < 0.03
+    assert report.bytes_after == sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
 @pytest.mark.parametrize("room", [1, 0])
 def test_floats_are_freed_when_memory_runs_out(monkeypatch, room):
     model, input = mlp(), torch.randn(4, 64)

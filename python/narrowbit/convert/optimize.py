@@ -69,7 +69,7 @@ def optimize(
         skip: Globs that name modules to leave, with all that is within them.
         example_inputs: Keyword arguments for the model, or a list of such. The report then has errors.
         max_error: Bounds the relative L2 error of the output on the examples, by leaving the worst layers.
-        dry_run: Only reports.
+        dry_run: Only reports. The model may then be on the meta device.
         strict: Raises where a layer or an attention call would be left because no kernel takes it.
         group_size: For int8_group and int4_group weights.
         hadamard: Whether weights and inputs are turned before rounding, or the length of the turned runs.
@@ -89,7 +89,7 @@ def optimize(
     if max_error is not None and (example_inputs is None or not max_error >= 0):
         raise ValueError(f"max_error is {max_error!r}; expected a number of 0 or more, with example_inputs")
     target = _target_device(device, backend)
-    roots, sites = _survey(model, skip, include)
+    roots, sites = _survey(model, skip, include, counts_only=dry_run and example_inputs is None)
     calibration = None if example_inputs is None else Calibration(model, roots.values(), example_inputs)
 
     for site in sites:
@@ -189,11 +189,14 @@ def _globs(argument: str, given: Iterable[str]) -> list[str]:
 
 
 def _survey(
-    model: Any, skip: Iterable[str], include: Iterable[str]
+    model: Any, skip: Iterable[str], include: Iterable[str], *, counts_only: bool
 ) -> tuple[dict[str, nn.Module], list[Site]]:
     globs = {"skip": _globs("skip", skip), "include": _globs("include", include)}
     roots, others = roots_of(model)
-    surveys = [Survey(root, name, **globs) for name, root in roots.items()]
+    surveys = [
+        Survey(root, name, globs["skip"], globs["include"], counts_only=counts_only)
+        for name, root in roots.items()
+    ]
     sites = {site.module: site for survey in surveys for site in survey.sites()}
     for argument, given in globs.items():
         for glob in set(given).difference(*(survey.used_globs for survey in surveys)):
@@ -216,7 +219,9 @@ def _conversions(
             continue
         try:
             device = target or onloaded.get(site.module) or float_weight(site.module).device
-            conversions.append(options.convert(site, device))
+            conversions.append(
+                options.convert(site, torch.device("cpu") if device.type == "meta" else device)
+            )
         except UnsupportedError as error:
             if strict:
                 raise UnsupportedError(f"{site.name}: {error}") from None

@@ -82,8 +82,16 @@ class Survey:
     """One root module's sites."""
 
     def __init__(
-        self, root: nn.Module, prefix: str, skip: Sequence[str], include: Sequence[str] = ()
+        self,
+        root: nn.Module,
+        prefix: str,
+        skip: Sequence[str],
+        include: Sequence[str] = (),
+        *,
+        counts_only: bool = False,
     ) -> None:
+        """With `counts_only`, a weight needs no data."""
+        self._counts_only = counts_only
         self._root, self._prefix, self._skip, self._include = root, prefix, skip, include
         self._paths: dict[nn.Module, list[str]] = defaultdict(list)
         self._roles = roles_in(root)
@@ -153,7 +161,8 @@ class Survey:
             return "its weight is not a plain parameter"
         if reason := why_not_plain(layer):
             return reason
-        if weight.is_meta or (layer in self._offloading and self._offloading[layer].kind != "memory"):
+        is_offloaded = layer in self._offloading and self._offloading[layer].kind != "memory"
+        if is_offloaded or (weight.is_meta and not self._counts_only):
             return "its weight is offloaded or has no data; optimize before offloading"
         return None if private.innermost_forward(layer) else "its forward is replaced"
 
