@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -206,9 +207,13 @@ def sets_default_device(mode: object) -> bool:
     return type(mode).__name__ == "DeviceContext"
 
 
-def without_modes() -> contextlib.AbstractContextManager[Any]:
-    """Within it, no `__torch_function__` is called."""
-    return torch._C.DisableTorchFunction()
+without_modes = torch._C.DisableTorchFunction
+"""Within it, no `__torch_function__` is called."""
+
+
+def is_plain_product(input: torch.Tensor) -> bool:
+    """Whether `F.linear` would take this input as it is, with no nesting, autocast or forward derivatives."""
+    return not (input.is_nested or torch._C._is_any_autocast_enabled() or forward_ad._current_level >= 0)
 
 
 def version_of(tensor: torch.Tensor) -> int | None:
@@ -218,7 +223,7 @@ def version_of(tensor: torch.Tensor) -> int | None:
 
 def tracks_tangents() -> bool:
     """Whether forward derivatives are being computed."""
-    return torch.autograd.forward_ad._current_level >= 0
+    return forward_ad._current_level >= 0
 
 
 def innermost_forward(module: nn.Module) -> tuple[Any, str] | None:

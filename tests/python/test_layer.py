@@ -64,6 +64,31 @@ def test_a_state_dict_moves_between_back_ends(target):
     assert torch.equal(back.quantized.dequantize(), source.quantized.dequantize())
 
 
+def test_an_unturned_state_dict_brings_its_choice_of_inputs(native):
+    source, module = (
+        layer(**options).to(native.device, native.dtype) for options in ({"hadamard": False}, {})
+    )
+    module.load_state_dict(source.state_dict())
+    assert module.settings.automatic_for == "int8_row"
+    assert torch.equal(module(input := native.normal(40, 64)), source(input))
+
+
+def test_a_model_that_is_moved_runs_as_one_that_was_optimized_there(cuda):
+    model, inputs = tiny.place(tiny.llama(), "cuda", torch.bfloat16)
+    moved, kernels = copy.deepcopy(model).cpu(), []
+    for each in (model, moved):
+        nb.optimize(each, capture=False)
+        with nb.trace() as calls:
+            tiny.run(each.cuda(), inputs)
+        kernels.append([(call.kernel, call.problem) for call in calls])
+    assert kernels[0] == kernels[1]
+    assert all(
+        "int8_row" in problem.partition("weight=")[0] or "input_format=int8_row" in problem
+        for _, problem in kernels[1]
+        if "weight=" in problem
+    )
+
+
 def test_a_float_state_dict_is_quantized_and_another_format_refused():
     module, source = layer(), nn.Linear(64, 48)
     module.load_state_dict(source.state_dict())

@@ -3,14 +3,14 @@
 import json
 import warnings
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from narrowbit import private
+from narrowbit import _C, private
 from narrowbit.layers.settings import LinearSettings
 from narrowbit.layers.weight import WeightView, factorize
 from narrowbit.ops.formats import DEFAULT_GROUP_SIZE, parse
@@ -24,6 +24,7 @@ OWN_NAMES = frozenset(
     {*_STATE, *CORRECTION, *EXTRA_PARTS, "codes", "scales", "format", "group_size", "hadamard"}
 )
 """What a layer gains when it is quantized."""
+_is_compiling = torch.compiler.is_dynamo_compiling
 
 
 def pack_as(weight: QuantizedTensor, layout: str) -> QuantizedTensor:
@@ -99,11 +100,18 @@ class QuantizedLinear(nn.Linear):
 
     def set_weight(self, weight: QuantizedTensor) -> None:
         """Replaces the codes and scales."""
-        self.spelling, self.layout, self.vulkan_buffers = weight.spelling, weight.layout, weight.buffers
+        self.layout, self.vulkan_buffers = weight.layout, weight.buffers
+        self._set_spelling(weight.spelling)
         for name in EXTRA_PARTS:
             self._parameters.pop(name, None)
         for name, part in _stored_parts(weight).items():
             setattr(self, name, _frozen(part))
+
+    def _set_spelling(self, spelling: str) -> None:
+        """An input's format that is ours to choose depends on whether the weight is turned."""
+        self.spelling = spelling
+        if self.settings.automatic and self.settings.automatic_for != spelling:
+            self.settings = replace(self.settings, automatic_for=spelling)
 
     def share_weight(self, other: "QuantizedLinear") -> None:
         """Takes the very parameters of a layer with the same weight."""
@@ -154,8 +162,26 @@ class QuantizedLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         """`F.linear` with the quantized weight."""
-        is_parameter = "bias" in self._parameters  # pruning makes it an attribute
-        return self.multiply(input, self._parameters["bias"] if is_parameter else self.bias)
+        parts: dict[str, Any] = self._parameters
+        is_parameter = "bias" in parts  # pruning makes it an attribute
+        bias = parts["bias"] if is_parameter else self.bias
+        # The commonest call goes straight to the binding: the steps between cost as much as a launch.
+        if not _is_compiling() and type(input) is Tensor and type(self) is QuantizedLinear:
+            settings, layout = self.settings, self.layout
+            with private.without_modes():
+                is_readable = layout == PLAIN or (
+                    layout != RESIDENT and settings.backend is None and input.is_cpu
+                )
+                if is_readable and parts["correction_up"] is None and private.is_plain_product(input):
+                    product = _C.plain_linear(
+                        input, bias, parts["codes"], parts["scales"], layout, self.spelling,
+                        DEFAULT_GROUP_SIZE, self.out_features, self.in_features,
+                        settings.input_format_for(input), None, settings.accumulate, settings.backend,
+                        parts.get("offsets"), parts.get("tensor_scale"),
+                    )  # fmt: skip
+                    if product is not None:
+                        return product
+        return self.multiply(input, bias)
 
     def multiply(self, input: Tensor, bias: Tensor | None, codes: QuantizedTensor | None = None) -> Tensor:
         """The product. `codes` is `input` already quantized."""
@@ -327,7 +353,7 @@ class QuantizedLinear(nn.Linear):
                 return
             if self.layout == RESIDENT:
                 self.set_weight(weight)
-            self.spelling = weight.spelling
+            self._set_spelling(weight.spelling)
             _store(weight, state_dict, prefix)
             up, down = (state_dict.get(prefix + name) for name in CORRECTION)
             target = self.codes.device, self.weight_dtype

@@ -37,10 +37,11 @@ class LinearSettings:
 
     def input_format_for(self, input: torch.Tensor) -> str | None:
         """The format that this input is quantized to."""
-        if self.automatic_for is None or input.dtype not in FLOATS or input.is_meta:
+        dtype, is_cuda = input.dtype, input.is_cuda
+        if self.automatic_for is None or dtype not in FLOATS or (not is_cuda and input.is_meta):
             return self.input_format
-        device = input.device.index if input.is_cuda else -1
-        format, weight_only_rows = _automatic_input(self.automatic_for, device, input.dtype, self.backend)
+        device = input.get_device() if is_cuda else -1
+        format, weight_only_rows = _automatic_input(self.automatic_for, device, dtype, self.backend)
         return None if weight_only_rows and input.numel() <= weight_only_rows * input.shape[-1] else format
 
 
