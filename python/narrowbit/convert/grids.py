@@ -114,7 +114,7 @@ class _Nv(_Mx):
         super().__init__(spelling, weight)
         # A turn may gather a run into one value.
         largest = weight.nan_to_num(0, 0, 0).abs_().amax().float() * (parse(spelling).hadamard or 1) ** 0.5
-        self._unit = largest.clamp_min(_TINY) / (4 * 448)
+        self._unit: Tensor = largest.clamp_min(_TINY) / (4 * 448)
 
     def _reaches(self) -> list[float]:
         return [0.64, 0.7, 0.78, 0.88, 0.95, 1.02, 1.09, 1.16]  # the largest value may also be a 4

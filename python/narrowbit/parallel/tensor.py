@@ -1,4 +1,7 @@
-"""Tensor parallelism: each rank keeps a slice of a layer's codes and scales, with no requantization."""
+"""Tensor parallelism: each rank keeps a slice of a layer's codes and scales.
+
+Only a slice of eight-bit codes that ends within a turned run is rounded again.
+"""
 
 import fnmatch
 from collections.abc import Mapping
@@ -10,10 +13,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import _functional_collectives as collectives
 
+from narrowbit import _C
 from narrowbit.convert.survey import why_not_plain
 from narrowbit.layers.linear import CORRECTION, QuantizedLinear, pack_as
 from narrowbit.layers.mapped_linear import MappedLinear
-from narrowbit.ops.quantized import QuantizedTensor
+from narrowbit.ops.formats import parse
+from narrowbit.ops.quantized import QuantizedTensor, quantize
 from narrowbit.ops.storage import geometry
 
 # transformers' styles, by the axis of the weight that they split.
@@ -53,13 +58,13 @@ class _SumOverRanks:
         return total
 
 
-def _require_divisible(name: str, layer: nn.Linear, share: _Slice) -> None:
+def _require_divisible(name: str, layer: Any, share: _Slice) -> None:
     step = 1
     if isinstance(layer, MappedLinear) and share.axis == 1:
         raise ValueError(f"{name} reorders its inputs or changes their signs, so they cannot be split")
     if isinstance(layer, QuantizedLinear):
         format = geometry(layer.spelling)
-        columns = format.block_columns, format.codes_per_byte, layer.hadamard or 1
+        columns = format.block_columns, format.codes_per_byte
         step = max((format.block_rows, 1) if share.axis == 0 else columns)
     size = (layer.out_features, layer.in_features)[share.axis]
     if size % (step * share.ranks):
@@ -67,10 +72,25 @@ def _require_divisible(name: str, layer: nn.Linear, share: _Slice) -> None:
             f"{name} has {size} {('output', 'input')[share.axis]} features;"
             f" expected {share.ranks} ranks' equal shares of whole blocks of {step}"
         )
+    if _cuts_a_turn(layer, share) and geometry(layer.spelling).codes_per_byte > 1:
+        raise ValueError(
+            f"{name} is turned in runs of {layer.hadamard}, and a rank's share is {size // share.ranks} input"
+            " features; expected whole runs. Optimize with a hadamard that divides the share, or shard first"
+        )
+
+
+def _cuts_a_turn(layer: Any, share: _Slice) -> bool:
+    turn = layer.hadamard if isinstance(layer, QuantizedLinear) and share.axis == 1 else None
+    return turn is not None and layer.in_features // share.ranks % turn != 0
 
 
 def _slice_codes(layer: QuantizedLinear, share: _Slice) -> None:
     whole = layer.quantized.unpack()
+    if _cuts_a_turn(layer, share):
+        values = share.of(whole.dequantize())
+        format = parse(whole.spelling)._replace(hadamard=_C.default_hadamard(values.shape[1]) or None)
+        layer.set_weight(pack_as(quantize(values, format.spelling), layer.layout))
+        return
     shape = list(whole.shape)
     shape[share.axis] //= share.ranks
     parts = {
