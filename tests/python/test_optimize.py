@@ -82,6 +82,11 @@ def test_every_weight_format(native, format):
     assert error(model(input), expected) < (0.25 if "4" in format else 0.08)
 
 
+def test_fp8_inputs_get_weights_that_they_can_meet():
+    report = nb.optimize(mlp(), input_format="fp8_row", strict=True)
+    assert {entry.detail for entry in report.converted} == {"fp8_row weights, fp8_row inputs"}
+
+
 def test_the_report_is_a_short_table():
     report = nb.optimize(tiny.llama()[0])
     text = str(report)

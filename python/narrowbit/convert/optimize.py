@@ -148,7 +148,9 @@ class _LayerOptions:
             device = torch.device("cuda")
         weight = float_weight(site.module)
         rows, columns = weight.shape
-        spelling = choose_weight_format(self.weight_format, self.group_size, self.hadamard, columns, device)
+        wants_fp8 = self.weight_format == AUTO and self.input_format in ("fp8_row", "fp8_tensor")
+        format = "fp8_row" if wants_fp8 else self.weight_format  # no product takes such inputs with integers
+        spelling = choose_weight_format(format, self.group_size, self.hadamard, columns, device)
         description = spelling, DEFAULT_GROUP_SIZE, rows, columns
         settings = choose_settings(
             description, weight.dtype, device, bias=site.module.bias is not None,
