@@ -176,6 +176,7 @@ typedef struct nb_linear_args {
   const DLTensor* norm_weight; /* [K], as is norm_bias */
   const DLTensor* norm_bias;
   const DLTensor* norm_scale; /* [entries, K]: each row serves an equal run of input's rows */
+  const DLTensor* branch_low; /* [M, rank]: input @ branch_down^T, in place of branch_down */
 } nb_linear_args;
 
 /* A layer of E experts, of outer width H and inner width I. Each token's result is the weighted sum of

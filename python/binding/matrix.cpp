@@ -117,6 +117,42 @@ class Matrix {
   nb_matrix matrix_;
 };
 
+// Takes a linear call's branch and its norm.
+class LinearExtras {
+ public:
+  explicit LinearExtras(Arguments& arguments)
+      : down_("branch_down", arguments.object(), Form::heads),
+        low_("branch_low", arguments.object(), Form::rows),
+        up_("branch_up", arguments.object(), Form::heads),
+        norm_(arguments.text("norm")),
+        epsilon_(arguments.number("epsilon")),
+        weight_("norm_weight", arguments.object(), Form::contiguous),
+        bias_("norm_bias", arguments.object(), Form::contiguous),
+        scale_("norm_scale", arguments.object(), Form::rows) {}
+
+  bool overlap(const Tensor& out) const {
+    return out.overlaps(down_) || out.overlaps(low_) || out.overlaps(up_) || out.overlaps(weight_) ||
+           out.overlaps(bias_) || out.overlaps(scale_);
+  }
+
+  void fill(nb_linear_args& args) const {
+    args.branch_down = down_.get();
+    args.branch_low = low_.get();
+    args.branch_up = up_.get();
+    args.norm = norm_;
+    args.epsilon = epsilon_ ? &*epsilon_ : nullptr;
+    args.norm_weight = weight_.get();
+    args.norm_bias = bias_.get();
+    args.norm_scale = scale_.get();
+  }
+
+ private:
+  Tensor down_, low_, up_;
+  const char* norm_;
+  std::optional<float> epsilon_;
+  Tensor weight_, bias_, scale_;
+};
+
 Object describe_tensor(DLDataType type, const int64_t* shape) {
   return own(Py_BuildValue("(ii)(LL)", type.code, type.bits, static_cast<long long>(shape[0]),
                            static_cast<long long>(shape[1])));
@@ -251,8 +287,9 @@ Object linear(Arguments& arguments) {
   const Tensor out("out", arguments.object(), Form::output_rows);
   weight.take_extra_parts(arguments);
   up.take_extra_parts(arguments);
-  if (!out.fits() || out.overlaps(input) || out.overlaps(input_scales) || weight.overlaps(out) ||
-      out.overlaps(bias) || up.overlaps(out) || out.overlaps(up_bias) ||
+  const LinearExtras extras(arguments);
+  if (!out.fits() || extras.overlap(out) || out.overlaps(input) || out.overlaps(input_scales) ||
+      weight.overlaps(out) || out.overlaps(bias) || up.overlaps(out) || out.overlaps(up_bias) ||
       (out.overlaps(residual) && !out.same_view(residual))) {
     return boolean(false);
   }
@@ -276,6 +313,7 @@ Object linear(Arguments& arguments) {
   args.residual = residual.get();
   args.up = up.get();
   args.up_bias = up_bias.get();
+  extras.fill(args);
   args.out = &out.required();
   Call("linear", backend, left.data->device).run(nb_linear_workspace, nb_linear, args);
   return boolean(true);

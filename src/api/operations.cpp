@@ -71,7 +71,12 @@ Branch read_branch(const nb_linear_args& given, Descriptors& descriptors) {
     Expect({Linear::kName, argument}, data).rank(2, "a matrix").floats();
     return MatrixView{.rows = data.sizes[0], .columns = data.sizes[1], .data = data};
   };
-  return {floats("branch_down", given.branch_down), floats("branch_up", given.branch_up)};
+  if (!given.branch_low)
+    return {floats("branch_down", given.branch_down), floats("branch_up", given.branch_up)};
+  if (given.branch_down)
+    fail(NB_INVALID_VALUE, "linear: both branch_down and branch_low are given; expected one");
+  return {.up = floats("branch_up", given.branch_up),
+          .low = descriptors.rows("branch_low", given.branch_low)};
 }
 
 LinearArgs read_args(const nb_linear_args& given, Descriptors& descriptors, const nb_context& /*context*/) {
@@ -84,7 +89,7 @@ LinearArgs read_args(const nb_linear_args& given, Descriptors& descriptors, cons
                   .up_bias = descriptors.optional_tensor("up_bias", given.up_bias)};
   if (given.up) args.up = descriptors.matrix("up", given.up, true);
   args.prologue = read_norm(given, descriptors);
-  if (given.branch_down || given.branch_up) args.branch = read_branch(given, descriptors);
+  if (given.branch_down || given.branch_low || given.branch_up) args.branch = read_branch(given, descriptors);
   if (given.residual) args.residual = descriptors.rows("residual", given.residual);
   if (given.input_format) {
     const Format format = parse_format("linear: input_format", given.input_format);

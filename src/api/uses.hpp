@@ -66,7 +66,8 @@ void for_each_tensor(LinearArgs& args, const Use& use) {
   if (args.up_bias) use("up_bias", *args.up_bias, Access::read);
   for_each_tensor(args.prologue, use);
   if (args.branch) {
-    for_each_tensor("branch_down", args.branch->down, Access::read, use);
+    auto& low = args.branch->low;
+    use(low ? "branch_low" : "branch_down", low ? *low : args.branch->down.data, Access::read);
     for_each_tensor("branch_up", args.branch->up, Access::read, use);
   }
   if (args.residual) use("residual", *args.residual, Access::read_or_output);

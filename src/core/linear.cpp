@@ -75,8 +75,8 @@ void validate_branch(const LinearProblem& problem) {
   const auto& [rank, low, down, up] = problem.branch;
   expect_size(label("rank"), rank);
   if (rank == 0) return;
-  if (low) expect_float(label("low"), *low);
-  validate_operand(label("branch_down"), down);
+  validate_operand(label(low ? "branch_low" : "branch_down"),
+                   low ? Operand{*low, {}, {}, down.alignment} : down);
   validate_operand(label("branch_up"), up);
   if (down.format || up.format) {
     const bool codes = problem.input.format || problem.input_format;
@@ -93,7 +93,12 @@ BranchKind describe(const Branch& branch, const LinearProblem& problem) {
   const int64_t rank = branch.low ? branch.low->sizes[1] : branch.down.rows;
   BranchKind kind{.rank = rank, .up = operand_of(branch.up)};
   if (branch.low) {
+    Expect(label("branch_low"), *branch.low)
+        .floats()
+        .shape({problem.m, rank}, "[M, rank]")
+        .unit_last_stride();
     kind.low = branch.low->dtype;
+    kind.down.alignment = branch.low->alignment();
   } else {
     if (!branch.down.format)
       Expect(label("branch_down"), branch.down.data).shape({rank, problem.k}, "[rank, K]");

@@ -56,8 +56,8 @@ struct Operand {
 
 struct BranchKind {
   int64_t rank = 0;          // 0 where there is no branch
-  std::optional<DType> low;  // where it is given, with rows aligned to 16 bytes
-  Operand down;              // otherwise
+  std::optional<DType> low;  // where it is given
+  Operand down;              // or of `low`, its alignment alone
   Operand up;
 
   bool operator==(const BranchKind&) const = default;

@@ -91,10 +91,8 @@ void fields(BranchKind& p, DType floats, Field& field) {
   field("rank", p.rank, int64_t{0});
   if (p.rank == 0) return;
   field("low", p.low, std::optional<DType>());
-  if (!p.low) {
-    operand_field("branch_down", p.down, floats, field);
-    field("down_alignment", p.down.alignment, 16);
-  }
+  if (!p.low) operand_field("branch_down", p.down, floats, field);
+  field("down_alignment", p.down.alignment, 16);
   operand_field("branch_up", p.up, floats, field);
   field("up_alignment", p.up.alignment, 16);
 }

@@ -296,7 +296,7 @@ Split<Linear> split_up(const LinearProblem& p) {
   const LinearProblem second{.m = p.m,
                              .n = p.n,
                              .k = p.branch.rank,
-                             .input = {*p.branch.low},
+                             .input = {*p.branch.low, {}, Layout::plain, p.branch.down.alignment},
                              .weight = up,
                              .out = p.out,
                              .out_alignment = p.out_alignment,

@@ -15,6 +15,7 @@ from narrowbit.ops.quantized import QuantizedTensor
 from narrowbit.ops.storage import FLOATS, PLAIN, RESIDENT
 
 _OPEN = -1  # a window's side
+_NO_NORM = (None,) * 5  # among linear's operands; graph passes fill them in
 _is_compiling = torch.compiler.is_dynamo_compiling
 _any_autocast = torch._C._is_any_autocast_enabled
 
@@ -47,6 +48,7 @@ def linear(
     residual: Tensor | None = None,
     up: QuantizedTensor | None = None,
     up_bias: Tensor | None = None,
+    branch: tuple[Tensor, Tensor] | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     accumulate: str = "precise",
@@ -65,6 +67,9 @@ def linear(
         up: A second weight, of `weight`'s shape and format, that makes the call a gated one:
             `epilogue(input @ weight.T + bias) * (input @ up.T + up_bias)`. It takes no residual.
         up_bias: Of shape [N]. A gated call has both biases or neither.
+        branch: Float matrices `(A, B)` of shapes [rank, K] and [N, rank], such as a LoRA's. It adds
+            `input @ A.T @ B.T` before the epilogue, as accurately as an 8-bit product. In a gated call
+            `B` has 2N rows, `up`'s last. It takes an epilogue or a residual, not both.
         out_dtype: Defaults to `out`'s type, else the input's, or bf16 for a quantized input.
         out: Receives the result.
         accumulate: "precise" adds FP8 partial sums in f32 every 128 elements; "fast" does not.
@@ -78,8 +83,8 @@ def linear(
         bias, residual, up_bias, column = (_as_column(part) for part in (bias, residual, up_bias, out))
         result = linear(
             input, _as_row(weight), bias, input_format=input_format, epilogue=epilogue, residual=residual,
-            up=_as_row(up), up_bias=up_bias, out_dtype=out_dtype, out=column, accumulate=accumulate,
-            backend=backend,
+            up=_as_row(up), up_bias=up_bias, branch=branch, out_dtype=out_dtype, out=column,
+            accumulate=accumulate, backend=backend,
         )  # fmt: skip
         return result.squeeze(-1) if out is None else out
     try:
@@ -93,7 +98,7 @@ def linear(
             weight = weight.unpack()
 
     plain = residual is None and out is None and out_dtype is None and up is None and up_bias is None
-    if plain and type(input) is Tensor and not _is_compiling() and not _any_autocast():
+    if plain and branch is None and type(input) is Tensor and not _is_compiling() and not _any_autocast():
         product = _C.plain_linear(
             input, bias, weight.data, weight.scales, weight.layout, weight.spelling, DEFAULT_GROUP_SIZE,
             rows, columns, input_format, epilogue, accumulate, backend, weight.offsets, weight.tensor_scale,
@@ -110,7 +115,8 @@ def linear(
         _check_quantized_input(input, input_format, columns)
         codes = input.unpack()
         input, scales, input_format = codes.data, codes.scales, codes.spelling
-    direct = operators.is_direct(input, bias, residual, out, up_bias)
+    branch_down, branch_up = (None, None) if branch is None else _branch_pair(branch)
+    direct = operators.is_direct(input, bias, residual, out, up_bias, branch_down, branch_up)
     if not direct or input is None:
         require_tensors(input=input)
         allow_tensors(bias=bias, residual=residual, out=out, up_bias=up_bias)
@@ -133,7 +139,7 @@ def linear(
         input, scales, input_format, DEFAULT_GROUP_SIZE,
         weight.data, weight.scales, weight.layout, weight.spelling, DEFAULT_GROUP_SIZE, rows, columns,
         bias, residual, *up_parts[:2], up_bias, epilogue, accumulate, backend,
-        weight.offsets, weight.tensor_scale, *up_parts[2:],
+        weight.offsets, weight.tensor_scale, *up_parts[2:], branch_down, None, branch_up, *_NO_NORM,
     )  # fmt: skip
     if out is not None:
         _check_out(out, (*input.shape[:-1], rows), out_dtype, input.device)
@@ -142,6 +148,13 @@ def linear(
             return out
     result = (operators.linear if direct else torch.ops.narrowbit.linear)(*operands, out_dtype)
     return result if out is None else out.copy_(result)
+
+
+def _branch_pair(branch: Any) -> tuple[Tensor, Tensor]:
+    if not isinstance(branch, tuple | list) or len(branch) != 2:
+        raise TypeError(f"branch must be a pair of tensors, not {type(branch).__name__}")
+    require_tensors(branch_down=branch[0], branch_up=branch[1])
+    return branch[0], branch[1]
 
 
 def _as_column(tensor: Any) -> Any:

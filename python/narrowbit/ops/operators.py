@@ -110,7 +110,7 @@ def dequantize(*operands: Any) -> Tensor:
     return out.to(operands[0].device)
 
 
-_WEIGHT_DATA, _WEIGHT_ROWS, _BIAS, _OFFSETS = 4, 9, 11, 19  # places among linear's operands
+_WEIGHT_DATA, _WEIGHT_ROWS, _BIAS, _OFFSETS, _BRANCH_UP = 4, 9, 11, 19, 25  # places among linear's operands
 
 
 def write_linear(out: Tensor, *operands: Any) -> bool:
@@ -195,10 +195,12 @@ def _linear_stacked(
     if all(joined is not None or not each for joined, each in zip(whole, parts, strict=True)):
         return linear(*_with_weight(operands, *whole))
     out = _linear_output(*operands)
-    for place, *weight in itertools.zip_longest(
-        out.split_with_sizes([len(each) for each in data], -1), *parts
-    ):
-        _linear_into(place, *_with_weight(operands, *weight))
+    sizes, branch_up = [len(each) for each in data], operands[_BRANCH_UP]
+    ups = () if branch_up is None else branch_up.split_with_sizes(sizes)
+    for place, up, *weight in itertools.zip_longest(out.split_with_sizes(sizes, -1), ups, *parts):
+        own = _with_weight(operands, *weight)
+        own[_BRANCH_UP] = up
+        _linear_into(place, *own)
     return out
 
 
@@ -339,10 +341,13 @@ _define(f"unpack({_MATRIX}, {_EXTRA}) -> Tensor[]", unpack, _unpack_outputs)
 _define(f"dequantize({_MATRIX}, {_EXTRA}, ScalarType dtype) -> Tensor", dequantize, _dequantize_output)
 
 # With input_scales, `input` holds codes of input_format. Without, input_format quantizes it on the fly.
+# The branch and the norm are those of nb_linear_args.
 _LINEAR = (
     f"Tensor input, Tensor? input_scales, str? input_format, int input_group_size, {_MATRIX}, Tensor? bias,"
     " Tensor? residual, Tensor? up_data, Tensor? up_scales, Tensor? up_bias, str? epilogue, str accumulate,"
-    f" str? backend, {_EXTRA}, Tensor? up_offsets, Tensor? up_tensor_scale, ScalarType out_dtype"
+    f" str? backend, {_EXTRA}, Tensor? up_offsets, Tensor? up_tensor_scale, Tensor? branch_down,"
+    " Tensor? branch_low, Tensor? branch_up, str? norm, float? epsilon, Tensor? norm_weight,"
+    " Tensor? norm_bias, Tensor? norm_scale, ScalarType out_dtype"
 )
 _define(f"linear({_LINEAR}) -> Tensor", linear, _linear_output, guard=True)
 # cat([*before, linear(...), *after], axis), with the product written in place.

@@ -156,6 +156,9 @@ def share_codes(call: Node) -> str | None:
             "tensor_scale",
             "up_offsets",
             "up_tensor_scale",
+            "branch_down",
+            "branch_low",
+            "branch_up",
         )
     )
     weight = {"data": data, "scales": scales, "layout": PLAIN, "rows": sum(ranks)}
