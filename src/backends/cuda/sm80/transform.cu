@@ -57,7 +57,6 @@ struct Share {
       inside[i] = max(min(column(i), static_cast<int>(p.matrix.columns) - kChunk), 0);
   }
 
-<<<<<<< HEAD
   __device__ int column(int i) const { return static_cast<int>(walk.column) + i * walk.column_step; }
   __device__ bool holds(int i) const { return column(i) < static_cast<int>(p.matrix.columns); }
 
@@ -71,13 +70,6 @@ struct Share {
   template <class Change>
   __device__ void apply(const Term& term, FloatChunk (&chunks)[kChunksPerThread], Change change) const {
     if (term.data == nullptr) return;
-=======
-  // Calls `use` with each chunk's number and its part of the term. The type is settled outside the loop, so
-  // that its loads are in flight together.
-  template <class Use>
-  __device__ void for_each(const Term& term, Use use) const {
-    if (term.data == nullptr || matrix.columns == 0) return;
->>>>>>> faa553f (WIP kernels)
     const int64_t start = term.start(walk.row);
     const auto apply_as = [&](DType dtype) {
       const std::byte* row = static_cast<const std::byte*>(term.data) + start * size_of(dtype);
@@ -139,70 +131,10 @@ struct Share {
             if (holds(i)) *reinterpret_cast<uint2*>(row + i * kBits) = {word(0), word(4)};
           }
         }
-<<<<<<< HEAD
       };
       if (is_nan(scale)) return store([](float /*value*/) { return 0.0F; });
       store([=](float value) { return value * to_codes; });
     });
-=======
-      }
-    };
-    if (is_nan(scale)) return write([](float /*value*/) {
-      return 0.0F; });
-    write([=](float value) {
-      return value * to_codes; });
-  }
-
-  tile::QuadRun run_;
-};
-
-// All that follows the norm, as y = x * gain + offset. Both are zero past the row's end. For want of
-// registers, each thread keeps its offsets in shared memory.
-struct Affine {
-  static constexpr int kVectors = sizeof(Floats) / sizeof(float4);
-
-  Floats gain;
-
-  __device__ static float4& offsets(int vector) {
-    extern __shared__ float4 all_offsets[];
-    return all_offsets[threadIdx.x / 32 * 32 * kVectors + vector * 32 + threadIdx.x % 32];
-  }
-
-  __device__ void apply(FloatChunk& chunk, int i) const {
-    const float4 a = offsets(2 * i), b = offsets(2 * i + 1);
-    const FloatChunk offset{{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
-#pragma unroll
-    for (int j = 0; j < kChunk; ++j)
-      chunk.values[j] = fmaf(chunk.values[j], gain[i].values[j], offset.values[j]);
-  }
-
-  // For the share's row. Returns the first row that needs other terms.
-  __device__ unsigned load(const TransformParams& p, const Share& share) {
-    Floats offset;
-#pragma unroll
-    for (int i = 0; i < kChunksPerThread; ++i) {
-      gain[i].apply([](float /*unset*/) { return 1.0F; });
-      offset[i].apply([](float /*unset*/) { return -0.0F; });
-    }
-    share.for_each(p.weight, [&](int i, const FloatChunk& weight) { gain[i] = weight; });
-    share.for_each(p.bias, [&](int i, const FloatChunk& bias) { offset[i] = bias; });
-    share.for_each(p.scale, [&](int i, const FloatChunk& scale) {
-      const auto widen = [](float value, float by) { return fmaf(value, by, value); };
-      gain[i].apply(scale, widen);
-      offset[i].apply(scale, widen);
-    });
-    share.for_each(p.shift, [&](int i, const FloatChunk& shift) {
-      offset[i].apply(shift, [](float value, float more) { return value + more; });
-    });
-#pragma unroll
-    for (int i = 0; i < kChunksPerThread; ++i) {
-      if (!share.holds(i)) gain[i] = offset[i] = {};
-      const auto& at = offset[i].values;
-      offsets(2 * i) = {at[0], at[1], at[2], at[3]};
-      offsets(2 * i + 1) = {at[4], at[5], at[6], at[7]};
-    }
-    return min(p.scale.end_of_run(share.walk.row), p.shift.end_of_run(share.walk.row));
->>>>>>> faa553f (WIP kernels)
   }
 };
 
@@ -234,28 +166,12 @@ __global__ void __maxnreg__(kNormRegisters) normalize_rows(const __grid_constant
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < kChunksPerThread; ++i) {
-<<<<<<< HEAD
       chunks[i].apply([=](float value) { return value - mean; });
       if (share.holds(i)) squares += chunks[i].squares();
     }
     const float factor = rsqrtf(team_sum<1>(squares) * per_column + p.epsilon);
 #pragma unroll
     for (FloatChunk& chunk : chunks) chunk.apply([=](float value) { return value * factor; });
-=======
-      chunks[i].apply(normalizer);
-      affine.apply(chunks[i], i);
-      bits[i] = chunks[i].pack(Type);
-    }
-    Results<Type, Turned> results(p.matrix, bits);
-    const uint32_t amax = measure(next, results.amax(), round);
-    share.walk.row = first + round;
-    if (round < count) results.store(share, amax, quad == first_quad && member == 0);
-    if (first + round + 1 == stale && round + 1 < count) {
-      int column = share.column(0);
-      asm volatile("" : "+r"(column));  // or the terms' addresses would be kept in registers throughout
-      stale = affine.load(p, {p.matrix, {first + round + 1, column, 0, tile::kStretch}});
-    }
->>>>>>> faa553f (WIP kernels)
   }
   const auto add = [](float value, float term) { return value + term; };
   share.apply(p.weight, chunks, [](float value, float weight) { return value * weight; });
@@ -377,40 +293,7 @@ class RowsPlan final : public DevicePlan<Transform> {
                                             : rows_kernel<DType::f16>)(problem.prologue.activates(), turned);
   }
 
-<<<<<<< HEAD
   int64_t workspace_bytes(const TransformArgs& /*args*/) const override { return 0; }
-=======
-
- private:
-  void run(const TransformArgs& args, const Queue& queue, Memory /*workspace*/) const override {
-    const auto rows = static_cast<unsigned>(args.out.rows);
-    const int in_block = 8 * warps_ / quads_;
-    const unsigned blocks =
-        std::min<unsigned>(ceil_div(rows, in_block), kNormWarps / warps_ * device().processors);
-    const Teams teams{quads_, in_block, rows / (blocks * in_block), rows % (blocks * in_block),
-                      1.0F / static_cast<float>(args.out.columns)};
-    const unsigned threads = 32 * warps_;
-    queue.launch(
-        kernel_,
-        {.grid = blocks, .block = threads, .shared_bytes = threads * sizeof(Floats), .overlap = true},
-        params_of(args), teams);
-  }
-
-  void (*kernel_)(TransformParams, Teams);
-  int quads_;
-  int warps_ = 0;
-};
-
-class ActivationPlan final : public DevicePlan<Transform> {
- public:
-  ActivationPlan(const TransformProblem& problem, const Device& device)
-      : DevicePlan(device),
-        kernel_(instance_for(problem,
-                             std::array{activate_rows<DType::bf16, false>, activate_rows<DType::bf16, true>,
-                                        activate_rows<DType::f16, false>, activate_rows<DType::f16, true>})),
-        block_(row_block(problem.rows, problem.columns, hadamard_of(problem.format) != 0, device,
-                         kMaxThreads)) {}
->>>>>>> faa553f (WIP kernels)
 
  private:
   void run(const TransformArgs& args, const Queue& queue, Memory /*workspace*/) const override {

@@ -20,10 +20,8 @@ class Finisher {
         gated_(gated),
         lane_(fresh_lane()) {}
 
-  // With `later`, a 16-bit output stays in the storer until the next main loop. `scaled` may add to the sums
-  // before their activation.
-  template <class Scaled>
-  __device__ void run(Sums& sums, Storer& storer, int width, bool later, Scaled scaled) const {
+  // With `later`, a 16-bit output stays in the storer until the next main loop.
+  __device__ void run(Sums& sums, Storer& storer, int width, bool later) const {
     const Places places = find_places(width);
     storer.aim(places);
     if (params_.partials.data) {
@@ -42,7 +40,6 @@ class Finisher {
     }
     if (output_.residual && output_.defers) clear_deferred(sums);
     release_terms();
-    scaled();
     if (output_.activation != Epilogue::none) activate(sums);
     if (gated_) apply_gate(sums);
 

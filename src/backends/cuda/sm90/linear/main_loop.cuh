@@ -37,9 +37,9 @@ class Reader {
 
   // Teams enter their main loops strictly in turn. That keeps one on the tensor cores while the other
   // stores, and keeps a team from waiting on a stage that is more than a lap away.
-  __device__ void take_turn(int turn, int branch_steps) {
+  __device__ void take_turn(int turn) {
     if (block.params.teams == 1 || turn == 0) return;
-    at.skip(block.span(turn - 1).steps + branch_steps, block.params.stages);
+    at.skip(block.span(turn - 1).steps, block.params.stages);
     ptx::barrier_sync(1 + turn % 2, 2 * kWarpgroup);
   }
   __device__ void pass_turn(int turn) const {
