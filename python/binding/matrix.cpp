@@ -365,6 +365,7 @@ Object experts(Arguments& arguments) {
   args.input_format = arguments.text("input_format");
   const char* backend = arguments.text("backend");
   for (Matrix* weight : {&gate_up, &down}) {
+    weight->take_extra_parts(arguments);
     weight->take_bits();
   }
   args.input = &input.required();

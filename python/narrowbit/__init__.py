@@ -8,6 +8,7 @@ from narrowbit.errors import UnsupportedError
 from narrowbit.integrations.config import NarrowbitConfig
 from narrowbit.integrations.importing import follow_libraries as _follow_libraries
 from narrowbit.layers.attention import recipe
+from narrowbit.layers.experts import QuantizedExperts
 from narrowbit.layers.linear import QuantizedLinear
 from narrowbit.ops.experts import experts
 from narrowbit.ops.functional import attention, linear, merge_attention
@@ -22,6 +23,7 @@ _follow_libraries()
 __all__ = [
     "Call",
     "NarrowbitConfig",
+    "QuantizedExperts",
     "QuantizedLinear",
     "QuantizedTensor",
     "Report",

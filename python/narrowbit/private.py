@@ -241,6 +241,18 @@ def innermost_forward(module: nn.Module) -> tuple[Any, str] | None:
     return next((slot for slot in slots if vars(slot[0]).get(slot[1]) == own), None)
 
 
+def dispatches_experts(module: nn.Module) -> bool:
+    """Whether the module's forward is the one that transformers' `use_experts_implementation` gave it."""
+    code = getattr(type(module).forward, "__code__", None)
+    return code is not None and "_experts_implementation" in code.co_names
+
+
+def activate_experts(module: Any, products: torch.Tensor) -> torch.Tensor:
+    """What transformers' experts interface does between a module's two products."""
+    activated: torch.Tensor = (module._apply_gate if module.has_gate else module.act_fn)(products)
+    return activated
+
+
 def accelerate_hooks(module: nn.Module) -> list[Any]:
     """The hooks that accelerate has put on a module."""
     hook = vars(module).get("_hf_hook")

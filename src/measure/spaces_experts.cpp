@@ -19,6 +19,7 @@ struct Shape {
 
 Edit<Experts> sized(Shape shape) {
   return [=](Draft<Experts>& draft) {
+    if (draft.device.has("software") && shape.outer > 400) return;
     draft.resize(&P::outer, shape.outer);
     draft.resize(&P::inner, shape.inner);
     const double tokens = shape.tiles * draft.tile[0] * shape.experts / std::max<int64_t>(shape.top, 1);

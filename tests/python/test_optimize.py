@@ -104,7 +104,7 @@ def test_softcaps_windows_and_sinks_are_kept(native, name):
     with nb.trace() as calls:
         assert error(tiny.run(model, inputs), expected) < 4 * native.tolerance
     assert count(calls) == {"attention": 2}
-    assert ("mixture-of-experts" in str(report)) == (name == "gpt_oss")
+    assert any(entry.kind == "experts" for entry in report.left) == (name == "gpt_oss")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from torch import nn
 
 from narrowbit.convert.calibration import Calibration
 from narrowbit.convert.conversion import Conversion, LinearConversion, float_weight
+from narrowbit.convert.experts import ExpertsConversion
 from narrowbit.convert.finish import start_capture
 from narrowbit.convert.grids import GRIDS
 from narrowbit.convert.offloading import offloading_of
@@ -17,8 +18,10 @@ from narrowbit.convert.plan import Plan
 from narrowbit.convert.report import Report
 from narrowbit.convert.rewire import Changes
 from narrowbit.convert.rounding import COMPENSATED, NEAREST, ROUNDINGS, best_without_examples
+from narrowbit.convert.stacks import Source, source_of
 from narrowbit.convert.survey import SKIPPED, Site, Survey, roots_of
 from narrowbit.errors import UnsupportedError, require_choice
+from narrowbit.layers.experts import ExpertsSettings
 from narrowbit.layers.settings import (
     AUTO,
     RECIPES,
@@ -31,6 +34,8 @@ from narrowbit.ops import operators
 from narrowbit.ops.formats import DEFAULT_GROUP_SIZE, parse
 from narrowbit.ops.quantized import BACKENDS, CUDA_BACKENDS
 from narrowbit.ops.storage import geometry
+
+_WEIGHTED = ("linear", "experts")
 
 
 def optimize(
@@ -53,9 +58,9 @@ def optimize(
     include: Iterable[str] = (),
     capture: bool | str = AUTO,
 ) -> Report:
-    """Puts a model's linear layers and attention on narrowbit's kernels, in place.
+    """Puts a model's linear layers, experts and attention on narrowbit's kernels, in place.
 
-    Input embedders, modulation layers and output heads keep their precision. A failure leaves the model
+    Input embedders, modulation layers, routers and heads keep their precision. A failure leaves the model
     as it was, unless the GPU could not hold the old and new weights together: then some layers are converted.
 
     Args:
@@ -93,7 +98,7 @@ def optimize(
     calibration = None if example_inputs is None else Calibration(model, roots.values(), example_inputs)
 
     for site in sites:
-        if site.kind == "linear" and weight_format is None:
+        if site.kind in _WEIGHTED and weight_format is None:
             site.reason = "weight_format is None"
         if site.kind == "attention" and attention is None:
             site.reason, site.route = "attention is None", None
@@ -146,17 +151,29 @@ class _LayerOptions:
         """Raises an UnsupportedError if no kernel takes the layer on `device`."""
         if self.backend in CUDA_BACKENDS and device.type != "cuda":
             device = torch.device("cuda")
+        if site.kind == "experts":
+            return self._convert_experts(site, device)
         weight = float_weight(site.module)
         rows, columns = weight.shape
-        wants_fp8 = self.weight_format == AUTO and self.input_format in ("fp8_row", "fp8_tensor")
-        format = "fp8_row" if wants_fp8 else self.weight_format  # no product takes such inputs with integers
-        spelling = choose_weight_format(format, self.group_size, self.hadamard, columns, device)
+        spelling = self._spelling(columns, device)
         description = spelling, DEFAULT_GROUP_SIZE, rows, columns
         settings = choose_settings(
             description, weight.dtype, device, bias=site.module.bias is not None,
             input_format=self.input_format, accumulate=self.accumulate, backend=self.backend,
         )  # fmt: skip
         return LinearConversion(site, device, self.rounding_of(spelling), description, settings)
+
+    def _convert_experts(self, site: Site, device: torch.device) -> Conversion:
+        source = source_of(site.module)
+        assert isinstance(source, Source)
+        first, second = (self._spelling(shape[-1], device) for shape in source.shapes)
+        settings = ExpertsSettings(self.input_format, self.backend)
+        return ExpertsConversion(site, device, self.rounding_of(first), source, (first, second), settings)
+
+    def _spelling(self, columns: int, device: torch.device) -> str:
+        wants_fp8 = self.weight_format == AUTO and self.input_format in ("fp8_row", "fp8_tensor")
+        format = "fp8_row" if wants_fp8 else self.weight_format  # no product takes such inputs with integers
+        return choose_weight_format(format, self.group_size, self.hadamard, columns, device)
 
     def rounding_of(self, spelling: str) -> str:
         """What `rounding` stands for in this format."""
@@ -217,10 +234,10 @@ def _conversions(
     onloaded = {module: how.device for root in roots for module, how in offloading_of(root).items()}
     conversions = []
     for site in sites:
-        if site.kind != "linear" or site.reason:
+        if site.kind not in _WEIGHTED or site.reason:
             continue
         try:
-            device = target or onloaded.get(site.module) or float_weight(site.module).device
+            device = target or onloaded.get(site.module) or next(site.module.parameters()).device
             conversions.append(
                 options.convert(site, torch.device("cpu") if device.type == "meta" else device)
             )

@@ -15,7 +15,7 @@ class Entry:
 
     name: str
     kind: str
-    """One of linear, attention and other."""
+    """One of linear, experts, attention and other."""
     converted: bool
     detail: str
     """The formats or recipe, or why the module was left."""

@@ -12,11 +12,13 @@ from torch import nn
 
 from narrowbit import private
 from narrowbit.convert.blocks import is_conv1d as is_conv1d
+from narrowbit.convert.blocks import layers_in
 from narrowbit.convert.code import calls_sdpa, compares_implementation, names_used, weights_read
 from narrowbit.convert.distributed import style_and_mesh
 from narrowbit.convert.known_code import KnownCode
 from narrowbit.convert.offloading import offloading_of
 from narrowbit.convert.roles import roles_in
+from narrowbit.convert.stacks import expert_count, source_of
 from narrowbit.layers.linear import OWN_NAMES, QuantizedLinear
 
 _DENOISER = re.compile(r"transformer|unet|controlnet|prior$")
@@ -41,7 +43,7 @@ class Site:
 
     name: str
     module: nn.Module
-    kind: Literal["linear", "attention", "other"]
+    kind: Literal["linear", "experts", "attention", "other"]
     reason: str | None = None
     weights: int = 0
     route: Literal["interface", "scope"] | None = None
@@ -115,7 +117,7 @@ class Survey:
                 reason = skipped or next(filter(None, reasons), None)
                 yield Site(name, module, "linear", reason, module.weight.numel())  # type: ignore[operator]
             elif experts := _expert_weights(module):
-                yield Site(name, module, "other", "mixture-of-experts weights are not nn.Linear", experts)
+                yield Site(name, module, "experts", skipped or self._experts_obstacle(module), experts)
             elif site := self._attention_site(name, module, paths[0]):
                 yield Site(name, module, "attention", skipped) if skipped else site
 
@@ -134,6 +136,8 @@ class Survey:
 
     def _role(self, layer: nn.Module, path: str) -> str | None:
         """Why a layer that could be converted is better left."""
+        if _is_router(layer, self._ancestors(path)):
+            return "router"
         if layer in self._roles:
             return self._roles[layer]
         for depth, ancestor in enumerate(self._ancestors(path)):
@@ -161,10 +165,19 @@ class Survey:
             return "its weight is not a plain parameter"
         if reason := why_not_plain(layer):
             return reason
-        is_offloaded = layer in self._offloading and self._offloading[layer].kind != "memory"
+        return self._why_out_of_reach(layer, weight)
+
+    def _experts_obstacle(self, module: nn.Module) -> str | None:
+        source = source_of(module)
+        if isinstance(source, str):
+            return source
+        return self._why_out_of_reach(module, module.get_parameter(source.names[0]))
+
+    def _why_out_of_reach(self, module: nn.Module, weight: nn.Parameter) -> str | None:
+        is_offloaded = module in self._offloading and self._offloading[module].kind != "memory"
         if is_offloaded or (weight.is_meta and not self._counts_only):
             return "its weight is offloaded or has no data; optimize before offloading"
-        return None if private.innermost_forward(layer) else "its forward is replaced"
+        return None if private.innermost_forward(module) else "its forward is replaced"
 
     def _attention_site(self, name: str, module: Any, path: str) -> Site | None:
         if isinstance(module, nn.MultiheadAttention):
@@ -209,9 +222,27 @@ def _uses_interface(module: nn.Module) -> bool:
 
 
 def _expert_weights(module: nn.Module) -> int:
-    if not re.search(r"(?i)expert|moe", type(module).__name__):
+    """Of a module that holds experts in stacks, whether or not they can be converted."""
+    own = dict(module.named_parameters(recurse=False))
+    if expert_count(module):
+        return sum(weight.numel() for name, weight in own.items() if "bias" not in name)
+    name = type(module).__name__
+    if not re.search(r"(?i)expert|moe", name) or re.search(r"Router|Gat(e|ing)$", name):
         return 0
-    return sum(weight.numel() for weight in module.parameters(recurse=False) if weight.ndim >= 2)
+    return sum(weight.numel() for weight in own.values() if weight.ndim >= 2)
+
+
+def _is_router(layer: Any, ancestors: list[nn.Module]) -> bool:
+    """Whether it stands beside experts, alone or in a wrapper, and scores them or a shared one."""
+    wrapped = len(ancestors) > 1 and len(list(layers_in(ancestors[-1]))) == 1
+    counts = {
+        len(child)
+        if name == "experts" and isinstance(child, nn.ModuleList | nn.ModuleDict)
+        else expert_count(child)
+        for parent in ancestors[-2 if wrapped else -1 :]
+        for name, child in parent.named_children()
+    } - {0}
+    return bool(counts) and getattr(layer, "out_features", 0) in {1, *counts}
 
 
 def _why_keep_implementation(config: Any, model: Any) -> str | None:

@@ -57,6 +57,7 @@ def experts(
     return run(
         input, indices, weights, *gate_up.operands(), *down.operands(), gate_up_bias, down_bias,
         activation, limit, input_format, backend,
+        gate_up.offsets, gate_up.tensor_scale, down.offsets, down.tensor_scale,
     )  # fmt: skip
 
 
@@ -107,7 +108,8 @@ _STACK = (
 operators._define(
     f"experts(Tensor input, Tensor indices, Tensor weights, {_STACK.format('gate_up')},"
     f" {_STACK.format('down')}, Tensor? gate_up_bias, Tensor? down_bias, str activation, float? limit,"
-    " str? input_format, str? backend) -> Tensor",
+    " str? input_format, str? backend, Tensor? gate_up_offsets, Tensor? gate_up_tensor_scale,"
+    " Tensor? down_offsets, Tensor? down_tensor_scale) -> Tensor",
     _run,
     _output,
     guard=True,

@@ -297,13 +297,13 @@ def pack(weight: QuantizedTensor, backend: str | None = None) -> QuantizedTensor
     """Gives a weight the layout and device that a back end's kernels read. Do it once per weight.
 
     Args:
-        weight: A quantized matrix, plain or packed.
+        weight: A quantized matrix, or a stack of experts' matrices, plain or packed.
         backend: None takes the best for the weight's device.
     """
     if not isinstance(weight, QuantizedTensor):
         raise TypeError(f"weight must be a QuantizedTensor, not {type(weight).__name__}")
-    if len(weight.shape) != 2:
-        raise ValueError(f"weight has shape {list(weight.shape)}; expected two dimensions")
+    if len(weight.shape) not in (2, 3):
+        raise ValueError(f"weight has shape {list(weight.shape)}; expected two or three dimensions")
     require_choice("backend", backend, BACKENDS)
     if backend is None:
         backend = "cuda" if weight.data.is_cuda else "vulkan" if weight.layout == RESIDENT else "cpu"
@@ -335,7 +335,7 @@ def pack(weight: QuantizedTensor, backend: str | None = None) -> QuantizedTensor
 
 
 def _upload(weight: QuantizedTensor) -> QuantizedTensor:
-    owners, tickets = zip(*map(_C.upload, weight.parts.values()), strict=True)
+    owners, tickets = zip(*(_C.upload(part.flatten(0, -2)) for part in weight.parts.values()), strict=True)
     parts = [torch.tensor([[ticket]], device="cpu") for ticket in tickets]
     if weight.tensor_scale is not None:  # its shape is needed to read it back
         parts[2] = parts[2].repeat(weight.tensor_scale.shape)

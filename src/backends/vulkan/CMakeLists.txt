@@ -29,6 +29,7 @@ narrowbit_shader(kAttentionTiled attention_tiled)
 narrowbit_shader(kAttentionMatrixF16 attention_matrix -DOPERAND_F16)
 narrowbit_shader(kAttentionMatrixBf16 attention_matrix -DOPERAND_BF16)
 narrowbit_shader(kMerge merge)
+narrowbit_shader(kExperts experts)
 file(CONFIGURE OUTPUT spirv.cpp CONTENT
   "#include \"backends/vulkan/kernels/spirv.hpp\"\nnamespace nb::vulkan::spirv {\n${definitions}}\n")
 
@@ -37,6 +38,7 @@ narrowbit_component(vulkan
   kernels/attention_matrix.cpp
   kernels/attention_plan.cpp
   kernels/attention_tiled.cpp
+  kernels/experts.cpp
   kernels/linear_matrix.cpp
   kernels/linear_plan.cpp
   kernels/linear_tiled.cpp

@@ -16,12 +16,13 @@ Availability availability() {
 
 const Backend& vulkan_backend() {
   using namespace vulkan;
-  static const Backend backend{.name = "vulkan",
-                               .device_kind = DeviceKind::vulkan,
-                               .availability = availability,
-                               .runtime = &runtime(),
-                               .lists = list_kernels(kQuantize, kLinearVector, kLinearTiled, kLinearMatrix,
-                                                     kAttentionTiled, kAttentionMatrix, kMerge, kTurn)};
+  static const Backend backend{
+      .name = "vulkan",
+      .device_kind = DeviceKind::vulkan,
+      .availability = availability,
+      .runtime = &runtime(),
+      .lists = list_kernels(kQuantize, kLinearVector, kLinearTiled, kLinearMatrix, kAttentionTiled,
+                            kAttentionMatrix, kMerge, kTurn, kExperts)};
   return backend;
 }
 

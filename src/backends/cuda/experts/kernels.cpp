@@ -13,8 +13,7 @@
 
 #include "backends/cuda/experts/passes.hpp"
 #include "core/error.hpp"
-#include "core/quantize.hpp"
-#include "core/transform.hpp"
+#include "core/projection.hpp"
 
 namespace nb::gpu {
 
@@ -25,8 +24,7 @@ extern const Kernel<Linear> kLinearWgmma, kLinearSwapped, sm80_linear, sm80_line
 namespace experts {
 namespace {
 
-constexpr int kRowAlignment = 16;
-constexpr int kPaddedColumns = 8;
+constexpr int kMostPadding = 16;  // rows, after an expert's
 constexpr int64_t kMostRows = 1 << 24;
 constexpr int64_t kLargestMatrix = int64_t{1} << 36;
 constexpr int kMostTiles = 65535;  // one axis of a grid
@@ -37,62 +35,17 @@ struct Family {
   GroupedWays& ways;
 };
 
-// Rows that every product and pass takes.
-TensorView take_rows(Workspace& workspace, DType dtype, int64_t rows, int64_t columns) {
-  const int64_t pitch = round_up(round_up(columns, kPaddedColumns) * size_of(dtype), kRowAlignment);
-  return {workspace.take(rows * pitch), dtype, 2, {rows, columns}, {pitch / size_of(dtype), 1}};
+Refusal refusal_of(const Projection& projection, const Family& family, const Device& device) {
+  LinearProblem one_row = projection.product;
+  one_row.m = 1;
+  const Refusal reason = family.kernel.refusal(one_row, device);
+  return reason || !projection.quantize ? reason : sm80_quantize.refusal(*projection.quantize, device);
 }
 
-MatrixView as_matrix(const TensorView& floats) {
-  return {.rows = floats.sizes[0], .columns = floats.sizes[1], .data = floats};
+double pass_seconds(const Projection& projection, const Device& device) {
+  if (projection.quantize) return sm80_quantize.configs(*projection.quantize, device).front().seconds;
+  return projection.turn ? sm80_turn.configs(*projection.turn, device).front().seconds : 0;
 }
-
-MatrixView take_matrix(Workspace& workspace, const Operand& operand, int64_t rows, int64_t columns) {
-  if (!operand.format) return as_matrix(take_rows(workspace, operand.dtype, rows, columns));
-  MatrixView codes = MatrixView::dense(*operand.format, rows, columns);
-  codes.data = take_rows(workspace, operand.dtype, rows, codes.data.sizes[1]);
-  codes.scales.memory = workspace.take(codes.scales.extent_bytes());
-  return codes;
-}
-
-// One of the two products, with the pass that its input needs first.
-struct Stage {
-  LinearProblem product;
-  std::optional<QuantizeProblem> quantize;
-  std::optional<TransformProblem> turn;
-
-  // The pass has `rows` rows. With `turns_inside`, a float input is left for the product to turn.
-  Stage(const ExpertsProblem& p, const Operand& weight, int64_t rows, int64_t n, int64_t k, int alignment,
-        bool turns_inside)
-      : product{.m = p.tokens * p.top, .n = n, .k = k, .input = {p.dtype}, .weight = weight, .out = p.dtype} {
-    const int hadamard = weight.format->hadamard;
-    if (p.input_format) {
-      const Format format = p.input_format->turned_by(hadamard);
-      quantize = {rows, k, p.dtype, format, default_scale_rule(format), false, alignment};
-      product.input = {format.data_dtype(), p.input_format};
-    } else if (hadamard != 0 && !turns_inside) {
-      turn = {.rows = rows,
-              .columns = k,
-              .dtype = p.dtype,
-              .prologue = {.hadamard = hadamard},
-              .alignment = alignment};
-      product.input = {turned_type(p.dtype)};
-    }
-    if (quantize || turn) product.weight.format->hadamard = 0;
-  }
-
-  Refusal refusal(const Family& family, const Device& device) const {
-    LinearProblem one_row = product;
-    one_row.m = 1;
-    const Refusal reason = family.kernel.refusal(one_row, device);
-    return reason || !quantize ? reason : sm80_quantize.refusal(*quantize, device);
-  }
-
-  double pass_seconds(const Device& device) const {
-    if (quantize) return sm80_quantize.configs(*quantize, device).front().seconds;
-    return turn ? sm80_turn.configs(*turn, device).front().seconds : 0;
-  }
-};
 
 bool fuses_activation(const ExpertsProblem& p, const Family& family) {
   const ActivationTerms terms = terms_of(p.activation);
@@ -102,17 +55,15 @@ bool fuses_activation(const ExpertsProblem& p, const Family& family) {
                           p.inner % std::max(p.gate_up.format->block_rows, 1) == 0);
 }
 
-std::array<Stage, 2> stages_of(const ExpertsProblem& p, const Family& family, bool turns_inside) {
-  const bool fused = fuses_activation(p, family);
-  Stage first(p, p.gate_up, p.tokens, fused ? p.inner : p.gate_up_rows(), p.outer, p.alignment, turns_inside);
-  Stage second(p, p.down, p.tokens * p.top, p.outer, p.inner, kRowAlignment, turns_inside);
-  first.product.bias = p.gate_up_bias;
-  second.product.bias = p.down_bias;
-  if (fused) {
+std::array<Projection, 2> stages_of(const ExpertsProblem& p, const Family& family, bool turns_inside) {
+  Projection first = Projection::first(p, p.dtype, turns_inside);
+  first.product.input.alignment = 16;  // once it is gathered
+  if (fuses_activation(p, family)) {
+    first.product.n = p.inner;
     first.product.epilogue = terms_of(p.activation).curve;
     first.product.gated = terms_of(p.activation).gated;
   }
-  return {first, second};
+  return {first, Projection::second(p, p.dtype, turns_inside)};
 }
 
 int64_t most_tiles(int64_t slots, int64_t experts, int tile_rows) {
@@ -123,11 +74,11 @@ int64_t most_tiles(int64_t slots, int64_t experts, int tile_rows) {
 // A configuration: a height of tile, and the best way to run each product with it.
 struct Choice {
   Config config;
-  std::array<Stage, 2> stages;
+  std::array<Projection, 2> stages;
   std::array<GroupedWay, 2> ways;
 };
 
-std::map<int, GroupedWay> best_by_height(const Family& family, const Stage& stage, int64_t experts,
+std::map<int, GroupedWay> best_by_height(const Family& family, const Projection& stage, int64_t experts,
                                          const Device& device, const char* only) {
   std::map<int, GroupedWay> best;
   only = std::getenv(only);  // TEMPORARY
@@ -141,7 +92,7 @@ std::map<int, GroupedWay> best_by_height(const Family& family, const Stage& stag
 }
 
 // Sorting, gathering and adding, and the pass for an activation.
-double passes_seconds(const ExpertsProblem& p, const std::array<Stage, 2>& stages) {
+double passes_seconds(const ExpertsProblem& p, const std::array<Projection, 2>& stages) {
   constexpr double kLaunchSeconds = 2e-6;
   constexpr double kBytesPerSecond = 2.5e12;
   const LinearProblem& first = stages[0].product;
@@ -156,10 +107,10 @@ std::vector<Choice> choices(const ExpertsProblem& p, const Family& family, const
   std::vector<Choice> found;
   for (const bool turns_inside : {false, true}) {
     if (turns_inside && !turns) break;
-    const std::array<Stage, 2> stages = stages_of(p, family, turns_inside);
-    if (stages[0].refusal(family, device) || stages[1].refusal(family, device)) continue;
+    const std::array<Projection, 2> stages = stages_of(p, family, turns_inside);
+    if (refusal_of(stages[0], family, device) || refusal_of(stages[1], family, device)) continue;
     double passes =
-        passes_seconds(p, stages) + stages[0].pass_seconds(device) + stages[1].pass_seconds(device);
+        passes_seconds(p, stages) + pass_seconds(stages[0], device) + pass_seconds(stages[1], device);
     if (const char* inside = std::getenv("NB_INSIDE"); inside && turns && (*inside == '1') != turns_inside)
       passes += 1;  // TEMPORARY
     const auto seconds = best_by_height(family, stages[1], p.experts, device, "NB_SECOND");
@@ -176,31 +127,18 @@ std::vector<Choice> choices(const ExpertsProblem& p, const Family& family, const
   return found;
 }
 
-// A stage, planned.
-class Projection {
+// A projection, planned.
+class Product : public ProjectionInput {
  public:
-  Projection(const Stage& stage, const GroupedWay& way, const Device& device)
-      : problem_(stage.product), product_(way.plan(device)) {
-    if (stage.quantize) quantize_ = sm80_quantize.plan(*stage.quantize, device, "default");
-    if (stage.turn) turn_ = sm80_turn.plan(*stage.turn, device, "default");
-  }
+  Product(const Projection& stage, const GroupedWay& way, const Device& device)
+      : ProjectionInput(stage,
+                        stage.quantize ? sm80_quantize.plan(*stage.quantize, device, "default") : nullptr,
+                        stage.turn ? sm80_turn.plan(*stage.turn, device, "default") : nullptr),
+        problem_(stage.product),
+        product_(way.plan(device)) {}
 
-  const LinearProblem& problem() const { return problem_; }
+  bool activates() const { return problem_.epilogue != Epilogue::none; }
   const GroupablePlan& product() const { return *product_; }
-
-  // Where `prepare` leaves these floats.
-  MatrixView place_input(const TensorView& floats, Workspace& workspace) const {
-    if (!quantize_ && !turn_) return as_matrix(floats);
-    return take_matrix(workspace, problem_.input, floats.sizes[0], floats.sizes[1]);
-  }
-
-  void prepare(const TensorView& floats, MatrixView to, int hadamard, const Queue& queue) const {
-    if (turn_) turn_->launch({floats, to, {.hadamard = hadamard}}, {queue.stream()});
-    if (!quantize_) return;
-    to.format->hadamard = hadamard;
-    quantize_->launch({.input = floats, .out = to, .scale_rule = default_scale_rule(*to.format)},
-                      {queue.stream()});
-  }
 
   LinearArgs call(const MatrixView& input, MatrixView stack, const std::optional<TensorView>& bias,
                   const TensorView& out) const {
@@ -218,8 +156,6 @@ class Projection {
  private:
   LinearProblem problem_;
   std::unique_ptr<GroupablePlan> product_;
-  std::unique_ptr<Plan<Quantize>> quantize_;
-  std::unique_ptr<Plan<Transform>> turn_;
 };
 
 class ExpertsPlan final : public DevicePlan<Experts> {
@@ -244,8 +180,6 @@ class ExpertsPlan final : public DevicePlan<Experts> {
     int64_t bytes;
   };
 
-  bool fuses() const { return first_.problem().epilogue != Epilogue::none; }
-
   Buffers lay_out(const ExpertsArgs& args, Memory base) const {
     const int64_t slots = args.tokens() * args.top();
     // The last tile may read past the last slot.
@@ -257,15 +191,15 @@ class ExpertsPlan final : public DevicePlan<Experts> {
         .order = {kept.take(tiles * int64_t{sizeof(Band)}).as<Band>(), kept.take(sizeof(int)).as<int>(),
                   kept.take(slots * int64_t{sizeof(int)}).as<int>(), tiles, tile_rows_, row_multiple_},
         .activated = take_rows(kept, dtype, rows, args.inner())};
-    const MatrixView inner = second_.place_input(buffers.activated, kept);
+    const MatrixView inner = second_.place(buffers.activated, kept);
 
     // The second product's results take the place of all that only the first needs.
     Workspace early(kept.take(0));
-    buffers.tokens = first_.place_input(args.input, early);
-    const MatrixView gathered = take_matrix(early, first_.problem().input, rows, args.outer());
-    buffers.first =
-        first_.call(gathered, args.gate_up, args.gate_up_bias,
-                    fuses() ? buffers.activated : take_rows(early, dtype, rows, args.gate_up_rows()));
+    buffers.tokens = first_.place(args.input, early);
+    const MatrixView gathered = first_.take(rows, args.outer(), early);
+    buffers.first = first_.call(
+        gathered, args.gate_up, args.gate_up_bias,
+        first_.activates() ? buffers.activated : take_rows(early, dtype, rows, args.gate_up_rows()));
     buffers.scratch[0] = early.take(first_.product().workspace_bytes(buffers.first));
     Workspace late(kept.take(0));
     buffers.second =
@@ -287,30 +221,30 @@ class ExpertsPlan final : public DevicePlan<Experts> {
                     .settled = settled};
     };
     if (args.top() > 0) {
-      first_.prepare(args.input, buffers.tokens, args.gate_up.format->hadamard, queue);
+      first_.prepare(args.input, buffers.tokens, {queue.stream()});
       sort_and_gather(queue, args, order, buffers.tokens, buffers.first.input);
       first_.product().run_groups(buffers.first, groups(args.gate_up_rows(), false), queue,
                                   buffers.scratch[0]);
-      if (!fuses())
+      if (!first_.activates())
         activate(queue, terms_of(args.activation, args.limit), buffers.first.out, buffers.activated);
-      second_.prepare(buffers.activated, buffers.second.input, args.down.format->hadamard, queue);
+      second_.prepare(buffers.activated, buffers.second.input, {queue.stream()});
       second_.product().run_groups(buffers.second, groups(args.outer(), true), queue, buffers.scratch[1]);
     }
     add_weighted(queue, args, order.places, buffers.second.out);
   }
 
-  Projection first_;
-  Projection second_;
+  Product first_;
+  Product second_;
   int tile_rows_;
   int row_multiple_;
 };
 
 template <const Family& kFamily>
 Refusal refuses(const ExpertsProblem& p, const Device& device) {
-  for (const Stage& stage : stages_of(p, kFamily, false)) {
-    if (Refusal reason = stage.refusal(kFamily, device)) return reason;
+  for (const Projection& stage : stages_of(p, kFamily, false)) {
+    if (Refusal reason = refusal_of(stage, kFamily, device)) return reason;
   }
-  const int64_t rows = p.tokens * p.top + p.experts * kRowAlignment;
+  const int64_t rows = p.tokens * p.top + p.experts * kMostPadding;
   if (p.experts > kMostExperts || rows > kMostRows ||
       std::max(rows * std::max(p.outer, p.gate_up_rows()), p.experts * p.gate_up_rows() * p.outer) >
           kLargestMatrix) {
@@ -344,7 +278,7 @@ constexpr Kernel<Experts> kernel(std::string_view name) {
           refuses<kFamily>,
           configs<kFamily>,
           plan<kFamily>,
-          {{Option::input_format, Option::turn, Option::bias}, kScaledFormats}};
+          {{Option::input_format, Option::turn, Option::bias, Option::short_scales}, kWeightFormats}};
 }
 
 constexpr Family kWgmma{kLinearWgmma, wgmma_ways};

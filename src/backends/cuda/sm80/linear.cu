@@ -245,6 +245,8 @@ std::unique_ptr<Plan<Linear>> plan(const LinearProblem& problem, const Device& d
 std::vector<GroupedWay> sm80_ways(const GroupedWork& work, const Device& device) {
   std::vector<GroupedWay> found;
   for (const int tokens : {32, 64, 128}) {
+    const Format& weight = *work.product.weight.format;
+    if (weight.is_for_weights() && tokens > sm80::most_grouped_tokens(weight.code_bits())) break;
     if (!work.suits(tokens, 32, 32)) continue;
     const auto best = sm80::whole_tiling(work.side_by_side(tokens), device, tokens);
     if (!best) continue;

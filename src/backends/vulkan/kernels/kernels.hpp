@@ -13,5 +13,6 @@ extern const Kernel<Linear> kLinearMatrix;
 extern const Kernel<Attention> kAttentionTiled;
 extern const Kernel<Attention> kAttentionMatrix;
 extern const Kernel<Merge> kMerge;
+extern const Kernel<Experts> kExperts;
 
 }  // namespace nb::vulkan

@@ -178,9 +178,10 @@ int64_t LinearPlan::workspace_bytes(const LinearArgs& args) const {
   return splits_ == 1 ? 0 : 4 * splits_ * args.input.rows * round_up(args.weight.rows, 4);
 }
 
-void LinearPlan::launch(const LinearArgs& args, const Context& context) const {
-  const int64_t m = args.input.rows;
-  const int64_t n = args.weight.rows;
+void LinearPlan::launch_routed(const LinearArgs& args, const std::optional<TensorView>& routes,
+                               const Context& context) const {
+  const int64_t m = args.out.sizes[0];
+  const int64_t n = args.out.sizes[1];
   const int64_t k = args.input.columns;
   const auto byte = [](auto value, int index) { return static_cast<uint32_t>(value) << 8 * index; };
   Parameters call{};
@@ -196,7 +197,7 @@ void LinearPlan::launch(const LinearArgs& args, const Context& context) const {
   call.choices = byte(vulkan::element_of(args.out.dtype), 0) |
                  byte(vulkan::element_of(args.bias ? args.bias->dtype : DType::f32), 1) |
                  byte(args.epilogue, 2);
-  call.splits = splits_;
+  call.splits = routes ? m / args.input.rows : splits_;
   call.split_columns = round_up(ceil_div(k, splits_), tile_[2]);
 
   enqueue(device_, context, [&](Commands& commands) {
@@ -210,7 +211,8 @@ void LinearPlan::launch(const LinearArgs& args, const Context& context) const {
     call.out = commands.address(args.out);
     call.bias = commands.address(args.bias);
     call.residual = commands.address(args.residual);
-    call.partials = commands.address(context.workspace, workspace_bytes(args));
+    call.partials =
+        routes ? commands.address(routes) : commands.address(context.workspace, workspace_bytes(args));
 
     // Padded rows can take a weight past the texture's limit, and then it is read as a buffer.
     const int texel_bytes = args.weight.format->row_bytes(kPiece);

@@ -45,12 +45,22 @@ void add_splits(std::vector<LinearVariant>& list, LinearVariant variant, const L
 // Adds a twin of each variant that reads the weight as a texture, if it fits in one.
 void add_textures(std::vector<LinearVariant>& list, const LinearProblem& problem, const Traits& traits);
 
+// The variant for `launch_routed`.
+LinearVariant routed_variant(const LinearProblem& problem, const Device& device);
+
 class LinearPlan final : public Plan<Linear> {
  public:
   LinearPlan(const LinearProblem& problem, const Device& device, const LinearVariant& variant);
 
   int64_t workspace_bytes(const LinearArgs& args) const override;
-  void launch(const LinearArgs& args, const Context& context) const override;
+  void launch(const LinearArgs& args, const Context& context) const override {
+    launch_routed(args, {}, context);
+  }
+
+  // With `routes`, the weight and the bias are stacks, and each row of the output has the number of its
+  // matrix there. Equal runs of those rows share a row of the input.
+  void launch_routed(const LinearArgs& args, const std::optional<TensorView>& routes,
+                     const Context& context) const;
 
  private:
   int device_;

@@ -44,6 +44,15 @@ std::vector<LinearVariant> variants(const LinearProblem& problem, const Device& 
 
 }  // namespace
 
+LinearVariant routed_variant(const LinearProblem& problem, const Device& device) {
+  std::vector<LinearVariant> list = variants(problem, device);
+  std::erase_if(list, [](const LinearVariant& each) { return each.texture || each.config.tile[0] != 1; });
+  LinearVariant best =
+      std::ranges::min(list, {}, [](const LinearVariant& each) { return each.config.seconds; });
+  best.constants.push_back(1);
+  return best;
+}
+
 constinit const Kernel<Linear> kLinearVector =
     kernel_of<LinearPlan, variants>("linear_vector", refuses, Linear{}, kLinearTakes);
 

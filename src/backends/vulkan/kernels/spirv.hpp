@@ -20,5 +20,6 @@ extern const SpirV kAttentionTiled;
 extern const SpirV kAttentionMatrixF16;
 extern const SpirV kAttentionMatrixBf16;
 extern const SpirV kMerge;
+extern const SpirV kExperts;
 
 }  // namespace nb::vulkan::spirv

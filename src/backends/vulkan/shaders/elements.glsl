@@ -9,6 +9,7 @@ const uint F32 = 0, F16 = 1, BF16 = 2, E4M3 = 3, E2M1 = 4, INT8 = 5, INT4 = 6, B
 
 const uint MAGNITUDE = 0x7fffffffu, INFINITY_BITS = 0x7f800000u, NAN_BITS = 0x7fc00000u;
 const uint MINUS_INFINITY_BITS = 0xff800000u;
+const uint NO_EXPERT = 0xffffffffu;  // in place of an expert's number
 #define MINUS_INFINITY uintBitsToFloat(MINUS_INFINITY_BITS)
 
 bool is_minus_infinity(float value) { return floatBitsToUint(value) == MINUS_INFINITY_BITS; }

@@ -6,6 +6,8 @@
 #extension GL_EXT_samplerless_texture_functions : require
 #include "pieces.glsl"
 
+#include "activation.glsl"
+
 layout(local_size_x_id = 0) in;
 layout(constant_id = 1) const uint INPUT = F32;
 layout(constant_id = 2) const uint INPUT_KIND = 0;
@@ -24,8 +26,6 @@ const bool OFFSETS = (WEIGHT_KIND >> 16 & 1) != 0, TENSOR_SCALE = (WEIGHT_KIND >
 const bool INPUT_GROUPED = INPUT_SCALING == PER_GROUP, WEIGHT_GROUPED = WEIGHT_SCALING == PER_GROUP;
 const bool GROUPED = INPUT_GROUPED || WEIGHT_GROUPED;
 
-const uint GELU = 1, GELU_TANH = 2, SILU = 3, RELU = 4;
-
 layout(push_constant) uniform Parameters {
   uint first_group, m, n, k;
   Address input_data, input_scales, weight_data, weight_scales, out_data, bias, residual;
@@ -39,6 +39,9 @@ layout(push_constant) uniform Parameters {
 } call;
 
 layout(set = 0, binding = 0) uniform utextureBuffer weight_texels;  // one piece each
+
+// A routed workgroup sets these: its matrix's first row in the weight, and the outputs that share an input row.
+uint first_weight = 0, input_uses = 1;
 
 uint byte_of(uint word, uint index) { return (word >> (8 * index)) & 0xffu; }
 
@@ -63,14 +66,14 @@ Piece fetch_piece(uint element, uint access, Address data, uint pitch, uint row,
 }
 
 Fetched fetch_input(uint row, uint column) {
-  row = min(row, call.m - 1);
+  row = min(row, call.m - 1) / input_uses;
   return Fetched(fetch_piece(INPUT, INPUT_ACCESS, call.input_data, call.input_pitch, row, column),
                  load_group_scale(INPUT_GROUPED, INPUT_SCALE, call.input_scales, call.input_block, row, column),
                  0);
 }
 
 Fetched fetch_weight(uint row, uint column) {
-  row = min(row, call.n - 1);
+  row = first_weight + min(row, call.n - 1);
   Piece piece = NO_PIECE;
   if (TEXTURE) {
     const uint texel = call.first_texel + row * (call.weight_pitch / (2 * BITS(WEIGHT))) + column / PIECE;
@@ -130,30 +133,6 @@ uvec4 weight_integers(Fetched fetched, bool halves) {
   return ((magnitudes ^ (negative * 0x7fu)) + negative) ^ (negative << 7);
 }
 
-// erfc is formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7.
-vec4 gelu(vec4 x) {
-  const vec4 z = abs(x) * 0.70710678, t = 1 / (1 + 0.3275911 * z);
-  const vec4 series =
-      t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
-  const vec4 tail = 0.5 * series * exp(-z * z);
-  return x * mix(1 - tail, tail, lessThan(x, vec4(0)));
-}
-
-vec4 sigmoid(vec4 x) {
-  const vec4 decay = exp(-abs(x));
-  return mix(vec4(1), decay, lessThan(x, vec4(0))) / (1 + decay);
-}
-
-vec4 activate(vec4 x) {
-  const uint epilogue = byte_of(call.choices, 2);
-  if (epilogue == GELU) return gelu(x);
-  if (epilogue == GELU_TANH) return x * sigmoid(1.5957691216 * x * (1 + 0.044715 * x * x));
-  if (epilogue == SILU) return x * sigmoid(x);
-  // On the bits: compilers turn a comparison of floats into max(x, 0), which drops a NaN.
-  const bvec4 negative = lessThanEqual(floatBitsToInt(x), ivec4(MINUS_INFINITY_BITS));
-  return epilogue == RELU ? mix(x, vec4(0), negative) : x;
-}
-
 vec4 load_floats(uint element, Address address, uvec4 indices) {
   vec4 values;
   [[unroll]] for (uint i = 0; i < 4; ++i) values[i] = load_float(element, address, indices[i]);
@@ -165,14 +144,15 @@ uint outputs_from(uint column, uint step) { return CEIL_DIV(call.n - column, ste
 // The epilogue for up to four outputs of a row, `step` columns apart.
 void finish(uint row, uint column, uint step, vec4 sums) {
   const uvec4 columns = column + step * min(uvec4(0, 1, 2, 3), outputs_from(column, step) - 1);
+  const uvec4 weight_rows = first_weight + columns;
   if (WEIGHT_SCALING == PER_ROW && call.k != 0)
-    sums *= load_floats(F32, call.weight_scales, columns >> byte_of(call.weight_block, 0));
+    sums *= load_floats(F32, call.weight_scales, weight_rows >> byte_of(call.weight_block, 0));
   if (TENSOR_SCALE && call.k != 0)
-    sums *= load_floats(F32, call.weight_extra, columns >> byte_of(call.weight_block, 2));
+    sums *= load_floats(F32, call.weight_extra, weight_rows >> byte_of(call.weight_block, 2));
   if (INPUT_SCALING == PER_ROW && call.k != 0)
-    sums *= load_float(F32, call.input_scales, row >> byte_of(call.input_block, 0));
-  if (!is_null(call.bias)) sums += load_floats(byte_of(call.choices, 1), call.bias, columns);
-  vec4 results = activate(sums);
+    sums *= load_float(F32, call.input_scales, row / input_uses >> byte_of(call.input_block, 0));
+  if (!is_null(call.bias)) sums += load_floats(byte_of(call.choices, 1), call.bias, weight_rows);
+  vec4 results = activate(byte_of(call.choices, 2), sums);
   const uint element = byte_of(call.choices, 0);
   if (!is_null(call.residual))
     results += load_floats(element, advance(call.residual, row, call.residual_pitch), columns);

@@ -10,6 +10,8 @@
 
 layout(constant_id = 8) const uint ROWS = 1;
 layout(constant_id = 9) const uint COLUMNS = 4;
+// With one row: the weight is a stack, `partials` names each row's matrix, and `splits` rows share an input.
+layout(constant_id = 10) const bool ROUTED = false;
 const uint QUADS = ROWS * COLUMNS / 4;
 
 shared vec4 subgroup_sums[THREADS * QUADS];  // enough for subgroups of one
@@ -70,6 +72,12 @@ float product(Fetched inputs, Fetched weights) {
 void main() {
   const uint group = call.first_group + gl_WorkGroupID.x, down = CEIL_DIV(call.m, ROWS);
   const uint row = group % down * ROWS, column = group / down * COLUMNS;
+  if (ROUTED) {
+    const uint matrix = Words(call.partials).at[row];
+    if (matrix == NO_EXPERT) return;
+    first_weight = matrix * call.n;
+    input_uses = call.splits;
+  }
 
   float sums[ROWS * COLUMNS];
   [[unroll]] for (uint i = 0; i < ROWS * COLUMNS; ++i) sums[i] = 0;
@@ -92,5 +100,9 @@ void main() {
   vec4 four = vec4(0);
   for (uint subgroup = 0; subgroup < gl_NumSubgroups; ++subgroup)
     four += subgroup_sums[subgroup * QUADS + mine];
+  if (ROUTED) {
+    finish(row, column + 4 * mine, 1, four);
+    return;
+  }
   deliver(0, row + 4 * mine / COLUMNS, column + 4 * mine % COLUMNS, 1, four);
 }
