@@ -15,7 +15,8 @@ from torch import Tensor
 
 import narrowbit as nb
 
-PROMPT = "The simplest way to make a neural network faster is"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "In one sentence, why is the sky blue?"
 WINDOW = 512
 WINDOWS = 4
 NEW_TOKENS = 32
@@ -38,17 +39,25 @@ def perplexity(model: Any, tokenizer: Any, windows: int = WINDOWS) -> float:
 
 
 def _generate(model: Any, prompt: Any) -> tuple[Tensor, float]:
-    """Greedy tokens, and how many came per second."""
+    """The new, greedy tokens, and how many came per second."""
     start = time.perf_counter()
     limits = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
     tokens = model.generate(**prompt, **limits, do_sample=False, pad_token_id=0)[0].cpu()
-    return tokens, NEW_TOKENS / (time.perf_counter() - start)
+    return tokens[-NEW_TOKENS:], NEW_TOKENS / (time.perf_counter() - start)
+
+
+def _ask(tokenizer: Any) -> Any:
+    """The question, as a chat if the model is made for one."""
+    if tokenizer.chat_template is None:
+        return tokenizer(PROMPT, return_tensors="pt")
+    chat = [{"role": "user", "content": PROMPT}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
 
 
 def main() -> None:
     """Runs the demo."""
     parser = argparse.ArgumentParser(prog="python -m narrowbit.demo", description=__doc__)
-    parser.add_argument("--model", default="openai-community/gpt2", help="a name on the hub, or a folder")
+    parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--weight-format", default="auto")
     arguments = parser.parse_args()
@@ -63,13 +72,15 @@ def main() -> None:
         tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
         before = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
         after = copy.deepcopy(before.to(arguments.device))
-        report = nb.optimize(after, weight_format=arguments.weight_format)
+        # In so small a model, the head is much of what a step reads.
+        head = [name for name, module in after.named_modules() if module is after.get_output_embeddings()]
+        report = nb.optimize(after, weight_format=arguments.weight_format, include=head)
     except (OSError, ValueError) as error:
         parser.exit(1, f"{error}\n")
     print(f"narrowbit.optimize({arguments.model}) on {arguments.device}\n\n{report}\n", flush=True)
 
     models = before, after
-    prompt = tokenizer(PROMPT, return_tensors="pt").to(arguments.device)
+    prompt = _ask(tokenizer).to(arguments.device)
     with nb.trace() as calls:
         texts = [tokenizer.decode(_generate(model, prompt)[0]) for model in models]
     speeds = [[_generate(model, prompt)[1] for model in models] for _ in range(ROUNDS)]
@@ -80,7 +91,7 @@ def main() -> None:
     }
     rows = [(name, old, new, new / old) for name, (old, new) in figures.items()]
     print(tabulate(rows, ["", "Before", "After", "Ratio"], floatfmt=("", ".2f", ".2f", ".3f")))
-    print(f"\nBefore: {texts[0]!r}\nAfter:  {texts[1]!r}\n")
+    print(f"\n{PROMPT}\nBefore: {texts[0]!r}\nAfter:  {texts[1]!r}\n")
     kernels = Counter((call.op, call.backend, call.kernel) for call in calls)
     print(
         tabulate(

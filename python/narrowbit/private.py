@@ -20,6 +20,7 @@ MOVE = "_apply"
 """The method through which `to`, `cuda` and `half` reach each module."""
 OTHER_HOOK_TABLES = ("._backward_hooks", "._backward_pre_hooks", "_with_kwargs", "_always_called")
 """The ends of the names of a module's tables that are for gradients, or only describe its forward hooks."""
+ASK_FOR_STOPPING_CRITERIA = "_get_stopping_criteria"
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
 
@@ -87,6 +88,16 @@ def borrowed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def is_mutating(target: object) -> bool:
+    """Whether this is an overload of an operator that may change its arguments."""
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `torch.compile` wraps a module, or its `compile` has been called."""
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
 def function_modes() -> list[object]:
     """This thread's `TorchFunctionMode`s, but for one that only sets the default device."""
     return [mode for mode in mode_stack() if not sets_default_device(mode)]
@@ -130,6 +141,39 @@ def decodes_on_fixed_caches(model: Any) -> bool:
     # A loop of the model's own may ask for other reasons.
     has_common_loop = model._sample.__qualname__ == "GenerationMixin._sample"
     return has_common_loop and bool(getattr(model, "_can_compile_fullgraph", False))
+
+
+def attention_name(model: Any) -> str:
+    """The implementation that a transformers model's text is set to."""
+    return str(model.config.get_text_config()._attn_implementation)
+
+
+@contextlib.contextmanager
+def without_flash_attention(model: Any) -> Iterator[None]:
+    """Within it, continuous batching does not switch a model to FlashAttention."""
+    try:
+        vars(model)["_supports_flash_attn"] = False
+        yield
+    finally:
+        vars(model).pop("_supports_flash_attn", None)
+
+
+def batching_defaults() -> Callable[[Any, Any], Any] | None:
+    """Fills in the sizes of a `ContinuousBatchingConfig` from hints. None: this transformers has no such."""
+    library: Any = sys.modules.get("transformers.generation.continuous_batching.initialization")
+
+    def resolve(config: Any, hints: Any) -> Any:
+        library.resolve_using_hints(config, hints)
+        library.resolve_without_hints(config)
+        return config
+
+    return resolve if hasattr(library, "resolve_without_hints") else None
+
+
+def has_common_inputs(model: Any) -> bool:
+    """Whether `generate` makes each step's inputs as it does for most of transformers' models."""
+    methods = model.prepare_inputs_for_generation, model._update_model_kwargs_for_generation
+    return all(getattr(each, "__qualname__", "").startswith("GenerationMixin.") for each in methods)
 
 
 @contextlib.contextmanager

@@ -25,8 +25,8 @@ def run(monkeypatch, capsys):
 
 
 def test_generate_text(run):
-    text, ops = run("generate_text.py", "One, two, three, four,")
-    assert "four, five" in text
+    text, ops = run("generate_text.py", "What is the capital of France?", "--tokens", 12)
+    assert "Paris" in text
     assert {"linear", "attention"} <= ops
 
 

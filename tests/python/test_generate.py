@@ -1,4 +1,4 @@
-"""Caches in captured blocks, and `generate`'s replayed steps. The CPU runs the same steps, unrecorded."""
+"""`generate`'s replayed steps: CUDA graphs on a GPU, and tapes on the CPU."""
 
 import copy
 import gc
@@ -10,27 +10,42 @@ import pytest
 import tiny
 import torch
 import transformers
-from capturing import graphs, recordings
+from capturing import graphs
 from measures import error
 
 import narrowbit as nb
-from narrowbit.generate import fixed_cache
+from narrowbit.generate import fixed_cache, shelf, start, steps
+from narrowbit.generate.program import Program
 
-__all__ = ["graphs", "recordings"]
+__all__ = ["graphs"]
 DETAILS = {"return_dict_in_generate": True, "output_logits": True, "eos_token_id": None, "pad_token_id": 0}
 
 
-class Decoder:
-    """A captured model, and its uncaptured twin. Inputs stay floats, so that the two agree closely."""
+@pytest.fixture(autouse=True)
+def recordings(monkeypatch):
+    """The programs that are recorded. The CPU runs ahead of the loop too, as a GPU does."""
+    seen, record = [], Program.record
+    monkeypatch.setattr(
+        Program, "record", lambda self, model: seen.append(self.signature[1]) or record(self, model)
+    )
+    monkeypatch.setattr(steps, "_RUN_AHEAD", {"cpu", "cuda"})
+    return seen
 
-    def __init__(self, target, make=tiny.llama):
+
+@pytest.fixture
+def small_caches(monkeypatch):
+    monkeypatch.setattr(start, "_ROUND_TO", 16)
+    monkeypatch.setattr(shelf.Shelf, "spare_bytes", lambda *_: 0)
+
+
+class Decoder:
+    """An optimized model, and its twin that replays nothing. Inputs stay floats, so the two agree closely."""
+
+    def __init__(self, target, make=tiny.llama, **options):
         self.model, _ = tiny.place(make(), target.device, target.dtype)
-        self.twin, self.device, self.tolerance = (
-            copy.deepcopy(self.model),
-            target.device,
-            5 * target.tolerance,
-        )
-        self.report = nb.optimize(self.model, capture=True, input_format=None)
+        self.twin, self.device = copy.deepcopy(self.model), target.device
+        self.tolerance = 5 * target.tolerance
+        self.report = nb.optimize(self.model, input_format=None, **options)
         nb.optimize(self.twin, capture=False, input_format=None)
 
     def prompt(self, length=12):
@@ -42,46 +57,146 @@ class Decoder:
 
     def generate(self, tokens, mask, count=6, replayed=True, **options):
         """Checks each step's logits against one plain pass over the same tokens."""
-        out = self.model.generate(tokens, attention_mask=mask, max_new_tokens=count, **DETAILS, **options)
+        out = self.model.generate(tokens, attention_mask=mask, max_new_tokens=count, **DETAILS | options)
+        count = len(out.logits)
         mask = torch.cat([mask, mask.new_ones(len(mask), count - 1)], 1)
         whole = {"input_ids": out.sequences[:, :-1], "attention_mask": mask}
         expected = tiny.run(self.twin, whole | {"position_ids": (mask.cumsum(1) - 1).clamp_min(0)})
         assert max(map(error, out.logits, expected[:, -count:].unbind(1))) < self.tolerance
-        assert bool(self.report.uncaptured) != replayed, self.report.uncaptured
+        assert ("generate" in self.report.uncaptured) != replayed, self.report.uncaptured
         return out
 
 
-@pytest.mark.parametrize("make", [tiny.llama, tiny.gemma2, tiny.gpt2])
-def test_steps_match_a_plain_pass_past_a_growth_of_the_cache(native, graphs, recordings, monkeypatch, make):
-    monkeypatch.setattr(fixed_cache, "_MOST_STEPS", 0)
+def mixtral():
+    return tiny._language("mixtral", **tiny._DECODER, num_local_experts=4)
+
+
+def gptj():
+    return tiny._language("gptj", n_embd=128, n_layer=2, n_head=2, rotary_dim=16)
+
+
+@pytest.mark.parametrize(
+    ("make", "form"),
+    [
+        (tiny.llama, "paged"),
+        (tiny.gemma2, "paged"),
+        (tiny.gpt2, "paged"),
+        (mixtral, "paged"),
+        (gptj, "dense"),
+    ],
+)
+def test_steps_match_a_plain_pass_past_a_growth_of_the_cache(native, small_caches, recordings, make, form):
     decoder = Decoder(native, make)
     decoder.generate(*decoder.prompt(), 40, do_sample=True)
-    assert len(recordings) == (3 if native.device == "cuda" else 0)
-    # The prompt and the steps. Gemma's two kinds of layer differ.
-    assert len(graphs) <= (4 if make is tiny.gemma2 else 2)
+    assert recordings == [form] * 3
 
 
-def test_new_lengths_stop_causing_captures_and_a_chat_continues(native, graphs):
+@pytest.mark.parametrize("make", [tiny.qwen3, tiny.gemma3])
+def test_a_captured_step_leaves_norms_and_rope_to_the_write(native, small_caches, graphs, make):
+    decoder = Decoder(native, make, capture=True)
+    decoder.generate(*decoder.prompt(), 40, do_sample=True)
+    assert not decoder.report.uncaptured
+    _, step = graphs  # the prompt's and the steps', which a larger cache does not change
+    (write,) = step.graph.find_nodes(op="call_function", target=torch.ops.narrowbit.append.default)
+    assert None not in write.args[7:18]
+    assert "cat" not in step.code
+
+
+def test_new_prompts_record_nothing_and_a_chat_continues(native, recordings):
     decoder = Decoder(native)
-    for length in (12, 17, 9, 30):
+    for length in (12, 17, 300, 9):
         tokens, mask = decoder.prompt(length)
         out = decoder.generate(tokens, mask)
-    assert len(graphs) == 3
+    assert len(recordings) == 1
     cache = out.past_key_values
-    assert (type(cache), cache.get_seq_length()) == (transformers.DynamicCache, 35)
+    assert (type(cache), cache.get_seq_length()) == (transformers.DynamicCache, 14)
+    assert {type(layer) for layer in cache.layers} == {transformers.DynamicLayer}
+    decoder.generate(*decoder.prompt())  # this must leave that cache alone
     tokens = torch.cat([out.sequences, tokens[:, :5]], 1)
     decoder.generate(tokens, torch.cat([mask, mask.new_ones(2, 11)], 1), past_key_values=cache)
 
 
-def test_changes_take_effect_at_the_next_call(native):
+@pytest.mark.parametrize(("make", "form"), [(tiny.llama, "paged"), (tiny.gemma2, "dense")])
+def test_a_chat_continues_with_padding_between_its_turns(native, recordings, make, form):
+    decoder = Decoder(native, make)
+    (tokens, mask), (more, more_mask) = decoder.prompt(), decoder.prompt(5)
+    out = decoder.generate(tokens, mask, 20)
+    mask = torch.cat([mask, mask.new_ones(2, 20), more_mask], 1)
+    decoder.generate(torch.cat([out.sequences, more], 1), mask, past_key_values=out.past_key_values)
+    assert recordings == ["paged", form]
+
+
+class Callbacks:
+    """Notes all that a processor, a criterion and a streamer are shown."""
+
+    def __init__(self, stop_at):
+        self.seen, self.cache, self._stop_at = [], transformers.DynamicCache(), stop_at
+
+    def process(self, tokens, scores):
+        self.seen.append(("process", tokens.shape[1], self.cache.get_seq_length()))
+        return scores
+
+    def stop(self, tokens, _):
+        if tokens.shape[1] % 3 == 0:
+            self.seen.append(("keys", self.cache.layers[1].keys.shape))
+        return torch.full((2,), tokens.shape[1] == self._stop_at, device=tokens.device)
+
+    def put(self, tokens):
+        self.seen.append(("stream", tokens.shape))
+
+    def end(self):
+        self.seen.append("end")
+
+
+def test_an_early_stop_leaves_no_trace_of_the_step_that_ran_ahead(native):
+    decoder, found = Decoder(native), []
+    tokens, mask = decoder.prompt()
+    for model in (decoder.model, decoder.twin):
+        user = Callbacks(stop_at=20)
+        options = {"logits_processor": [user.process], "stopping_criteria": [user.stop], "streamer": user}
+        options |= {"past_key_values": user.cache, "do_sample": True, "top_k": 0, "max_new_tokens": 30}
+        torch.manual_seed(1)
+        out = model.generate(tokens, attention_mask=mask, **options, **DETAILS)
+        found.append((out.sequences.tolist(), user.seen, torch.rand((), device=native.device), user.cache))
+    ours, theirs = found
+    assert ours[:3] == theirs[:3]
+    assert error(ours[3].layers[1].values[:, :, 3:], theirs[3].layers[1].values[:, :, 3:]) < decoder.tolerance
+    assert "generate" not in decoder.report.uncaptured
+
+
+def test_a_model_that_prepares_other_inputs_gets_them(native):
+    decoder = Decoder(native)
+    tokens, mask = decoder.prompt()
+    outs = []
+    for model in (decoder.model, decoder.twin):
+
+        def skipping(input_ids, prepare=model.prepare_inputs_for_generation, **kwargs):
+            inputs = prepare(input_ids, **kwargs)
+            return inputs | {"position_ids": inputs["position_ids"] + 9 * (input_ids.shape[1] > 15)}
+
+        model.prepare_inputs_for_generation = skipping
+        torch.manual_seed(1)
+        options = {"do_sample": True, "top_k": 0, "max_new_tokens": 8}
+        outs.append(model.generate(tokens, attention_mask=mask, **options, **DETAILS).logits)
+    assert max(map(error, *outs)) < decoder.tolerance
+    assert "generate" not in decoder.report.uncaptured
+
+
+def test_changes_take_effect_at_the_next_call(native, monkeypatch):
     decoder = Decoder(native)
     prompt = decoder.prompt()
     first = decoder.generate(*prompt)
-    assert torch.equal(torch.stack(decoder.generate(*prompt).logits), torch.stack(first.logits))
+    with torch.inference_mode():
+        assert torch.equal(torch.stack(decoder.generate(*prompt).logits), torch.stack(first.logits))
     for model in (decoder.model, decoder.twin):
         norm = model.model.layers[1].post_attention_layernorm
         norm.weight.data = -5 * norm.weight.data
     assert error(decoder.generate(*prompt).logits[-1], first.logits[-1]) > 0.1
+    for model in (decoder.model, decoder.twin):
+        model.model.norm.variance_epsilon = 1.0
+    decoder.generate(*prompt)
+    monkeypatch.setattr(type(norm), "forward", lambda self, hidden: hidden * self.weight)
+    decoder.generate(*prompt)
     calls = []
     with decoder.model.model.norm.register_forward_hook(lambda *_: calls.append(1)):
         decoder.generate(*prompt, replayed=False)
@@ -114,11 +229,12 @@ def test_a_change_between_two_steps_takes_effect(native, change):
     assert out.past_key_values.get_seq_length() == tokens.shape[1] + 5
 
 
-def test_a_seed_beams_and_a_static_cache_give_the_uncaptured_tokens(native):
+def test_a_seed_beams_an_assistant_and_a_static_cache_give_the_plain_tokens(native):
     decoder = Decoder(native)
-    tokens, mask = decoder.prompt()
+    tokens, mask = (part[1:] for part in decoder.prompt())
     static = {"cache_implementation": "static", "disable_compile": True}
-    for options in ({"do_sample": True, "top_k": 0}, {"num_beams": 2}, static):
+    chunks, assisted = {"prefill_chunk_size": 11}, {"assistant_model": Decoder(native).model}
+    for options in ({"do_sample": True, "top_k": 0}, {"num_beams": 2}, static, chunks, assisted):
         outs = []
         for model in (decoder.model, decoder.twin):
             torch.manual_seed(1)
@@ -129,11 +245,33 @@ def test_a_seed_beams_and_a_static_cache_give_the_uncaptured_tokens(native):
         assert error(outs[0].logits[0], outs[1].logits[0]) < decoder.tolerance
 
 
-def test_a_step_that_reads_a_value_is_not_recorded(native, recordings):
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    decoder = Decoder(native, lambda: tiny.llama(rope_parameters=rope))
-    decoder.generate(*decoder.prompt(), replayed=False)
-    assert "waits for the host" in decoder.report.uncaptured["generate"]
+class Scaled(torch.nn.Module):
+    """A norm whose result depends on something that no replay repeats."""
+
+    def __init__(self, norm, how):
+        super().__init__()
+        self.norm, self.how, self.calls = norm, how, 0
+
+    def forward(self, hidden):
+        if self.how == "counts":
+            self.calls += 1
+            return self.norm(hidden) * self.calls
+        return self.norm(hidden) * (
+            hidden[0, -1].tolist()[0] if self.how == "reads" else torch.rand_like(hidden)
+        )
+
+
+@pytest.mark.parametrize(("how", "reason"), [("reads", "waits"), ("counts", "changes"), ("draws", "random")])
+def test_a_step_that_no_replay_repeats_is_not_recorded(native, recordings, how, reason):
+    decoder, outs = Decoder(native), []
+    tokens, mask = decoder.prompt()
+    for model in (decoder.model, decoder.twin):
+        model.model.norm = Scaled(model.model.norm, how)
+        torch.manual_seed(1)
+        options = {"max_new_tokens": 4, "do_sample": True, "top_k": 0}
+        outs.append(torch.stack(model.generate(tokens, attention_mask=mask, **options, **DETAILS).logits))
+    assert error(*outs) < 4 * decoder.tolerance
+    assert reason in decoder.report.uncaptured["generate"]
     assert not recordings
 
 
@@ -148,11 +286,8 @@ def test_a_block_that_picks_another_layer_of_the_cache_gets_it(native):
             return sum(cache.update(self.keys(x), self.values(x), self.slot)).mean(2, keepdim=True)
 
     blocks = torch.nn.ModuleList(map(Reversed, range(2))).to(native.device, native.dtype)
-    report, cache, x = (
-        nb.optimize(blocks, capture=True),
-        transformers.DynamicCache(),
-        native.normal(1, 1, 4, 64),
-    )
+    report, cache = nb.optimize(blocks, capture=True), transformers.DynamicCache()
+    x = native.normal(1, 1, 4, 64)
     with torch.no_grad():
         for block in blocks:
             block(x, cache)
@@ -160,28 +295,92 @@ def test_a_block_that_picks_another_layer_of_the_cache_gets_it(native):
     assert len(report.uncaptured) == 2
 
 
+@pytest.mark.parametrize("capture", ["auto", False])
+def test_an_fp8_cache_is_used_and_is_close(native, small_caches, monkeypatch, capture):
+    types, write = set(), fixed_cache._RowLayer.write
+    monkeypatch.setattr(
+        fixed_cache._RowLayer,
+        "write",
+        lambda it, *args: types.add(it.narrowbit_pages.keys.dtype) or write(it, *args),
+    )
+    decoder = Decoder(native, tiny.gemma2, kv_cache="fp8", capture=capture)
+    decoder.tolerance = 0.05
+    tokens, mask = decoder.prompt()
+    out = decoder.generate(tokens, mask, 30, do_sample=True)
+    mask = torch.cat([mask, mask.new_ones(2, 30)], 1)
+    decoder.generate(out.sequences, mask, past_key_values=out.past_key_values)
+    assert types == {torch.float8_e4m3fn}
+    with pytest.warns(UserWarning, match="not in fp8: it uses beams"):
+        decoder.model.generate(tokens, attention_mask=mask[:, :12], max_new_tokens=2, num_beams=2, **DETAILS)
+
+
+def test_a_cache_that_cannot_be_had_is_refused():
+    with pytest.raises(ValueError, match="kv_cache is 'int4'; expected one of None, 'fp8'"):
+        nb.optimize(tiny.llama()[0], kv_cache="int4")
+    with pytest.raises(ValueError, match="attention is None"):
+        nb.optimize(tiny.llama()[0], kv_cache="fp8", attention=None)
+    with pytest.raises(nb.UnsupportedError, match="no decoder"):
+        nb.optimize(torch.nn.Sequential(torch.nn.Linear(64, 64)), kv_cache="fp8")
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, torch.OutOfMemoryError])
+def test_a_failure_leaves_the_model_and_the_cache_usable(native, failure):
+    decoder, cache, kept = Decoder(native), transformers.DynamicCache(), []
+    tokens, mask = decoder.prompt()
+
+    def fail(so_far, _):
+        kept[:] = [so_far]
+        if so_far.shape[1] == 16:
+            raise failure
+        return False
+
+    with pytest.raises(failure):
+        decoder.generate(tokens, mask, 9, stopping_criteria=[fail], past_key_values=cache)
+    decoder.generate(tokens, mask)
+    decoder.generate(kept[0], torch.cat([mask, mask.new_ones(2, 4)], 1), past_key_values=copy.deepcopy(cache))
+
+
+def test_without_memory_for_room_the_steps_run_one_by_one(native, monkeypatch):
+    decoder, room, made = Decoder(native), fixed_cache._room, []
+
+    def only_one_layer(*args):
+        if len(made) == 2:
+            raise torch.OutOfMemoryError
+        return made.append(1) or room(*args)
+
+    monkeypatch.setattr(fixed_cache, "_room", only_one_layer)
+    decoder.generate(*decoder.prompt(), replayed=False)
+    assert "no memory" in decoder.report.uncaptured["generate"]
+
+
 def test_threads_generate_their_own_texts(native):
     decoder = Decoder(native)
-    prompts = [decoder.prompt() for _ in range(4)]
+    prompts = [decoder.prompt() for _ in range(6)]
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda prompt: decoder.generate(*prompt, 20, do_sample=True), prompts))
 
 
-def test_a_model_that_has_generated_is_copied_pickled_and_freed(native):
-    decoder = Decoder(native)
-    prompt = decoder.prompt()
-    decoder.generate(*prompt)
+def test_programs_are_few_and_go_with_the_model(native, monkeypatch):
+    decoder, programs, make = Decoder(native), weakref.WeakSet(), Program.__init__
+    monkeypatch.setattr(Program, "__init__", lambda it, *args: programs.add(it) or make(it, *args))
+    tokens, mask = decoder.prompt()
+    for batch in range(2, shelf.MOST_PROGRAMS + 4):
+        decoder.generate(tokens[:1].expand(batch, -1), mask[:1].expand(batch, -1), 3)
+    assert len(programs) == shelf.MOST_PROGRAMS
     weight = weakref.ref(decoder.model.lm_head.weight)
     decoder.model = pickle.loads(pickle.dumps(copy.deepcopy(decoder.model)))
     gc.collect()
-    assert weight() is None
-    decoder.generate(*prompt)
+    assert (weight(), len(programs)) == (None, 0)
+    decoder.generate(tokens, mask)
 
 
-def test_generating_again_takes_no_more_memory(cuda):
+def test_generating_again_takes_no_more_memory_and_a_model_that_leaves_takes_it_all(cuda):
     decoder, reserved = Decoder(cuda), []
     prompt = decoder.prompt()
     for _ in range(6):
         decoder.generate(*prompt)
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] == reserved[2]
+    program = weakref.ref(decoder.model.generate.args[1].programs[0])
+    decoder.model.cpu()
+    assert program() is None

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from narrowbit.convert.blocks import find_blocks
-from narrowbit.generate import replay
+from narrowbit.generate import attach
 from narrowbit.graph import capture
 from narrowbit.graph.stacking import stack_projections
 from narrowbit.racing import race_layers
@@ -17,15 +17,31 @@ def start_capture(
     wanted: bool | str,
     skipped: Collection[nn.Module] | None,
     backend: str | None,
+    kv_cache: str | None = None,
 ) -> dict[str, str]:
-    """Makes the blocks run as graphs, or stops that. Gives the report's `uncaptured`.
+    """Makes the blocks run as graphs and `generate` replay, or stops that. Gives the report's `uncaptured`.
 
     Args:
         roots: The models, by the prefix of their modules' names.
         wanted: `optimize`'s `capture`.
         skipped: The modules whose attention must stay as it is. None stands for all.
         backend: The back end that must run the calls.
+        kv_cache: As in `optimize`.
     """
+    reasons = _capture_blocks(roots, wanted, skipped, backend)
+    for prefix, root in roots.items():
+        for name, module in root.named_modules(prefix=prefix):
+            if attach.can_step(module):
+                attach.install(name, module, wanted is not False, kv_cache, reasons)
+    return reasons
+
+
+def _capture_blocks(
+    roots: Mapping[str, nn.Module],
+    wanted: bool | str,
+    skipped: Collection[nn.Module] | None,
+    backend: str | None,
+) -> dict[str, str]:
     if wanted is False or not (wanted is True or torch.cuda.is_available()):
         for root in roots.values():
             capture.remove(root)
@@ -41,11 +57,7 @@ def start_capture(
     }
     for block in blocks.values():
         stack_projections(block)
-    reasons = capture.install(blocks, anywhere=wanted is True, keep_attention=kept, backend=backend)
-    for prefix, root in roots.items():
-        for name, module in root.named_modules(prefix=prefix):
-            replay.install(name, module, wanted is True, reasons)
     # A block's calls are raced when it is captured, with the sizes and fusions that they really have.
     within = {module for block in blocks.values() for module in block.modules()}
     race_layers(module for root in roots.values() for module in root.modules() if module not in within)
-    return reasons
+    return capture.install(blocks, anywhere=wanted is True, keep_attention=kept, backend=backend)

@@ -21,6 +21,7 @@ from narrowbit.convert.rounding import COMPENSATED, NEAREST, ROUNDINGS, best_wit
 from narrowbit.convert.stacks import Source, source_of
 from narrowbit.convert.survey import SKIPPED, Site, Survey, roots_of
 from narrowbit.errors import UnsupportedError, require_choice
+from narrowbit.generate.attach import check_kv_cache
 from narrowbit.layers.experts import ExpertsSettings
 from narrowbit.layers.settings import (
     AUTO,
@@ -57,6 +58,7 @@ def optimize(
     rounding: str = AUTO,
     include: Iterable[str] = (),
     capture: bool | str = AUTO,
+    kv_cache: str | None = None,
 ) -> Report:
     """Puts a model's linear layers, experts and attention on narrowbit's kernels, in place.
 
@@ -82,7 +84,9 @@ def optimize(
         rounding: "nearest"; "searched" picks each scale by its error; "balanced" also spares weak columns;
             "compensated" makes up for each error on `example_inputs`. "auto" is the best for four bits.
         include: Globs that name layers to convert although they would keep their precision.
-        capture: Whether the repeated blocks run as rewritten graphs. "auto" does on CUDA.
+        capture: Whether the repeated blocks run as rewritten graphs, which "auto" does on CUDA, and whether
+            `generate` replays its steps.
+        kv_cache: "fp8" keeps the keys and values of `generate`'s steps in 8 bits.
     """
     layers = _LayerOptions(
         weight_format or AUTO, group_size, hadamard, rounding, example_inputs is not None, input_format,
@@ -95,6 +99,7 @@ def optimize(
         raise ValueError(f"max_error is {max_error!r}; expected a number of 0 or more, with example_inputs")
     target = _target_device(device, backend)
     roots, sites = _survey(model, skip, include, counts_only=dry_run and example_inputs is None)
+    check_kv_cache(kv_cache, roots.values(), attention)
     calibration = None if example_inputs is None else Calibration(model, roots.values(), example_inputs)
 
     for site in sites:
@@ -117,7 +122,7 @@ def optimize(
             changes.keep()
         operators.rearm_fallback_warning()
         skipped = None if attention is None else {site.module for site in sites if site.reason == SKIPPED}
-        report = replace(report, uncaptured=start_capture(roots, capture, skipped, backend))
+        report = replace(report, uncaptured=start_capture(roots, capture, skipped, backend, kv_cache))
     return report
 
 

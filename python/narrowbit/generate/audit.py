@@ -1,33 +1,62 @@
-"""Finds whether a step can be recorded, by watching it run."""
+"""Finds whether a step can be replayed, by watching it run."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from narrowbit.graph.capture import OutsideBlocks
+from narrowbit import private
 
 aten = torch.ops.aten
 _NEED_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# On the CPU these read a tensor without calling any operator.
+_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__}
 
 
-class Audit(OutsideBlocks):
-    """Notes an operation that a replay cannot repeat: one that passes values to or from the host."""
+class Audit(private.TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Notes an operation that a replay cannot repeat."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.objection: str | None = None
+        self.draws_numbers = False
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Blocks run uncaptured within it."""
+        with _Reads(self), private.on_this_thread(self):
+            yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func is aten.index.Tensor:
-            involves_host = any(index is not None and index.dtype == torch.bool for index in args[1])
-        elif func is aten._to_copy.default:
-            involves_host = result.device != args[0].device
-        elif func is aten.copy_.default:
-            involves_host = isinstance(args[1], Tensor) and args[0].device != args[1].device
-        else:
-            involves_host = func is aten.lift_fresh.default or not _NEED_VALUES.isdisjoint(func.tags)
-        if involves_host:
+        if _involves_host(func, args, result):
             self.objection = f"its step waits for the host, in {func}"
+        # Attention has this tag for its dropout, which only training turns on.
+        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in str(func):
+            self.draws_numbers = True
         return result
+
+
+def _involves_host(func: Any, args: Any, result: Any) -> bool:
+    if func is aten.index.Tensor:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    if func is aten._to_copy.default:
+        return bool(result.device != args[0].device)
+    if func is aten.copy_.default:
+        return isinstance(args[1], Tensor) and args[0].device != args[1].device
+    if func is aten.lift_fresh.default:
+        return not result.is_cpu
+    return not _NEED_VALUES.isdisjoint(func.tags)
+
+
+class _Reads(TorchFunctionMode):
+    def __init__(self, audit: Audit) -> None:
+        self._audit = audit
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _READS:
+            self._audit.objection = f"its step waits for the host, in Tensor.{func.__name__}"
+        return func(*args, **(kwargs or {}))

@@ -1,42 +1,43 @@
-"""A dynamic cache's tokens in tensors with room for more, whose addresses a CUDA graph may keep."""
+"""Caches of a fixed size, whose addresses a recording may keep. Their length is on the device.
 
+A paged cache leaves padding out, and holds a sliding window in a ring. A dense one holds every token in its
+place, and leaves the rest to the model's mask.
+"""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from narrowbit.graph.caches import grow, write_at
+from narrowbit.generate import lending
+from narrowbit.generate.lending import Shape
+from narrowbit.generate.paged import NewTokens, Pages, paged_step
+from narrowbit.graph.caches import write_at
+from narrowbit.ops.texts import append_to_cache
 
-_ALIGNMENT = 16
-# Room costs memory and attention's time, and running out of it costs a new recording.
-_MOST_STEPS = 256
-_MOST_TOKENS = 4096
-_SHARE_OF_LENGTH = 8
+DENSE, PAGED, FP8 = "dense", "paged", "fp8"
+PAGE_TOKENS = 16
 
 
-class _FixedLayer(CacheLayerMixin):  # type: ignore[misc]
-    """Holds the tokens from number `start` on. The model's mask hides those that a window has left."""
-
-    is_compileable = True
-
-    def __init__(self, source: Any, room: int, start: int, seen: Tensor, position: Tensor) -> None:
+class _Layer(CacheLayerMixin):  # type: ignore[misc]
+    def __init__(self, is_sliding: bool, seen: Tensor, capacity: int) -> None:
         super().__init__()
-        self.is_initialized, self.is_sliding = True, source.is_sliding
-        self.start, self._seen, self.narrowbit_position = start, seen, position
-        self.keys, self.values = _with_room(source.keys, room), _with_room(source.values, room)
-
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return write_at(self.narrowbit_position, self.keys, self.values, key_states, value_states)
+        self.is_initialized, self.is_sliding = True, is_sliding
+        self._seen, self._capacity = seen, capacity
 
     def get_seq_length(self) -> Tensor:
         return self._seen
 
     def get_mask_sizes(self, _: Any) -> tuple[int, int]:
-        return self.get_max_length(), self.start
+        return self._capacity, 0
 
     def get_max_length(self) -> int:
-        return self.keys.shape[-2]
+        return self._capacity
 
     get_max_cache_shape = get_max_length
 
@@ -44,62 +45,180 @@ class _FixedLayer(CacheLayerMixin):  # type: ignore[misc]
         """It has its tensors from the start."""
 
 
-def _with_room(tokens: Tensor, room: int) -> Tensor:
-    *leading, length, width = tokens.shape
-    # Zeros, since attention multiplies even a hidden value.
-    whole = tokens.new_zeros(*leading, length + room + -(length + room) % _ALIGNMENT, width)
-    whole[..., :length, :] = tokens
-    return whole
+class _DenseLayer(_Layer):
+    is_compileable = True
+
+    def __init__(self, shape: Shape, seen: Tensor, capacity: int) -> None:
+        super().__init__(shape.window is not None, seen, capacity)
+        self.narrowbit_position = seen
+        self.keys, self.values = (_room(shape, capacity, dim) for dim in (shape.key_dim, shape.value_dim))
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return write_at(self.narrowbit_position, self.keys, self.values, key_states, value_states)
+
+    def write(self, _: "_Tokens", start: int, keys: Tensor, values: Tensor) -> None:
+        for whole, part in ((self.keys, keys), (self.values, values)):
+            whole.zero_()  # attention multiplies even a hidden value
+            whole[:, :, start : start + part.shape[2]] = part
+
+    def read(self, _: "_Tokens", start: int, end: int) -> tuple[Tensor, Tensor]:
+        return self.keys[:, :, start:end].clone(), self.values[:, :, start:end].clone()
+
+
+class PagedLayer(_Layer):
+    """A layer whose attention is `paged.attend`."""
+
+    def __init__(self, pages: Pages, is_sliding: bool, seen: Tensor, capacity: int) -> None:
+        super().__init__(is_sliding, seen, capacity)
+        self.narrowbit_pages = pages
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Any, Any]:
+        """See `paged`."""
+        tokens = NewTokens(self.narrowbit_pages, key_states, value_states)
+        return tokens, tokens
+
+
+class _RowLayer(PagedLayer):
+    """Each row of the batch has one page. Where that is shorter than the capacity, the table repeats it."""
+
+    def __init__(self, shape: Shape, seen: Tensor, capacity: int, rows: "_Rows", in_fp8: bool) -> None:
+        stored = shape._replace(dtype=torch.float8_e4m3fn) if in_fp8 else shape
+        # A head's tokens lie together.
+        keys, values = (_room(stored, rows.size, dim).transpose(1, 2) for dim in shape[2:4])
+        scales = [
+            torch.zeros(keys.shape[:3], dtype=torch.float32, device=shape.device) if in_fp8 else None
+            for _ in range(2)
+        ]
+        pages = Pages(keys, values, scales[0], scales[1], rows.table, rows.lengths, rows.slots, shape.window)
+        super().__init__(pages, shape.window is not None, seen, capacity)
+        self._dtype, self._rows = shape.dtype, rows
+
+    def write(self, tokens: "_Tokens", start: int, keys: Tensor, values: Tensor) -> None:
+        pages = self.narrowbit_pages
+        append_to_cache(
+            keys.transpose(1, 2), values.transpose(1, 2), pages.keys, pages.values,
+            tokens.slots(self._rows, start, start + keys.shape[2]),
+            key_scales=pages.key_scales, value_scales=pages.value_scales,
+        )  # fmt: skip
+
+    def read(self, tokens: "_Tokens", start: int, end: int) -> tuple[Tensor, Tensor]:
+        pages, places = self.narrowbit_pages, tokens.places[:, start:end] % self._rows.size
+
+        def gather(stored: Tensor, scales: Tensor | None) -> Tensor:
+            found = stored[self._rows.numbers, places]
+            if scales is not None:
+                found = found.float().mul_(scales[self._rows.numbers, places, :, None]).to(self._dtype)
+            return found.transpose(1, 2).contiguous()
+
+        return gather(pages.keys, pages.key_scales), gather(pages.values, pages.value_scales)
+
+
+def _room(shape: Shape, tokens: int, dim: int) -> Tensor:
+    return torch.zeros(shape.batch, shape.heads, tokens, dim, dtype=shape.dtype, device=shape.device)
+
+
+def _page_size(shape: Shape, capacity: int) -> int:
+    return capacity if shape.window is None else min(capacity, shape.window + -shape.window % PAGE_TOKENS)
+
+
+def bytes_of(shapes: Sequence[Shape], capacity: int, form: str) -> int:
+    """The memory of a cache."""
+    total = 0
+    for shape in shapes:
+        numbers = shape.key_dim + shape.value_dim
+        token = numbers + 2 * torch.float32.itemsize if form == FP8 else numbers * shape.dtype.itemsize
+        total += (
+            shape.batch * shape.heads * token * (capacity if form == DENSE else _page_size(shape, capacity))
+        )
+    return total
+
+
+class _Rows:
+    """What the paged layers with one size of page share."""
+
+    def __init__(self, size: int, capacity: int, lengths: Tensor, is_ring: bool) -> None:
+        self.size, self.lengths = size, lengths
+        self.numbers = torch.arange(len(lengths), dtype=torch.int32, device=lengths.device)[:, None]
+        # Dynamo would capture a ring's table again when its width first passes 1.
+        self.table = self.numbers.repeat(1, max(-(-capacity // size), 2) if is_ring else 1)
+        self.slots = torch.zeros_like(self.numbers)
+
+    def slots_of(self, places: Tensor, out: Tensor | None = None) -> Tensor:
+        """The slots of each row's tokens with these numbers."""
+        return torch.add(places % self.size, self.numbers, alpha=self.size, out=out)
+
+
+@dataclass
+class _Tokens:
+    """The tokens of one dynamic cache."""
+
+    length: int
+    places: Tensor
+    """Each one's number without the padding. Padding has negative numbers, so it lies at a page's end."""
+
+    def __post_init__(self) -> None:
+        self.slots = functools.lru_cache(2)(functools.partial(_slots, self.places))
+
+
+def _slots(places: Tensor, rows: _Rows, start: int, end: int) -> Tensor:
+    return rows.slots_of(places[:, start:end])
 
 
 class FixedCache:
-    """The model is given `cache`. The dynamic cache stays whole: its layers view these tensors."""
+    """The model is given `cache`. Its tokens are on loan from a dynamic cache."""
 
-    def __init__(self, dynamic: Any) -> None:
-        first = dynamic.layers[0].keys
-        self._dynamic, self.length = dynamic, dynamic.get_seq_length()
-        steps = max(_ALIGNMENT, min(_MOST_STEPS, _MOST_TOKENS // len(first)))
-        room = steps + self.length // _SHARE_OF_LENGTH
-        self.limit = self.length + room
-        """The length at which it is full."""
-        starts = [self.length - layer.keys.shape[-2] for layer in dynamic.layers]
-        self._positions = {
-            start: torch.full((), self.length - start, device=first.device) for start in {0, *starts}
-        }
-        self.cache = Cache(layers=[])
-        for source, start in zip(dynamic.layers, starts, strict=True):
-            self.cache.layers.append(
-                _FixedLayer(source, room, start, self._positions[0], self._positions[start])
-            )
-            # This frees the old tensors, so that only one layer is held twice.
-            self._show(source, self.cache.layers[-1], 0)
-        self._shown = self._tensors(dynamic)
-        self.span = max(layer.start + layer.get_max_length() for layer in self.cache.layers)
-        """The length of a mask that covers every layer."""
+    def __init__(self, shapes: Sequence[Shape], capacity: int, form: str, takes_windows: bool) -> None:
+        self._shapes, self._form, self._takes_windows = shapes, form, takes_windows
+        self.capacity, self.cache = capacity, Cache(layers=[])
+        batch, device = shapes[0].batch, shapes[0].device
+        self._seen = torch.zeros((), dtype=torch.long, device=device)
+        self._padding, self._lengths = (
+            torch.zeros(batch, dtype=torch.int32, device=device) for _ in range(2)
+        )
+        self._rows: dict[int | None, _Rows] = {}
+        self.tokens = _Tokens(0, self._seen)
 
-    def continues(self, dynamic: Any) -> bool:
-        """Whether there is room for a step, and nothing else has changed the dynamic cache."""
-        if dynamic is not self._dynamic or self.length >= self.limit:
-            return False
-        now = self._tensors(dynamic)
-        return len(now) == len(self._shown) and all(a is b for a, b in zip(now, self._shown, strict=True))
+    def borrow(self, dynamic: Any, mask: Tensor | None) -> None:
+        """Takes the tokens of a dynamic cache, a layer at a time. `mask` covers them and the next one."""
+        length = dynamic.get_seq_length()
+        shown = self._padding.new_ones(len(self._padding), self.capacity, dtype=torch.bool)
+        if mask is not None:
+            shown[:, : length + 1] = mask
+        hidden = (~shown).cumsum(1, dtype=torch.int32)
+        self._padding.copy_(hidden[:, -1])
+        places = torch.where(shown, shown.cumsum(1, dtype=torch.int32), hidden - hidden[:, -1:]) - 1
+        tokens = self.tokens = _Tokens(length, places)
+        for number, (source, shape) in enumerate(zip(dynamic.layers, self._shapes, strict=True)):
+            keys, values = source.keys, source.values
+            if number == len(self.cache.layers):
+                self.cache.layers.append(self._new_layer(shape))
+            layer = self.cache.layers[number]
+            layer.write(tokens, length - keys.shape[2], keys, values)
+            lending.lend(source, shape, tokens, functools.partial(layer.read, tokens))
 
-    def advance(self) -> None:
-        """The device's part in counting a token. It belongs at the end of the recorded step."""
-        for position in self._positions.values():
-            position.add_(1)
+    def _new_layer(self, shape: Shape) -> _Layer:
+        if self._form == DENSE:
+            return _DenseLayer(shape, self._seen, self.capacity)
+        if shape.window not in self._rows:
+            size = _page_size(shape, self.capacity)
+            self._rows[shape.window] = _Rows(size, self.capacity, self._lengths, shape.window is not None)
+        return _RowLayer(shape, self._seen, self.capacity, self._rows[shape.window], self._form == FP8)
 
-    def publish(self) -> None:
-        """The host's part: the dynamic cache gains the token."""
-        self.length += 1
-        for source, layer in zip(self._dynamic.layers, self.cache.layers, strict=True):
-            self._show(source, layer, 1)
-        self._shown = self._tensors(self._dynamic)
+    def holds(self, dynamic: Any) -> bool:
+        """Whether it has all of a dynamic cache's tokens, and nothing else has asked for them."""
+        layers, tokens = dynamic.layers, self.tokens
+        return len(layers) == len(self._shapes) and all(lending.is_lent(layer, tokens) for layer in layers)
 
-    def _show(self, source: Any, layer: _FixedLayer, added: int) -> None:
-        held = self.length - layer.start
-        grow(source, layer.keys.narrow(-2, 0, held), layer.values.narrow(-2, 0, held), added)
+    def seek(self) -> None:
+        """Tells the device the length."""
+        self._seen.fill_(self.tokens.length)
 
-    @staticmethod
-    def _tensors(dynamic: Any) -> list[Tensor]:
-        return [part for layer in dynamic.layers for part in (layer.keys, layer.values)]
+    def step(self) -> contextlib.AbstractContextManager[None]:
+        """Makes ready for a call of the model, which belongs within the result. A recording repeats this."""
+        if self._form == DENSE:
+            return contextlib.nullcontext()
+        places = self._seen - self._padding
+        torch.add(places, 1, out=self._lengths)
+        for rows in self._rows.values():
+            rows.slots_of(places[:, None], out=rows.slots)
+        return paged_step(self._takes_windows)

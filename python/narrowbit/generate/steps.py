@@ -1,178 +1,166 @@
 """The decoding steps of one call of `generate`.
 
-The first step runs on a cache of fixed size, the second is recorded, and the rest replay it until the cache
-is full. No recording outlives the call, and a change to the model within the call ends the replays.
+The loop waits for each token, to learn whether to stop. The device does not wait for the loop: a step needs
+only the token, so it starts on a stream of its own as soon as that is chosen. If the loop then stops, nothing
+has seen the step. Processors, criteria and streamers are called exactly as they would be without us.
 """
 
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import StoppingCriteriaList
 
 from narrowbit import private
-from narrowbit.generate.audit import Audit
-from narrowbit.generate.fixed_cache import FixedCache
+from narrowbit.generate import lending
+from narrowbit.generate.program import CACHE, MASK, TOKENS, Program, stepping
+from narrowbit.generate.shelf import Shelf
 from narrowbit.generate.snapshot import Snapshot
-from narrowbit.graph.caches import is_dynamic
-from narrowbit.graph.obstacles import ObstacleError, why_observed
-from narrowbit.graph.recorder import Recorder
-from narrowbit.graph.variant import summary
+from narrowbit.generate.start import Start
+from narrowbit.graph.caches import is_plain_cache
+from narrowbit.graph.obstacles import ObstacleError
 
-_CACHE, _MASK = "past_key_values", "attention_mask"
-_WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
+# Elsewhere an early step would gain nothing, and the last would be wasted.
+_RUN_AHEAD = {"cuda"}
+
+
+class _Criteria(StoppingCriteriaList):  # type: ignore[misc]
+    """The loop calls its criteria first of all with a new token."""
+
+    tell: Callable[[Tensor, int | None], None] | None = None
+
+    def __call__(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.tell is not None:
+            self.tell(input_ids, self.max_length)
+        return super().__call__(input_ids, *args, **kwargs)
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        return StoppingCriteriaList, (list(self),)
 
 
 class Steps:
-    """Called as the model is. A call that it cannot replay goes to the model."""
+    """Called as the model is. A call that is no step, or that it cannot take, goes to the model."""
 
-    def __init__(
-        self, model: nn.Module, blocks: list[nn.Module], idle: list[Recorder], note: Callable[[str], None]
-    ) -> None:
-        """`idle` lends a recorder until this object goes. `note` is told why steps are not replayed."""
-        self._model, self._blocks, self._idle, self._note = model, blocks, idle, note
-        self._recorder: Recorder | None = None
-        self._has_given_up, self._may_record = False, True
-        self._forget()
-
-    def _forget(self) -> None:
-        self._fixed: FixedCache | None = None
-        self._inputs: dict[str, Any] = {}
-        self._has_run = False
+    def __init__(self, model: Any, shelf: Shelf, has_callbacks: bool) -> None:
+        self.model, self._shelf, self._has_callbacks = model, shelf, has_callbacks
+        self.is_accepted = False
+        self.why_unpaged: str | None = "it uses beams, an assistant, a static cache or a loop of its own"
+        self._has_common_inputs = private.has_common_inputs(model)
+        self._left: float | None = None
+        """The most steps that are still to come. None before the first token."""
+        self._start: Start | None = None
+        self._program: Program | None = None
+        self._dynamic: Callable[[], Any] = lambda: None
         self._snapshot: Snapshot | None = None
-        self._replay: tuple[torch.cuda.CUDAGraph, Any] | None = None
+        self._is_ahead = False
+
+    def watch(self, criteria: Any) -> Any:
+        """The criteria, which now tell us of each new token."""
+        if type(criteria) is not StoppingCriteriaList:
+            return criteria
+        watched = _Criteria(criteria)
+        watched.tell = self._on_token
+        return watched
+
+    def accept(self, cache: Any, generation_config: Any) -> bool:
+        """Whether the loop should run its steps through this object."""
+        self._shelf.reasons.pop(self._shelf.name, None)
+        self.is_accepted, self.why_unpaged = True, None
+        if generation_config.disable_compile:
+            self._give_up("disable_compile is set")
+        elif not is_plain_cache(cache) or cache.is_compileable:
+            self._give_up("it has no DynamicCache, or offloads it")
+        elif generation_config.output_hidden_states or generation_config.output_attentions:
+            self._give_up("it was asked for hidden states or attentions")
+        elif generation_config.is_assistant or (generation_config.num_beams or 1) > 1:
+            self._give_up("it searches beams, or assists another model")
+        return self.is_accepted
+
+    def _give_up(self, reason: str) -> None:
+        self.close()
+        self._restore()
+        self.is_accepted = False
+        self.why_unpaged = self._shelf.reasons[self._shelf.name] = reason
+
+    def _on_token(self, input_ids: Tensor, max_length: int | None) -> None:
+        self._left = float("inf") if max_length is None else max_length - input_ids.shape[1]
+        program, start = self._program, self._start
+        if program is None or start is None or program.recording is None or self._is_ahead or self._left <= 0:
+            return
+        # A position past the model's last may be an error, which only a step that is wanted may raise.
+        room = min(program.capacity, start.longest or program.capacity)
+        if input_ids.device.type in _RUN_AHEAD and program.fixed.tokens.length < room:
+            program.load_next(input_ids[:, -1:])
+            program.replay(aside=True)
+            self._is_ahead = True
 
     def __call__(self, **inputs: Any) -> Any:
         """The model's output."""
-        tokens = inputs.get("input_ids")
-        is_step = tokens is not None and tokens.shape[1:] == (1,) and inputs[_CACHE].get_seq_length()
-        if is_step and not self._has_given_up:
+        tokens = inputs.get(TOKENS)
+        if self.is_accepted and self._left is not None and tokens is not None and tokens.shape[1:] == (1,):
             try:
-                return self._step(inputs)
-            except ObstacleError as obstacle:  # the dynamic cache is as it was
+                with stepping():
+                    return self._step(inputs)
+            except ObstacleError as obstacle:  # the dynamic cache has not gained the token
                 self._give_up(str(obstacle))
-        return self._model(**inputs)
-
-    def _give_up(self, reason: str) -> None:
-        self._has_given_up = True
-        self._forget()
-        self._note(reason)
+        return self.model(**inputs)
 
     def _step(self, inputs: dict[str, Any]) -> Any:
-        if self._fixed is not None and not self._fixed.continues(inputs[_CACHE]):
-            self._forget()
-        fixed = self._fixed = self._fixed or self._start(inputs)
-        if not self._take(inputs, fixed.length):
-            raise ObstacleError("the inputs of its steps differ in more than their values")
-        output = self._run(fixed)
-        fixed.publish()
-        return type(output)(**{**output, "logits": output.logits.clone(), _CACHE: inputs[_CACHE]})
-
-    def _start(self, inputs: dict[str, Any]) -> FixedCache:
-        """Moves the cache's tokens to where they have room."""
-        observers = filter(None, map(why_observed, self._model.modules()))
-        if reason := next(observers, None) or self._objection(inputs[_CACHE], inputs):
-            raise ObstacleError(reason)
-        try:
-            fixed = FixedCache(inputs[_CACHE])
-        except torch.OutOfMemoryError:
-            raise ObstacleError("there was no memory for its cache to grow into") from None
-        self._inputs = {name: it.clone() if isinstance(it, Tensor) else it for name, it in inputs.items()}
-        self._inputs[_CACHE] = fixed.cache
-        if (mask := inputs.get(_MASK)) is not None:
-            self._inputs[_MASK] = mask.new_zeros(len(mask), fixed.span)
-        return fixed
-
-    def _objection(self, dynamic: Any, inputs: dict[str, Any]) -> str | None:
-        length, device = dynamic.get_seq_length(), inputs["input_ids"].device
-        for layer in dynamic.layers:
-            if not is_dynamic(layer) or layer.get_seq_length() != length or layer.keys.device != device:
-                return "its cache has layers that are not plain keys and values"
-        libraries = (vars(sys.modules[type(block).__module__]) for block in self._blocks)
-        if any(dynamic.is_sliding) and not all(names.keys() & _WINDOW_MASKS for names in libraries):
-            return "its cache has a sliding window, and its masks have none"
-        for name, value in inputs.items():
-            is_plain = value.device == device if isinstance(value, Tensor) else isinstance(value, int | None)
-            if not is_plain and name != _CACHE:
-                return f"a replay cannot take its {name}"
-        return None
-
-    def _take(self, inputs: dict[str, Any], length: int) -> bool:
-        """Copies a step's inputs to where the recording reads them."""
-        if inputs.keys() != self._inputs.keys():
-            return False
-        for name, kept in self._inputs.items():
-            value = inputs[name]
-            if isinstance(kept, Tensor):
-                kept = kept[:, : length + 1] if name == _MASK else kept
-                if not isinstance(value, Tensor) or value.shape != kept.shape:
-                    return False
-                kept.copy_(value)
-            elif name != _CACHE and (isinstance(value, Tensor) or value != kept):
-                return False
-        return True
-
-    def _run(self, fixed: FixedCache) -> Any:
-        def step() -> Any:
-            output = self._model(**self._inputs)
-            fixed.advance()
-            return output
-
-        if not self._has_run:
-            return self._run_first(step)
-        if self._replay is None:
-            self._require_no_change()
-            self._record(step)
-        if self._replay is None:
-            return step()
-        graph, output = self._replay
-        graph.replay()
-        self._require_no_change()  # while the device is busy
-        return output
-
-    def _run_first(self, step: Callable[[], Any]) -> Any:
-        """Captures the blocks, and finds whether a replay would leave anything out."""
-        try:
-            with private.on_this_thread(audit := Audit()):
-                output = step()
-        except Exception as error:  # if the fault is not the fixed cache's, it comes again
-            raise ObstacleError(f"its step fails on a cache of fixed size: {summary(error)}") from None
-        self._has_run = True
-        if any(vars(block)["narrowbit_capture"].reason for block in self._blocks):
-            self._give_up("a block runs uncaptured")
-        elif others := output.keys() - {"logits", _CACHE}:
-            self._give_up(f"its steps return {min(others)}")
-        elif audit.objection:
-            self._stop_recording(audit.objection)
-        elif self._may_record:
-            self._snapshot = Snapshot(self._model)
-        return output
-
-    def _require_no_change(self) -> None:
+        program, was_ahead, self._is_ahead = self._program, self._is_ahead, False
         if self._snapshot is not None and not self._snapshot.holds():
             raise ObstacleError("the model changed between two steps")
+        if program is None or not program.fixed.holds(inputs[CACHE]):
+            self.finish()
+            program, output = self._begin(inputs)
+        elif program.fixed.tokens.length == program.capacity:
+            program = self._program = None  # its memory goes as the larger cache takes each layer
+            program, output = self._begin(inputs)
+        else:
+            output = self._continue(program, inputs, was_ahead)
+        program.fixed.tokens.length += 1
+        return type(output)(**{**output, CACHE: inputs[CACHE]})
 
-    def _record(self, step: Callable[[], Any]) -> None:
-        device = self._inputs["input_ids"].device
-        if self._may_record and device.type == "cuda":
-            try:
-                self._replay = self._borrow_recorder(device).record(step)
-            except RuntimeError as error:
-                self._stop_recording(f"its step could not be recorded: {summary(error)}")
+    def _begin(self, inputs: dict[str, Any]) -> tuple[Program, Any]:
+        self._dynamic = weakref.ref(inputs[CACHE])
+        start = self._start = Start(self.model, self._shelf, inputs, self._left or 1)
+        self._program, output = start.first_step(inputs)
+        self.why_unpaged = start.why_unpaged
+        if start.why_unrecorded is not None:
+            self._shelf.reasons[self._shelf.name] = start.why_unrecorded
+        self._snapshot = Snapshot(self.model) if self._has_callbacks else None
+        return self._program, output
 
-    def _stop_recording(self, reason: str) -> None:
-        self._may_record = False
-        self._note(reason)
+    def _continue(self, program: Program, inputs: dict[str, Any], was_ahead: bool) -> Any:
+        if not program.takes(inputs):
+            raise ObstacleError("the inputs of its steps differ in more than their values")
+        if was_ahead and (self._has_common_inputs or program.has(inputs)):
+            program.wait()
+            return program.output
+        program.load(inputs)
+        if not (self._has_common_inputs or program.has(inputs, MASK)):
+            raise ObstacleError("its mask changes between two steps")
+        if program.recording is None:
+            return program.call(self.model)
+        program.replay()
+        return program.output
 
-    def _borrow_recorder(self, device: torch.device) -> Recorder:
-        if self._recorder is None:
-            try:
-                self._recorder = self._idle.pop()
-            except IndexError:
-                self._recorder = Recorder(device)
-            if self._recorder.device != device:
-                self._recorder = Recorder(device)
-            weakref.finalize(self, self._idle.append, self._recorder)
-        return self._recorder
+    def finish(self) -> None:
+        """Gives the dynamic cache its tokens back if anything still holds it, and shelves the program."""
+        program, start = self._program, self._start
+        self.close()
+        self._restore()
+        if program is not None and start is not None:
+            program.leave()
+            start.shelve(program)
+
+    def _restore(self) -> None:
+        if (dynamic := self._dynamic()) is not None:
+            for layer in dynamic.layers:
+                lending.restored(layer)
+
+    def close(self) -> None:
+        """Lets the program go. Its tokens stay for as long as the dynamic cache may ask for them."""
+        if self._program is not None:
+            self._program.wait()
+        self._program = self._start = self._snapshot = None

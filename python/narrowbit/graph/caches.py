@@ -14,22 +14,29 @@ import torch
 from torch import Tensor, nn
 
 from narrowbit import private
+from narrowbit.generate.paged import NewTokens, Pages
 
 
 class StandIn:
     """Has a cache's `update`. Any other use stops the capture."""
 
-    def __init__(self, past: tuple[Tensor, Tensor] | None, position: Tensor | None) -> None:
+    def __init__(
+        self, past: tuple[Tensor, Tensor] | None, position: Tensor | None, pages: Pages | None = None
+    ) -> None:
         """With a `position`, new tokens are written into `past` from there on. Without, they follow it."""
-        self.past, self.position = past, position
+        self.past, self.position, self.pages = past, position, pages
         self.updated: tuple[Tensor, Tensor, int, int] | None = None
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
-    ) -> tuple[Tensor, Tensor]:
-        """All of the layer's keys and values, with the new ones."""
+    ) -> tuple[Any, Any]:
+        """All of the layer's keys and values, with the new ones. Pages give what only attention can use."""
         if self.updated is not None:
             raise RuntimeError("it updates its cache twice")
+        if self.pages is not None:
+            self.updated = self.pages.keys, self.pages.values, 1, layer_idx
+            tokens = NewTokens(self.pages, key_states, value_states)
+            return tokens, tokens
         keys, values = key_states, value_states
         if self.past is not None and self.position is not None:
             keys, values = write_at(self.position, *self.past, keys, values)
@@ -103,6 +110,8 @@ class Loan:
         elif is_dynamic(layer := cache.layers[number]):
             if layer.is_initialized and layer.keys.numel():
                 past = layer.keys, layer.values
+        elif (pages := vars(layer).get("narrowbit_pages")) is not None:
+            return cls(cache, number, _stand_in_class(cache.__class__)(None, None, pages))
         elif (position := _position(layer)) is not None:
             past = layer.keys, layer.values
         else:
@@ -114,6 +123,11 @@ class Loan:
 
     def expect_other_lengths(self, arguments: Iterable[Any]) -> None:
         """Makes the layer's length a variable from the first capture on, and a mask's with it."""
+        if pages := self.stand_in.pages:
+            # The size of a page, and the table's width.
+            for tensor in (pages.keys, pages.values, pages.key_scales, pages.value_scales, pages.table):
+                if tensor is not None and tensor.shape[1] > 1:
+                    private.expect_other_sizes(tensor, 1)
         if past := self.stand_in.past:
             for tensor in past:
                 private.expect_other_sizes(tensor, tensor.ndim - 2)
@@ -128,6 +142,8 @@ class Loan:
         keys, values, count, number = self.stand_in.updated
         if number != self._number:
             return False
+        if self.stand_in.pages is not None:
+            return True
         if self.stand_in.past is None:
             self.cache.update(keys, values, number)
         elif self.stand_in.position is None:

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from narrowbit.graph.passes import (
     activations,
+    appending,
     attention,
     branches,
     joins,
@@ -53,6 +54,7 @@ def _passes(sdpa: bool, written_out: bool, backend: str | None) -> list[Pass]:
         operands.group_heads,
         operands.fold_factor,
         rotation.fuse_rotation,
+        appending.fuse_rotation,
         respelling.make_real,
         respelling.drop_writes,
         weights.fuse_dequantization,

@@ -47,7 +47,7 @@ def examine(call: Call, anywhere: bool) -> Situation:
     situation, tensors = Situation(), list[Tensor]()
     arguments = [*call.args, *call.kwargs.values()]
     if (loan := call.loan) is not None:
-        lent = loan.stand_in.past, loan.stand_in.position
+        lent = loan.stand_in.past, loan.stand_in.position, loan.stand_in.pages
         arguments = [lent if value is loan.cache else value for value in arguments]
     _read_arguments(arguments, situation.setting, tensors)
     if loan is not None and tensors:

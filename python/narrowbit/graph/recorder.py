@@ -10,7 +10,7 @@ import torch
 from narrowbit import private
 
 Result = TypeVar("Result")
-_recording = threading.Lock()
+recording_lock = threading.Lock()
 
 
 class Recorder:
@@ -28,7 +28,7 @@ class Recorder:
         """
         graph, earlier, self._latest = torch.cuda.CUDAGraph(), self._latest, None
         # Unlike torch.cuda.graph, this neither waits for the device nor empties the allocator's cache.
-        with _recording, torch.cuda.stream(self._stream):
+        with recording_lock, torch.cuda.stream(self._stream):
             with private.spare_generator(self.device):
                 # Other threads carry on, and the garbage collector may free an earlier graph.
                 graph.capture_begin(earlier.pool() if earlier else None, capture_error_mode="relaxed")

@@ -17,6 +17,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from narrowbit import private
+from narrowbit.generate.tape import taped
 from narrowbit.graph.call import Call
 from narrowbit.graph.obstacles import is_ours
 from narrowbit.graph.replay import Replayer, can_replay
@@ -161,7 +162,7 @@ class Variant:
         lowered = lowering.lower(module, sdpa=False, written_out=policy.written_out, backend=policy.backend)
         replayable = not self._writes_inputs and can_replay(lowered)
         run = backend.generate(lowered, example_inputs)
-        return Replayer(run, example_inputs) if replayable else run
+        return Replayer(run, example_inputs) if replayable else taped(run)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from narrowbit import private
+from narrowbit.generate import paged
 from narrowbit.integrations.transformers_packing import attend_apart, mark_texts, same_text
 from narrowbit.layers.attention import attend_with, leave_call, run_within
 from narrowbit.layers.settings import AUTO, AttentionSettings
@@ -43,8 +44,10 @@ class InterfaceSettings(AttentionSettings):
     """Settings whose unpickling imports this module, so that a loaded model finds the implementation."""
 
 
-def _mask(*args: Any, **options: Any) -> Tensor | None:
+def _mask(*args: Any, **options: Any) -> Tensor | paged.PlainMask | None:
     """SDPA's mask. One that is only a causal window or packed texts is marked, so that no kernel reads it."""
+    if (plain := paged.plain_mask(options)) is not None:
+        return plain
     mask: Tensor | None = sdpa_mask(*args, **options)
     window, padding = options.get("local_size"), options.get("attention_mask")
     if mask is None or torch.compiler.is_compiling():
@@ -80,6 +83,8 @@ def _attention(
     unknown = [
         name for name, it in options.items() if name not in _KNOWN and it is not None and it is not False
     ]
+    if isinstance(key, paged.NewTokens) and key is value and not unknown:
+        return paged.attend(settings, query, key, attention_mask, options), None
 
     # The mask is left out when it would be plainly causal. An `if` keeps the flag a bool when compiling.
     mask, causal, window = attention_mask, False, None

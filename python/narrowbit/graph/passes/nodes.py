@@ -122,6 +122,8 @@ def written_in(graph: Graph) -> Callable[[Node], bool]:
 def writes_inputs(graph: Graph) -> bool:
     """Whether a traced graph changes any of its inputs in place."""
     may_be_written, inputs = written_in(graph), filter(is_tensor, graph.find_nodes(op="placeholder"))
+    if any(kind(node) == "narrowbit::append" for node in graph.nodes):  # it counts no version of its cache
+        return True
     return any(private.was_written(value(node)) and may_be_written(node) for node in inputs)
 
 

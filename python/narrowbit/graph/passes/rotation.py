@@ -114,9 +114,9 @@ def _take_norms(found: _Rotation, call: Node) -> None:
         found.runs, found.joined, found.read = normed, [*found.joined, *steps], read
 
 
-def _find(call: Node, operand: Node) -> _Rotation:
+def _find(call: Node, operand: Node, axes: list[int] = views.HEADS_FIRST) -> _Rotation:
     """It is empty where nothing can move. Keys that also go to a cache are still needed, so they stay."""
-    whole = _Run(operand, views.HEADS_FIRST)
+    whole = _Run(operand, axes)
     if call.args.count(operand) > 1:
         return _Rotation([whole])
     found = _with_rope(call, whole)
@@ -193,6 +193,23 @@ def _operands(emit: Emitter, found: _Rotation, dim: int) -> tuple[Any, ...]:
         sin = emit(aten.mul.Tensor, sin, _by_runs(emit, partners, found.runs))
         weight = _filled(emit, dim, 1)
     return weight, epsilon, cos, sin, pairing
+
+
+def take_rotation(
+    emit: Emitter, operand: Node, axes: list[int]
+) -> tuple[Node, tuple[Any, ...], list[Node]] | None:
+    """For a call other than attention: an operand before its rotation, that rotation's operands, its steps.
+
+    `axes` says where the operand's batch, heads and tokens are. The result has its heads first.
+    """
+    found = _find(emit.before, operand, axes)
+    steps, dim = [*found.joined, *found.read], value(operand).shape[-1]
+    if not steps or any(map(nodes.may_write, steps)):
+        return None
+    if not all(nodes.is_fake(value(run.input)) for run in found.runs):
+        return None
+    nodes.require_no_write(steps, emit.before)
+    return _heads(emit, found.runs, dim), _operands(emit, found, dim), steps
 
 
 def fuse_rotation(call: Node) -> str | None:

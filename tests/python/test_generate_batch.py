@@ -1,0 +1,45 @@
+"""transformers' continuous batching on our attention."""
+
+import copy
+
+import pytest
+import tiny
+import torch
+import transformers
+from capturing import graphs
+
+import narrowbit as nb
+
+__all__ = ["graphs"]
+pytestmark = pytest.mark.skipif(
+    not hasattr(transformers, "ContinuousBatchingConfig"),
+    reason="this version of transformers lacks the options",
+)
+
+
+@pytest.mark.parametrize(
+    ("make", "capture"), [(tiny.llama, True), (tiny.qwen3, False), (tiny.gemma3, "auto")]
+)
+def test_each_request_gets_the_tokens_of_a_plain_pass(native, make, capture):
+    model, _ = tiny.place(make(), native.device, native.dtype)
+    twin = copy.deepcopy(model)
+    nb.optimize(twin, input_format=None, capture=False)
+    nb.optimize(model, input_format=None, capture=capture)
+    prompts = [torch.randint(3, 96, (length,)).tolist() for length in (5, 40, 17)]
+    texts = transformers.GenerationConfig(max_new_tokens=20, do_sample=True, top_k=0, eos_token_id=-1)
+    # The long prompt comes in two parts, beside requests that decode.
+    sizes = transformers.ContinuousBatchingConfig(
+        block_size=16, num_blocks=32, max_batch_tokens=32, return_logprobs=True
+    )
+    with nb.trace() as calls:
+        results = model.generate_batch(prompts, texts, sizes)
+    assert len(results) == 3
+    for prompt, result in zip(prompts, results.values(), strict=True):
+        tokens = torch.tensor([prompt + result.generated_tokens], device=native.device)
+        logits = tiny.run(twin, {"input_ids": tokens})[0, len(prompt) - 1 : -1].float()
+        expected = logits.log_softmax(-1).gather(1, tokens[0, len(prompt) :, None])[:, 0]
+        assert len(expected) == 20
+        assert torch.allclose(torch.tensor(result.logprobs), expected.cpu(), atol=10 * native.tolerance)
+    # transformers has no table of pages for a model with a sliding window.
+    assert any(call.op == "append" for call in calls) == (make is not tiny.gemma3)
+    assert model.generate(tokens, max_new_tokens=2, min_new_tokens=2).shape[1] == tokens.shape[1] + 2
