@@ -33,6 +33,10 @@ _C.attach(
     torch._C._is_tracing,
     torch._C._are_functorch_transforms_active,
 )
+_C.attach_cuda(
+    torch._C._accelerator_getDeviceIndex,
+    torch._C._dynamo.guards._empty_strided_cuda,  # type: ignore[attr-defined]
+)
 
 _is_compiling = torch.compiler.is_dynamo_compiling
 
