@@ -131,6 +131,18 @@ def test_a_low_rank_change_is_kept_and_undone(dtype):
     assert module.correction_up is None
 
 
+@pytest.mark.parametrize("rank", [5, 16])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_kept_change_is_multiplied(native, rank, compiled):
+    module, input = nn.Linear(256, 128).to(native.device, native.dtype), native.normal(200, 256)
+    nb.optimize(module)
+    module.weight.data += native.normal(128, rank) @ native.normal(rank, 256) / 100
+    with nb.trace() as calls, torch.no_grad():
+        out = (torch.compile(module, backend="eager", fullgraph=True) if compiled else module)(input)
+    assert error(out, F.linear(input, module.dense_weight(), module.bias)) < 0.015
+    assert ("rank" in calls[-1].problem) == (native.device == "cuda" and rank == 16 and not compiled)
+
+
 def test_a_change_below_the_weights_rounding_is_kept_as_floats_keep_it():
     module = nn.Linear(256, 256, dtype=torch.bfloat16)
     nb.optimize(module)

@@ -24,6 +24,7 @@ OWN_NAMES = frozenset(
     {*_STATE, *CORRECTION, *EXTRA_PARTS, "codes", "scales", "format", "group_size", "hadamard"}
 )
 """What a layer gains when it is quantized."""
+_BRANCH_RANKS = range(8, 257, 8)
 _is_compiling = torch.compiler.is_dynamo_compiling
 
 
@@ -55,6 +56,13 @@ def _as_integers(tensor: Tensor) -> Tensor:
 def _stored_parts(weight: QuantizedTensor) -> dict[str, Tensor]:
     """A weight's parts as a layer keeps them."""
     return {"codes" if name == "data" else name: _as_integers(part) for name, part in weight.parts.items()}
+
+
+def _fits_the_product(input: Tensor, down: Tensor) -> bool:
+    """Whether an INT8 product adds this branch as it goes. Any other takes fewer launches as a residual."""
+    if _is_compiling() or not input.is_cuda or not private.is_plain_product(input):
+        return False
+    return input.dtype == down.dtype != torch.float32 and len(down) in _BRANCH_RANKS
 
 
 class QuantizedLinear(nn.Linear):
@@ -206,18 +214,27 @@ class QuantizedLinear(nn.Linear):
         return torch.nested.nested_tensor_from_jagged(values, input.offsets(), input.lengths(), ragged)
 
     def _product(self, input: Tensor, bias: Tensor | None, codes: QuantizedTensor | None) -> Tensor:
-        settings = self.settings
+        settings, input_format = self.settings, self.settings.input_format_for(input)
         up, down = self._parameters["correction_up"], self._parameters["correction_down"]
-        return linear(
+        branch = term = None
+        if up is not None and down is not None:
+            if codes is None and input_format == "int8_row" and _fits_the_product(input, down):
+                branch = down, up
+            else:
+                term = F.linear(F.linear(input, down), up)
+        product = linear(
             input if codes is None else codes,
             self._bits(),
             bias,
-            input_format=settings.input_format_for(input),
-            residual=None if up is None or down is None else F.linear(F.linear(input, down), up),
+            input_format=input_format,
+            branch=branch,
+            residual=None if _is_compiling() else term,
             out_dtype=None if codes is None else input.dtype,
             accumulate=settings.accumulate,
             backend=settings.backend,
         )
+        # In a graph it is spelled as a LoRA is, and the passes treat it as one.
+        return product + term if term is not None and _is_compiling() else product
 
     @property
     def weight(self) -> Tensor:
