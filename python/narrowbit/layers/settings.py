@@ -15,7 +15,7 @@ FOUR_BITS = "4bit"
 RECIPES = ("exact", "int8", "fp8", "mxfp8", AUTO)
 
 _DLPACK_TYPES = {torch.bfloat16: (4, 16), torch.float16: (2, 16), torch.float32: (2, 32)}
-_FOUR_BIT_FORMAT = "int4_group:64"
+_FOUR_BIT_FORMAT = "uint4_group:64+bf16"
 _PROBED_ROWS = (1, 1024)
 
 
