@@ -9,6 +9,7 @@
 #include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/sm80/attention_rows.cuh"
 #include "backends/cuda/tile/encode.cuh"
+#include "backends/cuda/tile/float_chunk.cuh"
 #include "backends/cuda/tile/row_copy.cuh"
 #include "core/balance.hpp"
 
@@ -23,7 +24,10 @@ constexpr int kRowsAtOnce = kThreads / kRowLanes;
 constexpr int kSamples = 256;
 constexpr int kLeastSamples = 16;
 constexpr float kHidingBias = -9e3F;  // models hide keys with -1e4, a type's lowest value or -inf
-constexpr int kBlockRows = 4 * kRowsAtOnce;
+constexpr int kOwnSamples = kSamples / kRowsAtOnce;
+constexpr int kOwnRows = 4;
+constexpr int kQuantizingThreads = 128;
+constexpr int kBlockRows = kOwnRows * kQuantizingThreads / kRowLanes;
 
 struct Channels {
   float mean[kChannels];
@@ -44,22 +48,12 @@ struct Int8Params {
 
 __device__ inline int own_channel() { return static_cast<int>(threadIdx.x % kRowLanes * kOwn); }
 
-// The thread's channels of one token.
-struct Piece {
-  float values[kOwn];
-
-  __device__ Piece(const AttentionParams& p, const HeadTensor& tensor, int batch, int head, int token) {
-    const uint4 bits = tile::load_16(tensor.at(batch, head, token) + 2 * own_channel(),
-                                     p.key_bytes - 2 * own_channel(), tensor.aligned);
-    const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
-#pragma unroll
-    for (int i = 0; i < kOwn / 2; ++i) {
-      const float2 pair = tile::unpack2(p.dtype, words[i]);
-      values[2 * i] = pair.x;
-      values[2 * i + 1] = pair.y;
-    }
-  }
-};
+// The thread's channels of one token. A thread loads all its pieces before it unpacks any.
+__device__ inline uint4 load_piece(const AttentionParams& p, const HeadTensor& tensor, int batch, int head,
+                                   int token) {
+  return tile::load_16(tensor.at(batch, head, token) + 2 * own_channel(), p.key_bytes - 2 * own_channel(),
+                       tensor.aligned);
+}
 
 struct Scratch {
   float sums[kRowsAtOnce][kChannels];
@@ -75,8 +69,20 @@ struct Sample {
 
   __device__ explicit Sample(int tokens) : tokens(tokens), size(min(tokens, kSamples)), counted(size) {}
 
-  __device__ int token(int index) const { return static_cast<int>(int64_t{index} * tokens / size); }
-  __device__ bool counts(int index) const { return !left_out || !left_out[index]; }
+  __device__ int token(int index) const {
+    return size < kSamples ? index : static_cast<int>(int64_t{index} * tokens / kSamples);
+  }
+  __device__ bool counts(int index) const { return index < size && (!left_out || !left_out[index]); }
+  __device__ static int own_index(int turn) {
+    return static_cast<int>(threadIdx.x / kRowLanes) + turn * kRowsAtOnce;
+  }
+
+  template <class Load>
+  __device__ void load_own(uint4 (&pieces)[kOwnSamples], Load load) const {
+#pragma unroll
+    for (int turn = 0; turn < kOwnSamples; ++turn)
+      pieces[turn] = own_index(turn) < size ? load(token(own_index(turn)), own_index(turn)) : uint4{};
+  }
 
   // Unless too few would remain to measure, as under a narrow window.
   __device__ void leave_out(const bool* flags, int count) {
@@ -87,16 +93,17 @@ struct Sample {
 };
 
 // Each channel's average of term(value, i) over a sample, in every thread that has it.
-template <class Load, class Term>
-__device__ inline void average(Scratch& scratch, float (&result)[kOwn], const Sample& sample, Load load,
-                               Term term) {
+template <class Term>
+__device__ inline void average(Scratch& scratch, float (&result)[kOwn], const Sample& sample, DType dtype,
+                               const uint4 (&pieces)[kOwnSamples], Term term) {
   auto& [sums, totals] = scratch;
   float own[kOwn] = {};
-#pragma unroll 4
-  for (int index = static_cast<int>(threadIdx.x / kRowLanes); index < sample.size; index += kRowsAtOnce) {
-    const Piece piece = load(sample.token(index), index);
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) own[i] += sample.counts(index) ? term(piece.values[i], i) : 0.0F;
+  for (int turn = 0; turn < kOwnSamples; ++turn) {
+    if (!sample.counts(Sample::own_index(turn))) continue;
+    const auto piece = tile::FloatChunk::unpack(dtype, pieces[turn]);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) own[i] += term(piece.values[i], i);
   }
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) sums[threadIdx.x / kRowLanes][own_channel() + i] = own[i];
@@ -179,20 +186,23 @@ __global__ void __launch_bounds__(kThreads, 1) measure_channels(const __grid_con
   if (own < kSamples) padding[own] = padded;
   key_sample.leave_out(padding, __syncthreads_count(padded));
 
-  const auto key = [&](int token, int /*index*/) {
-    return Piece(p, p.key, batch, kv_head, keys.begin + token);
-  };
-  const auto query = [&](int row, int index) {
-    return Piece(p, p.query, batch, kv_head * p.group + index % p.group, row / p.group);
-  };
+  const Sample query_sample(p.queries * p.group);
+  uint4 key_pieces[kOwnSamples];
+  uint4 query_pieces[kOwnSamples];
+  key_sample.load_own(key_pieces, [&](int token, int /*index*/) {
+    return load_piece(p, p.key, batch, kv_head, keys.begin + token);
+  });
+  query_sample.load_own(query_pieces, [&](int row, int index) {
+    return load_piece(p, p.query, batch, kv_head * p.group + index % p.group, row / p.group);
+  });
   float mean[kOwn];
   float of_keys[kOwn];
   float of_queries[kOwn];
   __shared__ Scratch scratch;
-  average(scratch, mean, key_sample, key, [](float value, int) { return value; });
-  average(scratch, of_keys, key_sample, key,
+  average(scratch, mean, key_sample, p.dtype, key_pieces, [](float value, int) { return value; });
+  average(scratch, of_keys, key_sample, p.dtype, key_pieces,
           [&](float value, int i) { return (value - mean[i]) * (value - mean[i]); });
-  average(scratch, of_queries, Sample(p.queries * p.group), query,
+  average(scratch, of_queries, query_sample, p.dtype, query_pieces,
           [](float value, int) { return value * value; });
   make_relative(of_keys);
   make_relative(of_queries);
@@ -219,7 +229,8 @@ __device__ inline float store_codes(float (&values)[kOwn], std::byte* row, bool 
 }
 
 // Each KV head has blocks for its queries, then blocks for its keys.
-__global__ void __launch_bounds__(kThreads) quantize_tokens(const __grid_constant__ Int8Params params) {
+__global__ void __launch_bounds__(kQuantizingThreads, 6)
+    quantize_tokens(const __grid_constant__ Int8Params params) {
   const AttentionParams& p = params.source;
   const unsigned head_index = blockIdx.x / (params.query_blocks + params.key_blocks);
   const auto block = static_cast<int>(blockIdx.x % (params.query_blocks + params.key_blocks));
@@ -228,28 +239,35 @@ __global__ void __launch_bounds__(kThreads) quantize_tokens(const __grid_constan
   const bool of_keys = block >= params.query_blocks;
   ptx::wait_for_previous_grid();
   ptx::release_next_grid();
-  float mean[kOwn];
-  float factor[kOwn];
-#pragma unroll
-  for (int i = 0; i < kOwn; ++i) {
-    mean[i] = params.channels[head_index].mean[own_channel() + i];
-    const float balance = params.channels[head_index].balance[own_channel() + i];
-    factor[i] = of_keys ? ptx::reciprocal(balance) : copysignf(balance, p.scale);
-  }
   const int count = of_keys ? p.length(batch) : p.queries * p.group;
   const int first = (of_keys ? block - params.query_blocks : block) * kBlockRows;
-  for (int start = first; start < min(first + kBlockRows, count); start += kRowsAtOnce) {
-    const int own = start + static_cast<int>(threadIdx.x / kRowLanes);
-    const int row = min(own, count - 1);
-    const bool writes = own < count && own_channel() < params.dim;
-    const int head = of_keys ? kv_head : kv_head * p.group + row / p.queries;
-    const int token = of_keys ? row : row % p.queries;
-    Piece piece(p, of_keys ? p.key : p.query, batch, head, token);
+  if (first >= count) return;
+  const auto own_row = [&](int turn) {
+    return first + turn * (kBlockRows / kOwnRows) + static_cast<int>(threadIdx.x / kRowLanes);
+  };
+  int2 places[kOwnRows];  // head and token
+  uint4 pieces[kOwnRows];
+#pragma unroll
+  for (int turn = 0; turn < kOwnRows; ++turn) {
+    const int row = min(own_row(turn), count - 1);
+    places[turn] = of_keys || p.group == 1 ? int2{kv_head, row}
+                                           : int2{kv_head * p.group + row / p.queries, row % p.queries};
+    pieces[turn] = load_piece(p, of_keys ? p.key : p.query, batch, places[turn].x, places[turn].y);
+  }
+  const auto mean = tile::FloatChunk::load(params.channels[head_index].mean, DType::f32, own_channel());
+  auto factors = tile::FloatChunk::load(params.channels[head_index].balance, DType::f32, own_channel());
+  factors.apply(
+      [&](float balance) { return of_keys ? ptx::reciprocal(balance) : copysignf(balance, p.scale); });
+#pragma unroll
+  for (int turn = 0; turn < kOwnRows; ++turn) {
+    const bool writes = own_row(turn) < count && own_channel() < params.dim;
+    const auto [head, token] = places[turn];
+    auto piece = tile::FloatChunk::unpack(p.dtype, pieces[turn]);
     float offset = 0;
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
-      offset = fmaf(piece.values[i], mean[i], offset);
-      piece.values[i] = (of_keys ? piece.values[i] - mean[i] : piece.values[i]) * factor[i];
+      offset = fmaf(piece.values[i], mean.values[i], offset);
+      piece.values[i] = (of_keys ? piece.values[i] - mean.values[i] : piece.values[i]) * factors.values[i];
     }
     const float scale =
         store_codes(piece.values, (of_keys ? params.key : params.query).at(batch, head, token), writes);
@@ -290,12 +308,11 @@ void quantize_queries_and_keys(AttentionParams& p, int dim, Workspace& workspace
   p.key_scales = params.key_scales;
   p.key_bytes = dim;
   if (!queue) return;
-  const auto launch = [&](void (*kernel)(Int8Params), int64_t blocks) {
-    queue->launch(kernel, {.grid = static_cast<unsigned>(blocks), .block = kThreads, .overlap = true},
-                  params);
+  const auto launch = [&](void (*kernel)(Int8Params), int64_t blocks, unsigned threads) {
+    queue->launch(kernel, {.grid = static_cast<unsigned>(blocks), .block = threads, .overlap = true}, params);
   };
-  launch(measure_channels, kv_heads);
-  launch(quantize_tokens, kv_heads * (params.query_blocks + params.key_blocks));
+  launch(measure_channels, kv_heads, kThreads);
+  launch(quantize_tokens, kv_heads * (params.query_blocks + params.key_blocks), kQuantizingThreads);
 }
 
 }  // namespace nb::gpu::sm80
