@@ -65,6 +65,11 @@ bool needs_finishing(const LinearProblem& problem, const Device& device, Mode mo
   const bool wide = problem.out == DType::f32;
   if (mode == Mode::floats && !wide && problem.out != problem.input.dtype) return true;
   if (problem.bias && (*problem.bias != problem.out || wide)) return true;
+  // Its kernels for unaligned rows round the sum before they add the bias.
+  const int alignment = std::min({problem.input.alignment, problem.out_alignment,
+                                  problem.weight.format ? 16 : problem.weight.alignment});
+  const bool aligned = alignment == 16 && problem.n % 8 == 0 && problem.k % 8 == 0;
+  if (!aligned && (problem.bias || problem.epilogue != Epilogue::none)) return true;
   // The library adds the residual before the activation, and its GELU is too coarse for an f32 output.
   const bool has_gelu = problem.epilogue == Epilogue::gelu_tanh && !problem.residual && !wide;
   return problem.epilogue != Epilogue::none && !has_gelu;
