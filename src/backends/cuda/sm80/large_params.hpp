@@ -24,12 +24,8 @@ struct LargeTile {
   constexpr int resident() const { return tokens == 64 ? 3 : 256 / threads(); }
 };
 
-inline constexpr std::array<LargeTile, 6> kLargeTiles{{{128, 128, 128, 3},
-                                                       {128, 128, 64, 4},
-                                                       {128, 128, 64, 3},
-                                                       {128, 256, 128, 3},
-                                                       {64, 128, 128, 3},
-                                                       {64, 128, 64, 4}}};
+inline constexpr std::array<LargeTile, 4> kLargeTiles{
+    {{128, 128, 64, 4}, {128, 128, 64, 3}, {128, 256, 128, 3}, {64, 128, 64, 4}}};
 
 // Rows of INT8 codes or of 16-bit floats, aligned to 16 bytes.
 struct LargeOperand {
