@@ -1,7 +1,7 @@
 // A layer of experts on any of the linear products that can run by groups (linear/groups.hpp).
 //
 //   1. The tokens are quantized or turned, once each, unless the product takes them as they are.
-//   2. The slots are sorted by expert, and each gets a copy of its token's row.
+//   2. The slots are sorted by expert, and each gets a copy of its token's row. A few slots skip this.
 //   3. The first product runs, with the gate in its epilogue if it has that one, else before a pass for it.
 //   4. The results are quantized or turned as in 1, and the second product runs.
 //   5. Each token's rows are weighted and added, in the order of its slots.
@@ -27,6 +27,7 @@ namespace {
 constexpr int kMostPadding = 16;  // rows, after an expert's
 constexpr int64_t kMostRows = 1 << 24;
 constexpr int64_t kLargestMatrix = int64_t{1} << 36;
+constexpr double kSortSeconds = 3.2e-6;
 constexpr int kMostTiles = 65535;  // one axis of a grid
 
 // A linear kernel, and its ways to run by groups.
@@ -91,7 +92,7 @@ std::map<int, GroupedWay> best_by_height(const Family& family, const Projection&
   return best;
 }
 
-// Sorting, gathering and adding, and the pass for an activation.
+// Gathering and adding, and the pass for an activation.
 double passes_seconds(const ExpertsProblem& p, const std::array<Projection, 2>& stages) {
   constexpr double kLaunchSeconds = 2e-6;
   constexpr double kBytesPerSecond = 2.5e12;
@@ -99,7 +100,7 @@ double passes_seconds(const ExpertsProblem& p, const std::array<Projection, 2>& 
   const bool activates = first.epilogue == Epilogue::none;
   const int64_t row_bytes = p.outer * (size_of(first.input.dtype) + size_of(p.dtype)) +
                             (activates ? (first.n + p.inner) * size_of(p.dtype) : 0);
-  return (activates ? 3 : 2) * kLaunchSeconds + static_cast<double>(first.m * row_bytes) / kBytesPerSecond;
+  return (activates ? 2 : 1) * kLaunchSeconds + static_cast<double>(first.m * row_bytes) / kBytesPerSecond;
 }
 
 std::vector<Choice> choices(const ExpertsProblem& p, const Family& family, const Device& device) {
@@ -116,9 +117,11 @@ std::vector<Choice> choices(const ExpertsProblem& p, const Family& family, const
     const auto seconds = best_by_height(family, stages[1], p.experts, device, "NB_SECOND");
     for (const auto& [rows, first] : best_by_height(family, stages[0], p.experts, device, "NB_FIRST")) {
       const auto second = seconds.find(rows);
-      if (second == seconds.end()) continue;
-      found.push_back({{text("{}_tokens{}", rows, turns_inside ? "_turning" : ""),
-                        passes + first.seconds + second->second.seconds,
+      const bool sorts = rows != Groups::kUnsorted;
+      // Unless they are gathered or turned first, the product reads the tokens where they lie.
+      if (second == seconds.end() || (!sorts && p.alignment < 16 && !stages[0].turn)) continue;
+      found.push_back({{(sorts ? text("{}_tokens", rows) : "unsorted") + (turns_inside ? "_turning" : ""),
+                        passes + (sorts ? kSortSeconds : 0) + first.seconds + second->second.seconds,
                         {rows, 1, 1}},
                        stages,
                        {first, second->second}});
@@ -180,10 +183,12 @@ class ExpertsPlan final : public DevicePlan<Experts> {
     int64_t bytes;
   };
 
+  bool sorts() const { return tile_rows_ != Groups::kUnsorted; }
+
   Buffers lay_out(const ExpertsArgs& args, Memory base) const {
     const int64_t slots = args.tokens() * args.top();
     // The last tile may read past the last slot.
-    const int64_t rows = slots + std::min(slots, args.experts()) * (row_multiple_ - 1) + tile_rows_;
+    const int64_t rows = slots + std::min(slots, args.experts()) * (row_multiple_ - 1) + tile_rows_ - 1;
     const auto tiles = static_cast<int>(most_tiles(slots, args.experts(), tile_rows_));
     const DType dtype = args.input.dtype;
     Workspace kept(base);
@@ -196,7 +201,7 @@ class ExpertsPlan final : public DevicePlan<Experts> {
     // The second product's results take the place of all that only the first needs.
     Workspace early(kept.take(0));
     buffers.tokens = first_.place(args.input, early);
-    const MatrixView gathered = first_.take(rows, args.outer(), early);
+    const MatrixView gathered = sorts() ? first_.take(rows, args.outer(), early) : buffers.tokens;
     buffers.first = first_.call(
         gathered, args.gate_up, args.gate_up_bias,
         first_.activates() ? buffers.activated : take_rows(early, dtype, rows, args.gate_up_rows()));
@@ -212,17 +217,19 @@ class ExpertsPlan final : public DevicePlan<Experts> {
   void run(const ExpertsArgs& args, const Queue& queue, Memory workspace) const override {
     const Buffers buffers = lay_out(args, workspace);
     const Order& order = buffers.order;
-    const auto groups = [&](int64_t weight_rows, bool settled) {
-      return Groups{.bands = order.bands,
+    const auto groups = [&](int64_t weight_rows, bool second) {
+      return Groups{.bands = sorts() ? order.bands : nullptr,
                     .tiles = order.tiles,
+                    .choices = choices_of(args),
+                    .input_uses = sorts() || second ? 1 : static_cast<int>(args.top()),
                     .most_tiles = order.most_tiles,
                     .tile_rows = tile_rows_,
                     .weight_rows = static_cast<int>(weight_rows),
-                    .settled = settled};
+                    .settled = second};
     };
     if (args.top() > 0) {
       first_.prepare(args.input, buffers.tokens, {queue.stream()});
-      sort_and_gather(queue, args, order, buffers.tokens, buffers.first.input);
+      if (sorts()) sort_and_gather(queue, args, order, buffers.tokens, buffers.first.input);
       first_.product().run_groups(buffers.first, groups(args.gate_up_rows(), false), queue,
                                   buffers.scratch[0]);
       if (!first_.activates())
@@ -230,7 +237,7 @@ class ExpertsPlan final : public DevicePlan<Experts> {
       second_.prepare(buffers.activated, buffers.second.input, {queue.stream()});
       second_.product().run_groups(buffers.second, groups(args.outer(), true), queue, buffers.scratch[1]);
     }
-    add_weighted(queue, args, order.places, buffers.second.out);
+    add_weighted(queue, args, sorts() ? order.places : nullptr, buffers.second.out);
   }
 
   Product first_;

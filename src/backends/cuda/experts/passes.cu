@@ -42,24 +42,12 @@ struct RowCopy {
 };
 
 struct SortParams {
-  const void* indices;
-  int64_t index_stride;
-  bool long_indices;
-  int top;
+  Choices choices;
   int slots;
   int share;  // of the slots, for one block
-  int experts;
   Order order;
   RowCopy copies[2];  // the second has no units if there are no scales
 };
-
-// -1 for an index out of range.
-__device__ inline int expert_of(const SortParams& p, unsigned slot) {
-  const int64_t at = p.index_stride == p.top ? slot : slot / p.top * p.index_stride + slot % p.top;
-  const int64_t index = p.long_indices ? static_cast<const int64_t*>(p.indices)[at]
-                                       : static_cast<const int32_t*>(p.indices)[at];
-  return index >= 0 && index < p.experts ? static_cast<int>(index) : -1;
-}
 
 // By all threads: the sums of `value` over the threads before this one, and over all.
 __device__ inline ulonglong2 scan_block(uint64_t value) {
@@ -85,15 +73,15 @@ __device__ inline ulonglong2 scan_block(uint64_t value) {
 __device__ inline void lay_out(const SortParams& p, int* before, const int* rest) {
   const Order& order = p.order;
   uint64_t passed = 0;  // tiles in the high half, rows in the low
-  for (int base = 0; base < p.experts; base += blockDim.x) {
+  for (int base = 0; base < p.choices.groups; base += blockDim.x) {
     const int expert = base + threadIdx.x;
-    const int rows = expert < p.experts ? before[expert] + rest[expert] : 0;
+    const int rows = expert < p.choices.groups ? before[expert] + rest[expert] : 0;
     const int tiles = ceil_div<unsigned>(rows, order.tile_rows);
     const ulonglong2 sums = scan_block(uint64_t(tiles) << 32 | round_up<unsigned>(rows, order.row_multiple));
     const auto first_row = static_cast<int>(passed + sums.x);
     const auto first_tile = static_cast<int>((passed + sums.x) >> 32);
     passed += sums.y;
-    if (expert < p.experts) before[expert] += first_row;
+    if (expert < p.choices.groups) before[expert] += first_row;
     for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
       const int top = tile / Band::kTiles * Band::kTiles;
       order.bands[first_tile + tile] = {expert, first_row + top * order.tile_rows,
@@ -134,21 +122,21 @@ __device__ inline void copy_rows(const RowCopy& copy, int top, int first, int co
 __global__ void __launch_bounds__(kSortThreads) sort_slots(const __grid_constant__ SortParams p) {
   extern __shared__ int before[];  // for each expert, its slots before this block's share; then the rest
   __shared__ int places[kSortThreads];
-  int* rest = before + p.experts;
+  int* rest = before + p.choices.groups;
   const int first = blockIdx.x * p.share;
   const int end = min(first + p.share, p.slots);
-  for (int index = threadIdx.x; index < 2 * p.experts; index += blockDim.x) before[index] = 0;
+  for (int index = threadIdx.x; index < 2 * p.choices.groups; index += blockDim.x) before[index] = 0;
   __syncthreads();
   ptx::wait_for_previous_grid();
   ptx::release_next_grid();
 
-  int own = first + threadIdx.x < end ? expert_of(p, first + threadIdx.x) : -1;
+  int own = first + threadIdx.x < end ? p.choices[first + threadIdx.x] : -1;
   for (int base = threadIdx.x; base < p.slots; base += kBatch * blockDim.x) {
     int experts[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int slot = base + i * blockDim.x;
-      experts[i] = slot < p.slots ? expert_of(p, slot) : -1;
+      experts[i] = slot < p.slots ? p.choices[slot] : -1;
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -160,7 +148,7 @@ __global__ void __launch_bounds__(kSortThreads) sort_slots(const __grid_constant
 
   for (int base = first; base < end; base += blockDim.x) {
     const int slot = base + threadIdx.x;
-    if (base > first) own = slot < end ? expert_of(p, slot) : -1;
+    if (base > first) own = slot < end ? p.choices[slot] : -1;
     __syncthreads();
     places[threadIdx.x] = own < 0 ? -1 : atomicAdd(before + own, 1);
     if (slot < end) p.order.places[slot] = places[threadIdx.x];
@@ -168,9 +156,9 @@ __global__ void __launch_bounds__(kSortThreads) sort_slots(const __grid_constant
     const int count = min(end - base, static_cast<int>(blockDim.x));
 #pragma unroll 1
     for (const RowCopy& copy : p.copies) {
-      if (copy.unit == 16) copy_rows<uint4>(copy, p.top, base, count, places);
-      if (copy.unit == 4) copy_rows<uint32_t>(copy, p.top, base, count, places);
-      if (copy.unit == 1) copy_rows<uint8_t>(copy, p.top, base, count, places);
+      if (copy.unit == 16) copy_rows<uint4>(copy, p.choices.top, base, count, places);
+      if (copy.unit == 4) copy_rows<uint32_t>(copy, p.choices.top, base, count, places);
+      if (copy.unit == 1) copy_rows<uint8_t>(copy, p.choices.top, base, count, places);
     }
   }
 }
@@ -244,10 +232,16 @@ struct SumParams {
   const int* places;
   Rows weights;
   DType weight_type;
-  int top;
+  Choices choices;
+
+  __device__ int place_of(int slot) const {
+    if (places) return __ldcg(places + slot);
+    return choices[slot] < 0 ? -1 : slot;
+  }
 };
 
-// The sort ended before this grid could start, so the places and weights are read before the wait.
+// All before the first product has ended when this grid starts, so the places and weights are read before the
+// wait.
 template <bool Wide>
 __global__ void __launch_bounds__(kThreads) add_results(const __grid_constant__ SumParams p) {
   constexpr int kRows = Wide ? kBatch / 2 : kBatch;
@@ -262,8 +256,8 @@ __global__ void __launch_bounds__(kThreads) add_results(const __grid_constant__ 
     float weights[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const bool used = present && first + i < p.top;
-      places[i] = used ? __ldcg(p.places + token * p.top + first + i) : -1;
+      const bool used = present && first + i < p.choices.top;
+      places[i] = used ? p.place_of(static_cast<int>(token) * p.choices.top + first + i) : -1;
       weights[i] = used ? tile::load_float(p.weights[token], p.weight_type, first + i) : 0;
     }
     if (first == 0) {
@@ -291,29 +285,30 @@ __global__ void __launch_bounds__(kThreads) add_results(const __grid_constant__ 
       }
     }
     first += kRows;
-  } while (first < p.top);
+  } while (first < p.choices.top);
   if (present) p.chunks.store(sum, p.out[token], column, p.aligned);
 }
 
 }  // namespace
 
+Choices choices_of(const ExpertsArgs& args) {
+  return {args.indices.data(), args.tokens() == 1 ? args.top() : args.indices.strides[0],
+          static_cast<int>(args.top()), static_cast<int>(args.experts()), args.indices.dtype == DType::i64};
+}
+
 void sort_and_gather(const Queue& queue, const ExpertsArgs& args, const Order& order, const MatrixView& from,
                      const MatrixView& to) {
   const auto slots = static_cast<int>(args.tokens() * args.top());
-  const SortParams p{.indices = args.indices.data(),
-                     .index_stride = args.tokens() == 1 ? args.top() : args.indices.strides[0],
-                     .long_indices = args.indices.dtype == DType::i64,
-                     .top = static_cast<int>(args.top()),
+  const SortParams p{.choices = choices_of(args),
                      .slots = slots,
                      .share = ceil_div(slots, queue.device().processors),
-                     .experts = static_cast<int>(args.experts()),
                      .order = order,
                      .copies = {RowCopy::of(from.data, to.data),
                                 from.format ? RowCopy::of(from.scales, to.scales) : RowCopy{}}};
   queue.launch(sort_slots,
                {.grid = static_cast<unsigned>(ceil_div(slots, p.share)),
                 .block = static_cast<unsigned>(p.share <= 4 ? kSmallSortThreads : kSortThreads),
-                .shared_bytes = 2 * p.experts * sizeof(int),
+                .shared_bytes = 2 * p.choices.groups * sizeof(int),
                 .overlap = true},
                p);
 }
@@ -332,7 +327,7 @@ void add_weighted(const Queue& queue, const ExpertsArgs& args, const int* places
                     .places = places,
                     .weights = Rows::of(args.weights),
                     .weight_type = args.weights.dtype,
-                    .top = static_cast<int>(args.top())};
+                    .choices = choices_of(args)};
   queue.launch(args.out.dtype == DType::f32 ? add_results<true> : add_results<false>, p.chunks.launch(), p);
 }
 

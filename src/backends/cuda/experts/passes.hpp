@@ -1,5 +1,4 @@
-// The passes around the two products of a layer of experts. A slot is one of a token's choices: token * top +
-// k.
+// The passes around the two products of a layer of experts.
 #pragma once
 
 #include <array>
@@ -10,6 +9,8 @@
 namespace nb::gpu::experts {
 
 constexpr int kMostExperts = 4096;  // the sort keeps two counts for each in shared memory
+
+Choices choices_of(const ExpertsArgs& args);
 
 // Where the slots lie once they are sorted by expert.
 struct Order {
@@ -30,6 +31,7 @@ void sort_and_gather(const Queue& queue, const ExpertsArgs& args, const Order& o
 void activate(const Queue& queue, const ActivationTerms& terms, const TensorView& from, const TensorView& to);
 
 // Adds each token's weighted rows of `results`, in the order of its slots. Rows are as for `activate`.
+// With null `places` they were not sorted.
 void add_weighted(const Queue& queue, const ExpertsArgs& args, const int* places, const TensorView& results);
 
 }  // namespace nb::gpu::experts

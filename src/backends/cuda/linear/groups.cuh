@@ -17,4 +17,13 @@ __device__ inline GroupTile find_tile(const Groups& groups, unsigned item) {
                        groups.weight_rows);
 }
 
+// The same where the rows are not sorted. Tiles with no rows may then lie anywhere.
+__device__ inline GroupTile find_slot(const Groups& groups, unsigned item) {
+  const unsigned slot = item / groups.column_tiles;
+  const int group = groups.choices[slot];
+  if (group < 0) return {};
+  return {static_cast<int>(slot), 1, static_cast<int>(item % groups.column_tiles),
+          group * groups.weight_rows};
+}
+
 }  // namespace nb::gpu

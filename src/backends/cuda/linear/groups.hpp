@@ -3,6 +3,9 @@
 // The matrices are stacked, one below the other. The input's rows are sorted by group, and each group is cut
 // into tiles of rows. Only the device knows how many there are, so it keeps a table with an entry for each.
 // A product is launched for the most tiles that there can be, and its blocks look up their work.
+//
+// A few rows are not worth sorting. Each is then a tile of its own, whose group is read from the caller's
+// indices.
 #pragma once
 
 #include <algorithm>
@@ -47,16 +50,37 @@ struct GroupTile {
   }
 };
 
+// The caller's indices, [tokens, top]. A slot is one of a token's choices: token * top + k.
+struct Choices {
+  const void* indices = nullptr;
+  int64_t stride = 0;
+  int top = 1;
+  int groups = 0;
+  bool wide = false;  // i64, or else i32
+
+  // -1 for an index out of range.
+  NB_HOST_DEVICE int operator[](unsigned slot) const {
+    const int64_t at = stride == top ? slot : slot / top * stride + slot % top;
+    const int64_t index =
+        wide ? static_cast<const int64_t*>(indices)[at] : static_cast<const int32_t*>(indices)[at];
+    return index >= 0 && index < groups ? static_cast<int>(index) : -1;
+  }
+};
+
 struct Groups {
-  const Band* bands = nullptr;  // one for each tile of rows; null if the product is not grouped
+  static constexpr int kUnsorted = 1;  // as `tile_rows`
+
+  const Band* bands = nullptr;  // one for each tile of rows, if they are sorted
   const int* tiles = nullptr;   // how many there are
+  Choices choices;              // if they are not
+  int input_uses = 1;           // then this many neighbouring rows of the output have one row of the input
   int most_tiles = 0;
-  int tile_rows = 0;
+  int tile_rows = 0;     // 0 if the product is not grouped
   int weight_rows = 0;   // from one group's matrix to the next
   int column_tiles = 0;  // set by the product
   bool settled = false;  // the table was complete before the previous kernel started
 
-  NB_HOST_DEVICE explicit operator bool() const { return bands != nullptr; }
+  NB_HOST_DEVICE explicit operator bool() const { return tile_rows != 0; }
 
   Groups across(int64_t columns, int tile_columns) const {
     Groups cut = *this;
@@ -92,11 +116,14 @@ struct GroupedWork {
   }
   double mean_rows() const { return rows() / groups_in_use(); }
   int64_t tiles(int tile_rows) const {
+    if (tile_rows == Groups::kUnsorted) return product.m;
     return std::llround(groups_in_use() * std::max(1.0, mean_rows() / tile_rows + 0.5));
   }
 
   // Whether this height of tile is worth an estimate, in a kernel whose tiles have `least` to `most` rows.
   bool suits(int tile_rows, int least, int most) const {
+    constexpr int kMostUnsorted = 128;
+    if (tile_rows == Groups::kUnsorted) return product.m <= kMostUnsorted && !product.input.format;
     return tile_rows <= std::max<double>(4 * mean_rows(), least) &&
            tile_rows >= std::min<double>(mean_rows() / 3, most);
   }

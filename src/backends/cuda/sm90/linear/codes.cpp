@@ -39,7 +39,7 @@ Weights weights_of(const LinearArgs& args) {
 }
 
 Output output_of(const LinearArgs& args) {
-  Output output{.rows = static_cast<int>(args.input.rows),
+  Output output{.rows = static_cast<int>(args.out.sizes[0]),
                 .columns = static_cast<int>(args.out.sizes[1]),
                 .data = args.out.data(),
                 .stride = args.out.strides[0],

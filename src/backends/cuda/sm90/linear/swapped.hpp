@@ -60,6 +60,7 @@ struct alignas(16) SwappedPlace {
   int tokens;  // 0 if it is grouped, and has no work
   int first_column;
   int first_weight;  // the weight's row for column 0
+  int first_input;   // the input's row for the first token
 };
 
 struct SwappedParams {

@@ -66,7 +66,7 @@ class SwappedBlock {
             up ? params.up_offsets : params.weight.offsets,
             first_row() + walk.row - (up ? layout.columns : 0)};
   }
-  __device__ int first_token() const { return own_place().first_token; }
+  __device__ int first_token() const { return own_place().first_input; }
   __device__ int consumer_warps() const { return layout.row_warps * layout.teams; }
   __device__ static Ring& ring() { return *reinterpret_cast<Ring*>(memory()); }
   __device__ uint8_t* weights(uint32_t stage) const {
@@ -184,11 +184,14 @@ class SwappedBlock {
     if (!params.groups) {
       const int token = blockIdx.y * layout.tokens;
       return {token, min(layout.tokens, params.output.rows - token),
-              static_cast<int>(blockIdx.z * layout.columns), 0};
+              static_cast<int>(blockIdx.z * layout.columns), 0, token};
     }
     wait_for_table(params.groups);
-    const GroupTile tile = find_tile(params.groups, blockIdx.z * gridDim.y + blockIdx.y);
-    return {tile.first_row, tile.rows, tile.column_tile * layout.columns, tile.first_weight};
+    const Groups& groups = params.groups;
+    const unsigned item = blockIdx.z * gridDim.y + blockIdx.y;
+    const GroupTile tile = groups.bands ? find_tile(groups, item) : find_slot(groups, item);
+    return {tile.first_row, tile.rows, tile.column_tile * layout.columns, tile.first_weight,
+            tile.first_row / groups.input_uses};
   }
   __device__ SumsPlace place() const { return {params, weights(0), own_place()}; }
   // Of the weight.

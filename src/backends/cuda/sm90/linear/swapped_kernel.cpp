@@ -130,12 +130,12 @@ std::vector<GroupedWay> swapped_ways(const GroupedWork& grouped, const Device& d
   const linear::SwappedWork work = linear::work_of(grouped.product);
   const int most = work.suits_wgmma() ? linear::wgmma_tokens(work.weight.code_bits()) : 8;
   std::vector<GroupedWay> found;
-  for (const int tokens : {8, 16, 32, 64, 96, 128, 192, 256}) {
+  for (const int tokens : {Groups::kUnsorted, 8, 16, 32, 64, 96, 128, 192, 256}) {
     if (!grouped.suits(tokens, work.suits_mma() ? 8 : 32, most)) continue;
     for (const auto& estimate : linear::rank_swapped(linear::work_of(grouped.side_by_side(tokens)), device)) {
-      if (estimate.tiling.tokens != tokens) continue;
+      if (!estimate.tiling.has_tile_of(tokens)) continue;
       found.push_back({estimate.name, tokens, 1,
-                       estimate.seconds * grouped.padding(estimate.tiling.rows / work.halves),
+                       estimate.seconds * linear::group_factor(estimate.tiling, grouped, tokens, device),
                        [product = grouped.product, tiling = estimate.tiling](const Device& on) {
                          return std::make_unique<linear::SwappedPlan>(product, on, tiling);
                        }});

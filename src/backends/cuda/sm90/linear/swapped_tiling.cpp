@@ -209,4 +209,14 @@ std::vector<SwappedEstimate> rank_swapped(const SwappedWork& work, const Device&
   return ranked;
 }
 
+double group_factor(const SwappedTiling& tiling, const GroupedWork& work, int tile_rows,
+                    const Device& device) {
+  const int columns = tiling.rows / (work.product.gated ? 2 : 1);
+  const double fill =
+      1.0 * work.tiles(tile_rows) * ceil_div(work.product.n, columns) * tiling.splits / device.processors;
+  // Its blocks start while earlier ones hold some SMs. If there is about one for each, some SMs then get two.
+  const double crowding = fill <= 1 && tiling.resident > 1 ? 0.5 * std::pow(fill, 4) : 0;
+  return work.padding(columns) * (1 + crowding);
+}
+
 }  // namespace nb::gpu::linear

@@ -47,6 +47,10 @@ struct SwappedTiling {
     return work.input.format && !widens(work) ? work.input.format->row_bytes(elements) : 2 * elements;
   }
   int shared_bytes(const Device& device) const;
+  // Whether it is the one for groups that are cut into tiles of this many rows.
+  bool has_tile_of(int tile_rows) const {
+    return tokens == tile_rows || (tile_rows == Groups::kUnsorted && tokens == 8);
+  }
 };
 
 struct SwappedEstimate {
@@ -59,5 +63,9 @@ struct SwappedEstimate {
 std::vector<SwappedEstimate> rank_swapped(const SwappedWork& work, const Device& device);
 
 SwappedLayout lay_out(const SwappedTiling& tiling, const SwappedWork& work, const Device& device);
+
+// How much longer a grouped product takes than the estimate for its tiles side by side.
+double group_factor(const SwappedTiling& tiling, const GroupedWork& work, int tile_rows,
+                    const Device& device);
 
 }  // namespace nb::gpu::linear
