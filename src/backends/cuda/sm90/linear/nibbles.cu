@@ -1,6 +1,6 @@
 // The product of up to 16 tokens with four-bit weights in groups, by mma.sync, with swapped operands. Its
 // time should be that of reading the weights, which leaves few instructions for each. So all the work that
-// can be is moved to the input, which is small and is prepared once.
+// can be is moved to the input, which is small and is prepared once (nibbles_input.cuh): by a kernel before this one, or, with very few tokens, by each block for itself.
 //
 // The input becomes f16, under a power of two for each token. A nibble that is masked out of its word
 // is then already an operand: the subnormal f16 code * 2^-24, or 16 times that in the upper half of a byte,
@@ -12,83 +12,34 @@
 // Limits: K a multiple of 32.
 #include "backends/cuda/ptx/matrix_copy.cuh"
 #include "backends/cuda/ptx/mma.cuh"
-#include "backends/cuda/sm90/linear/nibbles.hpp"
+#include "backends/cuda/sm90/linear/nibbles_input.cuh"
 #include "backends/cuda/sm90/linear/swapped_block.cuh"
 #include "backends/cuda/tile/group_scales.cuh"
 #include "backends/cuda/tile/swizzle.hpp"
-#include "backends/cuda/tile/turn.cuh"
 
 namespace nb::gpu::linear {
 namespace {
 
 using tile::f16;
-using tile::FloatChunk;
 using tile::detail::twice;
 
 constexpr int kRows = kMmaWarpRows / 8;
-constexpr int kPrepareThreads = 512;
-constexpr int kHeadroom = 14;  // a token's largest magnitude gets at most this exponent
-constexpr float kIntegerUnit = 0x1p-24F;
+constexpr int kPrepareWarps = 16;
 constexpr float kFp4Unit = 0x1p-14F;
 template <int Tokens>
 using Block = SwappedBlock<Tokens, kRows>;
 
-// By a whole warp, whose lanes hold a step's elements in order. `exponent` is that of the token's factor,
-// with its bias.
-__device__ void prepare_step(FloatChunk chunk, uint32_t exponent, const Format& weight, PreparedStep& to) {
-  const int lane = threadIdx.x % 32;
-  const float multiplier = __uint_as_float((2 * 127 + kHeadroom - exponent) << 23);
-  chunk.apply([=](float value) { return value * multiplier; });
-
-  const auto& at = chunk.values;
-  const bool integers = weight.code == CodeType::int4;
-  const float odd = integers ? 1.0F / 16 : 1.0F;
-  // With NVFP4 a lane multiplies runs of 32, and a quad's places are together.
-  to.halves[integers ? lane : lane / 16 * 16 + lane % 4 * 4 + lane / 4 % 4] = {
-      tile::pack2<f16>(at[0], at[4]), tile::pack2<f16>(at[1] * odd, at[5] * odd),
-      tile::pack2<f16>(at[2], at[6]), tile::pack2<f16>(at[3] * odd, at[7] * odd)};
-  if (!integers) return;
-  float sum = ((at[0] + at[1]) + (at[2] + at[3])) + ((at[4] + at[5]) + (at[6] + at[7]));
-  const int lanes = summed_columns(weight) / FloatChunk::kSize;
-  sum += __shfl_xor_sync(~0U, sum, 1);
-  sum += __shfl_xor_sync(~0U, sum, 2);
-  if (lanes == 8) sum += __shfl_xor_sync(~0U, sum, 4);
-  to.sums[lanes == 8 ? lane / 8 : lane / 4] = tile::split_scale(__float_as_uint(sum * kIntegerUnit));
-}
-
-// By a whole block: a biased exponent that no element of the row exceeds after its turn.
-__device__ uint32_t bounding_exponent(const uint4* row, int vectors, DType type, int hadamard) {
-  __shared__ uint32_t of_warps[kPrepareThreads / 32];
-  uint32_t most = 0;
-#pragma unroll 4
-  for (int index = threadIdx.x; index < vectors; index += kPrepareThreads) {
-    const uint4 bits = row[index];
-    for (const uint32_t pair : {bits.x, bits.y, bits.z, bits.w}) most = __vmaxu2(most, pair & twice(0x7fff));
-  }
-  of_warps[threadIdx.x / 32] = __reduce_max_sync(~0U, max(most & 0xffffU, most >> 16));
-  __syncthreads();
-  most = __reduce_max_sync(~0U, of_warps[threadIdx.x % (kPrepareThreads / 32)]);
-  const uint32_t growth = hadamard == 0 ? 0 : 4;
-  return min(max((__float_as_uint(tile::unpack2(type, most).x) >> 23) + growth, kHeadroom + 1U), 254U);
-}
-
-// A warp takes one step. The grid's rows are the tokens.
-__global__ void __launch_bounds__(kPrepareThreads)
-    prepare_steps(const __grid_constant__ Codes input, DType type, const __grid_constant__ Format weight,
-                  PreparedStep* to, float* factors) {
-  const int vector = blockIdx.x * kPrepareThreads + threadIdx.x;
-  const int vectors = input.columns / FloatChunk::kSize;
+// The grid's rows are the tokens, and a warp has one step.
+__global__ void __launch_bounds__(32 * kPrepareWarps)
+    prepare_steps(const __grid_constant__ RawInput input, const __grid_constant__ Format weight, PreparedStep* to,
+                  float* factors) {
+  __shared__ PreparedTokens shared;
   const int steps = ceil_div(input.columns, kNibbleStep);
-  const auto* row = reinterpret_cast<const uint4*>(input.data + blockIdx.y * input.pitch);
+  const int first = blockIdx.x * kPrepareWarps;
+  const Preparation work(input, weight, blockIdx.y, 1, kPrepareWarps);
   ptx::release_next_grid();
-  ptx::wait_for_previous_grid();
-  const uint4 own = vector < vectors ? row[vector] : uint4{};
-  const uint32_t exponent = bounding_exponent(row, vectors, type, weight.hadamard);
-  if (vector == 0) factors[blockIdx.y] = __uint_as_float(exponent << 23);
-  if (vector / 32 >= steps) return;
-  FloatChunk chunks[] = {FloatChunk::unpack(type, own)};
-  if (weight.hadamard != 0) tile::turn_across_lanes(chunks, weight.hadamard);
-  prepare_step(chunks[0], exponent, weight, to[int64_t{blockIdx.y} * steps + vector / 32]);
+  const float factor = work.run(first, min(first + kPrepareWarps, steps), true, shared, to + int64_t{blockIdx.y} * steps + first);
+  if (blockIdx.x == 0 && work.leads()) factors[blockIdx.y] = factor;
 }
 
 // A lane's view of a stage's prepared steps.
@@ -100,7 +51,7 @@ class Inputs {
   __device__ explicit Inputs(const SwappedLayout& layout) {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group)
-      offsets_[group] = kept(min(8 * group + threadIdx.x % 32 / 4, layout.tokens - 1) * sizeof(PreparedStep));
+      offsets_[group] = kept(threadIdx.x % 4 * sizeof(uint4) + min(8 * group + threadIdx.x % 32 / 4, layout.tokens - 1) * sizeof(PreparedStep));
   }
 
   __device__ void enter(const uint8_t* stage) { stage_ = stage; }
@@ -109,11 +60,12 @@ class Inputs {
   __device__ void load(uint4 (&operands)[kGroups], int index) const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group)
-      operands[group] = at(offsets_[group]).halves[4 * index + threadIdx.x % 4];
+      operands[group] = at(offsets_[group]).halves[4 * index];
   }
-  __device__ uint32_t sum(int group, int index) const { return at(offsets_[group]).sums[index]; }
+  __device__ uint2 sums(int group) const { return at(offsets_[group]).sums[0].pairs; }
 
  private:
+  // Moved on by 16 bytes for each place in the quad.
   __device__ const PreparedStep& at(uint32_t offset) const {
     return *reinterpret_cast<const PreparedStep*>(stage_ + offset);
   }
@@ -143,48 +95,152 @@ __device__ __forceinline__ void add_word(LaneSums<Tokens, kRows>& sums, const In
 // Both kinds of weights have `fetch(step)`, which may be given a step past the end, and `multiply`, which
 // adds the step that was fetched last and calls `fetched` once it has no more need of that.
 
-// int4_group and uint4_group, whose sums are scaled every `Columns`. Lane t of a quad holds the scales and
-// offsets of its rows for the step's groups t, t + 4 and so on. An int4 code is its nibble with an offset of
-// -8 steps.
-template <int Columns>
-class IntegerWeights {
-  static constexpr int kHeld = kNibbleStep / Columns / 4;
-  static constexpr int kChunks = Columns / 32;  // of 16 bytes, in a group
+// Adds the products of the lane's two sums of 32 inputs with a pair of bf16 for each of its rows.
+template <int Tokens>
+__device__ __forceinline__ void add_offsets(LaneSums<Tokens, kRows>& sums, const Inputs<Tokens>& inputs,
+                                            const uint32_t (&pairs)[kRows]) {
+#pragma unroll
+  for (int group = 0; group < Tokens / 8; ++group) {
+#pragma unroll
+    for (int row = 0; row < kRows; row += 2) {
+      ptx::mma<tile::bf16>(reinterpret_cast<float(&)[4]>(sums.slices[row / 2][4 * group]),
+                           {pairs[row], pairs[row + 1], pairs[row], pairs[row + 1]}, inputs.sums(group));
+    }
+  }
+}
 
+// Lane t of a quad holds its rows' scales and offsets for the step's columns 64t to 64t + 63, which are `Held`
+// groups. An int4 code is its nibble with an offset of -8 steps, so there its scale stands for the offset.
+//
+// This is for any type, at any place.
+template <int Held>
+class AnyTerms {
  public:
-  static constexpr float kUnit = kIntegerUnit;
+  static constexpr int kHeld = Held;
 
-  __device__ IntegerWeights(const QuadWeights<kRows>& weights, int warp_row)
-      : codes_(weights.codes),
-        scales_(weights.scales),
-        offsets_(weights.offsets),
-        address_(kept(tile::swizzled<kMmaStepBytes>(
-            warp_row + quad_row<kRows>(threadIdx.x % 8, threadIdx.x % 32 / 8), 0))) {
+  __device__ explicit AnyTerms(const QuadWeights<kRows>& weights)
+      : codes_(weights.codes), scales_(weights.scales), offsets_(weights.offsets) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) starts_[row] = kept(weights.start(row));
   }
 
   __device__ void fetch(int step) {
-    if (codes_.format.scale == ScaleType::f32) return fetch_as(ScaleType::f32, step);
-    fetch_as(ScaleType::bf16, step);
+    const auto fetch_as = [&](ScaleType sized) {
+      load(sized, scales_, step, next_scales_);
+      if (codes_.offsets) load(sized, offsets_, step, next_offsets_);
+    };
+    codes_.format.scale == ScaleType::f32 ? fetch_as(ScaleType::f32) : fetch_as(ScaleType::bf16);
   }
 
-  template <int Tokens, class Fetched>
-  __device__ void multiply(LaneSums<Tokens, kRows>& sums, uint32_t stage, const Inputs<Tokens>& inputs,
-                           Fetched fetched) const {
-    float scales[kHeld][kRows];
+  template <int Tokens>
+  __device__ void take(float (&scales)[Held][kRows], LaneSums<Tokens, kRows>& sums, const Inputs<Tokens>& inputs) const {
+    uint32_t high[kRows], low[kRows];
 #pragma unroll
-    for (int held = 0; held < kHeld; ++held) {
-      float offsets[kRows];
+    for (int row = 0; row < kRows; ++row) {
+      float offsets[Held];
 #pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        const ScaleType type = codes_.format.scale;
-        scales[held][row] = tile::group_value(type, next_[held][row].x);
-        offsets[row] =
-            codes_.offsets ? tile::group_value(type, next_[held][row].y) : -kInt4Bias * scales[held][row];
+      for (int held = 0; held < Held; ++held) {
+        scales[held][row] = tile::group_value(codes_.format.scale, next_scales_[held][row]);
+        offsets[held] = codes_.offsets ? tile::group_value(codes_.format.scale, next_offsets_[held][row]) : scales[held][row];
       }
-      add_offsets(sums, offsets, inputs, 4 * held + threadIdx.x % 4);
+      const uint2 split = tile::split_pair(offsets[0], offsets[Held - 1]);
+      high[row] = split.x;
+      low[row] = split.y;
     }
+    add_offsets(sums, inputs, high);
+    add_offsets(sums, inputs, low);
+  }
+
+ private:
+  __device__ __forceinline__ void load(ScaleType sized, const void* array, int step, uint32_t (&to)[Held][kRows]) const {
+#pragma unroll
+    for (int held = 0; held < Held; ++held) {
+      const int column = step * kNibbleStep + threadIdx.x % 4 * 64 + held * 32;
+      const uint32_t group = min(column >> codes_.column_shift, codes_.row_scales - 1);
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) to[held][row] = tile::load_group(sized, array, starts_[row] + group);
+    }
+  }
+
+  const Codes& codes_;
+  const void* scales_;
+  const void* offsets_;
+  uint32_t starts_[kRows];
+  uint32_t next_scales_[Held][kRows];
+  uint32_t next_offsets_[Held][kRows] = {};
+};
+
+// The same in a third of the instructions, for bf16, which is an operand as it is stored. Two groups are read as
+// one word, which must be aligned, and have no offsets.
+template <int Held>
+class Bf16Terms {
+  using Stored = std::conditional_t<Held == 2, uint32_t, uint16_t>;
+
+ public:
+  static constexpr int kHeld = Held;
+
+  __device__ explicit Bf16Terms(const QuadWeights<kRows>& weights)
+      : codes_(weights.codes),
+        scales_(static_cast<const Stored*>(weights.scales)),
+        offsets_(static_cast<const Stored*>(weights.offsets)) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) starts_[row] = kept(weights.start(row) / Held);
+  }
+
+  __device__ void fetch(int step) {
+    const int column = step * kNibbleStep + threadIdx.x % 4 * 64;
+    const uint32_t index = min(column >> codes_.column_shift, codes_.row_scales - 1) / Held;
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) next_scales_[row] = ptx::load_cached(scales_ + (starts_[row] + index));
+    if (!has_offsets()) return;
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) next_offsets_[row] = ptx::load_cached(offsets_ + (starts_[row] + index));
+  }
+
+  template <int Tokens>
+  __device__ void take(float (&scales)[Held][kRows], LaneSums<Tokens, kRows>& sums, const Inputs<Tokens>& inputs) const {
+    uint32_t pairs[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const float2 both = tile::unpack2<tile::bf16>(next_scales_[row]);
+      scales[Held - 1][row] = both.y;
+      scales[0][row] = both.x;
+      const uint32_t stored = has_offsets() ? next_offsets_[row] : next_scales_[row];
+      pairs[row] = Held == 2 ? stored : __byte_perm(stored, 0, 0x1010);
+    }
+    add_offsets(sums, inputs, pairs);
+  }
+
+ private:
+  __device__ bool has_offsets() const { return Held == 1 && codes_.offsets; }
+
+  const Codes& codes_;
+  const Stored* scales_;
+  const Stored* offsets_;
+  uint32_t starts_[kRows];
+  uint32_t next_scales_[kRows];
+  uint32_t next_offsets_[kRows] = {};
+};
+
+// int4_group and uint4_group. Sums are scaled every 32 or 64 columns.
+template <class Terms>
+class IntegerWeights {
+  static constexpr int kHeld = Terms::kHeld;
+  static constexpr int kChunks = 2 / kHeld;  // of 16 bytes, in a group
+
+ public:
+  static constexpr float kUnit = kIntegerUnit;
+
+  __device__ IntegerWeights(const QuadWeights<kRows>& weights, int warp_row)
+      : terms_(weights),
+        address_(kept(tile::swizzled<kMmaStepBytes>(warp_row + quad_row<kRows>(threadIdx.x % 8, threadIdx.x % 32 / 8), 0))) {}
+
+  __device__ void fetch(int step) { terms_.fetch(step); }
+
+  template <int Tokens, class Fetched>
+  __device__ void multiply(LaneSums<Tokens, kRows>& sums, uint32_t stage, const Inputs<Tokens>& inputs, Fetched fetched) const {
+    float scales[kHeld][kRows];
+    terms_.take(scales, sums, inputs);
 #pragma unroll
     for (int held = 0; held < kHeld; ++held) {
       if (held + 1 == kHeld) fetched();
@@ -193,7 +249,7 @@ class IntegerWeights {
         LaneSums<Tokens, kRows> unscaled;
 #pragma unroll
         for (int index = 0; index < kChunks; ++index) {
-          const int chunk = (4 * held + place) * kChunks + index;
+          const int chunk = 2 * place + held + index;
           const uint4 loaded = ptx::load_matrices((stage + address_) ^ 16 * chunk);
           const uint32_t words[kRows] = {loaded.x, loaded.y, loaded.z, loaded.w};
           add_word(unscaled, inputs, chunk, [&](int row) { return subnormals(words[row]); });
@@ -209,53 +265,13 @@ class IntegerWeights {
   }
 
  private:
-  // Only the type's size counts.
-  __device__ __forceinline__ void fetch_as(ScaleType type, int step) {
-#pragma unroll
-    for (int held = 0; held < kHeld; ++held) {
-      const int column = step * kNibbleStep + (4 * held + threadIdx.x % 4) * Columns;
-      const uint32_t group = min(column >> codes_.column_shift, codes_.row_scales - 1);
-#pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        next_[held][row].x = tile::load_group(type, scales_, starts_[row] + group);
-        if (codes_.offsets) next_[held][row].y = tile::load_group(type, offsets_, starts_[row] + group);
-      }
-    }
-  }
-
   __device__ static uint4 subnormals(uint32_t word) {
     const uint32_t next = word >> 8;
     return {word & twice(0x000f), word & twice(0x00f0), next & twice(0x000f), next & twice(0x00f0)};
   }
 
-  // An offset and a sum are each two bf16, and the lane's four places along K take the four products.
-  template <int Tokens>
-  __device__ static void add_offsets(LaneSums<Tokens, kRows>& sums, const float (&offsets)[kRows],
-                                     const Inputs<Tokens>& inputs, int index) {
-    uint32_t high[kRows], low[kRows];
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-      high[row] = __byte_perm(__float_as_uint(offsets[row]), 0, 0x3232);
-      const float rest = offsets[row] - __uint_as_float(high[row] & 0xffff0000U);
-      low[row] = tile::pack2<tile::bf16>(rest, rest);
-    }
-#pragma unroll
-    for (int group = 0; group < Tokens / 8; ++group) {
-      const uint32_t sum = inputs.sum(group, index);
-#pragma unroll
-      for (int row = 0; row < kRows; row += 2) {
-        ptx::mma<tile::bf16>(reinterpret_cast<float (&)[4]>(sums.slices[row / 2][4 * group]),
-                             {high[row], high[row + 1], low[row], low[row + 1]}, {sum, sum});
-      }
-    }
-  }
-
-  const Codes& codes_;
-  const void* scales_;
-  const void* offsets_;
+  Terms terms_;
   uint32_t address_;  // the lane's for ldmatrix, in a stage's first chunk
-  uint32_t starts_[kRows];
-  uint2 next_[kHeld][kRows] = {};  // scales and offsets, as stored
 };
 
 // NVFP4. Lane t of a quad multiplies the step's runs t and t + 4 of 32 elements, each with two scales.
@@ -326,61 +342,96 @@ class Fp4Weights {
   uint32_t next_[kRuns][kRows] = {};
 };
 
-template <class Weights, int Tokens>
+// Where a block keeps the tokens that it prepares for itself.
+template <int Tokens>
+struct OwnTokens {
+  const Block<Tokens>& block;
+
+  __device__ explicit operator bool() const { return Tokens == 8 && block.layout.map_step == 0; }
+  __device__ PreparedTokens& shared() const { return *reinterpret_cast<PreparedTokens*>(block.input(0)); }
+  __device__ PreparedStep* step(int index) const {
+    return reinterpret_cast<PreparedStep*>(&shared() + 1) + index * block.layout.tokens;
+  }
+
+  // By all consumers.
+  __device__ __forceinline__ void prepare(const RawInput& input) const {
+    const int warps = block.consumer_warps();
+    const Preparation work(input, block.params.weight.format, block.first_token(), block.layout.tokens, warps);
+    const float factor = work.run(block.first_step(blockIdx.x), block.first_step(blockIdx.x + 1), false, shared(), step(0));
+    if (work.leads()) shared().factors[work.token()] = factor;
+  }
+  __device__ void wait() const { ptx::barrier_sync(1, 32 * block.consumer_warps()); }
+};
+
+template <class Decoder, int Tokens>
 __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Block<Tokens>::Walk walk,
-                                         typename Block<Tokens>::Sums& sums) {
+                                         typename Block<Tokens>::Sums& sums, const RawInput& input) {
   using Sums = typename Block<Tokens>::Sums;
-  Weights weights(block.quad_weights(walk), walk.row);
+  const OwnTokens<Tokens> own{block};
+  const int first_step = block.first_step(blockIdx.x);
+  Decoder weights(block.quad_weights(walk), walk.row);
   Inputs<Tokens> inputs(block.layout);
+  if (own) own.prepare(input);
   ptx::wait_for_previous_grid();
   weights.fetch(walk.step);
+  if (own) own.wait();
 #pragma unroll 1
   for (; walk.step < walk.end; block.advance(walk)) {
     block.ring().wait(walk.at);
-    inputs.enter(block.input(walk.stage));
+    inputs.enter(own ? reinterpret_cast<const uint8_t*>(own.step(walk.step - first_step)) : block.input(walk.stage));
     weights.multiply(sums, ptx::shared_address(block.weights(walk.stage)), inputs,
                      [&] { weights.fetch(walk.step + block.layout.teams); });
     __syncwarp();
     if (threadIdx.x % 32 == 0) block.ring().release(walk.at);
   }
+  // The factors of another kernel's tokens are the output's.
 #pragma unroll
-  for (int index = 0; index < kRows * Sums::kTurns; ++index)
-    sums.at(index % kRows, index / kRows) *= 1 / (Weights::kUnit * (1 << kHeadroom));
+  for (int turn = 0; turn < Sums::kTurns; ++turn) {
+    const float factor = own ? own.shared().factors[min(Sums::first_token() + turn, block.layout.tokens - 1)] : 1.0F;
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) sums.at(row, turn) = sums.at(row, turn) * (1 / (Decoder::kUnit * (1 << kHeadroom))) * factor;
+  }
 }
 
 // A block needs only half an SM, so that the next layer's can start meanwhile.
-template <class Weights, int Tokens>
+template <class Decoder, int Tokens>
 __global__ void __launch_bounds__(32 * (kMmaWarps + 1), 2)
-    nibbles(const __grid_constant__ SwappedParams params) {
+    nibbles(const __grid_constant__ SwappedParams params, const __grid_constant__ RawInput input) {
   const Block<Tokens> block(params);
+  if (block.ends_idle()) return;
   const int warp = ptx::uniform(threadIdx.x / 32);
   if (warp < block.consumer_warps()) {
-    block.consume([&](auto walk, auto& sums) { multiply<Weights, Tokens>(block, walk, sums); });
+    block.consume([&](auto walk, auto& sums) { multiply<Decoder, Tokens>(block, walk, sums, input); });
   } else if (ptx::elect_one()) {
     block.produce();
   }
 }
 
-template <class Weights>
-SwappedKernel kernel_for(int tokens) {
-  return tokens == 8 ? nibbles<Weights, 8> : nibbles<Weights, 16>;
+template <class Decoder>
+NibblesKernel kernel_for(int tokens) {
+  return tokens == 8 ? nibbles<Decoder, 8> : nibbles<Decoder, 16>;
+}
+
+bool is_in_words(const Codes& codes) {
+  return (reinterpret_cast<uintptr_t>(codes.scales) | codes.scale_pitch()) % 4 == 0;
 }
 
 }  // namespace
 
-void prepare_input(const Queue& queue, const Codes& input, DType type, const Format& weight, PreparedStep* to,
-                   float* factors) {
+void prepare_input(const Queue& queue, const RawInput& input, const Format& weight, PreparedStep* to, float* factors) {
   queue.launch(prepare_steps,
-               {.grid = dim3(ceil_div(input.columns, kPrepareThreads * FloatChunk::kSize), input.rows),
-                .block = kPrepareThreads,
-                .overlap = true},
-               input, type, weight, to, factors);
+               {.grid = dim3(ceil_div(input.columns, kPrepareWarps * kNibbleStep), input.rows), .block = 32 * kPrepareWarps, .overlap = true},
+               input, weight, to, factors);
 }
 
-SwappedKernel nibbles_kernel(const Format& weight, int tokens) {
-  if (weight.code == CodeType::e2m1) return kernel_for<Fp4Weights>(tokens);
-  return summed_columns(weight) == 32 ? kernel_for<IntegerWeights<32>>(tokens)
-                                      : kernel_for<IntegerWeights<64>>(tokens);
+NibblesKernel nibbles_kernel(const Weights& weights, int tokens) {
+  const Format& format = weights.main.format;
+  const bool bf16 = format.scale == ScaleType::bf16;
+  if (format.code == CodeType::e2m1) return kernel_for<Fp4Weights>(tokens);
+  if (format.block_columns > 32)
+    return bf16 ? kernel_for<IntegerWeights<Bf16Terms<1>>>(tokens) : kernel_for<IntegerWeights<AnyTerms<1>>>(tokens);
+  return bf16 && !format.has_offsets() && is_in_words(weights.main) && is_in_words(weights.up) ? kernel_for<IntegerWeights<Bf16Terms<2>>>(tokens)
+                                                                     : kernel_for<IntegerWeights<AnyTerms<2>>>(tokens);
 }
 
 }  // namespace nb::gpu::linear

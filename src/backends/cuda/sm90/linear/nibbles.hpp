@@ -11,22 +11,51 @@ constexpr int kNibbleStep = 2 * kMmaStepBytes;  // elements
 struct PreparedStep {
   // As f16, divided by the token's factor and times 2^14, in the order that the product reads them.
   uint4 halves[kNibbleStep / 8];
-  // For integer weights: the sum of each 32 or 64 of those, in the products' units, as two bf16 that add up
-  // to it.
-  uint32_t sums[8];
-  uint32_t unused[8];
+  // For integer weights, the sum of each 32 of those in the products' units, times -8 if the weights have no
+  // offsets. Each entry has two sums as bf16, and then what that rounding left of them.
+  struct alignas(16) {
+    uint2 pairs;
+  } sums[4];
 };
 static_assert(sizeof(PreparedStep) == mma_input_pitch(2 * kNibbleStep));
 
-// The columns whose products are summed before a scale is applied. NVFP4 applies its own to the codes.
-constexpr int summed_columns(const Format& weight) { return weight.block_columns == 32 ? 32 : 64; }
+// What the warps that prepare a block's tokens tell each other.
+struct alignas(128) PreparedTokens {
+  float2 of_warps[16];  // a sum of squares and a largest magnitude
+  float factors[8];
+};
 
-// Turns a 16-bit input as `weight` is, and writes it as PreparedStep[rows][steps], with a power of two for
-// each row as its factor.
-void prepare_input(const Queue& queue, const Codes& input, DType type, const Format& weight, PreparedStep* to,
+// A block can prepare this many tokens for itself, in shared memory: PreparedTokens, then
+// PreparedStep[steps][tokens]. It has more warps than that.
+constexpr int kMostOwnTokens = 4;
+
+// A 16-bit input, and the RMS norm that it may have.
+struct RawInput {
+  // A tensor of floats with a row for each `run` tokens.
+  struct Term {
+    const std::byte* data = nullptr;  // null for none
+    DType dtype = DType::f32;
+    int64_t pitch = 0;
+    int run = 1;
+  };
+
+  const uint8_t* data;
+  int64_t pitch;
+  int rows;
+  int columns;
+  DType dtype;
+  bool normalizes;
+  float epsilon;
+  Term weight;
+  Term scale;  // the values are multiplied by 1 + scale
+};
+
+// Writes the input, turned as `weight` is, as PreparedStep[rows][steps], and each row's factor.
+void prepare_input(const Queue& queue, const RawInput& input, const Format& weight, PreparedStep* to,
                    float* factors);
 
-// `tokens` is 8 or 16.
-SwappedKernel nibbles_kernel(const Format& weight, int tokens);
+// It prepares `input` itself if the layout has no map of it. `tokens` is 8 or 16.
+using NibblesKernel = void (*)(SwappedParams, RawInput input);
+NibblesKernel nibbles_kernel(const Weights& weights, int tokens);
 
 }  // namespace nb::gpu::linear

@@ -1,5 +1,7 @@
 // The kernel for a few tokens and four-bit weights in groups: what it takes, and its launch. Its blocks are
 // those of the product with swapped operands, and are chosen as that one's are.
+#include <algorithm>
+
 #include "backends/cuda/runtime/tensor_map.hpp"
 #include "backends/cuda/sm90/linear/nibbles.hpp"
 #include "backends/cuda/sm90/linear/product.hpp"
@@ -10,7 +12,8 @@ namespace nb::gpu::linear {
 namespace {
 
 constexpr int kMostTokens = 128;
-constexpr double kPrepareSeconds = 0.5e-6;
+constexpr double kLaunchSeconds = 1.2e-6;  // of the kernel that prepares the input
+constexpr double kStepSeconds = 0.1e-6;    // for a warp to prepare a step
 
 // As the tiling sees it: a weight of 4.5 bits, and an input that needs nothing more. With f16 it offers no
 // wgmma.
@@ -26,74 +29,118 @@ Refusal refuses(const LinearProblem& problem, const Device& device) {
   if (problem.k % kPassColumns != 0) return "needs K to be a multiple of 32";
   if (problem.m > kMostTokens || problem.n > 1 << 19)
     return text("takes M up to {} and N up to 2^19", kMostTokens);
+  const PrologueKind& prologue = problem.prologue;
+  if (!prologue.empty() && (prologue.norm != Norm::rms || prologue.bias || prologue.shift))
+    return "takes only an RMS norm, with a weight and a scale";
   return {};
+}
+
+struct Way {
+  std::string name;
+  SwappedTiling tiling;
+  bool own_tokens;  // whether each block prepares the input for itself
+  double seconds;
+};
+
+int own_steps(const SwappedTiling& tiling, const SwappedLayout& layout) {
+  return ceil_div(layout.steps, tiling.splits) * layout.tokens;
+}
+
+SwappedLayout lay_out(const SwappedTiling& tiling, bool own_tokens, const SwappedWork& work, const Device& device) {
+  SwappedLayout layout = lay_out(tiling, work, device);
+  layout.map_step = own_tokens ? 0 : sizeof(PreparedStep) / 4;  // in words, since a box is at most 256 elements wide
+  if (!own_tokens) return layout;
+  const int64_t taken = kSwappedHeader + sizeof(PreparedTokens) + own_steps(tiling, layout) * int64_t{sizeof(PreparedStep)};
+  layout.input_stage = 0;
+  layout.step_bytes = layout.weight_stage;
+  layout.stages = static_cast<int>(std::clamp<int64_t>((tiling.shared_bytes(device) - taken) / layout.weight_stage, 0, kSwappedStages));
+  return layout;
+}
+
+std::vector<Way> ways(const LinearProblem& problem, const Device& device) {
+  const SwappedWork work = work_of(problem);
+  std::vector<Way> found;
+  for (const auto& [name, tiling, seconds] : rank_swapped(work, device)) {
+    found.push_back({name, tiling, false, seconds + kLaunchSeconds});
+    if (work.m > kMostOwnTokens) continue;
+    const SwappedLayout layout = lay_out(tiling, true, work, device);
+    if (layout.stages > tiling.teams)
+      found.push_back({name + "_own", tiling, true, seconds + kStepSeconds * ceil_div(own_steps(tiling, layout), tiling.warps())});
+  }
+  return found;
+}
+
+RawInput raw_input(const LinearArgs& args) {
+  const TensorView& data = args.input.data;
+  const auto term = [&](const std::optional<TensorView>& tensor) -> RawInput::Term {
+    if (!tensor) return {};
+    if (tensor->rank == 1 || tensor->sizes[0] == 1) return {tensor->data(), tensor->dtype};
+    return {tensor->data(), tensor->dtype, tensor->pitch(0), static_cast<int>(data.sizes[0] / tensor->sizes[0])};
+  };
+  return {data.data<const uint8_t>(), data.pitch(0), static_cast<int>(data.sizes[0]), static_cast<int>(data.sizes[1]), data.dtype,
+          args.prologue.norm == Norm::rms, args.prologue.epsilon, term(args.prologue.weight), term(args.prologue.scale)};
 }
 
 std::vector<Config> configs(const LinearProblem& problem, const Device& device) {
   std::vector<Config> configs;
-  for (const auto& [name, tiling, seconds] : rank_swapped(work_of(problem), device)) {
-    configs.push_back({name,
-                       seconds + kPrepareSeconds,
-                       {tiling.tokens, tiling.rows / (problem.gated ? 2 : 1), kNibbleStep}});
-  }
+  for (const auto& [name, tiling, own_tokens, seconds] : ways(problem, device))
+    configs.push_back({name, seconds, {own_tokens ? kMostOwnTokens - 1 : tiling.tokens, tiling.rows / (problem.gated ? 2 : 1), kNibbleStep}});
   return configs;
 }
 
 class NibblesPlan final : public DevicePlan<Linear> {
  public:
-  NibblesPlan(const LinearProblem& problem, const Device& device, const SwappedTiling& tiling)
-      : DevicePlan(device), work_(work_of(problem)), tiling_(tiling) {}
+  NibblesPlan(const LinearProblem& problem, const Device& device, const Way& way)
+      : DevicePlan(device), work_(work_of(problem)), tiling_(way.tiling), own_tokens_(way.own_tokens) {}
 
   int64_t workspace_bytes(const LinearArgs& args) const override {
-    return args.input.rows * (prepared_pitch() + size_of(DType::f32));
+    return own_tokens_ ? 0 : args.input.rows * (prepared_pitch() + size_of(DType::f32));
   }
 
  private:
   int64_t prepared_pitch() const { return ceil_div(work_.k, kNibbleStep) * int64_t{sizeof(PreparedStep)}; }
 
   void run(const LinearArgs& args, const Queue& queue, Memory workspace) const override {
-    const Codes input = codes_of(args.input);
-    const auto [weight, up] = weights_of(args);
-    auto* factors = (workspace + input.rows * prepared_pitch()).as<float>();
-    prepare_input(queue, input, args.input.data.dtype, weight.format, workspace.as<PreparedStep>(), factors);
-    Output output = output_of(args);
-    output.row_factors = {factors, 1};
-
+    const RawInput input = raw_input(args);
+    const Weights weights = weights_of(args);
+    const auto& [weight, up] = weights;
     SwappedWork work = work_;
     work.m = input.rows;
-    SwappedLayout layout = lay_out(tiling_, work, device());
-    layout.map_step = sizeof(PreparedStep) / 4;  // in words, since a box is at most 256 elements wide
+    const SwappedLayout layout = lay_out(tiling_, own_tokens_, work, device());
     const auto weight_map = [&](const Codes& codes) {
       return map_rows(codes, work.weight.row_bytes(work.k), layout.weight_step, layout.columns);
     };
-    const SwappedParams params{.input_map = make_tensor_map(workspace.as(), 4, 0,
-                                                            {{prepared_pitch() / 4, 0, layout.map_step},
-                                                             {input.rows, prepared_pitch(), layout.tokens}}),
-                               .weight_maps = {weight_map(weight), args.up ? weight_map(up) : CUtensorMap()},
-                               .input = input,
-                               .weight = weight,
-                               .up_scales = up.scales,
-                               .up_offsets = up.offsets,
-                               .output = output,
-                               .layout = layout};
-    queue.launch(nibbles_kernel(weight.format, tiling_.tokens),
+    SwappedParams params{.weight_maps = {weight_map(weight), args.up ? weight_map(up) : CUtensorMap()},
+                         .weight = weight,
+                         .up_scales = up.scales,
+                         .up_offsets = up.offsets,
+                         .output = output_of(args),
+                         .layout = layout};
+    if (!own_tokens_) {
+      auto* factors = (workspace + input.rows * prepared_pitch()).as<float>();
+      prepare_input(queue, input, weight.format, workspace.as<PreparedStep>(), factors);
+      params.output.row_factors = {factors, 1};
+      params.input_map = make_tensor_map(workspace.as(), 4, 0, {{prepared_pitch() / 4, 0, layout.map_step}, {input.rows, prepared_pitch(), layout.tokens}});
+    }
+    queue.launch(nibbles_kernel(weights, tiling_.tokens),
                  {.grid = dim3(tiling_.splits, ceil_div(input.rows, tiling_.tokens),
                                ceil_div(weight.rows, layout.columns)),
                   .block = 32 * tiling_.warps() + producer_threads(tiling_.tokens),
                   .shared_bytes = static_cast<size_t>(tiling_.shared_bytes(device())),
                   .cluster = tiling_.splits,
                   .overlap = true},
-                 params);
+                 params, input);
   }
 
   SwappedWork work_;
   SwappedTiling tiling_;
+  bool own_tokens_;
 };
 
 std::unique_ptr<Plan<Linear>> plan(const LinearProblem& problem, const Device& device,
                                    std::string_view config) {
-  for (const SwappedEstimate& estimate : rank_swapped(work_of(problem), device)) {
-    if (estimate.name == config) return std::make_unique<NibblesPlan>(problem, device, estimate.tiling);
+  for (const Way& way : ways(problem, device)) {
+    if (way.name == config) return std::make_unique<NibblesPlan>(problem, device, way);
   }
   fail(NB_INVALID_VALUE, "linear: this kernel has no configuration {} for this problem", config);
 }
@@ -108,7 +155,7 @@ extern constexpr Kernel<Linear> kLinearNibbles{
     linear::refuses,
     linear::configs,
     linear::plan,
-    {kEpilogues | Options{Option::gate, Option::turn, Option::short_scales},
+    {kEpilogues | Options{Option::gate, Option::turn, Option::short_scales, Option::norm, Option::modulation},
      {FormatId::int4_group, FormatId::uint4_group, FormatId::nvfp4}}};
 
 }  // namespace nb::gpu

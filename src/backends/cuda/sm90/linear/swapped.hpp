@@ -43,7 +43,7 @@ struct SwappedLayout {
   int columns = 0;       // of the output: the rows of a half
   int steps = 0;         // of the whole of K
   int weight_step = 0;   // bytes of a row
-  int map_step = 0;      // elements of the input's map
+  int map_step = 0;      // elements of the input's map; 0 if the consumers load the input
   int tokens = 0;        // of a block; TMA is slow to make up absent ones, so the tiles are made even
   int step_bytes = 0;    // that its copies bring
   int weight_stage = 0;  // bytes

@@ -67,6 +67,7 @@ class SwappedBlock {
             first_row() + walk.row - (up ? layout.columns : 0)};
   }
   __device__ int first_token() const { return own_place().first_input; }
+  __device__ int first_step(uint32_t split) const { return layout.steps * split / gridDim.x; }
   __device__ int consumer_warps() const { return layout.row_warps * layout.teams; }
   __device__ static Ring& ring() { return *reinterpret_cast<Ring*>(memory()); }
   __device__ uint8_t* weights(uint32_t stage) const {
@@ -91,7 +92,7 @@ class SwappedBlock {
     const int row = first_row();
     const int token = first_token();
     // L2 is coherent, so weights may be drawn into it while the previous kernel still runs.
-    ptx::prefetch_map(params.input_map);
+    if (layout.map_step != 0) ptx::prefetch_map(params.input_map);
     prefetch_scales(params.weight.scales);
     if (layout.halves == 2) prefetch_scales(params.up_scales);
     if (params.weight.offsets) prefetch_scales(params.weight.offsets);
@@ -110,6 +111,7 @@ class SwappedBlock {
       if (layout.halves == 2)
         ptx::tma_load(weights(stage) + layout.weight_stage / 2, params.weight_maps[1], byte, row, full,
                       policy);
+      if (!kWgmma && layout.map_step == 0) return;
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         ptx::tma_load(input(stage) + slab * Tokens * kSlabPitch, params.input_map,
@@ -197,7 +199,6 @@ class SwappedBlock {
   // Of the weight.
   __device__ int first_row() const { return own_place().first_weight + own_place().first_column; }
   __device__ bool is_up(int warp_row) const { return warp_row + lane_row<Rows>(0) >= layout.columns; }
-  __device__ int first_step(uint32_t split) const { return layout.steps * split / gridDim.x; }
 
   // The scales of a tile's rows are contiguous, and each block of the cluster takes a share of them.
   __device__ void prefetch_scales(const void* scales) const {
