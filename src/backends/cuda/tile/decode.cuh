@@ -73,13 +73,6 @@ __device__ inline uint32_t split_scale(uint32_t bits) {
   return pack2<bf16>(__uint_as_float(bits) - high, high);
 }
 
-// Two f32 as a pair of bf16, and a second pair of what that lacks.
-__device__ inline uint2 split_pair(float first, float second) {
-  const uint32_t high = __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x7632);
-  const float2 kept = unpack2<bf16>(high);
-  return {high, pack2<bf16>(first - kept.x, second - kept.y)};
-}
-
 // Pair `index` (0 or 1) of a word of 8-bit codes, or (0 to 3) of a word of 4-bit codes.
 //
 // A float code's exponent and mantissa are moved to the foot of T's exponent, where subnormals line up,

@@ -1,6 +1,7 @@
 // The product of up to 16 tokens with four-bit weights in groups, by mma.sync, with swapped operands. Its
 // time should be that of reading the weights, which leaves few instructions for each. So all the work that
-// can be is moved to the input, which is small and is prepared once (nibbles_input.cuh): by a kernel before this one, or, with very few tokens, by each block for itself.
+// can be is moved to the input, which is small and is prepared once (nibbles_input.cuh): by a kernel before
+// this one, or, with very few tokens, by each block for itself.
 //
 // The input becomes f16, under a power of two for each token. A nibble that is masked out of its word
 // is then already an operand: the subnormal f16 code * 2^-24, or 16 times that in the upper half of a byte,
@@ -25,20 +26,20 @@ using tile::detail::twice;
 
 constexpr int kRows = kMmaWarpRows / 8;
 constexpr int kPrepareWarps = 16;
-constexpr float kFp4Unit = 0x1p-14F;
 template <int Tokens>
 using Block = SwappedBlock<Tokens, kRows>;
 
 // The grid's rows are the tokens, and a warp has one step.
 __global__ void __launch_bounds__(32 * kPrepareWarps)
-    prepare_steps(const __grid_constant__ RawInput input, const __grid_constant__ Format weight, PreparedStep* to,
-                  float* factors) {
+    prepare_steps(const __grid_constant__ RawInput input, const __grid_constant__ Format weight,
+                  PreparedStep* to, float* factors) {
   __shared__ PreparedTokens shared;
   const int steps = ceil_div(input.columns, kNibbleStep);
   const int first = blockIdx.x * kPrepareWarps;
   const Preparation work(input, weight, blockIdx.y, 1, kPrepareWarps);
   ptx::release_next_grid();
-  const float factor = work.run(first, min(first + kPrepareWarps, steps), true, shared, to + int64_t{blockIdx.y} * steps + first);
+  const float factor = work.run(first, min(first + kPrepareWarps, steps), true, shared,
+                                to + int64_t{blockIdx.y} * steps + first);
   if (blockIdx.x == 0 && work.leads()) factors[blockIdx.y] = factor;
 }
 
@@ -51,7 +52,8 @@ class Inputs {
   __device__ explicit Inputs(const SwappedLayout& layout) {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group)
-      offsets_[group] = kept(threadIdx.x % 4 * sizeof(uint4) + min(8 * group + threadIdx.x % 32 / 4, layout.tokens - 1) * sizeof(PreparedStep));
+      offsets_[group] = kept(threadIdx.x % 4 * sizeof(uint4) +
+                             min(8 * group + threadIdx.x % 32 / 4, layout.tokens - 1) * sizeof(PreparedStep));
   }
 
   __device__ void enter(const uint8_t* stage) { stage_ = stage; }
@@ -59,8 +61,7 @@ class Inputs {
   // The operands for the `index`-th word of the step that the lane multiplies.
   __device__ void load(uint4 (&operands)[kGroups], int index) const {
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group)
-      operands[group] = at(offsets_[group]).halves[4 * index];
+    for (int group = 0; group < kGroups; ++group) operands[group] = at(offsets_[group]).halves[4 * index];
   }
   __device__ uint2 sums(int group) const { return at(offsets_[group]).sums[0].pairs; }
 
@@ -103,14 +104,15 @@ __device__ __forceinline__ void add_offsets(LaneSums<Tokens, kRows>& sums, const
   for (int group = 0; group < Tokens / 8; ++group) {
 #pragma unroll
     for (int row = 0; row < kRows; row += 2) {
-      ptx::mma<tile::bf16>(reinterpret_cast<float(&)[4]>(sums.slices[row / 2][4 * group]),
+      ptx::mma<tile::bf16>(reinterpret_cast<float (&)[4]>(sums.slices[row / 2][4 * group]),
                            {pairs[row], pairs[row + 1], pairs[row], pairs[row + 1]}, inputs.sums(group));
     }
   }
 }
 
-// Lane t of a quad holds its rows' scales and offsets for the step's columns 64t to 64t + 63, which are `Held`
-// groups. An int4 code is its nibble with an offset of -8 steps, so there its scale stands for the offset.
+// Lane t of a quad holds its rows' scales and offsets for the step's columns 64t to 64t + 63, which are
+// `Held` groups. An int4 code is its nibble with an offset of -8 steps, so there its scale stands for the
+// offset.
 //
 // This is for any type, at any place.
 template <int Held>
@@ -133,7 +135,8 @@ class AnyTerms {
   }
 
   template <int Tokens>
-  __device__ void take(float (&scales)[Held][kRows], LaneSums<Tokens, kRows>& sums, const Inputs<Tokens>& inputs) const {
+  __device__ void take(float (&scales)[Held][kRows], LaneSums<Tokens, kRows>& sums,
+                       const Inputs<Tokens>& inputs) const {
     uint32_t high[kRows], low[kRows];
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -141,7 +144,8 @@ class AnyTerms {
 #pragma unroll
       for (int held = 0; held < Held; ++held) {
         scales[held][row] = tile::group_value(codes_.format.scale, next_scales_[held][row]);
-        offsets[held] = codes_.offsets ? tile::group_value(codes_.format.scale, next_offsets_[held][row]) : scales[held][row];
+        offsets[held] = codes_.offsets ? tile::group_value(codes_.format.scale, next_offsets_[held][row])
+                                       : scales[held][row];
       }
       const uint2 split = tile::split_pair(offsets[0], offsets[Held - 1]);
       high[row] = split.x;
@@ -152,13 +156,15 @@ class AnyTerms {
   }
 
  private:
-  __device__ __forceinline__ void load(ScaleType sized, const void* array, int step, uint32_t (&to)[Held][kRows]) const {
+  __device__ __forceinline__ void load(ScaleType sized, const void* array, int step,
+                                       uint32_t (&to)[Held][kRows]) const {
 #pragma unroll
     for (int held = 0; held < Held; ++held) {
       const int column = step * kNibbleStep + threadIdx.x % 4 * 64 + held * 32;
       const uint32_t group = min(column >> codes_.column_shift, codes_.row_scales - 1);
 #pragma unroll
-      for (int row = 0; row < kRows; ++row) to[held][row] = tile::load_group(sized, array, starts_[row] + group);
+      for (int row = 0; row < kRows; ++row)
+        to[held][row] = tile::load_group(sized, array, starts_[row] + group);
     }
   }
 
@@ -170,8 +176,8 @@ class AnyTerms {
   uint32_t next_offsets_[Held][kRows] = {};
 };
 
-// The same in a third of the instructions, for bf16, which is an operand as it is stored. Two groups are read as
-// one word, which must be aligned, and have no offsets.
+// The same in a third of the instructions, for bf16, which is an operand as it is stored. Two groups are read
+// as one word, which must be aligned, and have no offsets.
 template <int Held>
 class Bf16Terms {
   using Stored = std::conditional_t<Held == 2, uint32_t, uint16_t>;
@@ -191,14 +197,17 @@ class Bf16Terms {
     const int column = step * kNibbleStep + threadIdx.x % 4 * 64;
     const uint32_t index = min(column >> codes_.column_shift, codes_.row_scales - 1) / Held;
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) next_scales_[row] = ptx::load_cached(scales_ + (starts_[row] + index));
+    for (int row = 0; row < kRows; ++row)
+      next_scales_[row] = ptx::load_cached(scales_ + (starts_[row] + index));
     if (!has_offsets()) return;
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) next_offsets_[row] = ptx::load_cached(offsets_ + (starts_[row] + index));
+    for (int row = 0; row < kRows; ++row)
+      next_offsets_[row] = ptx::load_cached(offsets_ + (starts_[row] + index));
   }
 
   template <int Tokens>
-  __device__ void take(float (&scales)[Held][kRows], LaneSums<Tokens, kRows>& sums, const Inputs<Tokens>& inputs) const {
+  __device__ void take(float (&scales)[Held][kRows], LaneSums<Tokens, kRows>& sums,
+                       const Inputs<Tokens>& inputs) const {
     uint32_t pairs[kRows];
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -233,12 +242,14 @@ class IntegerWeights {
 
   __device__ IntegerWeights(const QuadWeights<kRows>& weights, int warp_row)
       : terms_(weights),
-        address_(kept(tile::swizzled<kMmaStepBytes>(warp_row + quad_row<kRows>(threadIdx.x % 8, threadIdx.x % 32 / 8), 0))) {}
+        address_(kept(tile::swizzled<kMmaStepBytes>(
+            warp_row + quad_row<kRows>(threadIdx.x % 8, threadIdx.x % 32 / 8), 0))) {}
 
   __device__ void fetch(int step) { terms_.fetch(step); }
 
   template <int Tokens, class Fetched>
-  __device__ void multiply(LaneSums<Tokens, kRows>& sums, uint32_t stage, const Inputs<Tokens>& inputs, Fetched fetched) const {
+  __device__ void multiply(LaneSums<Tokens, kRows>& sums, uint32_t stage, const Inputs<Tokens>& inputs,
+                           Fetched fetched) const {
     float scales[kHeld][kRows];
     terms_.take(scales, sums, inputs);
 #pragma unroll
@@ -279,7 +290,7 @@ class Fp4Weights {
   static constexpr int kRuns = kNibbleStep / 32 / 4;
 
  public:
-  static constexpr float kUnit = kFp4Unit;
+  static constexpr float kUnit = tile::kE2m1InF16;
 
   __device__ Fp4Weights(const QuadWeights<kRows>& weights, int warp_row)
       : codes_(weights.codes),
@@ -319,22 +330,14 @@ class Fp4Weights {
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
         add_word(sums, inputs, 4 * run + word, [&](int row) {
-          return tile::multiply8<f16>(spread(words[row][word]), tile::both_halves(scales[row], word / 2));
+          return tile::multiply8<f16>(tile::spread_e2m1_to_f16(words[row][word]),
+                                      tile::both_halves(scales[row], word / 2));
         });
       }
     }
   }
 
  private:
-  // A code's magnitude moves to the foot of f16's exponent, where subnormals line up.
-  __device__ static uint4 spread(uint32_t word) {
-    using tile::detail::select_bits;
-    const uint32_t even = select_bits(0x80808080U, word << 4, word << 1);
-    const uint32_t odd = select_bits(0x80808080U, word, word >> 3);
-    constexpr uint32_t kUsed = twice(0x8e00);
-    return {even << 8 & kUsed, odd << 8 & kUsed, even & kUsed, odd & kUsed};
-  }
-
   const Codes& codes_;
   const void* scales_;
   uint32_t address_;  // of the lane's first run of its first row, in a stage
@@ -356,8 +359,10 @@ struct OwnTokens {
   // By all consumers.
   __device__ __forceinline__ void prepare(const RawInput& input) const {
     const int warps = block.consumer_warps();
-    const Preparation work(input, block.params.weight.format, block.first_token(), block.layout.tokens, warps);
-    const float factor = work.run(block.first_step(blockIdx.x), block.first_step(blockIdx.x + 1), false, shared(), step(0));
+    const Preparation work(input, block.params.weight.format, block.first_token(), block.layout.tokens,
+                           warps);
+    const float factor =
+        work.run(block.first_step(blockIdx.x), block.first_step(blockIdx.x + 1), false, shared(), step(0));
     if (work.leads()) shared().factors[work.token()] = factor;
   }
   __device__ void wait() const { ptx::barrier_sync(1, 32 * block.consumer_warps()); }
@@ -378,7 +383,8 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
 #pragma unroll 1
   for (; walk.step < walk.end; block.advance(walk)) {
     block.ring().wait(walk.at);
-    inputs.enter(own ? reinterpret_cast<const uint8_t*>(own.step(walk.step - first_step)) : block.input(walk.stage));
+    inputs.enter(own ? reinterpret_cast<const uint8_t*>(own.step(walk.step - first_step))
+                     : block.input(walk.stage));
     weights.multiply(sums, ptx::shared_address(block.weights(walk.stage)), inputs,
                      [&] { weights.fetch(walk.step + block.layout.teams); });
     __syncwarp();
@@ -387,9 +393,11 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
   // The factors of another kernel's tokens are the output's.
 #pragma unroll
   for (int turn = 0; turn < Sums::kTurns; ++turn) {
-    const float factor = own ? own.shared().factors[min(Sums::first_token() + turn, block.layout.tokens - 1)] : 1.0F;
+    const float factor =
+        own ? own.shared().factors[min(Sums::first_token() + turn, block.layout.tokens - 1)] : 1.0F;
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) sums.at(row, turn) = sums.at(row, turn) * (1 / (Decoder::kUnit * (1 << kHeadroom))) * factor;
+    for (int row = 0; row < kRows; ++row)
+      sums.at(row, turn) = sums.at(row, turn) * (1 / (Decoder::kUnit * (1 << kHeadroom))) * factor;
   }
 }
 
@@ -418,9 +426,12 @@ bool is_in_words(const Codes& codes) {
 
 }  // namespace
 
-void prepare_input(const Queue& queue, const RawInput& input, const Format& weight, PreparedStep* to, float* factors) {
+void prepare_input(const Queue& queue, const RawInput& input, const Format& weight, PreparedStep* to,
+                   float* factors) {
   queue.launch(prepare_steps,
-               {.grid = dim3(ceil_div(input.columns, kPrepareWarps * kNibbleStep), input.rows), .block = 32 * kPrepareWarps, .overlap = true},
+               {.grid = dim3(ceil_div(input.columns, kPrepareWarps * kNibbleStep), input.rows),
+                .block = 32 * kPrepareWarps,
+                .overlap = true},
                input, weight, to, factors);
 }
 
@@ -429,9 +440,11 @@ NibblesKernel nibbles_kernel(const Weights& weights, int tokens) {
   const bool bf16 = format.scale == ScaleType::bf16;
   if (format.code == CodeType::e2m1) return kernel_for<Fp4Weights>(tokens);
   if (format.block_columns > 32)
-    return bf16 ? kernel_for<IntegerWeights<Bf16Terms<1>>>(tokens) : kernel_for<IntegerWeights<AnyTerms<1>>>(tokens);
-  return bf16 && !format.has_offsets() && is_in_words(weights.main) && is_in_words(weights.up) ? kernel_for<IntegerWeights<Bf16Terms<2>>>(tokens)
-                                                                     : kernel_for<IntegerWeights<AnyTerms<2>>>(tokens);
+    return bf16 ? kernel_for<IntegerWeights<Bf16Terms<1>>>(tokens)
+                : kernel_for<IntegerWeights<AnyTerms<1>>>(tokens);
+  return bf16 && !format.has_offsets() && is_in_words(weights.main) && is_in_words(weights.up)
+             ? kernel_for<IntegerWeights<Bf16Terms<2>>>(tokens)
+             : kernel_for<IntegerWeights<AnyTerms<2>>>(tokens);
 }
 
 }  // namespace nb::gpu::linear

@@ -5,12 +5,12 @@
 #include "backends/cuda/ptx/async_copy.cuh"
 #include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/sm90/linear/nibbles.hpp"
-#include "backends/cuda/tile/decode.cuh"
+#include "backends/cuda/tile/group_scales.cuh"
 #include "backends/cuda/tile/turn.cuh"
 
 namespace nb::gpu::linear {
 
-constexpr int kHeadroom = 14;              // a token's largest magnitude gets at most this exponent
+constexpr int kHeadroom = 14;             // a token's largest magnitude gets at most this exponent
 constexpr float kIntegerUnit = 0x1p-24F;  // what a nibble of 1 is worth as f16
 
 // A warp's share of the work on a few tokens. Named barrier 1 joins all the `warps`.
@@ -41,7 +41,8 @@ class Preparation {
     const auto [squares, most] = measure(first_measured, end_measured, shared);
     const float to_unit = input_.normalizes ? rsqrtf(squares / input_.columns + input_.epsilon) : 1.0F;
     const uint32_t growth = weight_.hadamard == 0 ? 0 : 4;
-    const uint32_t exponent = min(max((__float_as_uint(most * to_unit) >> 23) + growth, kHeadroom + 1U), 254U);
+    const uint32_t exponent =
+        min(max((__float_as_uint(most * to_unit) >> 23) + growth, kHeadroom + 1U), 254U);
     const float multiplier = __uint_as_float((2 * 127 + kHeadroom - exponent) << 23);
 #pragma unroll 1
     for (int step = first + rank_; step < end; step += team_) {
@@ -72,7 +73,8 @@ class Preparation {
   __device__ void prefetch(const RawInput::Term& term) const {
     if (!term.data) return;
 #pragma unroll 1
-    for (int byte = 128 * (32 * rank_ + lane()); byte < input_.columns * size_of(term.dtype); byte += 128 * 32 * team_)
+    for (int byte = 128 * (32 * rank_ + lane()); byte < input_.columns * size_of(term.dtype);
+         byte += 128 * 32 * team_)
       ptx::prefetch_to_l2(row_of(term) + byte);
   }
 
@@ -85,7 +87,8 @@ class Preparation {
     if (const auto& term = input_.weight; term.data)
       chunk.apply(FloatChunk::load(row_of(term), term.dtype, column), [](float x, float w) { return x * w; });
     if (const auto& term = input_.scale; term.data)
-      chunk.apply(FloatChunk::load(row_of(term), term.dtype, column), [](float x, float s) { return x * (1 + s); });
+      chunk.apply(FloatChunk::load(row_of(term), term.dtype, column),
+                  [](float x, float s) { return x * (1 + s); });
   }
 
   // A norm's result is rounded to the input's type.
@@ -118,7 +121,8 @@ class Preparation {
       for (int column = first; column < end; column += kBatch * stride) {
         uint4 batch[kBatch];
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) batch[i] = column + i * stride < end ? bits_at(column + i * stride) : uint4{};
+        for (int i = 0; i < kBatch; ++i)
+          batch[i] = column + i * stride < end ? bits_at(column + i * stride) : uint4{};
 #pragma unroll
         for (const uint4 bits : batch) {
           constexpr uint32_t kMask = tile::detail::twice(0x7fff);
@@ -144,8 +148,8 @@ class Preparation {
     const float odd = integers ? 1.0F / 16 : 1.0F;
     // With NVFP4 a lane multiplies runs of 32, and a quad's places are together.
     to.halves[integers ? lane() : lane() / 16 * 16 + lane() % 4 * 4 + lane() / 4 % 4] = {
-        tile::pack2<f16>(at[0], at[4]), tile::pack2<f16>(at[1] * odd, at[5] * odd), tile::pack2<f16>(at[2], at[6]),
-        tile::pack2<f16>(at[3] * odd, at[7] * odd)};
+        tile::pack2<f16>(at[0], at[4]), tile::pack2<f16>(at[1] * odd, at[5] * odd),
+        tile::pack2<f16>(at[2], at[6]), tile::pack2<f16>(at[3] * odd, at[7] * odd)};
     if (!integers) return;
     float sum = ((at[0] + at[1]) + (at[2] + at[3])) + ((at[4] + at[5]) + (at[6] + at[7]));
     sum *= weight_.has_offsets() ? kIntegerUnit : -kInt4Bias * kIntegerUnit;

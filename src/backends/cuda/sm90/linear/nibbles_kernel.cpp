@@ -46,14 +46,18 @@ int own_steps(const SwappedTiling& tiling, const SwappedLayout& layout) {
   return ceil_div(layout.steps, tiling.splits) * layout.tokens;
 }
 
-SwappedLayout lay_out(const SwappedTiling& tiling, bool own_tokens, const SwappedWork& work, const Device& device) {
+SwappedLayout lay_out(const SwappedTiling& tiling, bool own_tokens, const SwappedWork& work,
+                      const Device& device) {
   SwappedLayout layout = lay_out(tiling, work, device);
-  layout.map_step = own_tokens ? 0 : sizeof(PreparedStep) / 4;  // in words, since a box is at most 256 elements wide
+  layout.map_step =
+      own_tokens ? 0 : sizeof(PreparedStep) / 4;  // in words, since a box is at most 256 elements wide
   if (!own_tokens) return layout;
-  const int64_t taken = kSwappedHeader + sizeof(PreparedTokens) + own_steps(tiling, layout) * int64_t{sizeof(PreparedStep)};
+  const int64_t taken =
+      kSwappedHeader + sizeof(PreparedTokens) + own_steps(tiling, layout) * int64_t{sizeof(PreparedStep)};
   layout.input_stage = 0;
   layout.step_bytes = layout.weight_stage;
-  layout.stages = static_cast<int>(std::clamp<int64_t>((tiling.shared_bytes(device) - taken) / layout.weight_stage, 0, kSwappedStages));
+  layout.stages = static_cast<int>(
+      std::clamp<int64_t>((tiling.shared_bytes(device) - taken) / layout.weight_stage, 0, kSwappedStages));
   return layout;
 }
 
@@ -65,7 +69,8 @@ std::vector<Way> ways(const LinearProblem& problem, const Device& device) {
     if (work.m > kMostOwnTokens) continue;
     const SwappedLayout layout = lay_out(tiling, true, work, device);
     if (layout.stages > tiling.teams)
-      found.push_back({name + "_own", tiling, true, seconds + kStepSeconds * ceil_div(own_steps(tiling, layout), tiling.warps())});
+      found.push_back({name + "_own", tiling, true,
+                       seconds + kStepSeconds * ceil_div(own_steps(tiling, layout), tiling.warps())});
   }
   return found;
 }
@@ -75,16 +80,27 @@ RawInput raw_input(const LinearArgs& args) {
   const auto term = [&](const std::optional<TensorView>& tensor) -> RawInput::Term {
     if (!tensor) return {};
     if (tensor->rank == 1 || tensor->sizes[0] == 1) return {tensor->data(), tensor->dtype};
-    return {tensor->data(), tensor->dtype, tensor->pitch(0), static_cast<int>(data.sizes[0] / tensor->sizes[0])};
+    return {tensor->data(), tensor->dtype, tensor->pitch(0),
+            static_cast<int>(data.sizes[0] / tensor->sizes[0])};
   };
-  return {data.data<const uint8_t>(), data.pitch(0), static_cast<int>(data.sizes[0]), static_cast<int>(data.sizes[1]), data.dtype,
-          args.prologue.norm == Norm::rms, args.prologue.epsilon, term(args.prologue.weight), term(args.prologue.scale)};
+  return {data.data<const uint8_t>(),
+          data.pitch(0),
+          static_cast<int>(data.sizes[0]),
+          static_cast<int>(data.sizes[1]),
+          data.dtype,
+          args.prologue.norm == Norm::rms,
+          args.prologue.epsilon,
+          term(args.prologue.weight),
+          term(args.prologue.scale)};
 }
 
 std::vector<Config> configs(const LinearProblem& problem, const Device& device) {
   std::vector<Config> configs;
   for (const auto& [name, tiling, own_tokens, seconds] : ways(problem, device))
-    configs.push_back({name, seconds, {own_tokens ? kMostOwnTokens - 1 : tiling.tokens, tiling.rows / (problem.gated ? 2 : 1), kNibbleStep}});
+    configs.push_back({name,
+                       seconds,
+                       {own_tokens ? kMostOwnTokens - 1 : tiling.tokens,
+                        tiling.rows / (problem.gated ? 2 : 1), kNibbleStep}});
   return configs;
 }
 
@@ -120,7 +136,9 @@ class NibblesPlan final : public DevicePlan<Linear> {
       auto* factors = (workspace + input.rows * prepared_pitch()).as<float>();
       prepare_input(queue, input, weight.format, workspace.as<PreparedStep>(), factors);
       params.output.row_factors = {factors, 1};
-      params.input_map = make_tensor_map(workspace.as(), 4, 0, {{prepared_pitch() / 4, 0, layout.map_step}, {input.rows, prepared_pitch(), layout.tokens}});
+      params.input_map = make_tensor_map(
+          workspace.as(), 4, 0,
+          {{prepared_pitch() / 4, 0, layout.map_step}, {input.rows, prepared_pitch(), layout.tokens}});
     }
     queue.launch(nibbles_kernel(weights, tiling_.tokens),
                  {.grid = dim3(tiling_.splits, ceil_div(input.rows, tiling_.tokens),
