@@ -126,7 +126,9 @@ def check(request):
 @pytest.fixture(autouse=True)
 def _compile_quickly(monkeypatch):
     # pytest's handlers would have Dynamo describe all that it does, which takes as long again.
+    # It gives them to each logger that does not propagate.
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "propagate", True)
     # Trying the CPU's vector instructions and precompiling their headers would take Inductor 20 s.
     with torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
         yield
