@@ -222,6 +222,13 @@ def spare_generator(device: torch.device) -> Iterator[None]:
         generator.graphsafe_set_state(state)
 
 
+def abandon_pool(device: torch.device, pool: Any) -> None:
+    """Tells the allocator that a recording is over, which a failed `capture_end` may not have done."""
+    with contextlib.suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
+
+
 def is_observed() -> bool:
     """Whether a global hook or forward derivatives must see what modules compute."""
     modules = torch.nn.modules.module

@@ -22,6 +22,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import narrowbit as nb
 from narrowbit.graph import backend, capture, stacking, variant
 from narrowbit.graph.passes.nodes import writes_inputs
+from narrowbit.graph.recorder import Recorder
 
 __all__ = ["graphs", "recordings"]
 WIDTH = 128
@@ -510,6 +511,29 @@ def test_a_float_that_has_become_a_variable_is_replayed_with_each_value(cuda, gr
     for strength in (-1.0, 3.0):
         pair.change(lambda model, to=strength: [setattr(each, "strength", to) for each in model.storeys])
     assert (len(graphs), len(recordings)) == (2, 9)
+
+
+def test_a_recording_that_waits_for_the_device_fails_and_spoils_nothing(cuda):
+    ones = torch.ones(1 << 20, device=cuda.device)
+    recorder = Recorder(ones.device)
+    with pytest.raises(RuntimeError):
+        recorder.record(lambda: ones.sum().item())
+    gc.collect()
+    torch.cuda.empty_cache()
+    graph, doubled = recorder.record(lambda: ones * 2)
+    graph.replay()
+    assert doubled.sum().item() == 2 * len(ones)
+
+
+def test_sizes_that_depend_on_values_are_followed_at_every_call(native, recordings):
+    class Picky(Storey):
+        def forward(self, x):
+            return x + self.mixer.ask(x[0, x[0, :, 0].nonzero().flatten()].sum(0))
+
+    pair = Pair(native, (Tower(Picky), {"x": torch.randn(2, 24, WIDTH).relu()}))
+    pair.check()
+    pair.check(x=pair.inputs["x"].flip(0))
+    assert not recordings
 
 
 def test_dropout_draws_the_numbers_that_it_draws_uncaptured(native):

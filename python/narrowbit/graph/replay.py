@@ -44,6 +44,8 @@ def can_replay(module: GraphModule) -> bool:
         name = private.operator_name(node.target)
         if name is not None and (name in _THROUGH_THE_HOST or not name.startswith(("aten::", "narrowbit::"))):
             return False
+        if node.meta.get("unbacked_bindings") and not any(map(_is_float, node.all_input_nodes)):
+            return False  # the host reads a value, or a size that depends on values
         values = private.tree_leaves(node.meta.get("example_value"))
         devices.update(value.device for value in values if isinstance(value, Tensor))
     return len(devices) == 1 and devices.pop().type == "cuda"
