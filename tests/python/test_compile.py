@@ -111,6 +111,11 @@ def test_copies_and_a_factor_of_the_queries_are_left_to_the_kernel(check):
     assert (len(lowered.nodes("contiguous")), lowered.nodes("mul")) == (1, [])
 
 
+def test_channels_that_are_repeated_once_are_not_copied(check):
+    lowered = check(lambda q, k, v: F.scaled_dot_product_attention(q, k.repeat_interleave(1, 3), v), *qkv())
+    assert not lowered.nodes("repeat_interleave")
+
+
 def overwritten_after(step):
     def attend(x):
         query = step(x)

@@ -122,11 +122,15 @@ def test_a_block_of_ones_own_gets_every_fusion(dynamic):
     assert len(lowered.nodes("narrowbit::linear_among")) == 3
     calls = [operands(node) for node in lowered.nodes("narrowbit::linear")]
     assert sum(call["epilogue"] == "silu" and bool(call["up_data"]) for call in calls) == 2
-    assert sum(bool(call["residual"]) for call in calls) == 5  # four gated ones, and a branch
+    assert sum(bool(call["residual"]) for call in calls) == 4
+    assert (
+        sum(
+            bool(operands(node)["branch_up"]) for node in lowered.module.graph.nodes if "linear" in kind(node)
+        )
+        == 2
+    )
     if not dynamic:
-        assert passes_over_tokens(lowered, 36) == [
-            lowered.nodes("linear")[1].name
-        ]  # the branch's second product
+        assert not passes_over_tokens(lowered, 36)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

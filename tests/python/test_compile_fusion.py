@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from lowering import CODES_MAY_MOVE, WIDTH, layer_norm, rms
+from lowering import CODES_MAY_MOVE, WIDTH, Lowered, layer_norm, rms
 
 import narrowbit as nb
 
@@ -208,6 +208,15 @@ def test_a_norm_with_two_modulations_joins_both_quantizations(check, layers):
 def test_a_call_writes_into_a_concatenation(check, layers, join, batch, fused):
     lowered = check(lambda x: join(x, F.gelu(layers[0](x))), torch.randn(batch, 5, WIDTH))
     assert len(lowered.nodes("narrowbit::linear_among")) == fused
+
+
+@pytest.mark.parametrize(
+    ("again", "copies"),
+    [(lambda x: x[:1], 1), (lambda x: x[1:], 2), (lambda x: x.neg_()[:1], 2), (lambda x: x[:1].clone(), 2)],
+)
+def test_the_same_values_are_copied_to_a_device_once(again, copies):
+    lowered = Lowered("dynamo", lambda x: x[:1].to("meta") * again(x).to("meta"), torch.ones(2, 3))
+    assert len(lowered.nodes("to")) == copies
 
 
 def rejoined_and_written(x):

@@ -10,7 +10,7 @@ from measures import error
 
 import narrowbit as nb
 from narrowbit.graph.passes import padding
-from narrowbit.graph.passes.nodes import operands
+from narrowbit.graph.passes.nodes import operands, value
 
 RANK = 8
 
@@ -189,8 +189,8 @@ def branch(x, down, up):
     return F.linear(F.linear(x, down), up)
 
 
-def factors(dtype=torch.float32):
-    return (torch.randn(RANK, WIDTH) / 8).to(dtype), (torch.randn(WIDTH, RANK) / 8).to(dtype)
+def factors(dtype=torch.float32, rank=RANK):
+    return (torch.randn(rank, WIDTH) / 8).to(dtype), (torch.randn(WIDTH, rank) / 8).to(dtype)
 
 
 @pytest.mark.parametrize("adapters", [torch.bfloat16, torch.float32])
@@ -209,8 +209,54 @@ def test_branches_become_one_and_start_from_their_layers_codes(check, adapters):
     x = torch.randn(2, 5, WIDTH).bfloat16()
     lowered = check(block, x, *(matrix for _ in range(4) for matrix in factors(adapters)), tolerance=0.015)
     assert [operands(call)["rows"] for call in lowered.nodes("narrowbit::linear")] == [4 * RANK, WIDTH, WIDTH]
-    assert len(lowered.nodes("linear")) == 2
+    assert not lowered.nodes("linear")
     assert not lowered.nodes("layer_norm")
+
+
+# Each takes an input and two layers with branches. The number is that of the calls that are left.
+WITH_BRANCHES = {
+    "activation": (lambda x, first, _: F.gelu(first(x)), 1),
+    "gated residual": (lambda x, first, _: x + first(x) * x[0], 1),
+    "gate": (lambda x, first, second: F.silu(first(x)) * second(x), 1),
+    "gate in one layer": (lambda x, first, _: F.silu((y := first(x))[:, :32]) * y[:, 32:], 1),
+    "quick GELU": (lambda x, first, second: second((y := first(x)) * torch.sigmoid(1.702 * y)), 2),
+}
+
+
+def with_branches(check, use, rank=RANK):
+    layers = layer(), layer()
+
+    def block(x, *low):
+        return use(
+            x, lambda x: layers[0](x) + branch(x, *low[:2]), lambda x: layers[1](x) + branch(x, *low[2:])
+        )
+
+    lowered = check(block, torch.randn(5, WIDTH), *factors(rank=rank), *factors(rank=rank), tolerance=0.02)
+    return lowered, [operands(call) for call in lowered.nodes("narrowbit::linear")]
+
+
+@pytest.mark.parametrize("name", WITH_BRANCHES)
+def test_a_layer_with_a_branch_gets_the_other_fusions(check, name):
+    use, count = WITH_BRANCHES[name]
+    lowered, calls = with_branches(check, use, rank=4)
+    assert [bool(call["branch_up"]) for call in calls] == [True] * count
+    assert calls[0]["epilogue"] or calls[0]["residual"]
+    assert not lowered.nodes("linear")
+
+
+def test_a_branch_leaves_no_room_for_both_an_activation_and_a_residual(check):
+    _, (call,) = with_branches(check, lambda x, first, _: F.gelu(first(x)) + x)
+    assert (call["epilogue"], call["residual"]) == ("gelu", None)
+
+
+def test_a_branch_joins_the_one_that_a_call_has(check):
+    weight = nb.quantize(torch.randn(WIDTH, WIDTH) / 8, "int8_row+h32")
+
+    def block(x, *low):
+        return nb.linear(x, weight, branch=low[:2], input_format="int8_row") + branch(x, *low[2:])
+
+    lowered = check(block, torch.randn(5, WIDTH), *factors(), *factors(), tolerance=0.015)
+    assert value(lowered.only("linear")["branch_up"]).shape == (WIDTH, 2 * RANK)
 
 
 def test_a_branch_on_a_weight_only_layer_stays_in_floats(check):

@@ -8,14 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from narrowbit.graph.passes import nodes, quantization
+from narrowbit.graph.passes import linear, nodes
 from narrowbit.graph.passes.nodes import LeftAloneError, argument, emit, kind, source, value
 from narrowbit.ops.formats import DEFAULT_GROUP_SIZE, parse
 from narrowbit.ops.storage import PLAIN
 
 aten = torch.ops.aten
-_ROW_FORMATS = ("int8_row", "fp8_row")
 _ALIGNED_RANK = 8
+_OF_THE_INPUT = (
+    "input", "input_scales", "input_format", "input_group_size", "columns", "accumulate", "backend",
+    "out_dtype",
+)  # fmt: skip
 
 
 @dataclass
@@ -66,10 +69,6 @@ def _terms(total: Any, dtype: torch.dtype, steps: list[Node]) -> tuple[Node, lis
     return None
 
 
-def _joined(before: Node, parts: list[Node], axis: int) -> Node:
-    return parts[0] if len(parts) == 1 else emit(before, aten.cat.default, parts, axis)
-
-
 def join_branches(last: Node) -> str | None:
     """Makes one branch, in a call's type and with no scale, of all that are added to the call."""
     if not nodes.may_end_a_sum(last):
@@ -91,81 +90,84 @@ def join_branches(last: Node) -> str | None:
     nodes.require_no_write([call, *steps, *(step for branch in branches for step in branch.read)], last)
 
     ups = [each.up if each.scale == 1 else emit(last, operator.mul, each.up, each.scale) for each in branches]
-    down = _joined(last, [nodes.cast(last, each.down, dtype) for each in branches], 0)
-    up = _joined(last, [nodes.cast(last, each, dtype) for each in ups], 1)
+    down = nodes.joined(last, [nodes.cast(last, each.down, dtype) for each in branches], 0)
+    up = nodes.joined(last, [nodes.cast(last, each, dtype) for each in ups], 1)
     branch = emit(last, F.linear, emit(last, F.linear, source(call), down), up)
     nodes.replace(last, emit(last, aten.add.Tensor, call, branch))
     nodes.discard(steps)
     return f"adds {len(branches)} low-rank branch{'es' * (len(branches) > 1)} in one product"
 
 
-def _is_down(node: Node) -> bool:
-    """Whether a node starts the branch that a call has as its residual."""
-    up, *others = nodes.readers(node) or [node]
-    if others or not _matrix(node) or not _branch(up, value(node).dtype):
-        return False
-    calls = [nodes.operands(user) for user in up.users if kind(user) == nodes.LINEAR]
-    return any(call["residual"] is up and call["input"] is source(node) for call in calls)
+def fuse_branch(call: Node) -> str | None:
+    """Moves the branch that `join_branches` has left into its call, if the product can add it as it goes."""
+    chain, term = linear.added(call) or ([], None)
+    if not chain or not linear.is_bare(given := nodes.operands(call)) or linear.has_norm(given):
+        return None
+    if parse(given["input_format"] or "").name != "int8_row" or given["backend"] not in (None, "cpu", "cuda"):
+        return None
+    dtype = value(call).dtype
+    branch = _branch(term, dtype)
+    if not branch or branch.input is not nodes.before_casts(source(call), dtype, branch.read):
+        return None
+    if branch.scale != 1 or {value(each).dtype for each in (branch.down, branch.up, source(call))} != {dtype}:
+        return None
+    if not nodes.same_sizes(value(term).shape, value(call).shape) or nodes.may_write(chain[-1]):
+        return None
+    pairs = [(given["branch_down"], given["branch_up"])] * bool(given["branch_up"]) + [
+        (branch.down, branch.up)
+    ]
+    rank = sum(value(up).shape[1] for _, up in pairs)
+    if not isinstance(rank, int) or rank > linear.MOST_RANK:
+        raise LeftAloneError(f"its branch has a rank over {linear.MOST_RANK}")
+    last, (downs, ups) = chain[-1], map(list, zip(*pairs, strict=True))
+    nodes.require_private(branch.steps, last)
+    nodes.require_no_write([*chain, *branch.steps, *branch.read], last)
+    linear.require_movable(chain)
+    down = nodes.padded(last, nodes.joined(last, downs, 0), 0, -rank % _ALIGNED_RANK)
+    up = nodes.padded(last, nodes.joined(last, ups, 1), -rank % _ALIGNED_RANK)
+    linear.absorb(chain, branch_down=_in_rows(last, down), branch_up=_in_rows(last, up))
+    nodes.discard(branch.steps)
+    return "took in a low-rank branch"
 
 
-def share_codes(call: Node) -> str | None:
-    """Starts all branches on a call's input in one product of its codes, so that nothing needs its floats."""
+def _in_rows(before: Node, matrix: Node) -> Node:
+    return matrix if value(matrix).is_contiguous() else emit(before, aten.contiguous.default, matrix)
+
+
+def _codes_of_branch(call: Node) -> tuple[Any, ...] | None:
+    """What the first product of a call's branch depends on, if it starts from codes."""
     given = nodes.operands(call) if kind(call) == nodes.LINEAR else None
-    if (
-        not given
-        or not given["input_format"]
-        or given["input_scales"]
-        or given["backend"] not in (None, "cpu", "cuda")
-    ):
+    if not given or not given["branch_down"] or not given["input_scales"]:
         return None
-    input, format = given["input"], given["format"]
-    downs = sorted(user for user in input.users if _is_down(user))
-    if not downs or parse(format).name not in _ROW_FORMATS or not quantization.has_prologue(input):
+    shared = (given[name] for name in ("input", "input_scales", "input_format", "backend", "out_dtype"))
+    return tuple(shared) if parse(given["input_format"]).name == "int8_row" else None
+
+
+def share_first_product(call: Node) -> str | None:
+    """Starts the branches of all calls on the same codes, such as Q's, K's and V's, with one product."""
+    if (codes := _codes_of_branch(call)) is None or value(call).requires_grad:
         return None
-    if parse(given["input_format"]).name != parse(format).name or value(downs[0]).requires_grad:
+    calls = sorted(user for user in source(call).users if user >= call and _codes_of_branch(user) == codes)
+    if len(calls) < 2:
         return None
-    matrices = [argument(down, 1, "weight") for down in downs]
-    first, ranks = downs[0], [len(value(matrix)) for matrix in matrices]
-    if any(rank % _ALIGNED_RANK for rank in ranks) or any(
-        value(down).dtype != value(input).dtype for down in downs
-    ):
+    downs = list(dict.fromkeys(nodes.operands(each)["branch_down"] for each in calls))
+    ranks = [len(value(down)) for down in downs]
+    if any(rank % _ALIGNED_RANK for rank in ranks) or len({value(down).dtype for down in downs}) > 1:
         return None
-    nodes.require_no_write(downs, downs[-1])
-    matrix = _joined(first, [nodes.hoisted(each, first) for each in matrices], 0)
-    quantized = emit(
-        first,
-        torch.ops.narrowbit.quantize.default,
-        matrix,
-        format,
-        DEFAULT_GROUP_SIZE,
-        None,
-        None,
-        None,
-        given["backend"],
+    nodes.require_no_write(calls, calls[-1])
+    given = nodes.operands(call)
+    format, matrix = (
+        given["input_format"],
+        nodes.joined(call, [nodes.hoisted(each, call) for each in downs], 0),
     )
-    data, scales = (emit(first, operator.getitem, quantized, index) for index in (0, 1))
-    bare = dict.fromkeys(
-        (
-            "bias",
-            "residual",
-            "up_data",
-            "up_scales",
-            "up_bias",
-            "epilogue",
-            "offsets",
-            "tensor_scale",
-            "up_offsets",
-            "up_tensor_scale",
-            "branch_down",
-            "branch_low",
-            "branch_up",
-        )
-    )
-    weight = {"data": data, "scales": scales, "layout": PLAIN, "rows": sum(ranks)}
-    low = emit(first, call.target, *(given | bare | weight).values())  # type: ignore[arg-type]
-    for place, down in enumerate(downs):
-        down.replace_all_uses_with(
-            emit(down, aten.slice.Tensor, low, -1, sum(ranks[:place]), sum(ranks[: place + 1]))
-        )
-    nodes.erase(downs)
-    return f"shares its input's codes with {len(downs)} low-rank branch{'es' * (len(downs) > 1)}"
+    choices = DEFAULT_GROUP_SIZE, None, None, None, given["backend"]
+    quantized = emit(call, torch.ops.narrowbit.quantize.default, matrix, format, *choices)
+    data, scales = (emit(call, operator.getitem, quantized, index) for index in (0, 1))
+    weight = {"data": data, "scales": scales, "layout": PLAIN, "format": format, "rows": sum(ranks)}
+    kept = {name: given[name] for name in _OF_THE_INPUT} | {"group_size": DEFAULT_GROUP_SIZE}
+    low = nodes.emit_linear(call, **kept, **weight)
+    for each in calls:
+        place = downs.index(nodes.operands(each)["branch_down"])
+        part = emit(each, aten.slice.Tensor, low, -1, sum(ranks[:place]), sum(ranks[: place + 1]))
+        nodes.change(each, branch_down=None, branch_low=part)
+    return f"shares the first product of its branch among {len(calls)} calls"

@@ -9,6 +9,9 @@ from narrowbit.graph.passes import nodes
 from narrowbit.graph.passes.nodes import LeftAloneError, emit, kind, same_sizes, source, value
 
 _OWN = ("data", "scales", "offsets", "tensor_scale", "bias")  # what an up projection has a second of
+_BRANCH = ("branch_down", "branch_up")
+MOST_RANK = 256
+"""Of a branch that a product adds as it goes."""
 
 
 def _next_step(call: Node) -> list[Node]:
@@ -33,21 +36,43 @@ def absorb(chain: list[Node], **changes: object) -> None:
     """Replaces a chain of steps by the call that starts it, with changed operands."""
     require_movable(chain)
     call, last = chain[0], chain[-1]
-    fused = emit(last, torch.ops.narrowbit.linear.default, *{**nodes.operands(call), **changes}.values())
+    fused = nodes.emit_linear(last, **nodes.operands(call) | changes)
     nodes.replace(last, fused)
     nodes.erase(chain)
 
 
 def is_bare(given: dict[str, Any]) -> bool:
-    """Whether a call's operands ask for a product and a bias alone."""
+    """Whether a call's operands ask for a product, a branch and a bias alone."""
     return not given["epilogue"] and given["residual"] is None and given["up_data"] is None
+
+
+def has_norm(given: dict[str, Any]) -> bool:
+    """Whether a call's operands ask for a norm of its input, or for any part of one."""
+    return any(given[name] for name in ("norm", "norm_weight", "norm_bias", "norm_scale"))
 
 
 def _signature(call: Node) -> list[Any]:
     """What a gate and an up projection must have in common."""
     given = nodes.operands(call)
-    bias = value(given["bias"])
-    return [given[name] for name in given if name not in _OWN] + [None if bias is None else bias.dtype]
+    types = [given[name] and value(given[name]).dtype for name in ("bias", *_BRANCH)]
+    return [given[name] for name in given if name not in (*_OWN, *_BRANCH)] + types
+
+
+def _gated_branch(before: Node, gate: dict[str, Any], up: dict[str, Any]) -> dict[str, Node]:
+    """One branch for a gated call, from those of its two halves."""
+    if not gate["branch_up"]:
+        return {}
+    downs, ups = ([half[name] for half in (gate, up)] for name in _BRANCH)
+    if downs[0] is downs[1]:
+        return {"branch_up": nodes.joined(before, ups, 0)}
+    first, second = (value(each).shape[1] for each in ups)
+    if first + second > MOST_RANK:
+        raise LeftAloneError(f"its two branches together have a rank over {MOST_RANK}")
+    sides = [0, second], [first, 0]
+    ups = [
+        emit(before, torch.ops.aten.constant_pad_nd.default, *each) for each in zip(ups, sides, strict=True)
+    ]
+    return {"branch_down": nodes.joined(before, downs, 0), "branch_up": nodes.joined(before, ups, 0)}
 
 
 def fuse_gate(call: Node) -> str | None:
@@ -65,7 +90,8 @@ def fuse_gate(call: Node) -> str | None:
             raise LeftAloneError(f"{up.name} has another user")
         theirs = nodes.operands(up)
         weight = {f"up_{name}": theirs[name] for name in _OWN}
-        absorb([*chain[:-1], *steps, up, product], epilogue=epilogue, **weight)
+        require_movable(chain := [*chain[:-1], *steps, up, product])
+        absorb(chain, epilogue=epilogue, **weight, **_gated_branch(product, given, theirs))
         return f"took {epilogue} and {up.name} into a gated product"
     return None
 
@@ -83,7 +109,7 @@ def fuse_activation(call: Node) -> str | None:
     return f"took {epilogue} into its epilogue"
 
 
-def _added(call: Node) -> tuple[list[Node], Node] | None:
+def added(call: Node) -> tuple[list[Node], Node] | None:
     """The steps to the sum that follows a call, and its other term."""
     if kind(call) != "narrowbit::linear" or not (chain := _next_step(call)):
         return None
@@ -94,9 +120,9 @@ def _added(call: Node) -> tuple[list[Node], Node] | None:
 
 def fuse_bias(call: Node) -> str | None:
     """Moves a sum with one number for each column into a call that has no bias."""
-    if not (added := _added(call)) or not is_bare(given := nodes.operands(call)) or given["bias"] is not None:
+    if not (found := added(call)) or not is_bare(given := nodes.operands(call)) or given["bias"] is not None:
         return None
-    chain, bias = added
+    chain, bias = found
     ours, theirs = value(call), value(bias)
     if not nodes.is_fake(theirs) or (theirs.dtype, theirs.device) != (ours.dtype, ours.device):
         return None
@@ -110,11 +136,13 @@ def fuse_bias(call: Node) -> str | None:
 
 def fuse_residual(call: Node) -> str | None:
     """Moves the sum that follows a call into its epilogue."""
-    if not (added := _added(call)) or any(
+    if not (found := added(call)) or any(
         nodes.operands(call)[name] is not None for name in ("residual", "up_data")
     ):
         return None
-    chain, residual = added
+    if all(nodes.operands(call)[name] for name in ("epilogue", "branch_up")):
+        raise LeftAloneError("a call with a branch takes an activation or a residual, not both")
+    chain, residual = found
     require_residual(call, residual, chain[-1])
     absorb(chain, residual=residual)
     return "took a residual into its epilogue"

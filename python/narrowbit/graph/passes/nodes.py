@@ -56,6 +56,7 @@ _ERASABLE = CASTS | RESHAPES | EXPANDS | {
     "le", "gt", "ge", "and", "or", "bitwise_and", "logical_and", "where", "masked_fill", "index", "diff",
     "cumsum", "repeat", "permute",
 }  # fmt: skip
+_HOISTED = CASTS | {"cat", "constant_pad_nd", "contiguous"}
 _HARMLESS_PRIVATE = ("_to_copy", "_unsafe_view", "_softmax", "_assert", "_sym_")
 
 
@@ -143,6 +144,11 @@ def operands(node: Node) -> dict[str, Any]:
     return {each.name: argument(node, i, each.name) for i, each in enumerate(overload._schema.arguments)}
 
 
+def change(node: Node, **changes: Any) -> None:
+    """Gives a narrowbit operator other arguments, by name."""
+    node.args, node.kwargs = tuple((operands(node) | changes).values()), {}
+
+
 def value(item: Any) -> Any:
     """A node's fake value. A constant is its own."""
     return item.meta.get("example_value", item.meta.get("val")) if isinstance(item, Node) else item
@@ -205,6 +211,8 @@ def is_identity(node: Node) -> bool:
         return bool(before.dtype == after.dtype and before.device == after.device)
     if name in ("mul", "div", "truediv") and node.args[1:] == (1,) and not node.kwargs and is_tensor(node):
         return bool(value(source(node)).is_floating_point())
+    if name == "repeat_interleave" and is_tensor(node):
+        return argument(node, 1, "repeats") == 1 and value(node).ndim == value(source(node)).ndim
     return name in ("clone", "contiguous", "alias")
 
 
@@ -324,9 +332,27 @@ def emit(before: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) ->
     return node
 
 
+def emit_linear(before: Node, **named: Any) -> Node:
+    """Inserts a `narrowbit::linear`. The operands that are not named are None."""
+    linear = torch.ops.narrowbit.linear.default
+    absent = dict.fromkeys(each.name for each in linear._schema.arguments)
+    return emit(before, linear, *(absent | named).values())
+
+
 def cast(before: Node, node: Node, dtype: torch.dtype) -> Node:
     """`node` in a type."""
     return node if value(node).dtype == dtype else emit(before, torch.ops.aten.to.dtype, node, dtype)
+
+
+def joined(before: Node, parts: list[Node], axis: int) -> Node:
+    """The concatenation of one tensor or more."""
+    return parts[0] if len(parts) == 1 else emit(before, torch.ops.aten.cat.default, parts, axis)
+
+
+def padded(before: Node, node: Node, *amounts: int) -> Node:
+    """A tensor with zeros at the ends of its last axes. The first amount is for the last axis."""
+    sides = [side for amount in amounts for side in (0, amount)]
+    return emit(before, torch.ops.aten.constant_pad_nd.default, node, sides) if any(amounts) else node
 
 
 class Emitter:
@@ -351,16 +377,14 @@ def replace(old: Node, new: Node) -> None:
 
 
 def hoisted(node: Node, before: Node) -> Node:
-    """Moves a node, and the casts and concatenations that it needs, in front of another."""
+    """Moves a node, and the casts, concatenations and padding that it needs, in front of another."""
     late, pending = set(), [node]
     while pending:
         if (step := pending.pop()) >= before and step not in late:
             late.add(step)
             pending += step.all_input_nodes
     calls = [step for step in late if step.op.startswith("call")]
-    if before in late or any(
-        kind(step) not in CASTS | {"cat"} or written_in(node.graph)(step) for step in calls
-    ):
+    if before in late or any(kind(step) not in _HOISTED or written_in(node.graph)(step) for step in calls):
         raise LeftAloneError(f"{node.name} is not known in time")
     for step in sorted(late):
         before.prepend(step)

@@ -17,7 +17,7 @@ def _update(call: Node, read: list[Node], **changes: Any) -> None:
     if read:
         nodes.require_no_write(read, call)
     old = call.all_input_nodes
-    call.args, call.kwargs = tuple({**nodes.operands(call), **changes}.values()), {}
+    nodes.change(call, **changes)
     for node in old:
         if not nodes.readers(node) and node.op.startswith("call") and not nodes.may_write(node):
             nodes.erase([node])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from narrowbit.graph.passes import nodes, norms, views
+from narrowbit.graph.passes import linear, nodes, norms, views
 from narrowbit.graph.passes.nodes import LeftAloneError, emit, kind, same_sizes, source, value
 from narrowbit.ops.formats import DEFAULT_GROUP_SIZE, input_spelling, parse
 
@@ -22,6 +22,7 @@ def _quantization(call: Node) -> tuple[Any, ...] | None:
         or not given["input_format"]
         or given["input_scales"] is not None
         or given["backend"] == "vulkan"
+        or linear.has_norm(given)
     ):
         return None
     wanted = parse(input_spelling(given["input_format"], given["format"]), given["input_group_size"])
@@ -35,7 +36,7 @@ def _feed(calls: list[Node], quantized: Node) -> None:
     _, format, group_size = quantized.args[:3]
     codes = {"input": data, "input_scales": scales, "input_format": format, "input_group_size": group_size}
     for call in calls:
-        call.args, call.kwargs = tuple((nodes.operands(call) | codes).values()), {}
+        nodes.change(call, **codes)
 
 
 def share_quantization(call: Node) -> str | None:
@@ -70,11 +71,6 @@ def _activated(last: Node) -> tuple[Node, str, Node | None, list[Node]] | None:
         ):
             return input, name, multiplier, joined
     return None
-
-
-def has_prologue(input: Node) -> bool:
-    """Whether a norm or an activation makes a tensor."""
-    return bool(norms.find(input, value(input).dtype) or _activated(input))
 
 
 def _of_norm(call: Node, norm: norms.Norm) -> tuple[Any, ...]:

@@ -41,15 +41,16 @@ def _is_per_column(gate: Any, call: Node) -> bool:
 
 
 def _gated_weight(before: Node, given: dict[str, Any], gate: Any) -> dict[str, Node]:
-    """The scales and the bias of a call, times a gate."""
+    """The scales, the bias and the branch of a call, times a gate."""
     column = gate
     if nodes.is_tensor(gate):
         gate = emit(before, aten.reshape.default, nodes.cast(before, gate, torch.float32), [-1])
         column = emit(before, aten.unsqueeze.default, gate, 1)
     scales = emit(before, aten.view.dtype, given["scales"], torch.float32)
     changes = {"scales": emit(before, operator.mul, scales, column)}
-    if bias := given["bias"]:
-        changes["bias"] = nodes.cast(before, emit(before, operator.mul, bias, gate), value(bias).dtype)
+    for name, factor in {"bias": gate, "branch_up": column}.items():
+        if part := given[name]:
+            changes[name] = nodes.cast(before, emit(before, operator.mul, part, factor), value(part).dtype)
     return changes
 
 
@@ -104,10 +105,9 @@ def fuse_input_factor(call: Node) -> str | None:
     input, number = found
     if not nodes.activation(input) or nodes.readers(product) != [call] or call.args.count(product) > 1:
         return None
-    if not has_row_scales(given):
+    if not has_row_scales(given) or linear.has_norm(given):
         return None
     nodes.require_no_write([product], call)
-    changes = {"input": input, **_gated_weight(call, given | {"bias": None}, number)}
-    call.args, call.kwargs = tuple((given | changes).values()), {}
+    nodes.change(call, input=input, **_gated_weight(call, given | {"bias": None}, number))
     nodes.erase([product])
     return "took a factor of its input into its scales"

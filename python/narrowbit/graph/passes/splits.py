@@ -62,6 +62,7 @@ def _on_rows(call: Node, rows: range, block: int) -> Node:
     for name, step in {
         "data": 1,
         "bias": 1,
+        "branch_up": 1,
         "scales": block,
         "offsets": 1,
         "tensor_scale": int(per_row),
@@ -70,7 +71,7 @@ def _on_rows(call: Node, rows: range, block: int) -> Node:
             changes[name] = emit(
                 call, aten.slice.Tensor, given[name], 0, rows.start // step, -(-rows.stop // step)
             )
-    return emit(call, call.target, *(given | changes).values())  # type: ignore[arg-type]
+    return nodes.emit_linear(call, **given | changes)
 
 
 def split_at_gate(call: Node) -> str | None:

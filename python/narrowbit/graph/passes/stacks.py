@@ -73,7 +73,7 @@ def stack_calls(call: Node) -> str | None:
     """Replaces the calls by slices of one. It checks again, whenever it runs, how the weights lie."""
     if kind(call) != nodes.LINEAR or not linear.is_bare(nodes.operands(call)) or value(call).requires_grad:
         return None
-    if len(run := _run_with(call)) < 2:
+    if nodes.operands(call)["branch_up"] or len(run := _run_with(call)) < 2:
         return None
     first, given = min(run), [nodes.operands(each) for each in run]
     nodes.require_no_write(run, max(run))

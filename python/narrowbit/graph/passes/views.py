@@ -1,5 +1,6 @@
 """Follows tensors through views, and undoes a concatenation of one tensor's slices."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -120,6 +121,31 @@ def tiled_by(parts: list[Node], axis: int, steps: list[Node]) -> Node | None:
         return None
     steps += [step for _, taken in found for step in taken]
     return found[0][0]
+
+
+def _upload(node: Node) -> tuple[torch.Tensor, list[Any], list[Any]] | None:
+    """The tensor that a node copies from the CPU to a device, with the types and the sizes of both."""
+    if kind(node) != "to" or not all(nodes.is_fake(value(each)) for each in (source(node), node)):
+        return None
+    old, new = value(source(node)), value(node)
+    numbers = [old.storage_offset(), *old.shape, *old.stride(), *new.stride()]
+    return (old, [old.dtype, new.dtype, new.device], numbers) if old.is_cpu and not new.is_cpu else None
+
+
+def share_upload(node: Node) -> str | None:
+    """Copies a tensor to the device once, as for the angles that turn both queries and keys."""
+    if (ours := _upload(node)) is None or any(user.op == "output" for user in node.users):
+        return None
+    for first in itertools.takewhile(lambda each: each is not node, node.graph.nodes):
+        theirs = _upload(first)
+        if not theirs or not nodes.shares_memory(ours[0], theirs[0]) or ours[1] != theirs[1]:
+            continue
+        is_written = nodes.written_in(node.graph)
+        if same_sizes(ours[2], theirs[2]) and not any(map(is_written, (source(node), first, node))):
+            node.replace_all_uses_with(first)
+            nodes.erase([node])
+            return f"is {first.name} again"
+    return None
 
 
 def rejoin(node: Node) -> str | None:

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from narrowbit.graph.passes import nodes
-from narrowbit.graph.passes.nodes import LeftAloneError, argument, emit, kind, same_sizes, source, value
+from narrowbit.graph.passes.nodes import LeftAloneError, argument, kind, same_sizes, source, value
 from narrowbit.layers.settings import LinearSettings
 from narrowbit.ops.storage import DEFAULT_GROUP_SIZE, PLAIN, RESIDENT
 
@@ -47,7 +47,7 @@ def fuse_dequantization(node: Node) -> str | None:
     found = _dequantized(matrix, out.dtype, steps)
     if found is None:
         return None
-    *weight, offsets, tensor_scale, _ = (given := nodes.operands(found[0])).values()
+    given = nodes.operands(found[0])
     fake = value(input)
     if found[1] != transposed:
         raise LeftAloneError("it sums over the weight's rows")
@@ -65,10 +65,10 @@ def fuse_dequantization(node: Node) -> str | None:
     settings = LinearSettings(**found[0].meta.get("custom", {}).get("narrowbit_settings", {}))
     input_format = settings.input_format_for(fake) if kind(node) == "linear" else None  # as without a graph
     backend = "vulkan" if given["layout"] == RESIDENT else settings.backend
-    call = emit(
-        node, torch.ops.narrowbit.linear.default, input, None, input_format, DEFAULT_GROUP_SIZE, *weight,
-        bias, None, None, None, None, None, settings.accumulate, backend, offsets, tensor_scale, None, None,
-        out.dtype,
+    weight = {name: operand for name, operand in given.items() if name != "dtype"}
+    call = nodes.emit_linear(
+        node, input=input, input_format=input_format, input_group_size=DEFAULT_GROUP_SIZE, **weight,
+        bias=bias, accumulate=settings.accumulate, backend=backend, out_dtype=out.dtype,
     )  # fmt: skip
     nodes.replace(node, call)
     nodes.discard([node, *steps])
