@@ -20,7 +20,7 @@ extern const Kernel<Linear> kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaMxInpu
 extern const Kernel<Linear> sm80_linear, sm80_linear_int8, sm80_linear_widened;
 
 // Experts: those products, by groups.
-extern const Kernel<Experts> kExpertsWgmma, kExpertsSwapped, sm80_experts, sm80_experts_int8;
+extern const Kernel<Experts> kExpertsWgmma, kExpertsSwapped, kExpertsNibbles, sm80_experts, sm80_experts_int8;
 
 // Attention on Hopper.
 extern const Kernel<Attention> sm90_attention_exact;
@@ -44,8 +44,8 @@ const Backend& cuda_backend() {
           sm80_quantize, sm80_quantize_weights, sm80_transform, sm80_transform_any, sm80_turn, sm80_rotate,
           sm80_append,  // passes
           kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaMxInput, kLinearWgmmaWidened, kLinearSwapped,
-          kLinearNibbles, sm80_linear, sm80_linear_int8, sm80_linear_widened,  // linear
-          kExpertsWgmma, kExpertsSwapped, sm80_experts, sm80_experts_int8,     // experts
+          kLinearNibbles, sm80_linear, sm80_linear_int8, sm80_linear_widened,                // linear
+          kExpertsWgmma, kExpertsSwapped, kExpertsNibbles, sm80_experts, sm80_experts_int8,  // experts
           sm90_attention_exact, sm90_attention_8bit, sm80_attention_exact, sm80_attention_int8, sm80_merge)};
   return backend;
 }

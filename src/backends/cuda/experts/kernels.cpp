@@ -19,7 +19,7 @@ namespace nb::gpu {
 
 extern const Kernel<Quantize> sm80_quantize;
 extern const Kernel<Transform> sm80_turn;
-extern const Kernel<Linear> kLinearWgmma, kLinearSwapped, sm80_linear, sm80_linear_int8;
+extern const Kernel<Linear> kLinearWgmma, kLinearSwapped, kLinearNibbles, sm80_linear, sm80_linear_int8;
 
 namespace experts {
 namespace {
@@ -290,6 +290,7 @@ constexpr Kernel<Experts> kernel(std::string_view name) {
 
 constexpr Family kWgmma{kLinearWgmma, wgmma_ways};
 constexpr Family kSwapped{kLinearSwapped, swapped_ways};
+constexpr Family kNibbles{kLinearNibbles, nibbles_ways};
 constexpr Family kAnyCard{sm80_linear, sm80_ways};
 constexpr Family kAnyCardInt8{sm80_linear_int8, sm80_int8_ways};
 
@@ -298,6 +299,7 @@ constexpr Family kAnyCardInt8{sm80_linear_int8, sm80_int8_ways};
 
 extern constexpr Kernel<Experts> kExpertsWgmma = experts::kernel<experts::kWgmma>("experts_wgmma");
 extern constexpr Kernel<Experts> kExpertsSwapped = experts::kernel<experts::kSwapped>("experts_swapped");
+extern constexpr Kernel<Experts> kExpertsNibbles = experts::kernel<experts::kNibbles>("experts_nibbles");
 extern constexpr Kernel<Experts> sm80_experts = experts::kernel<experts::kAnyCard>("sm80_experts");
 extern constexpr Kernel<Experts> sm80_experts_int8 =
     experts::kernel<experts::kAnyCardInt8>("sm80_experts_int8");

@@ -154,6 +154,7 @@ struct GroupedWay {
 using GroupedWays = std::vector<GroupedWay>(const GroupedWork& work, const Device& device);
 GroupedWays wgmma_ways;
 GroupedWays swapped_ways;
+GroupedWays nibbles_ways;
 GroupedWays sm80_ways;
 GroupedWays sm80_int8_ways;
 

@@ -104,10 +104,10 @@ std::vector<Config> configs(const LinearProblem& problem, const Device& device) 
   return configs;
 }
 
-class NibblesPlan final : public DevicePlan<Linear> {
+class NibblesPlan final : public GroupablePlan {
  public:
   NibblesPlan(const LinearProblem& problem, const Device& device, const Way& way)
-      : DevicePlan(device), work_(work_of(problem)), tiling_(way.tiling), own_tokens_(way.own_tokens) {}
+      : GroupablePlan(device), work_(work_of(problem)), tiling_(way.tiling), own_tokens_(way.own_tokens) {}
 
   int64_t workspace_bytes(const LinearArgs& args) const override {
     return own_tokens_ ? 0 : args.input.rows * (prepared_pitch() + size_of(DType::f32));
@@ -116,12 +116,13 @@ class NibblesPlan final : public DevicePlan<Linear> {
  private:
   int64_t prepared_pitch() const { return ceil_div(work_.k, kNibbleStep) * int64_t{sizeof(PreparedStep)}; }
 
-  void run(const LinearArgs& args, const Queue& queue, Memory workspace) const override {
+  void run_groups(const LinearArgs& args, const Groups& groups, const Queue& queue,
+                  Memory workspace) const override {
     const RawInput input = raw_input(args);
     const Weights weights = weights_of(args);
     const auto& [weight, up] = weights;
     SwappedWork work = work_;
-    work.m = input.rows;
+    work.m = groups ? groups.tile_rows : input.rows;
     const SwappedLayout layout = lay_out(tiling_, own_tokens_, work, device());
     const auto weight_map = [&](const Codes& codes) {
       return map_rows(codes, work.weight.row_bytes(work.k), layout.weight_step, layout.columns);
@@ -131,7 +132,8 @@ class NibblesPlan final : public DevicePlan<Linear> {
                          .up_scales = up.scales,
                          .up_offsets = up.offsets,
                          .output = output_of(args),
-                         .layout = layout};
+                         .layout = layout,
+                         .groups = groups.across(work.n, layout.columns)};
     if (!own_tokens_) {
       auto* factors = (workspace + input.rows * prepared_pitch()).as<float>();
       prepare_input(queue, input, weight.format, workspace.as<PreparedStep>(), factors);
@@ -140,14 +142,15 @@ class NibblesPlan final : public DevicePlan<Linear> {
           workspace.as(), 4, 0,
           {{prepared_pitch() / 4, 0, layout.map_step}, {input.rows, prepared_pitch(), layout.tokens}});
     }
-    queue.launch(nibbles_kernel(weights, tiling_.tokens),
-                 {.grid = dim3(tiling_.splits, ceil_div(input.rows, tiling_.tokens),
-                               ceil_div(weight.rows, layout.columns)),
-                  .block = 32 * tiling_.warps() + producer_threads(tiling_.tokens),
-                  .shared_bytes = static_cast<size_t>(tiling_.shared_bytes(device())),
-                  .cluster = tiling_.splits,
-                  .overlap = true},
-                 params, input);
+    queue.launch(
+        nibbles_kernel(weights, tiling_.tokens),
+        {.grid = dim3(tiling_.splits, groups ? groups.most_tiles : ceil_div(input.rows, tiling_.tokens),
+                      ceil_div(work.n, layout.columns)),
+         .block = 32 * tiling_.warps() + producer_threads(tiling_.tokens),
+         .shared_bytes = static_cast<size_t>(tiling_.shared_bytes(device())),
+         .cluster = tiling_.splits,
+         .overlap = true},
+        params, input);
   }
 
   SwappedWork work_;
@@ -167,6 +170,24 @@ std::unique_ptr<Plan<Linear>> plan(const LinearProblem& problem, const Device& d
 }  // namespace nb::gpu::linear
 
 namespace nb::gpu {
+
+std::vector<GroupedWay> nibbles_ways(const GroupedWork& work, const Device& device) {
+  constexpr int64_t kMostRows = 65000;  // one axis of the grid that prepares them
+  std::vector<GroupedWay> found;
+  for (const int tokens : {Groups::kUnsorted, 8, 16}) {
+    if (!work.suits(tokens, 8, 8) || work.product.m > kMostRows) continue;
+    for (const linear::Way& way : linear::ways(work.side_by_side(tokens), device)) {
+      // Unsorted, the rows of the output are not those of the input, and cannot share their factors.
+      if (!way.tiling.has_tile_of(tokens) || way.own_tokens != (tokens == Groups::kUnsorted)) continue;
+      found.push_back({way.name, tokens, 1,
+                       way.seconds * linear::group_factor(way.tiling, work, tokens, device),
+                       [product = work.product, way](const Device& on) {
+                         return std::make_unique<linear::NibblesPlan>(product, on, way);
+                       }});
+    }
+  }
+  return found;
+}
 
 extern constexpr Kernel<Linear> kLinearNibbles{
     "linear_nibbles",
