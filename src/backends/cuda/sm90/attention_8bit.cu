@@ -6,6 +6,7 @@
 #include "backends/cuda/sm90/attention_8bit.cuh"
 #include "backends/cuda/sm90/attention_audit.cuh"
 #include "backends/cuda/sm90/attention_launch.cuh"
+#include "backends/cuda/sm90/attention_sample.cuh"
 
 namespace nb::gpu {
 namespace {
@@ -45,7 +46,7 @@ struct Audit {
 
 // The fewest SMs on which the audited rows take no longer than the main loop does on the others.
 int audit_workers(const AttentionShape& shape, int64_t heads, int64_t queries, int processors) {
-  const double cost = shape.dim == 64 ? 0.65 : 0.85;  // of a head's audited rows, in the main loop's tiles
+  const double cost = shape.dim == 64 ? 0.8 : 0.85;  // of a head's audited rows, in the main loop's tiles
   const auto tiles = static_cast<double>(heads * ceil_div(queries, shape.tile_queries()));
   int workers = 1;
   while (workers < std::min<int64_t>(heads, processors / 2) &&
@@ -114,7 +115,7 @@ void pack(const AttentionArgs& args, const Queue& queue, const sm90::PackedKv<Di
                                      used,
                                      doubted};
   const auto heads = static_cast<unsigned>(args.key.sizes[0] * packed.heads);
-  queue.launch(sm90::sample_kernel<Dim, T>,
+  queue.launch(params.plain() ? sm90::sample_kernel<Dim, T, true> : sm90::sample_kernel<Dim, T, false>,
                {.grid = {heads, 2}, .block = sm90::kSampleThreads, .overlap = true}, params);
   queue.launch(params.rotation.empty() ? sm90::pack_kernel<Dim, T, Integer, false>
                                        : sm90::pack_kernel<Dim, T, Integer, true>,

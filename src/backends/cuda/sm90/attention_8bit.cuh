@@ -145,26 +145,27 @@ class EightBitMath {
   template <bool First>
   __device__ void weigh(const KeyBlock& block) {
     hide_scores(scores_, kHidden, loop_, seat_, block);
-    float middle[2];  // the reference that would put the thread's largest weight in the middle of its range
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      middle[row] = fmaxf(fmaf(half_max<0>(row), multiplier(row, 0), -kTop - kMiddle),
-                          fmaf(half_max<kHalf>(row), multiplier(row, 1), -kTop - kMiddle));
-    }
+    const Score largest[2][2] = {{half_max<0>(0), half_max<kHalf>(0)}, {half_max<0>(1), half_max<kHalf>(1)}};
     if constexpr (First) {
-      softmax_.start({middle[0] + kMiddle, middle[1] + kMiddle});
+      softmax_.start({top_of(largest[0], 0), top_of(largest[1], 1)});
+      aim();
     } else {
-      const float away =
-          fmaxf(fabsf(middle[0] - softmax_.reference[0]), fabsf(middle[1] - softmax_.reference[1]));
-      if (any((away > kReach) | (scales_.values != value_factor_))) [[unlikely]]
-        move_references(middle);
+      constexpr float kUsual = (tile::kExp2Bias + kTop + kMiddle) * tile::kIntegerStep;
+      aim();
+      const auto away = [&](int row) {
+        return fabsf(fmaxf(exponent(largest[row][0], row, 0), exponent(largest[row][1], row, 1)) - kUsual);
+      };
+      if (any((fmaxf(away(0), away(1)) > kReach * tile::kIntegerStep) | (scales_.values != value_factor_)))
+          [[unlikely]] {
+        move_references({top_of(largest[0], 0), top_of(largest[1], 1)});
+        aim();
+      }
     }
   }
 
   __device__ void settle_weights() {
-    const auto word = [&](int i) {
-      return tile::exp2_e4m3({exponent(i), exponent(i + 1), exponent(i + 4), exponent(i + 5)});
-    };
+    const auto of = [&](int i) { return exponent(scores_[i], tile::fragment_row(i), i / kHalf); };
+    const auto word = [&](int i) { return tile::exp2_e4m3({of(i), of(i + 1), of(i + 4), of(i + 5)}); };
 #pragma unroll
     for (int i = 0; i < kScores; i += 16)
       weights_[i / 16] = {word(i), word(i + 2), word(i + 8), word(i + 10)};
@@ -244,28 +245,43 @@ class EightBitMath {
   // Right only in a quad's first lane.
   __device__ float& weight_sum(int row) { return sums_[kSums + 2 * row]; }
 
-  // Of a weight, as exp2_e4m3 takes it.
-  __device__ float exponent(int i) const {
-    const float scale = multiplier(tile::fragment_row(i), i / kHalf);
-    const float shift = tile::kExp2Bias - softmax_.reference[tile::fragment_row(i)];
-    if constexpr (Integer) {
-      return fmaf(__int_as_float(scores_[i]), scale, fmaf(-kOffset, scale, shift) * tile::kIntegerStep);
-    } else {
-      return fmaf(scores_[i], scale, shift) * tile::kIntegerStep;
+  // Sets what `exponent` adds, for this block's scales and the present references.
+  __device__ void aim() {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float shift = tile::kExp2Bias - softmax_.reference[i / 2];
+      shifts_[i / 2][i % 2] =
+          Integer ? fmaf(-kOffset, multiplier(i / 2, i % 2), shift) * tile::kIntegerStep : shift;
     }
   }
 
+  // Of a score's weight, as exp2_e4m3 takes it.
+  __device__ float exponent(Score score, int row, int half) const {
+    const float sum = fmaf(std::bit_cast<float>(score), multiplier(row, half), shifts_[row][half]);
+    return Integer ? sum : sum * tile::kIntegerStep;
+  }
+
   template <int Begin>
-  __device__ float half_max(int row) const {
+  __device__ Score half_max(int row) const {
     if constexpr (Integer) {
       int32_t top = max(scores_[Begin + 2 * row], scores_[Begin + 2 * row + 1]);
 #pragma unroll
       for (int i = Begin + 4 + 2 * row; i < Begin + kHalf; i += 4)
         top = __vimax3_s32(top, scores_[i], scores_[i + 1]);
-      return fmaf(__int_as_float(top) * 0x1p100F, 0x1p49F, -kOffset);  // over kIntegerStep
+      return top;
     } else {
       return tile::row_max<Begin, Begin + kHalf>(scores_, row);
     }
+  }
+
+  // The reference that suits the largest scores of a row's halves.
+  __device__ float top_of(const Score (&largest)[2], int row) const {
+    const auto of = [&](int half) {
+      float score = std::bit_cast<float>(largest[half]);
+      if constexpr (Integer) score = fmaf(score * 0x1p100F, 0x1p49F, -kOffset);  // over kIntegerStep
+      return fmaf(score, multiplier(row, half), -kTop);
+    };
+    return fmaxf(of(0), of(1));
   }
 
   __device__ float multiplier(int row, int half) const { return query_scale_[row] * scales_.keys[half]; }
@@ -273,8 +289,7 @@ class EightBitMath {
   __device__ static bool any(bool wanted) { return __any_sync(0xffffffffU, wanted) != 0; }
 
   // By the whole warp, for a block whose weights leave their range or whose V has another factor.
-  __device__ void move_references(const float (&middle)[2]) {
-    const float top[2] = {middle[0] + kMiddle, middle[1] + kMiddle};
+  __device__ void move_references(const float (&top)[2]) {
     float factor[2];
     if (softmax_.outgrown(top, kHeadroom, scales_.values != value_factor_)) {
       softmax_.follow(top, 1 / tile::kExp2Unit, factor);
@@ -399,6 +414,7 @@ class EightBitMath {
   float mean_score_[2]{};
   BlockScales scales_{};
   Score scores_[kScores]{};
+  float shifts_[2][2]{};
   uint4 weights_[Shape.keys / 32]{};
   float sums_[kSums + 4]{};  // V's in units of value_factor_
   float value_factor_ = 1;

@@ -47,11 +47,6 @@ struct JudgeParams {
 
 constexpr int kJudgeThreads = 1024;
 
-__device__ inline float warp_sum(float value, int lanes = 32) {
-  for (int step = lanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(0xffffffffU, value, step);
-  return value;
-}
-
 // One block per head. Errors are squared throughout, and NaN anywhere puts the head in doubt.
 template <int Dim>
 __global__ void __launch_bounds__(kJudgeThreads)

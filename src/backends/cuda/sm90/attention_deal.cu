@@ -45,13 +45,13 @@ __device__ inline tile::QueryTile tile_at(const DealParams& params, int index) {
   const auto& [text, first_tile] = deal.texts.holder(index / schedule.heads);
   const int tiles = ceil_div(text.queries, deal.tile_queries);
   const int within = index - first_tile * schedule.heads;
-  // A packed text's queries are numbered as if it ended the tensor: see packed_map.
-  const int skipped = schedule.queries - text.queries;
-  tile::QueryTile tile{.batch = params.packed ? text.first_query + text.queries : text.entry,
+  const int end = text.first_query + text.queries;
+  tile::QueryTile tile{.batch = params.packed ? 0 : text.entry,
                        .head = within / tiles,
-                       .first_query = skipped + (tiles - 1 - within % tiles) * deal.tile_queries,
+                       .first_query = text.first_query + (tiles - 1 - within % tiles) * deal.tile_queries,
+                       .end_query = end,
                        .kept = {0, text.keys},
-                       .shift = schedule.bottom_right != 0 ? text.keys - schedule.queries : -skipped,
+                       .shift = schedule.bottom_right != 0 ? text.keys - end : -text.first_query,
                        .key_batch = params.packed && !params.paged ? text.first_key : text.entry};
   if (deal.blocks.words != nullptr) {
     schedule.cover(tile, deal.tile_queries, deal.block_keys, tile::BlockOrigin::zero);

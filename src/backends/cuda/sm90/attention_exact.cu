@@ -11,9 +11,8 @@ using sm90::AttentionShape;
 template <AttentionShape Shape, bool Shaped>
 void launch(const AttentionArgs& args, const Queue& queue, const sm90::LoopSetup& setup) {
   const auto map = [&](const TensorView& tensor) {
-    if (args.paging) return sm90::run_map(tensor);
-    return args.packed_keys ? sm90::packed_map(tensor, Shape.keys, false)
-                            : sm90::panel_map(tensor, Shape.keys);
+    if (args.paging) return sm90::panel_map(tensor, Paging::kLeastPage);
+    return args.packed_keys ? sm90::packed_map(tensor, Shape.keys) : sm90::panel_map(tensor, Shape.keys);
   };
   sm90::ExactParams params{.key = map(args.key),
                            .value = map(args.value),
@@ -22,9 +21,13 @@ void launch(const AttentionArgs& args, const Queue& queue, const sm90::LoopSetup
                            .key_room = static_cast<int>(args.key_room()),
                            .scale = args.scale,
                            .softcap = args.softcap};
+  if (args.paging) {
+    params.other_key = sm90::panel_map(args.key, 1);
+    params.other_value = sm90::panel_map(args.value, 1);
+  }
   if (setup.padded.order != nullptr && !setup.applies_mask) {
-    params.gathered_key = sm90::panel_map(setup.padded.keys, Shape.keys);
-    params.gathered_value = sm90::panel_map(setup.padded.values, Shape.keys);
+    params.other_key = sm90::panel_map(setup.padded.keys, Shape.keys);
+    params.other_value = sm90::panel_map(setup.padded.values, Shape.keys);
     params.closed = setup.padded.paddings;
   }
   if (args.mask && setup.applies_mask) {

@@ -12,11 +12,11 @@ namespace nb::gpu::sm90 {
 struct ExactParams {
   CUtensorMap key;
   CUtensorMap value;
-  // If hidden keys are left out, as attention_padding.hpp describes.
-  CUtensorMap gathered_key;
-  CUtensorMap gathered_value;
+  // The gathered copies if hidden keys are left out, as attention_padding.hpp describes. If the keys are
+  // paged, these load a row at a time, and the first two the least page.
+  CUtensorMap other_key;
+  CUtensorMap other_value;
   const tile::Padding* closed;
-  // If they are paged, when the first two maps are run_maps.
   PageTable pages;
   const int32_t* lengths;
   int key_room;
@@ -60,11 +60,11 @@ class ExactMath {
 
   __device__ static void load_keys(const Params& params, Shared& shared, int stage, int3 block,
                                    ptx::Barrier& done) {
-    load(shared.keys[stage], params.key, params.gathered_key, params, block, done);
+    load(shared.keys[stage], params.key, params.other_key, params, block, done);
   }
   __device__ static void load_values(const Params& params, Shared& shared, int stage, int3 block,
                                      ptx::Barrier& done) {
-    load(shared.values[stage], params.value, params.gathered_value, params, block, done);
+    load(shared.values[stage], params.value, params.other_value, params, block, done);
   }
 
   __device__ ExactMath(const LoopParams& loop, const Params& params, Shared& shared, const Seat& seat)
@@ -168,14 +168,14 @@ class ExactMath {
   }
 
  private:
-  __device__ static void load(std::byte* to, const CUtensorMap& in_place, const CUtensorMap& gathered,
+  __device__ static void load(std::byte* to, const CUtensorMap& in_place, const CUtensorMap& other,
                               const Params& params, int3 block, ptx::Barrier& done) {
-    if (params.pages.numbers != nullptr) return load_pages(to, in_place, params, block, done);
+    if (params.pages.numbers != nullptr) return load_pages(to, in_place, other, params, block, done);
     const CUtensorMap* map = &in_place;
     if (params.closed != nullptr) {
       const tile::Padding& padding = params.closed[block.z];
       if (std::max(block.x, 0) < padding.gathered) {
-        map = &gathered;
+        map = &other;
       } else {
         block.x += padding.shift;
       }
@@ -188,20 +188,22 @@ class ExactMath {
   }
 
   // In runs of the least page. What lies past the length, or in a page that the cache lacks, becomes zeros.
-  __device__ static void load_pages(std::byte* to, const CUtensorMap& runs, const Params& params, int3 block,
-                                    ptx::Barrier& done) {
+  __device__ static void load_pages(std::byte* to, const CUtensorMap& runs, const CUtensorMap& rows,
+                                    const Params& params, int3 block, ptx::Barrier& done) {
     constexpr int kRun = Paging::kLeastPage;
     const int length = block.x < 0 ? block.x : std::clamp(params.lengths[block.z], 0, params.key_room);
 #pragma unroll 1
-    for (int key = block.x; key < block.x + Shape.keys; key += kRun, to += kRun * 128) {
+    for (int at = 0; at < Shape.keys;) {
+      const int key = block.x + at;
+      const bool by_rows =
+          length % kRun != 0 && (key ^ length) >= 0 && (key ^ length) < kRun;  // it ends in this run
       const TokenPlace place = key < length ? params.pages.locate(block.z, key) : TokenPlace{-1, 0};
-      const int count = place.outer < 0 ? 0 : min(length - key, kRun);
 #pragma unroll
       for (int panel = 0; panel < Shape.dim / kPanelChannels; ++panel) {
-        ptx::tma_load(to + panel * kPanelBytes, runs,
-                      {panel * kPanelChannels, kRun - count, block.y, place.outer, place.token + count},
-                      done);
+        ptx::tma_load(to + panel * kPanelBytes + at * 128, by_rows ? rows : runs,
+                      {panel * kPanelChannels, place.token, block.y, place.outer}, done);
       }
+      at += by_rows ? 1 : kRun;
     }
   }
 

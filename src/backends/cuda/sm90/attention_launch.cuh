@@ -135,28 +135,15 @@ inline CUtensorMap panel_map(const TensorView& tensor, int rows) {
                           {tensor.sizes[0], tensor.pitch(0), 1}});
 }
 
-// The same for packed texts. The last coordinate is a number of tokens to add to the row, so each text can
-// lie against an end of the rows, where the TMA unit loads zeros and stores nothing. For keys it is the
-// text's start. For queries it is the text's end, and rows count back from there as from the end of the
-// tensor.
-inline CUtensorMap packed_map(const TensorView& tensor, int rows, bool from_end) {
+// The same for packed keys. In place of the batch it takes the token at which a text starts, so that the rows
+// before that are zeros.
+inline CUtensorMap packed_map(const TensorView& tensor, int rows) {
   const int64_t tokens = tensor.sizes[2];
-  return make_tensor_map(tensor.data() - (from_end ? tokens * tensor.pitch(2) : 0), 2, 128,
+  return make_tensor_map(tensor.data(), 2, 128,
                          {{tensor.sizes[3], 0, kPanelChannels},
                           {tokens, tensor.pitch(2), rows},
                           {tensor.sizes[1], tensor.pitch(1), 1},
                           {tokens + 1, tensor.pitch(2), 1}});
-}
-
-// Likewise for a cache: a box is the least page's rows, from a run that ends at the last coordinate.
-inline CUtensorMap run_map(const TensorView& cache) {
-  constexpr int kRun = Paging::kLeastPage;
-  return make_tensor_map(cache.data() - kRun * cache.pitch(2), 2, 128,
-                         {{cache.sizes[3], 0, kPanelChannels},
-                          {kRun, cache.pitch(2), kRun},
-                          {cache.sizes[1], cache.pitch(1), 1},
-                          {cache.sizes[0], cache.pitch(0), 1},
-                          {cache.sizes[2] + 1, cache.pitch(2), 1}});
 }
 
 // A launch's SMs, and what it has in the workspace apart from its recipe's own.
@@ -207,23 +194,18 @@ LoopParams launch_loop(const AttentionArgs& args, const Queue& queue, const type
   using Loop = AttentionLoop<Math>;
   static_assert(sizeof(typename Loop::Shared) <= 227 * 1024);
   const bool shares = setup.shared.workers > 0;
-  const bool packed = args.packed_queries.has_value();
-  const auto map = [&](const TensorView& tensor) {
-    return packed ? packed_map(tensor, 64, true) : panel_map(tensor, 64);
-  };
-  const int64_t queries = args.query.sizes[2];
-  LoopParams loop{.query = map(args.query),
-                  .out = map(args.out),
+  LoopParams loop{.query = panel_map(args.query, 64),
+                  .out = panel_map(args.out, 64),
                   .part_out = shares ? panel_map(setup.part_out, 64) : CUtensorMap{},
+                  .out_row = args.packed_queries ? panel_map(args.out, 1) : CUtensorMap{},
                   .schedule = setup.schedule(args, kShape.tile_queries(), queue.device().cache_bytes / 3),
                   .group = static_cast<uint32_t>(args.query.sizes[1] / args.key.sizes[1]),
                   .sinks = args.sinks ? args.sinks->data<const float>() : nullptr,
-                  .lse = args.lse ? args.lse->data<float>() - (packed ? queries : 0) : nullptr,
+                  .lse = args.lse ? args.lse->data<float>() : nullptr,
                   .part_lse = setup.part_lse,
                   .energies = setup.energies,
                   .gate = setup.gate(),
-                  .blocks = setup.deal.blocks,
-                  .batch_rows = packed ? 1 : args.query.sizes[1] * queries};
+                  .blocks = setup.deal.blocks};
   queue.launch(attention_kernel<Math>,
                {.grid = static_cast<unsigned>(loop.schedule.workers(setup.workers)),
                 .block = kShape.threads(),

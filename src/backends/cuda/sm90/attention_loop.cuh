@@ -57,6 +57,7 @@ struct LoopParams {
   CUtensorMap query;
   CUtensorMap out;
   CUtensorMap part_out;  // a shared round's slots, as heads
+  CUtensorMap out_row;   // for packed texts: `out`, a row at a time
   tile::AttentionSchedule schedule;
   uint32_t group;  // query heads per KV head
   const float* sinks;
@@ -65,10 +66,9 @@ struct LoopParams {
   float* energies;  // if not null, gets each output row's squared norm, laid out as the LSE is
   Gate gate;
   BlockBits blocks;
-  int64_t batch_rows;  // the LSE's stride along a tile's `batch`
 
   __device__ int64_t row_index(const tile::QueryTile& tile, int query) const {
-    return tile.batch * batch_rows + int64_t{tile.head} * schedule.queries + query;
+    return (int64_t{tile.batch} * schedule.heads + tile.head) * schedule.queries + query;
   }
 };
 
@@ -291,14 +291,7 @@ class AttentionLoop {
         } else {
           written.wait_asleep(round >> 1 & 1, kNapNanoseconds);
         }
-        const bool whole = tile.slot < 0;
-#pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel) {
-          ptx::tma_store(whole ? params_.loop.out : params_.loop.part_out,
-                         {panel * kPanelChannels, (whole ? tile.first_query : 0) + first_row(consumer),
-                          whole ? tile.head : tile.slot, whole ? tile.batch : 0},
-                         buffer + panel * kQueryPanelBytes);
-        }
+        store(tile, first_row(consumer), buffer);
         ptx::commit_stores();
         if (!early) claim();
         ptx::wait_for_store_reads();
@@ -312,6 +305,25 @@ class AttentionLoop {
         ptx::tma_load(buffer + panel * kQueryPanelBytes, params_.loop.query,
                       {panel * kPanelChannels, tile.first_query + first_row(consumer), tile.head, tile.batch},
                       loaded);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store(const tile::QueryTile& tile, int row, const std::byte* buffer) {
+    const LoopParams& loop = params_.loop;
+    const bool whole = tile.slot < 0;
+    // The TMA unit stops at the tensor's end, but not where the next text starts.
+    const int rows = tile.end_query - tile.first_query - row;
+    const bool by_rows = rows < 64 && tile.end_query < schedule().queries;
+    const CUtensorMap& map = by_rows ? loop.out_row : (whole ? loop.out : loop.part_out);
+#pragma unroll 1
+    for (int at = 0; at < (by_rows ? rows : 1); ++at) {
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        ptx::tma_store(map,
+                       {panel * kPanelChannels, (whole ? tile.first_query : 0) + row + at,
+                        whole ? tile.head : tile.slot, whole ? tile.batch : 0},
+                       buffer + panel * kQueryPanelBytes + at * 128);
       }
     }
   }
@@ -427,7 +439,7 @@ class AttentionLoop {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int query = tile.first_query + seat.row + 8 * row;
-      if (query < schedule().queries)
+      if (query < tile.end_query)
         params_.loop.lse[params_.loop.row_index(tile, query)] = rows[row].lse.joined();
     }
   }

@@ -1,11 +1,11 @@
-// The 8-bit form of K and V that attention_8bit.cuh reads, and the two stages that write it.
+// The 8-bit form of K and V that attention_8bit.cuh reads, and the pass that writes it.
 //
 // K, after its norm and RoPE if it has any, becomes (K - mean) / spread per channel, which leaves the softmax
 // as it is once Q is multiplied by the spread, and evens out the wide channels of either. Then it becomes
 // codes with a scale per 16 keys: those that one thread holds of half a block. V becomes e4m3 with a scale
-// per channel. Any mean, spread and channel scale give the right answer, so they come from a sample, and K
-// and V are read once. A block of V that outgrows its channels' scales is divided by a power of two, which
-// the main loop puts back.
+// per channel. Any mean, spread and channel scale give the right answer, so they come from a sample
+// (attention_sample.cuh), and K and V are read once. A block of V that outgrows its channels' scales is
+// divided by a power of two, which the main loop puts back.
 //
 // Each block of 128 keys is stored as its image in shared memory: K as [key][channel], V as
 // [channel][key], swizzled. So that P and Q become 8-bit operands without a shuffle, a run of 16 along a row
@@ -19,7 +19,6 @@
 #include "backends/cuda/tile/softmax.cuh"
 #include "backends/cuda/tile/swizzle.hpp"
 #include "core/attention_views.hpp"
-#include "core/balance.hpp"
 
 namespace nb::gpu::sm90 {
 
@@ -108,6 +107,9 @@ struct PackParams {
   BlockBits used;  // under a block mask: the blocks that are not packed as zeros
   int* doubted;    // an audit's count, which starts here at zero; or null
 
+  // Whether the sample is simply of the caller's keys.
+  bool plain() const { return rotation.empty() && schedule.order == nullptr && used.words == nullptr; }
+
   // Turns keys into their tokens in the caller's tensor, or into -1 from `length` on. All are found before
   // any is loaded, so that the loads go out together.
   template <int Count>
@@ -135,6 +137,11 @@ __device__ inline void unpack8(uint4 bits, float* values) {
   }
 }
 
+__device__ inline float warp_sum(float value, int lanes = 32) {
+  for (int step = lanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(0xffffffffU, value, step);
+  return value;
+}
+
 // Magnitudes order as their bits do, with NaN on top.
 __device__ inline float warp_amax(float amax) {
   return __uint_as_float(__reduce_max_sync(0xffffffffU, __float_as_uint(amax)));
@@ -146,129 +153,6 @@ __device__ inline uint32_t larger_magnitudes(uint32_t magnitudes, uint32_t pair)
 template <class T>
 __device__ inline float larger_half(uint32_t magnitudes) {
   return tile::unpack2<T>(max(magnitudes & 0xffffU, magnitudes >> 16)).x;
-}
-
-// By whole warps: the geometric mean of the widths that are not empty.
-template <int Dim>
-__device__ inline float typical_width(const float (&widths)[Dim]) {
-  float logs = 0;
-  float count = 0;
-  for (int i = static_cast<int>(threadIdx.x % 32); i < Dim; i += 32) {
-    if (widths[i] > kLeastScale * kLeastScale) logs += __log2f(widths[i]), count += 1;
-  }
-  for (int step = 16; step > 0; step /= 2) {
-    logs += __shfl_xor_sync(0xffffffffU, logs, step);
-    count += __shfl_xor_sync(0xffffffffU, count, step);
-  }
-  return ptx::exp2(logs / fmaxf(count, 1));
-}
-
-constexpr int kSampleThreads = 512;
-
-// One block per KV head and tensor (blockIdx.y is 0 for Q and K, and 1 for V), over 8 tokens per thread.
-template <int Dim, class T>
-__global__ void __launch_bounds__(kSampleThreads)
-    sample_kernel(const __grid_constant__ PackParams<Dim> params) {
-  constexpr int kLanes = kSampleThreads / (Dim / 8);
-  constexpr int kRows = 8;
-  __shared__ float partial[kLanes][Dim];
-  __shared__ float total[Dim];
-  __shared__ float query_squares[Dim];
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
-  if (params.doubted != nullptr && blockIdx.x + blockIdx.y + threadIdx.x == 0) *params.doubted = 0;
-
-  const int batch = static_cast<int>(blockIdx.x) / params.packed.heads;
-  const int head = static_cast<int>(blockIdx.x) % params.packed.heads;
-  const int lane = static_cast<int>(threadIdx.x) / (Dim / 8);
-  const int channel = static_cast<int>(threadIdx.x) % (Dim / 8) * 8;
-  const uint32_t* used = params.used_blocks(batch, head);
-  const int first_used = used == nullptr ? 0 : params.used.next(used, 0) * kPackedKeys;
-  int length = params.schedule.closed_length(batch);
-  if (first_used >= length) length = 0;
-  const HeadSource& source = blockIdx.y == 0 ? params.key : params.value;
-  // Steps of the golden ratio cover the tokens evenly, and follow no period of an image or a video.
-  const auto token_of = [&](int row, int tokens) {
-    return static_cast<int>(__umulhi((lane * kRows + row) * 0x9e3779b9U, tokens));
-  };
-  const auto key_of = [&](int row) {
-    const int key = token_of(row, length);
-    if (used == nullptr) return key;
-    const int block = params.used.next(used, key / kPackedKeys);
-    return min((block < params.used.units ? block * kPackedKeys : first_used) + key % kPackedKeys,
-               length - 1);
-  };
-  int keys[kRows];
-#pragma unroll
-  for (int row = 0; row < kRows; ++row) keys[row] = key_of(row);
-  params.find_tokens(batch, length, keys);
-  uint4 bits[kRows][1];
-#pragma unroll
-  for (int row = 0; row < kRows; ++row) bits[row][0] = source.load(batch, head, keys[row], channel);
-
-  float sample[kRows][8];
-  const auto take = [&](const uint4(&from)[kRows][1]) {
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-      unpack8<T>(from[row][0], sample[row]);
-#pragma unroll
-      for (float& value : sample[row]) value = isfinite(value) ? value : 0;
-    }
-  };
-  // Leaves in `result` each channel's terms, joined.
-  const auto reduce = [&](float (&result)[Dim], auto term, auto join) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      float joined = 0;
-#pragma unroll
-      for (const auto& row : sample) joined = join(joined, term(row[i], channel + i));
-      partial[lane][channel + i] = joined;
-    }
-    __syncthreads();
-    if (threadIdx.x < Dim) {
-      float joined = 0;
-#pragma unroll
-      for (const auto& row : partial) joined = join(joined, row[threadIdx.x]);
-      result[threadIdx.x] = joined;
-    }
-    __syncthreads();
-  };
-  const auto add = [](float a, float b) { return a + b; };
-  constexpr float kShare = 1.0F / (kLanes * kRows);
-  HeadStatistics<Dim>& statistics = params.packed.statistics[blockIdx.x];
-
-  if (blockIdx.y == 1) {
-    take(bits);
-    reduce(
-        total, [](float value, int) { return fabsf(value); }, [](float a, float b) { return fmaxf(a, b); });
-    if (threadIdx.x >= Dim) return;
-    // The sample's largest becomes 32, which leaves room for 14 times that. A channel that looked
-    // empty must not get so fine a scale that one value in it would coarsen its whole block.
-    const float amax = fmaxf(total[threadIdx.x], typical_width(total) * 0x1p-8F);
-    statistics.value_scale[threadIdx.x] = params.packed.scale(amax, 32);
-    return;
-  }
-
-  uint4 queries[kRows][1];
-  const int query_head = head * params.query_heads + lane % params.query_heads;
-#pragma unroll
-  for (int row = 0; row < kRows; ++row)
-    queries[row][0] = params.query.load(batch, query_head, token_of(row, params.schedule.queries), channel);
-  take(queries);
-  reduce(query_squares, [](float value, int) { return value * value * kShare; }, add);
-
-  if (length > 0 && !params.rotation.empty())
-    params.rotation.template apply<T, Dim / 8, kRows / 2>(bits, batch, key_of);
-  take(bits);
-  reduce(total, [](float value, int) { return value * kShare; }, add);
-  if (threadIdx.x < Dim) statistics.mean[threadIdx.x] = total[threadIdx.x];
-  reduce(total, [&](float value, int at) { return (value - total[at]) * (value - total[at]) * kShare; }, add);
-  if (threadIdx.x >= Dim) return;
-  const auto relative_width = [](const float (&squares)[Dim]) {
-    return sqrtf(squares[threadIdx.x] / typical_width(squares));
-  };
-  statistics.spread[threadIdx.x] =
-      params.packed.scale(balanced_spread(relative_width(total), relative_width(query_squares)), 1);
 }
 
 constexpr int kPackThreads = 256;

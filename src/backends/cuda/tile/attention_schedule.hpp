@@ -37,8 +37,9 @@ struct QueryTile {
   int batch;
   int head;
   int first_query;
-  KeySpan kept;  // the batch entry's keys, less padding
-  int shift;     // from a query's index to its position
+  int end_query;  // of its batch entry or its text
+  KeySpan kept;   // the batch entry's keys, less padding
+  int shift;      // from a query's index to its position
   int first_key;
   int blocks;     // at least 1
   int slot = -1;  // where the result goes, if this is only a part of the tile's keys
@@ -194,7 +195,8 @@ struct AttentionSchedule {
     if (chosen != nullptr) place.head = chosen[1 + place.head];
     return {.batch = divide(place.head, heads),
             .head = remainder(place.head, heads),
-            .first_query = place.query_tile * Queries};
+            .first_query = place.query_tile * Queries,
+            .end_query = queries};
   }
 
   template <int Queries, int Keys, BlockOrigin Origin>
@@ -214,7 +216,8 @@ struct AttentionSchedule {
 
   // Gives a tile the blocks that hold all that its queries see.
   NB_HOST_DEVICE void cover(QueryTile& tile, int tile_queries, int block_keys, BlockOrigin origin) const {
-    const int end = std::max(visible(tile, std::min(tile.first_query + tile_queries, queries) - 1).end, 0);
+    const int end =
+        std::max(visible(tile, std::min(tile.first_query + tile_queries, tile.end_query) - 1).end, 0);
     int begin = std::min(visible(tile, tile.first_query).begin, std::max(end - 1, 0));
     if (origin != BlockOrigin::end)
       begin -= remainder(begin, origin == BlockOrigin::zero ? block_keys : Paging::kLeastPage);
