@@ -204,29 +204,6 @@ def test_markers_and_tokenizers_among_the_weights_are_passed_over(tmp_path):
     assert load_layer(tmp_path, ONES | extras, (6, 4))(torch.ones(1, 4)).tolist() == [[4] * 6]
 
 
-def test_experts_that_are_stored_one_by_one_are_joined(tmp_path):
-    import transformers
-
-    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 12, "num_experts_per_tok": 2}
-    config = transformers.Qwen3MoeConfig(vocab_size=96, num_hidden_layers=1, num_attention_heads=4, **sizes)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    floats = {
-        name: each.clone()
-        for name, each in safetensors.torch.load_file(tmp_path / "model.safetensors").items()
-    }
-    stored = dict(floats)
-    for name in [name for name in floats if "_proj" in name]:
-        codes = nb.quantize(floats[name], "int8_row")
-        stored[name], stored[f"{name}_scale"], floats[name] = codes.data, codes.scales, codes.dequantize()
-    safetensors.torch.save_file(floats, tmp_path / "model.safetensors")
-    expected, inputs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), tiny.llama()[1]
-    safetensors.torch.save_file(stored, tmp_path / "codes.safetensors")
-    with pytest.warns(UserWarning, match="experts.* kept as floats"):
-        model = nb.from_pretrained(tmp_path / "codes.safetensors")
-    assert model.model.layers[0].self_attn.q_proj.format == "int8_row"
-    assert error(tiny.run(model, inputs), tiny.run(expected, inputs)) < 1e-5
-
-
 def test_a_kv_cache_scale_is_reported(tmp_path):
     with pytest.warns(UserWarning, match="0.k_scale"):
         layer = load_layer(tmp_path, {**ONES, "k_scale": torch.ones(())}, (6, 4))
@@ -292,24 +269,6 @@ def test_a_file_that_is_only_cast_to_fp8(tmp_path):
     nb.load(model := build(), tmp_path)
     assert [model[2].format, model[3].format] == ["fp8_tensor", "fp8_row"]
     assert error(model(torch.arange(8)), expected(torch.arange(8))) < 1e-5
-
-
-def test_gpt_oss_as_transformers_decodes_it(tmp_path):
-    import transformers
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    model, inputs = tiny.gpt_oss()
-    state = model.state_dict()
-    for name in [name for name in state if name.endswith("_proj")]:
-        experts, columns, rows = state[name].shape
-        blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
-        scales = torch.randint(118, 122, blocks.shape[:3], dtype=torch.uint8)
-        state.pop(name).copy_(convert_moe_packed_tensors(blocks, scales))
-        state |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-    model.config.quantization_config = transformers.Mxfp4Config()
-    model.save_pretrained(tmp_path, state_dict=state)
-    with pytest.warns(UserWarning, match="kept as floats"):
-        assert error(tiny.run(nb.from_pretrained(tmp_path), inputs), tiny.run(model, inputs)) < 1e-5
 
 
 def test_a_mutated_configuration_loads_or_is_refused(tmp_path):

@@ -141,7 +141,6 @@ LLAMA3 = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*kept as floats")
 @pytest.mark.parametrize(
     ("architecture", "kind", "options"),
     [
@@ -169,6 +168,8 @@ def test_a_language_model_is_built_from_the_file_alone(architecture, kind, optio
     write_language_model(tmp_path / "a.gguf", model, architecture)
     loaded = nb.from_pretrained(tmp_path, dtype=torch.float32)
     assert type(loaded) is type(model) and loaded.model.layers[0].self_attn.q_proj.format == "int8_group"
+    if hasattr(config, "num_experts_per_tok"):
+        assert loaded.model.layers[0].mlp.experts.quantized()["gate_up"].format == "int8_group"
     assert error(tiny.run(loaded, inputs), tiny.run(model, inputs)) < 1e-5
     torch.testing.assert_close(loaded.model.rotary_emb.inv_freq, model.model.rotary_emb.inv_freq)
     loaded.save_pretrained(tmp_path / "ours")
@@ -190,6 +191,15 @@ def test_a_denoiser_under_its_original_names(tmp_path):
     nb.load(model, write(tmp_path / "a.gguf", "sd3", tensors))
     assert model.transformer_blocks[0].attn.to_k.format == "int4_group"
     assert error(tiny.run(model, inputs), tiny.run(expected, inputs)) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_an_empty_model_keeps_its_type(dtype, tmp_path):
+    kinds = {"0": TYPES.F16, "1": TYPES.Q8_0, "2": TYPES.F32}
+    tensors = {f"{name}.weight": stored(torch.randn(32, 32), kind)[0] for name, kind in kinds.items()}
+    model = nn.Sequential(*(nn.Linear(32, 32, False, "meta", dtype) for _ in kinds))
+    nb.load(model, write(tmp_path / "a.gguf", "flux", tensors))
+    assert model(torch.ones(1, 32, dtype=dtype)).dtype == dtype
 
 
 def test_a_bad_file_is_named(tmp_path):

@@ -90,6 +90,20 @@ def test_save_pretrained_round_trips_in_its_own_folder(make, native, tmp_path):
     assert same(type(original).from_pretrained(tmp_path, device_map=native.device), original, inputs)
 
 
+def test_arguments_about_the_whole_model_reach_it(tmp_path):
+    (original, _), options = tiny.llama(), {"kv_cache": "fp8", "skip": "*.0.mlp", "include": "lm_head"}
+    original.save_pretrained(tmp_path)
+    nb.optimize(original, **options)
+    model = type(original).from_pretrained(tmp_path, quantization_config=nb.NarrowbitConfig(**options))
+    assert quantized(model) == quantized(original)
+    problems = []
+    for each in (model, original):
+        with nb.trace() as calls:
+            each.generate(torch.tensor([[5, 6]]), min_new_tokens=3, max_new_tokens=3)
+        problems.append([call.problem for call in calls])
+    assert problems[0] == problems[1] and any("e4m3" in each or "fp8" in each for each in problems[0])
+
+
 def test_a_part_that_was_optimized_alone_is_saved_with_its_fused_lora(tmp_path):
     model, inputs = tiny.llama()
     nb.optimize(mlp := model.model.layers[0].mlp, weight_format="int8_row")

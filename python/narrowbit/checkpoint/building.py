@@ -50,6 +50,7 @@ def _empty_model(checkpoint: files.Checkpoint) -> Any:
 
 def _to_one_dtype(model: Any, contents: Contents, dtype: torch.dtype) -> None:
     """Casts the floats, but for those that the model keeps in f32."""
+    contents.dtype = dtype
     for layer in contents.layers.values():
         layer.dtype = layer.dtype and dtype
     kept = private.kept_in_f32(model, strictly=True)

@@ -47,6 +47,30 @@ class StoredLayer:
 
 
 @dataclass
+class Stack:
+    """One weight of all a module's experts, as another tool has it: each expert's rows below the last's."""
+
+    layer: StoredLayer
+    count: int
+    is_transposed: bool = False
+    """Whether the float model holds it as [experts, columns, rows]."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """[experts, rows, columns]."""
+        rows, columns = self.layer.weight.shape
+        return self.count, rows // self.count, columns
+
+
+@dataclass
+class StoredExperts:
+    """A module's gate_up and down, as `narrowbit.experts` takes them. The first says how they run."""
+
+    stacks: tuple[StoredLayer, StoredLayer]
+    biases: tuple[Tensor | None, Tensor | None]
+
+
+@dataclass
 class Contents:
     """A checkpoint's layers by module name, and its other tensors."""
 
@@ -58,7 +82,10 @@ class Contents:
     absent: list[str] = field(default_factory=list)
     """Optional modules that the model was built without."""
     dtype: torch.dtype = torch.bfloat16
-    """The type that another tool's model is to have."""
+    """The type that the model is to have, unless it has one."""
+    experts: dict[str, StoredExperts] = field(default_factory=dict)
+    stacks: dict[str, Stack] = field(default_factory=dict)
+    """By their parameters' names, until they are matched with the model's modules."""
     floats_from: list[str] = field(default_factory=list)
     """Tensors of experts and the like that were stored quantized, and are floats now."""
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from narrowbit.checkpoint import configuration, files
 from narrowbit.checkpoint.atomic import run_to_the_end
-from narrowbit.checkpoint.contents import Contents, StoredLayer, commonest_dtype, prefix_of
+from narrowbit.checkpoint.contents import Contents, StoredExperts, StoredLayer, commonest_dtype, prefix_of
+from narrowbit.checkpoint.experts import fitting_source
 from narrowbit.checkpoint.layouts import gguf, native, reading
 from narrowbit.checkpoint.modules import modules_of, parts_of, plain_name, require_whole, state_of
 from narrowbit.checkpoint.names import as_named_in
@@ -25,6 +26,7 @@ from narrowbit.checkpoint.placing import (
 )
 from narrowbit.convert.rewire import Changes
 from narrowbit.errors import require_choice
+from narrowbit.layers.experts import STACKS, QuantizedExperts
 from narrowbit.layers.linear import QuantizedLinear
 from narrowbit.layers.settings import AUTO
 from narrowbit.ops.quantized import BACKENDS, CUDA_BACKENDS
@@ -64,14 +66,15 @@ def open_checkpoint(path: Path) -> files.Checkpoint:
 def _report_widening(contents: Contents) -> None:
     """Says what takes more memory than in the file, and whether its values have changed."""
     names = defaultdict(list)
-    for name, layer in contents.layers.items():
+    stacks = [(name, stack) for name, each in contents.experts.items() for stack in each.stacks]
+    for name, layer in (*contents.layers.items(), *stacks):
         if layer.origin is not None:
             how = "with the same values" if layer.exact_values is None else "rounded again"
             names[
                 f"are {layer.origin}, which narrowbit lacks, and became {layer.weight.spelling}, {how}"
             ].append(name)
     if contents.floats_from:
-        names["are no linear layers' weights, and are kept as floats"] = contents.floats_from
+        names["belong to no layer that narrowbit runs, and are kept as floats"] = contents.floats_from
     for change, changed in names.items():
         warnings.warn(f"{changed[0]} and its like ({len(changed)} in all) {change}", stacklevel=4)
 
@@ -115,6 +118,7 @@ class Installation:
         self._modules = modules_of(model)
         self._builder = LayerBuilder(backend, device)
         self._layers = {name: self._build_layer(name, stored) for name, stored in contents.layers.items()}
+        self._experts = {name: self._build_experts(name, each) for name, each in contents.experts.items()}
         self.writes = [
             step for names, current in self._other_tensors() for step in self._fill(names, current)
         ]
@@ -133,6 +137,13 @@ class Installation:
         dtype = stored.dtype if current.is_meta and stored.dtype else current.dtype
         return self._builder.build(name, module, stored, dtype, self._home(current))
 
+    def _build_experts(self, name: str, stored: StoredExperts) -> QuantizedExperts:
+        source = fitting_source(self._modules, name, stored)
+        current = next(self._modules[name].parameters())
+        has_type = current.is_floating_point() and not current.is_meta
+        dtype = current.dtype if has_type else self._contents.dtype
+        return self._builder.build_experts(name, source, stored, dtype, self._home(current))
+
     def _other_tensors(self) -> list[tuple[list[str], Tensor]]:
         """Each of the model's tensors that no stored layer replaces, with its names."""
         state = state_of(self._model)
@@ -140,7 +151,10 @@ class Installation:
             if name in self._layers:
                 for part in {"weight", *module._parameters} - {"bias"}:
                     state.pop(prefix_of(name) + part, None)
-            elif isinstance(module, QuantizedLinear):
+            elif name in self._experts:
+                for part in (*module._parameters, *(f"{stack}_weight" for stack in STACKS)):
+                    state.pop(prefix_of(name) + part, None)
+            elif isinstance(module, QuantizedLinear | QuantizedExperts):
                 raise ValueError(
                     f"{prefix_of(name)}weight is quantized in the model, but not in the checkpoint"
                 )
@@ -194,7 +208,7 @@ class Installation:
     def rewire(self, changes: Changes) -> None:
         """Installs the layers and the attention."""
         sites = attention_sites(self._model) if self._contents.attention else {}
-        for name, layer in self._layers.items():
+        for name, layer in (self._layers | self._experts).items():
             changes.install_layer(self._modules[name], layer)
         changes.adapt_parents(self._model)
         route_attention(changes, sites, self._contents.attention, self._backend)
@@ -212,6 +226,18 @@ def commit(installations: list[Installation], capture: bool | str) -> None:
         run_to_the_end([changes.keep, *(step for each in installations for step in each.writes)])
     for installation in installations:
         installation.capture(capture)
+
+
+def _cast_as_built(model: nn.Module, contents: Contents, checkpoint: files.Checkpoint) -> None:
+    """Tensors on the meta device keep their stored type, unless the model has a better claim.
+
+    It has one if it was given a 16-bit type, and over GGUF's floats, which are of mixed types.
+    """
+    if checkpoint.manifest is None and (contents.dtype != torch.float32 or checkpoint.decode):
+        for name, own in state_of(model).items():
+            stored = contents.tensors.get(name)
+            if own.is_meta and own.is_floating_point() and stored is not None and stored.is_floating_point():
+                contents.tensors[name] = stored.to(own.dtype)
 
 
 def _sources(model: Any, path: Path) -> list[tuple[nn.Module, Path]]:
@@ -253,6 +279,7 @@ def load(
             checkpoint = open_checkpoint(path)
             with checkpoint.named_in_errors():
                 contents = read_contents(checkpoint, module, input_scales, commonest_dtype(state_of(module)))
+                _cast_as_built(module, contents, checkpoint)
                 if check_config:
                     configuration.require_same(module, checkpoint.config)
                 installations.append(Installation(module, contents, target, backend))

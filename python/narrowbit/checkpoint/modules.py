@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from narrowbit.convert.offloading import offloading_of
 from narrowbit.convert.survey import roots_of
+from narrowbit.layers.experts import QuantizedExperts
 from narrowbit.layers.linear import QuantizedLinear
 
 # What torch.compile and activation checkpointing put between a module and its parent.
@@ -53,7 +54,9 @@ def recipe_of(module: nn.Module) -> str | None:
 
 def is_optimized(model: nn.Module) -> bool:
     """Whether any part of the model runs on narrowbit."""
-    return any(isinstance(each, QuantizedLinear) or recipe_of(each) for each in model.modules())
+    return any(
+        isinstance(each, QuantizedLinear | QuantizedExperts) or recipe_of(each) for each in model.modules()
+    )
 
 
 def is_sharded(model: nn.Module) -> bool:

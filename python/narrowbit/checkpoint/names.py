@@ -4,7 +4,6 @@ The libraries' converters rename, split, join and reorder rows. They get each qu
 row numbers, and the result says where each row goes.
 """
 
-import bisect
 import copy
 import functools
 import itertools
@@ -18,11 +17,12 @@ from torch import Tensor, nn
 
 from narrowbit import private
 from narrowbit.checkpoint.configuration import is_diffusers, is_transformers
-from narrowbit.checkpoint.contents import Contents, StoredLayer, prefix_of
+from narrowbit.checkpoint.contents import Contents, Stack, StoredLayer, prefix_of
+from narrowbit.checkpoint.experts import sort_stacks
 from narrowbit.checkpoint.modules import modules_of, state_of
+from narrowbit.checkpoint.rows import joined, rows_of
 from narrowbit.convert.survey import is_conv1d, why_not_plain
-from narrowbit.ops.quantized import QuantizedTensor
-from narrowbit.ops.storage import geometry
+from narrowbit.layers.experts import QuantizedExperts
 
 # Older checkpoints hold these buffers, which models now compute.
 _RETIRED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
@@ -81,23 +81,6 @@ def _by_diffusers(model: Any, stored: Tensors) -> Tensors:
         ) from None
 
 
-def _rows_of(name: str, layer: StoredLayer, rows: Tensor) -> StoredLayer:
-    """The layer that has only these rows of the weight."""
-    whole, first = layer.weight, int(rows[0])
-    if torch.equal(rows, torch.arange(whole.shape[0], device="cpu")):
-        return layer
-    if geometry(whole.spelling).block_rows > 1:
-        raise ValueError(f"{name} is part of a stored {whole.format} weight, whose blocks cannot be split")
-    # A run of rows stays mapped from the file.
-    chosen = slice(first, first + len(rows)) if (rows.diff() == 1).all() else rows
-    parts = {
-        part: each[chosen] if len(each) == whole.shape[0] else each for part, each in whole.parts.items()
-    }
-    exact = layer.exact_values
-    weight = QuantizedTensor.from_parts(parts, whole.spelling, (len(rows), whole.shape[1]))
-    return replace(layer, weight=weight, exact_values=exact and (lambda: exact()[chosen]))
-
-
 class _Rows:
     """Numbers the rows of all quantized weights."""
 
@@ -111,41 +94,30 @@ class _Rows:
             for name, (start, end) in zip(layers, itertools.pairwise(self._starts), strict=True)
         }
 
-    def _sources(self, rows: Tensor) -> list[int]:
-        ends = (bisect.bisect_right(self._starts, int(row)) - 1 for row in rows.aminmax())
-        return list(range(next(ends), next(ends) + 1))
-
-    def take(self, name: str, numbers: Tensor, dtype: torch.dtype) -> StoredLayer | Tensor:
-        """What these row numbers stand for. Rows of several weights, as of experts, become floats."""
-        if numbers.shape[-1] != 1 or numbers.min() < _FIRST_ROW:
+    def take(self, name: str, numbers: Tensor) -> StoredLayer:
+        """The weight that has these rows, which may be of several stored ones."""
+        if numbers.ndim not in (2, 3) or numbers.shape[-1] != 1 or numbers.min() < _FIRST_ROW:
             raise ValueError(f"{name} needs a quantized weight's columns rearranged, which is not supported")
-        rows, places = numbers.flatten(), {}
-        for source in self._sources(rows):
-            if (mine := (rows >= self._starts[source]) & (rows < self._starts[source + 1])).any():
-                places[source] = mine
-                self.unplaced.pop(source, None)
-        if len(places) == 1 and numbers.ndim == 2:
-            return _rows_of(name, self._layers[source], rows - self._starts[source])
-        floats = torch.empty(len(rows), self._layers[source].weight.shape[1], dtype=dtype, device="cpu")
-        for source, mine in places.items():
-            values = self._layers[source].floats(dtype)
-            if values.shape[1] != floats.shape[1]:
-                raise ValueError(f"{name} joins quantized weights of different widths")
-            floats[mine] = values[rows[mine] - self._starts[source]]
-        return floats.view(*numbers.shape[:-1], -1)
+        rows = numbers.flatten()
+        sources = torch.bucketize(rows, torch.tensor(self._starts, device="cpu"), right=True) - 1
+        places, pieces = [], []
+        for source in dict.fromkeys(sources.tolist()):
+            places.append((sources == source).nonzero().flatten())
+            pieces.append(rows_of(self._layers[source], rows[places[-1]] - self._starts[source]))
+            self.unplaced.pop(source, None)
+        return rows_of(joined(name, pieces), torch.cat(places).argsort())
 
 
 def _converted(contents: Contents, convert: Callable[[Tensors], Tensors]) -> Contents:
     rows = _Rows(contents.layers)
-    result = replace(contents, layers={}, tensors={}, floats_from=list(contents.floats_from))
+    result = replace(contents, layers={}, tensors={})
     for name, tensor in convert(contents.tensors | rows.columns).items():
         if tensor.dtype != torch.int64 or tensor.numel() == 0 or tensor.max() < _FIRST_ROW:
             result.tensors[name] = tensor
-        elif isinstance(taken := rows.take(name, tensor, contents.dtype), StoredLayer):
-            result.layers[name.rpartition(".")[0]] = taken
+        elif tensor.ndim == 3:
+            result.stacks[name] = Stack(rows.take(name, tensor), len(tensor))
         else:
-            result.tensors[name] = taken
-            result.floats_from.append(name)
+            result.layers[name.rpartition(".")[0]] = rows.take(name, tensor)
     # Converters take what they know. A quantized weight that one left behind would be lost.
     if rows.unplaced:
         raise ValueError(f"the checkpoint holds {min(rows.unplaced.values())}.weight, which the model lacks")
@@ -159,7 +131,9 @@ def _is_marker(name: str, tensor: Tensor) -> bool:
 
 def as_named_in(model: Any, contents: Contents) -> Contents:
     """Another tool's layers and tensors under the model's names, without those that are no weights."""
-    state = state_of(model)
+    state, modules = state_of(model), modules_of(model)
+    if name := next((name for name, each in modules.items() if isinstance(each, QuantizedExperts)), None):
+        raise ValueError(f"{name} is quantized already, and takes only narrowbit's own checkpoints")
     kept = {
         name: each for name, each in contents.tensors.items() if name in state or not _is_marker(name, each)
     }
@@ -176,17 +150,15 @@ def as_named_in(model: Any, contents: Contents) -> Contents:
     contents.layers = {
         name: each for name, each in contents.layers.items() if wanted(prefix_of(name) + "weight")
     }
-    contents.tensors = {name: each for name, each in contents.tensors.items() if wanted(name)}
-    modules = modules_of(model)
+    contents.tensors = {
+        name: each
+        for name, each in contents.tensors.items()
+        # GPTQ's first writers stored a bias of zeros for a layer without one.
+        if wanted(name) and (name in state or not name.endswith(".bias") or each.any())
+    }
+    sort_stacks(modules, contents)
     for name in list(contents.layers):
         prefix, module = prefix_of(name), modules.get(name, model)
-        # GPTQ's first writers stored a bias of zeros for a layer without one.
-        if (
-            (bias := prefix + "bias") in contents.tensors
-            and bias not in state
-            and not contents.tensors[bias].any()
-        ):
-            del contents.tensors[bias]
         # Such as an embedding, a router, or a layer with a forward of its own.
         is_linear = isinstance(module, nn.Linear) and not why_not_plain(module)
         if prefix + "weight" in state and not is_linear and not is_conv1d(module):
@@ -206,6 +178,7 @@ def as_renamed_in(model: nn.Module, contents: Contents) -> Contents:
 
     return replace(
         _converted(contents, functools.partial(_by_transformers, model, converting=False)),
+        experts={rebased(name): each for name, each in contents.experts.items()},
         attention={rebased(name): each for name, each in contents.attention.items()},
         buffer_dtypes={rebased(name): each for name, each in contents.buffer_dtypes.items()},
         absent=[name for name in contents.absent if name in modules],

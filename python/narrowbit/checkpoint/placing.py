@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from narrowbit.checkpoint.contents import StoredLayer, prefix_of
+from narrowbit.checkpoint.contents import StoredExperts, StoredLayer, prefix_of
 from narrowbit.checkpoint.modules import is_optimized, modules_of, recipe_of
 from narrowbit.convert.finish import start_capture
 from narrowbit.convert.rewire import Changes
+from narrowbit.convert.stacks import Source
 from narrowbit.convert.survey import Site, Survey, is_conv1d, why_not_plain
 from narrowbit.errors import UnsupportedError, require_choice
+from narrowbit.layers.experts import QuantizedExperts
 from narrowbit.layers.linear import QuantizedLinear
 from narrowbit.layers.mapped_linear import MappedLinear, check_input_map
 from narrowbit.layers.settings import RECIPES, AttentionSettings, LinearSettings, choose_settings
@@ -55,6 +57,11 @@ def fitting_module(modules: Mapping[str, nn.Module], name: str, stored: StoredLa
     return module
 
 
+def _copied(weight: QuantizedTensor, home: torch.device) -> QuantizedTensor:
+    parts = {part: each.to(home, copy=True).contiguous() for part, each in weight.parts.items()}
+    return QuantizedTensor.from_parts(parts, weight.spelling, weight.shape)
+
+
 class LayerBuilder:
     """Makes layers that do not depend on the mapped files. Those that were tied share their weight."""
 
@@ -86,8 +93,7 @@ class LayerBuilder:
         key = home, source.shape, source.spelling, *(part.data_ptr() for part in source.parts.values())
         weight, twin = self._built.get(key, (None, None))
         if weight is None:
-            parts = {part: each.to(home, copy=True).contiguous() for part, each in source.parts.items()}
-            weight = QuantizedTensor.from_parts(parts, source.spelling, source.shape)
+            weight = _copied(source, home)
             weight = pack(weight, self._backend) if home.type == runs_on.type == "cpu" else weight
         bias = module._parameters.get("bias")
         layer: QuantizedLinear
@@ -108,6 +114,22 @@ class LayerBuilder:
             layer._set_correction((up, down))
         self._built[key] = weight, layer
         return layer
+
+    def build_experts(
+        self, name: str, source: Source, stored: StoredExperts, dtype: torch.dtype, home: torch.device
+    ) -> QuantizedExperts:
+        """The replacement of a module of experts, with its tensors on `home`."""
+        gate_up, down = (_copied(stack.weight, home) for stack in stored.stacks)
+        biases = (None if bias is None else bias.to(home, copy=True) for bias in stored.biases)
+        try:
+            return source.layer(
+                gate_up, down, *biases, device=self._runs_on or home, dtype=dtype,
+                input_format=stored.stacks[0].input_format, backend=self._backend,
+            )  # fmt: skip
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{name}: {error}") from None
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name}: {error}") from None
 
 
 def attention_sites(model: nn.Module) -> dict[str, Site]:

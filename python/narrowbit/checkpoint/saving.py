@@ -13,6 +13,7 @@ from narrowbit import private
 from narrowbit.checkpoint import configuration, files
 from narrowbit.checkpoint.atomic import staged
 from narrowbit.checkpoint.contents import prefix_of
+from narrowbit.checkpoint.experts import source_in
 from narrowbit.checkpoint.layouts import native
 from narrowbit.checkpoint.modules import (
     is_optimized,
@@ -23,6 +24,7 @@ from narrowbit.checkpoint.modules import (
     state_of,
 )
 from narrowbit.convert.survey import is_conv1d
+from narrowbit.layers.experts import STACKS
 from narrowbit.layers.linear import QuantizedLinear
 
 _ADVICE = (
@@ -40,6 +42,12 @@ def _float_shapes(model: nn.Module) -> dict[str, list[int]]:
             for part in module._parameters.keys() - {"bias"}:
                 shapes.pop(prefix + part, None)
             shapes[prefix + "weight"] = [module.out_features, module.in_features]
+        elif source := source_in(module):
+            for part in (*module._parameters, *(f"{stack}_weight" for stack in STACKS)):
+                shapes.pop(prefix + part, None)
+            shapes |= {
+                prefix + part: list(each) for part, each in zip(source.names, source.shapes, strict=True)
+            }
         elif is_conv1d(module):
             shapes[prefix + "weight"].reverse()
     return shapes

@@ -1,6 +1,7 @@
 """What the two libraries' quantizers share: a layer is converted when their loader reaches its weight."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,8 @@ from narrowbit import private
 from narrowbit.checkpoint import files
 from narrowbit.checkpoint.configuration import is_transformers
 from narrowbit.checkpoint.contents import prefix_of
+from narrowbit.checkpoint.experts import fitting_source
+from narrowbit.checkpoint.layouts.native import is_notice
 from narrowbit.checkpoint.layouts.reading import require_floats
 from narrowbit.checkpoint.loading import read_contents
 from narrowbit.checkpoint.modules import is_sharded, modules_of, remove_modules, state_of
@@ -29,10 +32,11 @@ from narrowbit.convert.optimize import optimize
 from narrowbit.convert.report import Report
 from narrowbit.convert.rewire import Changes
 from narrowbit.integrations.config import NarrowbitConfig
+from narrowbit.layers.experts import QuantizedExperts
 from narrowbit.layers.settings import AUTO
 
 # The arguments of `optimize` that are about a whole model, as they are for one layer of it.
-_ONE_LAYER: dict[str, Any] = {"attention": None, "skip": (), "include": "*", "capture": False}
+_ONE_LAYER: dict[str, Any] = dict(attention=None, skip=(), include="*", capture=False, kv_cache=None)
 # PyTorch's own. The libraries leave tensors where the file maps them, and a BLAS rounds otherwise there.
 _ALIGNMENT = 64
 
@@ -88,6 +92,12 @@ def _with_stand_ins(model: nn.Module, ties: Mapping[str, str]) -> Iterator[None]
             parameters.update(own)
 
 
+def _weights_of(name: str, module: nn.Module) -> set[str]:
+    """The keys that must be read before a module is converted. A linear layer keeps its bias as it is."""
+    parts = [part for part, each in module._parameters.items() if each is not None and part != "bias"]
+    return {prefix_of(name) + part for part in parts}
+
+
 class FloatArrival(Arrival):
     """Quantizes a float checkpoint."""
 
@@ -100,18 +110,25 @@ class FloatArrival(Arrival):
         with _with_stand_ins(model, ties):
             self.report = report = optimize(model, **options, dry_run=True)
         state = state_of(model)
-        keys = [prefix_of(each.name) + "weight" for each in report.converted if each.kind == "linear"]
+        self._awaited = {
+            each.name: _weights_of(each.name, model.get_submodule(each.name))
+            for each in report.converted
+            if each.kind in ("linear", "experts")
+        }
+        keys = [key for own in self._awaited.values() for key in own]
         weights = [state[key] for key in keys]
         after = sum(each.nbytes for each in weights) - (report.bytes_before - report.bytes_after)
         size = after / max(sum(each.numel() for each in weights), 1)
         self.element_sizes = {key: size for key in keys if key not in (*ties, *ties.values())}
 
     def place(self, key: str, tensor: Tensor, device: torch.device) -> None:
-        module = self._model.get_submodule(key.rpartition(".")[0])
-        fits = type(tensor) is Tensor and tensor.shape == module.weight.shape  # not one rank's share
-        module.weight = nn.Parameter(tensor.to(device))
-        private.mark_loaded(module.weight)
-        if fits:
+        name, _, part = key.rpartition(".")
+        module = self._model.get_submodule(name)
+        if type(tensor) is Tensor and tensor.shape == getattr(module, part).shape:  # not one rank's share
+            self._awaited[name].discard(key)
+        setattr(module, part, weight := nn.Parameter(tensor.to(device)))
+        private.mark_loaded(weight)
+        if not self._awaited[name]:
             optimize(module, **self._options | _ONE_LAYER)
 
     def finish(self) -> None:
@@ -133,7 +150,7 @@ class StoredArrival(Arrival):
         with checkpoint.named_in_errors():
             stored = read_contents(checkpoint, model)
             self.own_keys = checkpoint.tensors.keys() - stored.tensors.keys()
-            self.own_keys -= {prefix_of(name) + "weight" for name in stored.layers}
+            self.own_keys -= {key for key in self.own_keys if is_notice(checkpoint.tensors[key])}
             self.contents = as_renamed_in(model, stored)
             remove_modules(model, self.contents.absent)
             self._modules = modules_of(model)
@@ -142,6 +159,10 @@ class StoredArrival(Arrival):
                     fitting_module(self._modules, name, layer)
                     size = layer.weight.nbytes / max(layer.weight.shape.numel(), 1)
                     self.element_sizes[prefix_of(name) + "weight"] = size
+            for name, experts in self.contents.experts.items():
+                source = fitting_source(self._modules, name, experts)
+                size = sum(each.weight.nbytes for each in experts.stacks) / sum(map(math.prod, source.shapes))
+                self.element_sizes |= dict.fromkeys(_weights_of(name, self._modules[name]), size)
             self._require_complete()
         self._waiting = set(self.element_sizes)
 
@@ -155,12 +176,21 @@ class StoredArrival(Arrival):
 
     def place(self, key: str, tensor: Tensor, device: torch.device) -> None:
         name = key.rpartition(".")[0]
-        module, stored = self._modules[name], self.contents.layers[name]
-        dtype = stored.dtype if self._as_saved and stored.dtype else self._dtype
-        with Changes() as changes:
-            changes.install_layer(module, self._builder.build(name, module, stored, dtype, device))
-            changes.keep()
+        module = self._modules[name]
         self._waiting.discard(key)
+        if isinstance(module, QuantizedExperts):  # they came whole with the first of their keys
+            return
+        layer: nn.Module
+        if experts := self.contents.experts.get(name):
+            source = fitting_source(self._modules, name, experts)
+            layer = self._builder.build_experts(name, source, experts, self._dtype, device)
+        else:
+            stored = self.contents.layers[name]
+            dtype = stored.dtype if self._as_saved and stored.dtype else self._dtype
+            layer = self._builder.build(name, module, stored, dtype, device)
+        with Changes() as changes:
+            changes.install_layer(module, layer)
+            changes.keep()
 
     def _restore(self, name: str, dtype: torch.dtype, value: Tensor | None) -> None:
         """Mends a tensor that the library has cast, or has missed since it is stored under another name."""
@@ -217,12 +247,16 @@ def begin(
     runs_on, paths = _running_device(device_map), [Path(file) for file in checkpoint_files]
     if paths and all(path.suffix == ".safetensors" for path in paths):
         checkpoint = files.read_files(paths[0].parent, paths)
-        if checkpoint.manifest is not None and (config.saved or checkpoint.manifest.get("layers")):
+        if checkpoint.manifest is not None and (
+            config.saved or any(map(checkpoint.manifest.get, ("layers", "experts")))
+        ):
             arrival = StoredArrival(model, checkpoint, dtype, runs_on)
             if keep_attention:
                 arrival.contents.attention.clear()
             return arrival
-        if config.saved and (lost := [name for name in checkpoint.tensors if name.endswith(".codes")]):
+        if config.saved and (
+            lost := [name for name in checkpoint.tensors if name.endswith((".codes", ".down_codes"))]
+        ):
             raise ValueError(f"{paths[0]} holds {lost[0]}, but has lost narrowbit's metadata")
         checkpoint.layout = "a float model's"
         with checkpoint.named_in_errors():

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowbit.checkpoint.contents import Contents
+from narrowbit.checkpoint.contents import Contents, Stack
 from narrowbit.checkpoint.files import Checkpoint, read_json
 from narrowbit.checkpoint.layouts.gguf_types import PLAIN, Array, layer_of, values_of
+from narrowbit.checkpoint.rows import joined, rows_of
 
 # By GGUF's architecture, and whether it has experts. Others store norms or projections in ways of their own.
 _CLASSES = {
@@ -149,19 +150,34 @@ class File:
         block = "" if found[1] is None else f"model.layers.{found[1]}."
         return f"{block}{_MODULES[found[2]]}.{found[3]}", data
 
-    def _join_experts(self, contents: Contents) -> None:
-        for name in [name for name in contents.tensors if name.endswith(".ffn_down_exps.weight")]:
-            gate, up, down = (
-                contents.tensors.pop(name.replace("down", part)) for part in ("gate", "up", "down")
-            )
-            experts = f"model.layers.{name.split('.')[1]}.mlp.experts"
-            contents.tensors[f"{experts}.gate_up_proj"] = torch.cat([gate, up], 1)
-            contents.tensors[f"{experts}.down_proj"] = down
+    def _take_experts(self, contents: Contents, tensors: dict[str, Any], block: str) -> None:
+        """The model holds each expert's gate and up projections as one matrix."""
+        parts = [tensors.pop(f"blk.{block}.ffn_{role}_exps.weight") for role in ("gate", "up", "down")]
+        first, second = (f"model.layers.{block}.mlp.experts.{name}_proj" for name in ("gate_up", "down"))
+        if any(each.data.ndim != 3 for each in parts) or len({tuple(each.shape) for each in parts[:2]}) > 1:
+            raise ValueError(f"{parts[0].name} and {parts[1].name} are not stacks of one shape")
+        if any(each.tensor_type.name in PLAIN for each in parts):
+            floats = [values_of(each.tensor_type, each.data).to(contents.dtype) for each in parts]
+            contents.tensors |= {first: torch.cat(floats[:2], 1), second: floats[2]}
+            return
+        gate, up, down = (
+            layer_of(each.name, each.tensor_type, each.data.reshape(-1, each.data.shape[2])) for each in parts
+        )
+        count, both = len(parts[0].data), joined(first, [gate, up])
+        order = torch.arange(both.weight.shape[0], device="cpu").view(2, count, -1).transpose(0, 1).flatten()
+        contents.stacks |= {
+            first: Stack(rows_of(both, order), count),
+            second: Stack(down, len(parts[2].data)),
+        }
 
     def decode(self, dtype: torch.dtype | None) -> Contents:
         """Sorts the tensors into layers and the rest."""
         contents = Contents({}, {}, dtype=dtype or torch.bfloat16)
-        for name, stored in self._tensors.items():
+        tensors = dict(self._tensors)
+        for name in self._tensors:
+            if name.endswith(".ffn_down_exps.weight"):
+                self._take_experts(contents, tensors, name.split(".")[1])
+        for name, stored in tensors.items():
             kind, data = stored.tensor_type, stored.data
             # ComfyUI's converter reshapes what is not a matrix of whole blocks.
             shape = self._field(f"comfy.gguf.orig_shape.{name}")
@@ -178,5 +194,4 @@ class File:
                 )
                 contents.floats_from.append(name)
         contents.tensors.pop(_ROPE_FACTORS, None)
-        self._join_experts(contents)
         return contents

@@ -12,14 +12,18 @@ from torch import Tensor
 from narrowbit.checkpoint import configuration
 from narrowbit.checkpoint.contents import (
     Contents,
+    StoredExperts,
     StoredLayer,
     checked_weight,
+    commonest_dtype,
     prefix_of,
     take,
     take_input_scale,
 )
+from narrowbit.checkpoint.experts import source_in
 from narrowbit.checkpoint.files import MANIFEST_KEY, VERSION
 from narrowbit.checkpoint.modules import modules_of, plain_name, recipe_of, state_of
+from narrowbit.layers.experts import STACKS, QuantizedExperts
 from narrowbit.layers.linear import CORRECTION, QuantizedLinear
 from narrowbit.layers.mapped_linear import INPUT_MAP
 from narrowbit.layers.settings import AUTO
@@ -64,12 +68,31 @@ def _dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _describe_layer(layer: QuantizedLinear, weight: QuantizedTensor) -> dict[str, Any]:
+def _notice() -> Tensor:
+    return torch.tensor(list(_NOTICE), dtype=torch.uint8, device="cpu")
+
+
+def _encode_weight(state: dict[str, Tensor], prefix: str, weight: QuantizedTensor) -> dict[str, Any]:
+    state.update({prefix + _STORED_AS.get(part, part): each for part, each in weight.parts.items()})
+    return {"format": weight.spelling, "parts": list(weight.parts), "shape": list(weight.shape)}
+
+
+def _encode_experts(state: dict[str, Tensor], prefix: str, layer: QuantizedExperts) -> dict[str, Any]:
+    source = source_in(layer)
+    assert source is not None
+    entry: dict[str, Any] = {"input_format": layer.settings.input_format, "notices": list(source.names)}
+    for (name, stack), replaced in zip(layer.quantized().items(), source.names, strict=True):
+        entry[name] = _encode_weight(state, f"{prefix}{name}_", stack.unpack())
+        del state[f"{prefix}{name}_weight"]
+        if f"{prefix}{name}_bias" in state:
+            entry["notices"].append(f"{replaced}_bias")
+    state.update({prefix + name: _notice() for name in entry["notices"]})
+    return entry
+
+
+def _describe_layer(layer: QuantizedLinear) -> dict[str, Any]:
     settings = layer.settings
     return {
-        "format": weight.spelling,
-        "parts": list(weight.parts),
-        "shape": list(weight.shape),
         "dtype": _dtype_name(layer.weight_dtype),
         "input_format": AUTO if settings.automatic else settings.input_format,
         "accumulate": settings.accumulate,
@@ -105,16 +128,17 @@ def encode(model: Any, absent: list[str]) -> Encoded:
     """A model in the newest version. `absent` names the modules that it was built without."""
     modules, state = modules_of(model), state_of(model)
     buffers = {plain_name(name): each for name, each in model.named_buffers(remove_duplicate=False)}
-    layers, unpacked = {}, dict[int, QuantizedTensor]()
+    layers, experts, unpacked = {}, {}, dict[int, QuantizedTensor]()
     for name, layer in modules.items():
+        if isinstance(layer, QuantizedExperts):
+            experts[name] = _encode_experts(state, prefix_of(name), layer)
         if not isinstance(layer, QuantizedLinear):
             continue
         if id(layer.codes) not in unpacked:
             unpacked[id(layer.codes)] = layer.quantized.unpack()
         weight, prefix = unpacked[id(layer.codes)], prefix_of(name)
-        layers[name] = _describe_layer(layer, weight)
-        state |= {prefix + _STORED_AS.get(part, part): each for part, each in weight.parts.items()}
-        state[prefix + "weight"] = torch.tensor(list(_NOTICE), dtype=torch.uint8, device="cpu")
+        layers[name] = _encode_weight(state, prefix, weight) | _describe_layer(layer)
+        state[prefix + "weight"] = _notice()
         if (scale := prefix + "input_scale") in state:
             state[scale] = state[scale].detach().view(torch.float32)
     tensors, aliases = _without_aliases(state)
@@ -125,6 +149,7 @@ def encode(model: Any, absent: list[str]) -> Encoded:
         "stamp": _stamp(tensors),
         "dtype": _dtype_name(model.dtype) if config else None,
         "layers": layers,
+        "experts": experts,
         "attention": {name: recipe for name, each in modules.items() if (recipe := recipe_of(each))},
         "aliases": aliases,
         "absent": absent,
@@ -148,11 +173,31 @@ def _from_version_1(entry: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _decode_layer(tensors: dict[str, Tensor], prefix: str, entry: Mapping[str, Any]) -> StoredLayer:
+def _decode_weight(tensors: dict[str, Tensor], prefix: str, entry: Mapping[str, Any]) -> QuantizedTensor:
     names = {part: prefix + _STORED_AS.get(part, part) for part in entry["parts"]}
     parts = {part: take(tensors, name) for part, name in names.items()}
+    return checked_weight(" and ".join(names.values()), parts, entry["format"], entry["shape"])
+
+
+def _decode_experts(tensors: dict[str, Tensor], prefix: str, entry: Mapping[str, Any]) -> StoredExperts:
+    gate_up, down = (
+        StoredLayer(_decode_weight(tensors, f"{prefix}{name}_", entry[name]), entry["input_format"])
+        for name in STACKS
+    )
+    for name in entry["notices"]:
+        tensors.pop(prefix + name, None)
+    first, second = (tensors.pop(f"{prefix}{name}_bias", None) for name in STACKS)
+    return StoredExperts((gate_up, down), (first, second))
+
+
+def is_notice(tensor: Tensor) -> bool:
+    """Whether a stored tensor only stands where a float weight would."""
+    return tensor.dtype == torch.uint8 and tensor.shape == (len(_NOTICE),) and tensor.equal(_notice())
+
+
+def _decode_layer(tensors: dict[str, Tensor], prefix: str, entry: Mapping[str, Any]) -> StoredLayer:
     layer = StoredLayer(
-        checked_weight(" and ".join(names.values()), parts, entry["format"], entry["shape"]),
+        _decode_weight(tensors, prefix, entry),
         entry["input_format"],
         str(entry["accumulate"]),
         dtype_named(entry["dtype"]),
@@ -178,10 +223,17 @@ def decode(stored: Mapping[str, Tensor], manifest: Mapping[str, Any]) -> Content
         )
         for name, entry in manifest["layers"].items()
     }
+    experts = {
+        name: _decode_experts(tensors, prefix_of(name), entry)
+        for name, entry in manifest.get("experts", {}).items()
+    }
     buffer_dtypes = {name: dtype_named(each) for name, each in manifest.get("buffer_dtypes", {}).items()}
 
     def plain(named: Mapping[str, Any]) -> dict[str, Any]:
         return {plain_name(name): each for name, each in named.items()}
 
     absent = [str(name) for name in manifest.get("absent", ())]
-    return Contents(plain(layers), plain(tensors), plain(manifest["attention"]), plain(buffer_dtypes), absent)
+    return Contents(
+        plain(layers), plain(tensors), plain(manifest["attention"]), plain(buffer_dtypes), absent,
+        commonest_dtype(tensors), plain(experts),
+    )  # fmt: skip

@@ -91,8 +91,8 @@ def decode(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Contents:
     layers = _layers(tensors, configured, noted)
     contents = Contents(layers, tensors, dtype=dtype or commonest_dtype(tensors))
     if configured.method == "mxfp4":
-        contents.floats_from = [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]
-        tensors.update({name: gpt_oss.read(tensors, name, contents.dtype) for name in contents.floats_from})
+        names = [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]
+        contents.stacks = {name: gpt_oss.read(tensors, name) for name in names}
     if unused := [name for name in tensors if name.rpartition(".")[2] in _CACHE_SCALES]:
         warnings.warn(
             f"the KV cache is not quantized, so {unused[0]} and its like are not used", stacklevel=4
