@@ -31,11 +31,14 @@ std::optional<Format> cuda_input_for(const Format& weight, DType dtype, const De
       if ((weight.hadamard != 0 && card != kSlowInt8) || dtype == DType::f32)
         return format_of(FormatId::int8_row);
       break;
-    case FormatId::fp8_group:
-    case FormatId::int8_group:
     case FormatId::int4_row:
     case FormatId::int4_group:
     case FormatId::uint4_group:
+      // Turned, a row's groups are so alike that INT8 holds them all.
+      if (weight.hadamard != 0 && card == kHopper) return format_of(FormatId::int8_row);
+      break;
+    case FormatId::fp8_group:
+    case FormatId::int8_group:
     case FormatId::nvfp4:
       break;
   }

@@ -136,11 +136,21 @@ DType low_type(DType input, bool quantized, DType out) {
   return out == DType::f32 ? DType::bf16 : out;
 }
 
+// Of `call`, which is arguments or a problem.
+template <class Call>
+Format down_format(const Call& call) {
+  return branch_format(call.input_format ? quantized_input(call) : call.input.format);
+}
+
 Calls<Linear, Quantize> round_down(const LinearArgs& args, Workspace& workspace) {
   LinearArgs rest = args;
-  const QuantizeArgs helper =
-      replace_by_codes(rest.branch->down, branch_format(args.input.format), workspace);
+  const QuantizeArgs helper = replace_by_codes(rest.branch->down, down_format(args), workspace);
   return {helper, rest};
+}
+
+Calls<Linear, Transform> transform_down(const LinearArgs& args, Workspace& workspace) {
+  const auto [helper, rest, again] = round_down(args, workspace);
+  return {{helper.input, helper.out}, rest};
 }
 
 Calls<Linear, Linear> multiply_down(const LinearArgs& args, Workspace& workspace) {
@@ -227,10 +237,11 @@ Operand codes_in(const Format& format) { return {format.data_dtype(), format, La
 
 // A quantizer turns in the one order that gives every back end the same bits. A product needs no such
 // promise, and CUDA's transform is free to turn on the tensor cores.
-bool turns_faster_as_transform(const LinearProblem& p, DeviceKind device) {
+bool turns_faster_as_transform(const Operand& floats, int64_t columns, const Format& format,
+                               DeviceKind device) {
   constexpr int64_t kWidestRow = 32768;
-  return device == DeviceKind::cuda && input_turn(p) != 0 && p.input_format->id == FormatId::int8_row &&
-         p.input.dtype != DType::f32 && p.input.alignment == kRowAlignment && p.k <= kWidestRow;
+  return device == DeviceKind::cuda && format.hadamard != 0 && format.id == FormatId::int8_row &&
+         floats.dtype != DType::f32 && floats.alignment == kRowAlignment && columns <= kWidestRow;
 }
 
 // For a problem with a prologue or an input_format.
@@ -240,7 +251,7 @@ Split<Linear> split_input(const LinearProblem& p, DeviceKind device) {
   rest.input = format ? codes_in(*format) : Operand{p.input.dtype};
   rest.input_format.reset();
   rest.prologue = {};
-  if (p.prologue.empty() && !turns_faster_as_transform(p, device)) {
+  if (p.prologue.empty() && !turns_faster_as_transform(p.input, p.k, quantized_input(p), device)) {
     return {quantizing(p.m, p.k, p.input.dtype, quantized_input(p), p.input.alignment), key_of(rest),
             "quantize+", "", join<Linear, Quantize, quantize_input>};
   }
@@ -251,15 +262,24 @@ Split<Linear> split_input(const LinearProblem& p, DeviceKind device) {
           .follows = format.has_value()};
 }
 
+// It comes first of all, so that the input can be drawn into L2 meanwhile.
+Split<Linear> split_rounding(const LinearProblem& p, DeviceKind device) {
+  const Operand& down = p.branch.down;
+  const Format format = down_format(p);
+  LinearProblem rest = p;
+  rest.branch.down = codes_in(format);
+  if (turns_faster_as_transform(down, p.k, format, device)) {
+    TransformProblem helper{p.branch.rank, p.k, down.dtype};
+    helper.format = format;
+    return {helper, rest, "round+", "", join<Linear, Transform, transform_down>};
+  }
+  return {quantizing(p.branch.rank, p.k, down.dtype, format, down.alignment), rest, "round+", "",
+          join<Linear, Quantize, round_down>};
+}
+
 Split<Linear> split_down(const LinearProblem& p) {
   const Operand& down = p.branch.down;
   LinearProblem rest = p;
-  if (!down.format) {
-    const Format format = branch_format(p.input.format);
-    rest.branch.down = codes_in(format);
-    return {quantizing(p.branch.rank, p.k, down.dtype, format, down.alignment), rest, "round+", "",
-            join<Linear, Quantize, round_down>};
-  }
   const DType low = low_type(p.input.dtype, p.input.format.has_value(), p.out);
   rest.branch.low = low;
   rest.branch.down = {};
@@ -308,6 +328,7 @@ Split<Linear> split_up(const LinearProblem& p) {
 
 std::optional<Split<Linear>> split(const LinearProblem& problem, DeviceKind device) {
   const auto& p = problem;
+  if (p.branch.needs_low() && !p.branch.down.format) return split_rounding(p, device);
   if (p.input_format || !p.prologue.empty()) return split_input(p, device);
   if (p.branch.needs_low()) return split_down(p);
   if (const int hadamard = input_turn(p)) {

@@ -57,6 +57,7 @@ class Tensors {
   Snapshot snapshot() const;
   Verdict judge(const std::vector<Expectation>& expectations, const Snapshot& snapshot) const;
 
+  const Device& device() const { return site_.device; }
   bool tiled() const { return backing_ == Backing::tiled; }
 
  private:

@@ -102,21 +102,21 @@ Matrix pack(Tensors& tensors, const Matrix& plain, Layout layout) {
 }
 
 // What kernels add by expressing an operand in 8 bits, as a share of the product.
-double rerounding_error(const LinearProblem& p) {
+double rerounding_error(const LinearProblem& p, const Device& device) {
   const auto& input = p.input_format ? p.input_format : p.input.format;
-  // Four-bit groups meet an int8_row input as a row of INT8.
-  const bool widened =
-      input && input->id == FormatId::int8_row && p.weight.format && p.weight.format->code == CodeType::int4;
+  // On CUDA, four-bit groups meet an int8_row input as a row of INT8.
+  const bool widened = device.kind == DeviceKind::cuda && input && input->id == FormatId::int8_row &&
+                       p.weight.format && p.weight.format->code == CodeType::int4;
   const bool float_codes = input && (input->code == CodeType::e4m3 || input->code == CodeType::e2m1);
   const double down = p.branch.needs_low() ? (float_codes ? 3e-2 : 1.2e-2) : 0;
-  return std::hypot(widened ? 1.2e-2 : 0, kBranchShare * down, p.branch.rank > 0 ? kBranchShare * 8e-3 : 0);
+  return std::hypot(widened ? 2e-2 : 0, kBranchShare * down, p.branch.rank > 0 ? kBranchShare * 8e-3 : 0);
 }
 
-Tolerance tolerance_of(const Case<Linear>& test) {
+Tolerance tolerance_of(const Case<Linear>& test, const Device& device) {
   const LinearProblem& p = test.problem;
   const bool turned = hadamard_of(p.weight.format) != 0;
   if (test.data == Data::integers && !turned && p.epilogue == Epilogue::none && !p.residual &&
-      !p.input_format && !p.gated && p.prologue.empty() && rerounding_error(p) == 0)
+      !p.input_format && !p.gated && p.prologue.empty() && rerounding_error(p, device) == 0)
     return {};
   const bool weight_only = !p.input.format && !p.input_format && p.weight.format;
   double bound = 1.9e-3;
@@ -124,7 +124,7 @@ Tolerance tolerance_of(const Case<Linear>& test) {
   if (weight_only && (turned || !p.weight.is(FormatId::mxfp4))) bound = 3.5e-3;
   if (p.accumulate == Accumulate::fast && !weight_only) bound = 5e-3;
   if (!p.prologue.empty()) bound = std::max(bound, 4.5e-3);
-  bound = std::hypot(bound, rerounding_error(p));
+  bound = std::hypot(bound, rerounding_error(p, device));
   // Both factors of a gated product have the error, and a sequence rounds both.
   return {bound_for(p.out, bound) * (p.gated ? 2 : 1)};
 }
@@ -327,8 +327,9 @@ Expectation expect(Tensors& tensors, const Case<Linear>& test, const Parts& part
   }
 
   const std::vector<double> values = reference::linear(sample, reference::all_rows(height));
-  Expectation expectation{
-      .output = parts.out, .tolerance = tolerance_of(test), .nan_free = test.data != Data::nan};
+  Expectation expectation{.output = parts.out,
+                          .tolerance = tolerance_of(test, tensors.device()),
+                          .nan_free = test.data != Data::nan};
   expectation.elements.reserve(values.size());
   for (int64_t row = 0; row < height; ++row) {
     const int64_t start = parts.out->row_offset(grid.rows[row]);

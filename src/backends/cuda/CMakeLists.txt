@@ -20,6 +20,7 @@ set_source_files_properties(runtime/runtime.cpp PROPERTIES COMPILE_DEFINITIONS "
 
 narrowbit_kernels("${narrowbit_any_card}"
   experts/passes.cu
+  linear/int8_rows.cu
   linear/widen.cu
   attention/views.cu
   runtime/copy.cu
@@ -30,6 +31,7 @@ narrowbit_kernels("${narrowbit_any_card}"
   sm80/linear.cu
   sm80/linear_groups.cu
   sm80/linear_stream.cu
+  sm80/linear_thin.cu
   sm80/linear_widening.cu
   sm80/merge.cu
   sm80/quantize_weights.cu
@@ -50,7 +52,7 @@ narrowbit_kernels("${hopper}"
   sm90/attention_deal.cu
   sm90/attention_exact.cu
   sm90/attention_padding.cu
-  sm90/linear/nibbles.cu
+  sm90/linear/gemm_branch.cu sm90/linear/nibbles.cu sm90/linear/swapped_int8.cu
   sm90/linear/deferred.cu sm90/linear/finish.cu sm90/linear/fold.cu sm90/linear/gemm_8bit.cu
   sm90/linear/gemm_16bit.cu sm90/linear/gemm_mx.cu sm90/linear/swapped_mma.cu
   sm90/linear/swapped_wgmma.cu sm90/linear/widen.cu

@@ -13,11 +13,11 @@ extern const Kernel<Rotate> sm80_rotate;
 extern const Kernel<Append> sm80_append;
 
 // Linear layers on Hopper.
-extern const Kernel<Linear> kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaMxInput, kLinearWgmmaWidened,
-    kLinearSwapped, kLinearNibbles;
+extern const Kernel<Linear> kLinearWgmma, kLinearWgmmaInt4, kLinearWgmmaFolded, kLinearWgmmaMxInput,
+    kLinearWgmmaWidened, kLinearSwapped, kLinearNibbles;
 
 // Linear layers on any card.
-extern const Kernel<Linear> sm80_linear, sm80_linear_int8, sm80_linear_widened;
+extern const Kernel<Linear> sm80_linear, sm80_linear_int8, sm80_linear_thin, sm80_linear_widened;
 
 // Experts: those products, by groups.
 extern const Kernel<Experts> kExpertsWgmma, kExpertsSwapped, kExpertsNibbles, sm80_experts, sm80_experts_int8;
@@ -43,8 +43,9 @@ const Backend& cuda_backend() {
       .lists = list_kernels(
           sm80_quantize, sm80_quantize_weights, sm80_transform, sm80_transform_any, sm80_turn, sm80_rotate,
           sm80_append,  // passes
-          kLinearWgmma, kLinearWgmmaFolded, kLinearWgmmaMxInput, kLinearWgmmaWidened, kLinearSwapped,
-          kLinearNibbles, sm80_linear, sm80_linear_int8, sm80_linear_widened,                // linear
+          kLinearWgmma, kLinearWgmmaInt4, kLinearWgmmaFolded, kLinearWgmmaMxInput, kLinearWgmmaWidened,
+          kLinearSwapped, kLinearNibbles, sm80_linear, sm80_linear_int8, sm80_linear_thin,
+          sm80_linear_widened,                                                               // linear
           kExpertsWgmma, kExpertsSwapped, kExpertsNibbles, sm80_experts, sm80_experts_int8,  // experts
           sm90_attention_exact, sm90_attention_8bit, sm80_attention_exact, sm80_attention_int8, sm80_merge)};
   return backend;

@@ -1,8 +1,10 @@
 // A norm and modulation, or an activation, in one pass with the quantization that follows it.
 //
-// `sm80_transform` holds a row in its team's registers, four chunks of 8 to a thread, and writes floats or
-// codes with a scale per row, which it turns on the tensor cores. `sm80_transform_any` takes every size, type
-// and alignment, and writes floats.
+// `sm80_transform` holds a row in registers, four chunks of 8 to a thread, and writes floats or codes with a
+// scale per row, which it turns on the tensor cores. It has about 20 instructions an element to spend before
+// it falls behind the memory. `sm80_transform_any` takes every size, type and alignment, and writes floats.
+#include "backends/cuda/ptx/async_copy.cuh"
+#include "backends/cuda/ptx/global.cuh"
 #include "backends/cuda/runtime/launch.hpp"
 #include "backends/cuda/sm80/quantize_chunks.cuh"
 #include "backends/cuda/sm80/rates.hpp"
@@ -17,8 +19,11 @@ namespace {
 
 using tile::FloatChunk;
 
-constexpr int kNormThreads = 512;
-constexpr int kNormRegisters = 80;  // more would leave too few rows in flight
+constexpr int kThreadColumns = kChunksPerThread * kChunk;
+// So many blocks may start while the previous kernel runs, and draw their rows into L2 meanwhile.
+constexpr unsigned kEarlyBlocks = 1024;
+constexpr int kNormRegisters = 72;  // more would leave too few rows in flight
+constexpr int kNormThreads = 896;
 constexpr int kAnyThreads = 256;
 
 // One of a prologue's tensors.
@@ -31,9 +36,19 @@ struct Term {
   __device__ int64_t start(int64_t row) const {
     return stride == 0 ? 0 : static_cast<unsigned>(row) / run * stride;
   }
+  __device__ const std::byte* row(int64_t of) const {
+    return static_cast<const std::byte*>(data) + start(of) * size_of(dtype);
+  }
   __device__ float at(int64_t row, int64_t column) const {
     return tile::load_float(data, dtype, start(row) + column);
   }
+};
+
+// The usual norms, whose terms are one gain and at most one offset, both f32 or both of the input's type.
+struct Affine {
+  Term gain;  // null for any other terms
+  Term offset;
+  float one;  // is added to the gain: 1 for a scale, 0 for a weight
 };
 
 struct TransformParams {
@@ -42,158 +57,267 @@ struct TransformParams {
   Norm norm;
   float epsilon;
   Term multiplier, weight, bias, scale, shift;
+  Affine affine;
+  float per_column;
+  float turn_factor;
+  int lane_shift;       // see Team
+  bool releases_early;  // the next kernel may start before the previous one has ended
 };
 
-// A thread's chunks of a row. Those past its end hold zeros.
-template <bool Turned>
-struct Share {
-  const TransformParams& p;
-  Walk walk;
-  unsigned inside[kChunksPerThread];  // each chunk's column, or the row's last chunk's
+using Bits = uint4[kChunksPerThread];
+using Floats = FloatChunk[kChunksPerThread];
 
-  __device__ explicit Share(const TransformParams& p) : p(p), walk(row_walk<Turned>()) {
-#pragma unroll
-    for (int i = 0; i < kChunksPerThread; ++i)
-      inside[i] = max(min(column(i), static_cast<int>(p.matrix.columns) - kChunk), 0);
+// The threads of a row: 32, 16 or 8 lanes in each warp of one threadIdx.y. Fewer lanes fit more lengths of
+// rows. Each quad has 128 columns, as tile/turn.cuh lays them out. Teams past the last row repeat it.
+class Team {
+ public:
+  __device__ explicit Team(const TransformParams& p) : matrix(p.matrix), shift_(p.lane_shift) {
+    const unsigned member = threadIdx.x / 32 << shift_ | lane();
+    row = min((blockIdx.x * blockDim.y + threadIdx.y) << (5 - shift_) | threadIdx.x % 32 >> shift_,
+              static_cast<unsigned>(matrix.rows) - 1);
+    column = member / 4 * 4 * kThreadColumns + member % 4 * kChunk;
   }
 
-  __device__ int column(int i) const { return static_cast<int>(walk.column) + i * walk.column_step; }
-  __device__ bool holds(int i) const { return column(i) < static_cast<int>(p.matrix.columns); }
-
-  __device__ void load(const void* row, uint4 (&bits)[kChunksPerThread]) const {
-#pragma unroll
-    for (int i = 0; i < kChunksPerThread; ++i)
-      bits[i] = holds(i) ? static_cast<const uint4*>(row)[column(i) / kChunk] : uint4{};
+  __device__ bool leads() const { return column == 0; }
+  __device__ bool holds(int i) const {
+    return static_cast<int>(column) < static_cast<int>(matrix.columns) - i * tile::kStretch;
   }
 
-  // The type is settled outside the loop, so that its loads are in flight together.
-  template <class Change>
-  __device__ void apply(const Term& term, FloatChunk (&chunks)[kChunksPerThread], Change change) const {
-    if (term.data == nullptr) return;
-    const int64_t start = term.start(walk.row);
-    const auto apply_as = [&](DType dtype) {
-      const std::byte* row = static_cast<const std::byte*>(term.data) + start * size_of(dtype);
-#pragma unroll
-      for (int i = 0; i < kChunksPerThread; ++i)
-        chunks[i].apply(FloatChunk::load(row, dtype, inside[i]), change);
-    };
-    if (term.dtype == DType::bf16) return apply_as(DType::bf16);
-    if (term.dtype == DType::f16) return apply_as(DType::f16);
-    apply_as(DType::f32);
+  // Waits for the previous grid, and loads the thread's chunks.
+  __device__ void enter(const TransformParams& p, Bits& bits) const {
+    const std::byte* input = matrix.input + row * matrix.input_pitch;
+    if (p.releases_early) ptx::release_next_grid();
+    if (blockIdx.x < kEarlyBlocks && holds(threadIdx.x % 4))
+      ptx::prefetch_to_l2(input + 2 * (column + threadIdx.x % 4 * tile::kStretch));
+    sm80::enter();
+    load(input, bits);
   }
 
-  template <DType Type>
-  __device__ void finish(const uint4 (&bits)[kChunksPerThread]) const {
-    const QuantizeParams& matrix = p.matrix;
-    if constexpr (Turned)
-      return finish_turned<std::conditional_t<Type == DType::bf16, tile::bf16, tile::f16>>(bits);
-    if (matrix.scales == nullptr) {
-      auto* row = reinterpret_cast<uint4*>(matrix.codes + walk.row * matrix.codes_pitch);
+  // Of 16-bit floats. Chunks past the row's end are zeros.
+  __device__ void load(const void* from, Bits& bits) const {
+    const auto* first = reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(from) + column);
 #pragma unroll
-      for (int i = 0; i < kChunksPerThread; ++i) {
-        if (holds(i)) row[column(i) / kChunk] = bits[i];
+    for (int i = 0; i < kChunksPerThread; ++i) bits[i] = holds(i) ? first[4 * i] : uint4{};
+  }
+
+  // `join` treats zero as nothing. A kernel makes each `Use` once, since nothing guards its shared memory
+  // afterwards.
+  template <int Use, class T, class Join>
+  __device__ T reduce(T value, Join join) const {
+    __shared__ T of_warps[32];
+    const auto over_lanes = [&](T each) {
+#pragma unroll
+      for (int step = 0; step < 5; ++step) {
+        if (step < 3 || step < shift_) each = join(each, __shfl_xor_sync(~0U, each, 1 << step));
       }
-      return;
-    }
-    const Chunks<Type, true> chunks(bits);
-    chunks.store(matrix, walk, settle_scale(matrix, walk.row, team_max(chunks.amax()), threadIdx.x == 0));
+      return each;
+    };
+    value = over_lanes(value);
+    if (blockDim.x == 32) return value;
+    T* own = of_warps + (threadIdx.x % 32 - lane());
+    if (lane() == 0) own[threadIdx.x / 32] = value;
+    __syncthreads();
+    return over_lanes(lane() < blockDim.x / 32 ? own[lane()] : T{});
+  }
+  template <int Use>
+  __device__ float sum(float value) const {
+    return reduce<Use>(value, [](float a, float b) { return a + b; });
+  }
+  __device__ uint32_t greatest(uint32_t value) const {
+    if (shift_ == 5) return team_max(value);
+    return reduce<0>(value, [](uint32_t a, uint32_t b) { return max(a, b); });
   }
 
-  // The turn's sums are not the definition's to the last bit, so a product serves for the division.
-  template <class T>
-  __device__ void finish_turned(const uint4 (&bits)[kChunksPerThread]) const {
-    const QuantizeParams& matrix = p.matrix;
-    tile::QuadRun run;
-    tile::turn_by_products<T>(bits, matrix.hadamard, run);
-    float most[kChunksPerThread] = {};
+  const QuantizeParams& matrix;
+  unsigned row;
+  unsigned column;  // of the first chunk; the others follow a stretch apart
+
+ private:
+  __device__ unsigned lane() const { return threadIdx.x & ((1U << shift_) - 1); }
+
+  int shift_;  // log2 of the lanes, which are at least as many as the warps
+};
+
+// With no branch, which the compiler would put around the value's computation too.
+__device__ inline void store_if(bool wanted, uint2* to, uint2 value) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}" ::"r"(
+                   static_cast<int>(wanted)),
+               "l"(to), "r"(value.x), "r"(value.y)
+               : "memory");
+}
+
+template <DType Type>
+__device__ void store_plain(const Team& team, const Bits& bits) {
+  const QuantizeParams& matrix = team.matrix;
+  if (matrix.scales == nullptr) {
+    auto* first = reinterpret_cast<uint4*>(matrix.codes + team.row * matrix.codes_pitch + 2 * team.column);
 #pragma unroll
     for (int i = 0; i < kChunksPerThread; ++i) {
-#pragma unroll
-      for (const float value : run[i].values) most[i] = ptx::max_or_nan(most[i], fabsf(value));
+      if (team.holds(i)) first[4 * i] = bits[i];
     }
-    const float own = ptx::max_or_nan(ptx::max_or_nan(most[0], most[1]), ptx::max_or_nan(most[2], most[3]));
-    const float factor = turn_factor(matrix.hadamard);
-    const float amax = __uint_as_float(team_max(__float_as_uint(own))) * factor;
-    visit_code(matrix.code, [&]<CodeType Code>() {
-      constexpr int kBits = code_bits(Code);
-      const float scale = f32_scale(Code, amax, INFINITY);
-      if (threadIdx.x == 0) static_cast<float*>(matrix.scales)[walk.row] = scale;
-      const float to_codes = factor * __frcp_rn(scale);
-      auto* row = reinterpret_cast<uint32_t*>(matrix.codes + walk.row * matrix.codes_pitch) +
-                  column(0) / 32 * kBits + threadIdx.x % 4 * kBits / 4;
-      const auto store = [&](auto quotient) {
-#pragma unroll
-        for (int i = 0; i < kChunksPerThread; ++i) {
-          run[i].apply(quotient);
-          const auto word = [&](int first) { return tile::encode_word<Code, true>(run[i].values + first); };
-          if (kBits == 4 && holds(i)) row[i * kBits] = word(0);
-          if constexpr (kBits == 8) {
-            if (holds(i)) *reinterpret_cast<uint2*>(row + i * kBits) = {word(0), word(4)};
-          }
-        }
-      };
-      if (is_nan(scale)) return store([](float /*value*/) { return 0.0F; });
-      store([=](float value) { return value * to_codes; });
-    });
+    return;
   }
-};
+  const Chunks<Type, true> chunks(bits);
+  chunks.store(matrix, {team.row, team.column, 0, tile::kStretch},
+               settle_scale(matrix, team.row, team.greatest(chunks.amax()), team.leads()));
+}
+
+// The turn's sums are not the definition's to the last bit, so products serve for the divisions.
+template <CodeType Code>
+__device__ void store_codes(const Team& team, tile::QuadRun& run, float amax, float factor) {
+  constexpr int kWords = code_bits(Code) / 4;  // in a chunk
+  const QuantizeParams& matrix = team.matrix;
+  const bool finite = is_finite(amax * factor);
+  const float scale =
+      finite ? fmaxf(amax * factor * (1 / largest_code(Code)), kLeastScale) : __uint_as_float(kNanBits);
+  if (team.leads()) static_cast<float*>(matrix.scales)[team.row] = scale;
+  const float to_codes = factor * ptx::reciprocal(scale);
+  uint32_t words[kChunksPerThread][2];
+#pragma unroll
+  for (int i = 0; i < kChunksPerThread; ++i) {
+    run[i].apply([=](float value) { return value * to_codes; });
+#pragma unroll
+    for (int word = 0; word < kWords; ++word)
+      words[i][word] = tile::encode_word<Code, true>(run[i].values + 4 * word);
+  }
+  auto* to = reinterpret_cast<uint32_t*>(matrix.codes + team.row * matrix.codes_pitch) +
+             team.column / kChunk * kWords;
+  const uint32_t zeros = tile::encode_word<Code, true>(FloatChunk{}.values);
+#pragma unroll
+  for (int i = 0; i < kChunksPerThread; ++i) {
+    const auto word = [&](int index) { return finite ? words[i][index] : zeros; };
+    if constexpr (kWords == 1) {
+      ptx::store_if(team.holds(i), to + 4 * i, word(0));
+    } else {
+      store_if(team.holds(i), reinterpret_cast<uint2*>(to) + 4 * i, {word(0), word(1)});
+    }
+  }
+}
+
+template <DType Type, bool Turned>
+__device__ void store(const TransformParams& p, const Team& team, const Bits& bits) {
+  if constexpr (!Turned) return store_plain<Type>(team, bits);
+  tile::QuadRun run;
+  tile::turn_by_products<tile::Half<Type>>(bits, p.matrix.hadamard, run);
+  float most[2] = {};
+#pragma unroll
+  for (int i = 0; i < kThreadColumns; ++i)
+    most[i % 2] = ptx::max_or_nan(most[i % 2], fabsf(run[i / kChunk].values[i % kChunk]));
+  const float amax = __uint_as_float(team.greatest(__float_as_uint(ptx::max_or_nan(most[0], most[1]))));
+  if (p.matrix.code == CodeType::int8) return store_codes<CodeType::int8>(team, run, amax, p.turn_factor);
+  if (p.matrix.code == CodeType::e4m3) return store_codes<CodeType::e4m3>(team, run, amax, p.turn_factor);
+  store_codes<CodeType::int4>(team, run, amax, p.turn_factor);
+}
+
+// Gives the row less its mean, if the norm subtracts that, and returns the factor for it.
+template <DType Type>
+__device__ float measure(const TransformParams& p, const Team& team, const Bits& bits, Floats& chunks) {
+  using T = tile::Half<Type>;
+  if (p.norm == Norm::layer) {
+    // The tensor cores give each lane its quad's sum.
+    float sums[4] = {};
+#pragma unroll
+    for (const uint4& chunk : bits) ptx::mma<T>(sums, chunk, {tile::pack2<T>(1, 1), tile::pack2<T>(1, 1)});
+    const float sum = team.sum<1>(sums[0] + sums[2]) / 4;
+    // A true quotient, so that a constant row becomes zeros.
+    const float rough = sum * p.per_column;
+    const float mean = fmaf(fmaf(-rough, static_cast<int>(p.matrix.columns), sum), p.per_column, rough);
+#pragma unroll
+    for (int i = 0; i < kChunksPerThread; ++i) {
+      chunks[i] = FloatChunk::unpack(Type, bits[i]);
+      chunks[i].apply([less = team.holds(i) ? mean : 0.0F](float value) { return value - less; });
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kChunksPerThread; ++i) chunks[i] = FloatChunk::unpack(Type, bits[i]);
+    if (p.norm == Norm::none) return 1;
+  }
+  const float squares =
+      (chunks[0].squares() + chunks[1].squares()) + (chunks[2].squares() + chunks[3].squares());
+  return rsqrtf(fmaf(team.sum<2>(squares), p.per_column, p.epsilon));
+}
+
+// For a thread that holds all its chunks.
+template <DType Type, DType Terms, bool Offset>
+__device__ void apply_affine(const Affine& affine, const Team& team, const Floats& chunks, float factor,
+                             Bits& bits) {
+  const auto first = [&](const Term& term) {
+    return static_cast<const std::byte*>(term.data) + (term.start(team.row) + team.column) * size_of(Terms);
+  };
+  const std::byte* gains = first(affine.gain);
+  const std::byte* offsets = Offset ? first(affine.offset) : nullptr;
+  const float least = affine.one * factor;
+#pragma unroll
+  for (int i = 0; i < kChunksPerThread; ++i) {
+    FloatChunk gain = FloatChunk::load(gains, Terms, i * tile::kStretch);
+    const FloatChunk offset = Offset ? FloatChunk::load(offsets, Terms, i * tile::kStretch) : FloatChunk{};
+#pragma unroll
+    for (int j = 0; j < kChunk; ++j) {
+      const float whole = fmaf(gain.values[j], factor, least);
+      gain.values[j] =
+          Offset ? fmaf(chunks[i].values[j], whole, offset.values[j]) : chunks[i].values[j] * whole;
+    }
+    bits[i] = gain.pack(Type);
+  }
+}
+
+// For any terms and any thread.
+template <DType Type>
+__device__ void apply_terms(const TransformParams& p, const Team& team, const Floats& chunks, float factor,
+                            Bits& bits) {
+#pragma unroll
+  for (int i = 0; i < kChunksPerThread; ++i) {
+    bits[i] = {};
+    if (!team.holds(i)) continue;
+    FloatChunk chunk = chunks[i];
+    const auto apply = [&](const Term& term, auto change) {
+      if (term.data != nullptr)
+        chunk.apply(FloatChunk::load(term.row(team.row), term.dtype, team.column + i * tile::kStretch),
+                    change);
+    };
+    const auto add = [](float value, float term) { return value + term; };
+    chunk.apply([=](float value) { return value * factor; });
+    apply(p.weight, [](float value, float weight) { return value * weight; });
+    apply(p.bias, add);
+    apply(p.scale, [](float value, float scale) { return fmaf(value, scale, value); });
+    apply(p.shift, add);
+    bits[i] = chunk.pack(Type);
+  }
+}
 
 template <DType Type, bool Turned>
 __global__ void __maxnreg__(kNormRegisters) normalize_rows(const __grid_constant__ TransformParams p) {
-  const Share<Turned> share(p);
-  enter();
-  if (share.walk.row >= p.matrix.rows) return;
-  uint4 bits[kChunksPerThread];
-  share.load(p.matrix.input + share.walk.row * p.matrix.input_pitch, bits);
-  FloatChunk chunks[kChunksPerThread];
-#pragma unroll
-  for (int i = 0; i < kChunksPerThread; ++i) chunks[i] = FloatChunk::unpack(Type, bits[i]);
-
-  if (p.norm != Norm::none) {
-    const auto columns = static_cast<float>(p.matrix.columns);
-    const float per_column = __frcp_rn(columns);
-    float mean = 0;
-    if (p.norm == Norm::layer) {
-#pragma unroll
-      for (const FloatChunk& chunk : chunks) {
-#pragma unroll
-        for (const float value : chunk.values) mean += value;
-      }
-      // A true quotient, so that a constant row becomes zeros.
-      const float sum = team_sum<0>(mean);
-      mean = fmaf(fmaf(-sum * per_column, columns, sum), per_column, sum * per_column);
-    }
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < kChunksPerThread; ++i) {
-      chunks[i].apply([=](float value) { return value - mean; });
-      if (share.holds(i)) squares += chunks[i].squares();
-    }
-    const float factor = rsqrtf(team_sum<1>(squares) * per_column + p.epsilon);
-#pragma unroll
-    for (FloatChunk& chunk : chunks) chunk.apply([=](float value) { return value * factor; });
+  const Team team(p);
+  const Affine& affine = p.affine;
+  if (blockIdx.x == 0 && affine.gain.data != nullptr && team.holds(threadIdx.x % 4))
+    ptx::prefetch_to_l2(affine.gain.row(0) +
+                        (team.column + threadIdx.x % 4 * tile::kStretch) * size_of(affine.gain.dtype));
+  Bits bits;
+  team.enter(p, bits);
+  Floats chunks;
+  const float factor = measure<Type>(p, team, bits, chunks);
+  if (affine.gain.data == nullptr || !team.holds(kChunksPerThread - 1)) {
+    apply_terms<Type>(p, team, chunks, factor, bits);
+  } else if (affine.offset.data == nullptr) {
+    affine.gain.dtype == Type ? apply_affine<Type, Type, false>(affine, team, chunks, factor, bits)
+                              : apply_affine<Type, DType::f32, false>(affine, team, chunks, factor, bits);
+  } else {
+    affine.gain.dtype == Type ? apply_affine<Type, Type, true>(affine, team, chunks, factor, bits)
+                              : apply_affine<Type, DType::f32, true>(affine, team, chunks, factor, bits);
   }
-  const auto add = [](float value, float term) { return value + term; };
-  share.apply(p.weight, chunks, [](float value, float weight) { return value * weight; });
-  share.apply(p.bias, chunks, add);
-  share.apply(p.scale, chunks, [](float value, float scale) { return fmaf(value, scale, value); });
-  share.apply(p.shift, chunks, add);
-#pragma unroll
-  for (int i = 0; i < kChunksPerThread; ++i) bits[i] = share.holds(i) ? chunks[i].pack(Type) : uint4{};
-  share.template finish<Type>(bits);
+  __syncwarp();
+  store<Type, Turned>(p, team, bits);
 }
 
 template <DType Type, bool Turned>
 __global__ void __launch_bounds__(kMaxThreads) activate_rows(const __grid_constant__ TransformParams p) {
-  const Share<Turned> share(p);
-  enter();
-  if (share.walk.row >= p.matrix.rows) return;
-  uint4 bits[kChunksPerThread];
-  uint4 factors[kChunksPerThread];
-  share.load(p.matrix.input + share.walk.row * p.matrix.input_pitch, bits);
+  const Team team(p);
+  Bits bits;
+  Bits factors;
+  team.enter(p, bits);
   const Term& multiplier = p.multiplier;
   if (multiplier.data != nullptr)
-    share.load(static_cast<const uint16_t*>(multiplier.data) + share.walk.row * multiplier.stride, factors);
+    team.load(static_cast<const uint16_t*>(multiplier.data) + team.row * multiplier.stride, factors);
 
   const auto activate = [&](Epilogue activation) {
 #pragma unroll
@@ -219,9 +343,9 @@ __global__ void __launch_bounds__(kMaxThreads) activate_rows(const __grid_consta
       activate(Epilogue::relu);
       break;
     case Epilogue::none:
-      activate(Epilogue::none);
+      if (multiplier.data != nullptr) activate(Epilogue::none);
   }
-  share.template finish<Type>(bits);
+  store<Type, Turned>(p, team, bits);
 }
 
 __global__ void __launch_bounds__(kAnyThreads) transform_any(const __grid_constant__ TransformParams p) {
@@ -263,46 +387,74 @@ TransformParams params_of(const TransformArgs& args) {
             static_cast<unsigned>(args.out.rows / tensor->sizes[0])};
   };
   const Prologue& prologue = args.prologue;
-  return {quantize_params({args.input, args.out}),
-          prologue.activation,
-          prologue.norm,
-          prologue.epsilon,
-          term(prologue.multiplier),
-          term(prologue.weight),
-          term(prologue.bias),
-          term(prologue.scale),
-          term(prologue.shift)};
+  TransformParams p{quantize_params({args.input, args.out}),
+                    prologue.activation,
+                    prologue.norm,
+                    prologue.epsilon,
+                    term(prologue.multiplier),
+                    term(prologue.weight),
+                    term(prologue.bias),
+                    term(prologue.scale),
+                    term(prologue.shift)};
+  const Affine affine{prologue.scale ? p.scale : p.weight, prologue.shift ? p.shift : p.bias,
+                      prologue.scale ? 1.0F : 0.0F};
+  const DType terms = affine.gain.dtype;
+  if (!(prologue.scale && prologue.weight) && !(prologue.bias && (prologue.scale || prologue.shift)) &&
+      (terms == DType::f32 || terms == args.input.dtype) &&
+      (!affine.offset.data || affine.offset.dtype == terms))
+    p.affine = affine;
+  p.per_column = 1.0F / static_cast<float>(args.out.columns);
+  p.turn_factor = turn_factor(p.matrix.hadamard);
+  return p;
 }
-
-int most_threads(const PrologueKind& prologue) { return prologue.activates() ? kMaxThreads : kNormThreads; }
 
 using RowsKernel = void (*)(TransformParams);
 
+bool normalizes(const PrologueKind& prologue) { return !prologue.activates() && !prologue.empty(); }
+
 template <DType Type>
-RowsKernel rows_kernel(bool activates, bool turned) {
-  if (activates) return turned ? activate_rows<Type, true> : activate_rows<Type, false>;
+RowsKernel rows_kernel(const PrologueKind& prologue, bool turned) {
+  if (!normalizes(prologue)) return turned ? activate_rows<Type, true> : activate_rows<Type, false>;
   return turned ? normalize_rows<Type, true> : normalize_rows<Type, false>;
 }
 
 class RowsPlan final : public DevicePlan<Transform> {
  public:
-  RowsPlan(const TransformProblem& problem, const Device& device) : DevicePlan(device) {
-    const bool turned = hadamard_of(problem.format) != 0;
-    block_ = row_block(problem.rows, problem.columns, turned, device, most_threads(problem.prologue));
-    kernel_ = (problem.dtype == DType::bf16 ? rows_kernel<DType::bf16>
-                                            : rows_kernel<DType::f16>)(problem.prologue.activates(), turned);
+  RowsPlan(const TransformProblem& problem, const Device& device)
+      : DevicePlan(device),
+        kernel_((problem.dtype == DType::bf16
+                     ? rows_kernel<DType::bf16>
+                     : rows_kernel<DType::f16>)(problem.prologue, hadamard_of(problem.format) != 0)) {
+    // Fewer lanes cost a few shuffles, and must leave markedly fewer idle.
+    const int64_t threads = std::max<int64_t>(ceil_div(problem.columns, 4 * kThreadColumns) * 4, 1);
+    for (int shift = 4; shift >= 3 && problem.rows >= device.processors; --shift) {
+      if (threads <= 1 << 2 * shift &&
+          round_up(threads, 1 << shift) < 0.92 * round_up(threads, 1 << lane_shift_))
+        lane_shift_ = shift;
+    }
+    block_ = team_block(32 * ceil_div(threads, 1 << lane_shift_));
   }
-
-  int64_t workspace_bytes(const TransformArgs& /*args*/) const override { return 0; }
 
  private:
   void run(const TransformArgs& args, const Queue& queue, Memory /*workspace*/) const override {
-    const auto blocks = static_cast<unsigned>(ceil_div(args.out.rows, block_.y));
-    queue.launch(kernel_, {.grid = blocks, .block = block_, .overlap = true}, params_of(args));
+    const auto blocks = static_cast<unsigned>(ceil_div(args.out.rows, block_.y << (5 - lane_shift_)));
+    const int share = ceil_div(blocks, device().processors);
+    TransformParams params = params_of(args);
+    params.lane_shift = lane_shift_;
+    // A product that follows a tiny grid can draw its weights into L2 meanwhile.
+    params.releases_early = share == 1;
+    // A small grid would crowd onto the SMs that the previous kernel leaves idle. Unused shared memory holds
+    // each SM to its share.
+    constexpr int kCrowd = 6;
+    constexpr int kBlockReserve = 2048;
+    const bool spreads = device().architecture >= 90 && share > 1 && share <= kCrowd;
+    const size_t unused = spreads ? device().shared_memory / share - kBlockReserve : 0;
+    queue.launch(kernel_, {.grid = blocks, .block = block_, .shared_bytes = unused, .overlap = true}, params);
   }
 
+  RowsKernel kernel_;
+  int lane_shift_ = 5;
   dim3 block_;
-  RowsKernel kernel_ = nullptr;
 };
 
 class AnyPlan final : public DevicePlan<Transform> {
@@ -320,7 +472,7 @@ class AnyPlan final : public DevicePlan<Transform> {
 };
 
 Refusal rows_refuse(const TransformProblem& problem, const Device& device) {
-  const int widest = most_threads(problem.prologue) * kChunk * kChunksPerThread;
+  const int widest = (normalizes(problem.prologue) ? kNormThreads : kMaxThreads) * kThreadColumns;
   if (!runs_on(device)) return kTooOld;
   if (problem.dtype == DType::f32) return "takes only bf16 and f16";
   if (problem.alignment < 16 || problem.columns % kChunk != 0)

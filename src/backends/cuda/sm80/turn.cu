@@ -60,6 +60,7 @@ class TurnPlan final : public DevicePlan<Transform> {
       return Rows{view.data(), view.pitch(0), view.dtype, view.alignment() == 16};
     };
     const auto row_chunks = static_cast<int>(args.out.columns / FloatChunk::kSize);
+    if (row_chunks == 0) return;
     const auto blocks = static_cast<unsigned>(ceil_div(args.out.rows * row_chunks, kThreads));
     queue.launch(turn_rows, {.grid = blocks, .block = kThreads, .overlap = true}, rows_of(args.input),
                  rows_of(args.out.data), args.out.rows, row_chunks, args.prologue.hadamard);

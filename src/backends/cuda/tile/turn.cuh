@@ -5,6 +5,7 @@
 // cores.
 #pragma once
 
+#include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/tile/float_chunk.cuh"
 #include "core/turn.hpp"
@@ -13,6 +14,12 @@ namespace nb::gpu::tile {
 
 inline constexpr int kStretch = 4 * FloatChunk::kSize;
 using QuadRun = FloatChunk[4];
+
+// Between the 16-bit float types and their names.
+template <DType Type>
+using Half = std::conditional_t<Type == DType::bf16, bf16, f16>;
+template <class T>
+inline constexpr DType kTypeOf = std::is_same_v<T, bf16> ? DType::bf16 : DType::f16;
 
 namespace detail {
 
@@ -34,7 +41,14 @@ __device__ inline void pair_elements(FloatChunk& chunk, int distance) {
   }
 }
 
+// Within a rounding of the same, and with no third register, which a branch around it would have to move.
+__device__ inline void butterfly_in_place(float& a, float& b) {
+  a += b;
+  b = fmaf(b, -2.0F, a);
+}
+
 // The pairs that are 32 elements apart or more.
+template <void (&Butterfly)(float&, float&) = butterfly>
 __device__ inline void pair_stretches(QuadRun& run, int hadamard) {
   if (hadamard > 4 * kStretch) {
 #pragma unroll
@@ -47,7 +61,7 @@ __device__ inline void pair_stretches(QuadRun& run, int hadamard) {
     for (int i = 0; i < 4 * FloatChunk::kSize; ++i) {
       const int chunk = i / FloatChunk::kSize;
       if ((chunk & distance) == 0)
-        butterfly(run[chunk].values[i % FloatChunk::kSize],
+        Butterfly(run[chunk].values[i % FloatChunk::kSize],
                   run[chunk | distance].values[i % FloatChunk::kSize]);
     }
   }
@@ -98,11 +112,11 @@ __device__ inline void turn_by_products(const uint4 (&bits)[4], int hadamard, Qu
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     run[i] = {};
-    ptx::mma<T>(reinterpret_cast<float(&)[4]>(run[i].values[0]), bits[i], {signs, signs});
-    ptx::mma<T>(reinterpret_cast<float(&)[4]>(run[i].values[4]), bits[i], {signs, signs ^ 0x80008000U});
+    ptx::mma<T>(reinterpret_cast<float (&)[4]>(run[i].values[0]), bits[i], {signs, signs});
+    ptx::mma<T>(reinterpret_cast<float (&)[4]>(run[i].values[4]), bits[i], {signs, signs ^ 0x80008000U});
     detail::pair_elements(run[i], 2);
   }
-  detail::pair_stretches(run, hadamard);
+  detail::pair_stretches<detail::butterfly_in_place>(run, hadamard);
 }
 
 }  // namespace nb::gpu::tile

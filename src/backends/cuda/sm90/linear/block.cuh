@@ -22,6 +22,11 @@ __device__ constexpr Part broad_part(int index) {
   return index == 0 ? Part{0, 2 * kChunk} : Part{2 * kChunk, 3 * kChunk};
 }
 
+// Sums meet their row's factor before their column's, and a huge one would overflow them on the way. So a
+// loop applies this much of it, and the epilogue the rest.
+constexpr float kHugeFactor = 0x1p64F;
+__device__ inline bool is_huge(float factor) { return fabsf(factor) > kHugeFactor; }
+
 // A tile's place, factors and bias, staged while its main loop runs.
 struct alignas(16) Terms {
   // A thread's four columns among 16 lie together.
@@ -29,9 +34,12 @@ struct alignas(16) Terms {
     return (column & ~14) | (column & 6) << 1 | (column & 8) >> 2;
   }
 
+  __device__ bool has_huge_rows() const { return huge[0] | huge[1] | huge[2]; }
+
   float factors[kMaxWidth];
   float bias[kMaxWidth];
-  float rows[kMaxRows];
+  float rows[kMaxRows];  // at most kHugeFactor
+  bool huge[3];          // whether each of the staging warps met a greater one
   Tile tile;
 };
 

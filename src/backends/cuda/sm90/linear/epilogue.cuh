@@ -20,8 +20,10 @@ class Finisher {
         gated_(gated),
         lane_(fresh_lane()) {}
 
-  // With `later`, a 16-bit output stays in the storer until the next main loop.
-  __device__ void run(Sums& sums, Storer& storer, int width, bool later) const {
+  // With `later`, a 16-bit output stays in the storer until the next main loop. `scaled` may add to the sums
+  // before their activation.
+  template <class Scaled>
+  __device__ void run(Sums& sums, Storer& storer, int width, bool later, Scaled scaled) const {
     const Places places = find_places(width);
     storer.aim(places);
     if (params_.partials.data) {
@@ -31,8 +33,8 @@ class Finisher {
     }
     const bool narrow = output_.dtype != DType::f32;
     if (narrow && output_.residual) prefetch_residual(places);
-    if (has_huge_rows()) {
-      scale_huge(sums);
+    if (terms_.has_huge_rows()) {
+      scale_huge(sums, places);
     } else if (output_.bias) {
       tall_ ? scale<true, true>(sums) : scale<true, false>(sums);
     } else {
@@ -40,6 +42,7 @@ class Finisher {
     }
     if (output_.residual && output_.defers) clear_deferred(sums);
     release_terms();
+    scaled();
     if (output_.activation != Epilogue::none) activate(sums);
     if (gated_) apply_gate(sums);
 
@@ -123,20 +126,21 @@ class Finisher {
     return term_of(own_terms(terms, tall_ ? chunk % 2 : chunk, index / 8), index);
   }
 
-  // Each of a quad's lanes looks at one of its rows.
-  __device__ bool has_huge_rows() const { return __any_sync(~0U, is_huge(row_factor(lane_ & 2, lane_ & 1))); }
-
-  __device__ void scale_huge(Sums& sums) const {
+  __device__ void scale_huge(Sums& sums, const Places& places) const {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const auto rest = [&](int row) {
+        const float factor = output_.row_factors[min(places.row(chunk) + lane_ / 4 + row, output_.rows - 1)];
+        return is_huge(factor) ? factor / kHugeFactor : 1.0F;
+      };
+      const float rests[2] = {rest(0), rest(8)};
 #pragma unroll
       for (int index = 0; index < kValues; ++index) {
-        const float factor = row_factor(chunk, index / 2 % 2);
         float& sum = sums[chunk][index];
-        sum = sum * column_term(terms_.factors, chunk, index) *
-                  (is_huge(factor) ? factor / kHugeFactor : 1.0F) +
+        sum = sum * column_term(terms_.factors, chunk, index) * rests[index / 2 % 2] +
               column_term(terms_.bias, chunk, index);
       }
+      ptx::pin(sums[chunk]);  // one chunk's terms at a time, for want of registers
     }
   }
 

@@ -22,6 +22,10 @@
 
 namespace nb::gpu::linear {
 
+// A loop that adds a low-rank branch.
+template <class Loop>
+concept Branches = requires { &Loop::add_branch; };
+
 template <class Loop>
 __device__ inline void multiply(Sums& sums, Reader& reader, Storer& storer, Span span, int turn, bool tall) {
   const auto [width, steps] = span;
@@ -40,16 +44,19 @@ __device__ inline void take_tile(Reader& reader, Storer& storer, int turn) {
   const Block& block = reader.block;
   const Span span = block.span(turn);
   if constexpr (Loop::kBroad) {
-    Loop::run(reader, span.steps, turn,
-              [&](Sums& sums, int width) { Finisher(reader, false, false).run(sums, storer, width, false); });
+    Loop::run(reader, span.steps, turn, [&](Sums& sums, int width) {
+      Finisher(reader, false, false).run(sums, storer, width, false, [] {});
+    });
   } else {
     const bool tall =
         Loop::kTakesTallTiles && block.params.teams == 2 && block.params.schedule.rows == kMaxRows;
-    reader.take_turn(turn);
+    reader.take_turn(turn, Branches<Loop> ? block.params.branch.steps : 0);
     Sums sums = {};
     multiply<Loop>(sums, reader, storer, span, turn, tall);
     const bool later = Loop::kSendsHeld && block.params.store_steps > 0 && block.has_turn(turn + 1);
-    Finisher(reader, tall, block.params.output.gated).run(sums, storer, span.width, later);
+    Finisher(reader, tall, block.params.output.gated).run(sums, storer, span.width, later, [&] {
+      if constexpr (Branches<Loop>) Loop::add_branch(sums, reader, span.width, tall);
+    });
   }
 }
 
@@ -83,7 +90,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1) gemm(const __grid_constant__ 
 
   if (warp < 4) {
     ptx::lower_registers<40>();
-    Loader::run<Loop::kBroad>(block, warp);
+    Loader::run<Loop::kBroad, Branches<Loop>>(block, warp);
   } else {
     ptx::raise_registers<232>();
     consume<Loop>(block, warp - 4);

@@ -20,6 +20,17 @@ constexpr int kStoreBytes = kWarpRows * 128;
 constexpr int kFirstStage = kHeaderBytes + 2 * kConsumerWarps * kStoreBytes;
 constexpr int kMaxStages = 8;
 
+// A low-rank branch is a few more steps through the ring, of 16-bit floats.
+struct BranchParams {
+  CUtensorMap low_map;
+  CUtensorMap up_maps[2];  // like the weight's
+  int steps = 0;
+  int bytes = 0;  // of a row
+  DType dtype = DType::bf16;
+};
+// More would let a team wait for a stage that is a lap away.
+constexpr int kMostBranchSteps = 4;
+
 struct GemmParams {
   CUtensorMap input_map;
   CUtensorMap weight_maps[2];  // one per region, or the weight's and the up weight's
@@ -39,6 +50,7 @@ struct GemmParams {
   const float* weight_scales = nullptr;
   const float* up_scales = nullptr;
   int weight_rows = 0;
+  BranchParams branch;
 };
 
 using GemmKernel = void (*)(GemmParams);
@@ -53,6 +65,7 @@ extern const Gemms kFastFp8Gemms;
 extern const Gemms kPreciseFp8Gemms;
 extern const Gemms kBlockScaledGemms;
 extern const Gemms kInt8Gemms;
+extern const Gemms kInt8BranchGemms;
 extern const Gemms kMxfp4InputGemms;
 extern const Gemms kMxfp8InputGemms;
 extern const Gemms kBf16Gemms;

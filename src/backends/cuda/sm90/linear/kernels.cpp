@@ -1,4 +1,5 @@
 // The linear kernels for Hopper: which formats each takes, and the stages that it runs.
+#include "backends/cuda/linear/int8_rows.hpp"
 #include "backends/cuda/linear/widen.hpp"
 #include "backends/cuda/sm90/linear/product.hpp"
 #include "backends/cuda/sm90/linear/rates.hpp"
@@ -56,7 +57,8 @@ Engine fp8_engine(Accumulate accumulate) {
 class Direct final : public GroupablePlan {
  public:
   static Refusal refuses(const LinearProblem& problem) {
-    if (engine(problem)) return {};
+    if (const auto own = engine(problem))
+      return problem.branch.rank > 0 ? refuses_branch(*own, problem) : Refusal();
     return "takes fp8_row or fp8_tensor on both sides, fp8_group by fp8_block, or int8_row on both sides";
   }
   static std::vector<Config> configs(const LinearProblem& problem, const Device& device) {
@@ -84,7 +86,11 @@ class Direct final : public GroupablePlan {
   static std::optional<Engine> engine(const LinearProblem& problem) {
     if (both_fp8(problem)) return fp8_engine(problem.accumulate);
     // Products of -128 overflow an int32 after 2^17 elements.
-    if (both_int8(problem)) return Engine{kInt8Gemms, 1, {.longest_run = (1 << 17) / kStepBytes - 1}};
+    if (const bool branches = problem.branch.rank > 0; both_int8(problem)) {
+      return Engine{branches ? kInt8BranchGemms : kInt8Gemms,
+                    1,
+                    {.branches = branches, .longest_run = (1 << 17) / kStepBytes - 1}};
+    }
     if (problem.input.is(FormatId::fp8_group) && problem.weight.is(FormatId::fp8_block)) {
       return Engine{kBlockScaledGemms, 1, {.promotes = true}};
     }
@@ -93,10 +99,44 @@ class Direct final : public GroupablePlan {
 
   void run_groups(const LinearArgs& args, const Groups& groups, const Queue& queue,
                   Memory workspace) const override {
-    product_.run(queue, codes_of(args.input), weights_of(args), output_of(args), workspace, groups);
+    product_.run(queue, codes_of(args.input), weights_of(args), output_of(args), workspace, groups,
+                 args.branch);
   }
 
   Product product_;
+};
+
+// With many tokens, four-bit weights are best rewritten as INT8 once, into the workspace.
+class Rewritten final : public DevicePlan<Linear> {
+ public:
+  static Refusal refuses(const LinearProblem& problem) {
+    if (!has_nibbles_for_int8(problem)) return "takes an int8_row input with four-bit integer weights";
+    const Refusal refusal = refuses_pass(problem);
+    return refusal ? refusal : Direct::refuses(with_int8_rows(problem));
+  }
+  static std::vector<Config> configs(const LinearProblem& problem, const Device& device) {
+    std::vector<Config> configs = Direct::configs(with_int8_rows(problem), device);
+    for (Config& config : configs) config.seconds += kLaunchSeconds + weight_pass_seconds(problem, 1);
+    return configs;
+  }
+
+  Rewritten(const LinearProblem& problem, const Device& device, std::string_view config)
+      : DevicePlan(device), direct_(with_int8_rows(problem), device, config) {}
+
+  int64_t workspace_bytes(const LinearArgs& args) const override {
+    Workspace pieces;
+    const LinearArgs rest = with_int8_rows(args, pieces, nullptr);
+    return pieces.used() + direct_.workspace_bytes(rest);
+  }
+
+ private:
+  void run(const LinearArgs& args, const Queue& queue, Memory workspace) const override {
+    Workspace pieces(workspace);
+    const LinearArgs rest = with_int8_rows(args, pieces, &queue);
+    static_cast<const GroupablePlan&>(direct_).run_groups(rest, {}, queue, pieces.take(0));
+  }
+
+  Direct direct_;
 };
 
 // Block-scaled operands are folded to row-scaled FP8 or f16 in the workspace; rows that do not fit are
@@ -258,7 +298,10 @@ std::vector<GroupedWay> wgmma_ways(const GroupedWork& work, const Device& device
   return linear::Direct::ways(work, device);
 }
 
-extern constexpr Kernel<Linear> kLinearWgmma = linear::kernel<linear::Direct>("linear_wgmma");
+extern constexpr Kernel<Linear> kLinearWgmma =
+    linear::kernel<linear::Direct>("linear_wgmma", {Option::gate, Option::branch});
+extern constexpr Kernel<Linear> kLinearWgmmaInt4 = linear::kernel<linear::Rewritten>(
+    "linear_wgmma_int4", {Option::gate, Option::branch, Option::short_scales}, kInt8RowsFormats);
 extern constexpr Kernel<Linear> kLinearWgmmaFolded =
     linear::kernel<linear::Folded<false>>("linear_wgmma_folded");
 extern constexpr Kernel<Linear> kLinearWgmmaMxInput =

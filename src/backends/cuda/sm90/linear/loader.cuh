@@ -33,10 +33,15 @@ __device__ inline void stage_terms(const Block& block, const Tile& tile, int rou
     terms.factors[Terms::place_of(thread + index * Threads)] = columns[index].x;
     terms.bias[Terms::place_of(thread + index * Threads)] = columns[index].y;
   }
+  bool huge = false;
 #pragma unroll
   for (int index = 0; index < kRows; ++index) {
-    if (thread + index * Threads < kMaxRows) terms.rows[thread + index * Threads] = rows[index];
+    if (thread + index * Threads >= kMaxRows) break;
+    huge |= is_huge(rows[index]);
+    terms.rows[thread + index * Threads] = is_huge(rows[index]) ? kHugeFactor : rows[index];
   }
+  huge = __any_sync(~0U, huge);
+  if (thread % 32 == 0) terms.huge[thread / 32] = huge;
   if (thread == 0) terms.tile = tile;
   block.header().terms_staged[round % 2].arrive();
 }
@@ -46,10 +51,11 @@ __device__ inline void stage_terms(const Block& block, const Tile& tile, int rou
 struct Loader {
   static constexpr int kTermThreads = 96;
 
-  template <bool Broad>
+  template <bool Broad, bool Branches>
   __device__ static void run(const Block& block, int warp) {
     if (warp == 0) {
-      if (ptx::elect_one()) block.params.gated ? copy_operands<true>(block) : copy_operands<false>(block);
+      if (ptx::elect_one())
+        block.params.gated ? copy_operands<true, Branches>(block) : copy_operands<false, Branches>(block);
     } else {
       ptx::wait_for_previous_grid();
       for (int round = 0; block.has_turn(round >> Broad); ++round) {
@@ -67,16 +73,17 @@ struct Loader {
   // Calls `use` with the place in the tile, the map and the row of each box of weights that this block
   // fetches.
   template <bool Gated, class Use>
-  __device__ static void for_each_box(const GemmParams& params, const Tile& tile, Use use) {
+  __device__ static void for_each_box(const GemmParams& params, const CUtensorMap (&maps)[2],
+                                      const Tile& tile, Use use) {
     const int slice = params.schedule.regions[tile.region].slice;
     const int first = slice * Block::down();
     if constexpr (!Gated) {
-      use(first, params.weight_maps[tile.region], tile.first_weight + tile.column + first);
+      use(first, maps[tile.region], tile.first_weight + tile.column + first);
     } else {
 #pragma unroll 1
       for (int across = first; across < first + slice; across += kChunk) {
         const WeightRow source = weight_row(tile.column + across, true);
-        use(across, params.weight_maps[source.up], tile.first_weight + source.row);
+        use(across, maps[source.up], tile.first_weight + source.row);
       }
     }
   }
@@ -91,7 +98,7 @@ struct Loader {
     }
   }
 
-  template <bool Gated>
+  template <bool Gated, bool Branches>
   __device__ static void copy_operands(const Block& block) {
     const GemmParams& params = block.params;
     const Schedule& schedule = params.schedule;
@@ -105,9 +112,10 @@ struct Loader {
     const Tile first = block.tile(0);
     ptx::prefetch_map(params.input_map);
     for (int step = 0; step < min(first.steps, params.stages); ++step) {
-      for_each_box<Gated>(params, first, [&](int /*across*/, const CUtensorMap& map, int row) {
-        ptx::tma_prefetch(map, (first.first_step + step) * kStepBytes, row);
-      });
+      for_each_box<Gated>(params, params.weight_maps, first,
+                          [&](int /*across*/, const CUtensorMap& map, int row) {
+                            ptx::tma_prefetch(map, (first.first_step + step) * kStepBytes, row);
+                          });
     }
     if (!params.partials.data) ptx::prefetch_map(params.output_map);
     ptx::wait_for_previous_grid();
@@ -115,19 +123,30 @@ struct Loader {
     Cursor at;
     for (int turn = 0; block.has_turn(turn); ++turn) {
       const Tile tile = block.tile(turn);
-#pragma unroll 1
-      for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step) {
+      const auto copy = [&](const CUtensorMap& input_map, const CUtensorMap(&weight_maps)[2], int step) {
         ptx::Barrier& full =
             ring.acquire(at, params.input_rows * params.input_step + tile.width * kStepBytes);
-        for_each_box<Gated>(params, tile, [&](int across, const CUtensorMap& map, int row) {
+        for_each_box<Gated>(params, weight_maps, tile, [&](int across, const CUtensorMap& map, int row) {
           copy_slice(block.weight(at) + across * kStepBytes, map, step * kStepBytes, row, height, weight_mask,
                      full);
         });
-        copy_slice(block.input(at) + input_slice * params.input_step, params.input_map,
-                   step * params.input_step, tile.row + input_slice, schedule.cluster_columns, input_mask,
-                   full);
+        copy_slice(block.input(at) + input_slice * params.input_step, input_map, step * params.input_step,
+                   tile.row + input_slice, schedule.cluster_columns, input_mask, full);
         block.advance(at);
+      };
+      // The branch's steps will not hold up the ring for memory.
+      for (int step = 0; Branches && step < params.branch.steps; ++step) {
+        for_each_box<Gated>(params, params.branch.up_maps, tile,
+                            [&](int /*across*/, const CUtensorMap& map, int row) {
+                              ptx::tma_prefetch(map, step * kStepBytes, row);
+                            });
       }
+#pragma unroll 1
+      for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step)
+        copy(params.input_map, params.weight_maps, step);
+#pragma unroll 1
+      for (int step = 0; Branches && step < params.branch.steps; ++step)
+        copy(params.branch.low_map, params.branch.up_maps, step);
     }
     // The block must outlive its neighbours' last arrivals on its barriers.
 #pragma unroll 1

@@ -9,11 +9,6 @@ namespace nb::gpu::linear {
 
 constexpr int kWgmmaBytes = 32;
 
-// Sums meet their row's factor before their column's, and a huge one would overflow them on the way. So a
-// loop applies this much of it, and the epilogue the rest.
-constexpr float kHugeFactor = 0x1p64F;
-__device__ inline bool is_huge(float factor) { return fabsf(factor) > kHugeFactor; }
-
 // A consumer warp's side of the ring.
 class Reader {
  public:
@@ -37,9 +32,9 @@ class Reader {
 
   // Teams enter their main loops strictly in turn. That keeps one on the tensor cores while the other
   // stores, and keeps a team from waiting on a stage that is more than a lap away.
-  __device__ void take_turn(int turn) {
+  __device__ void take_turn(int turn, int branch_steps) {
     if (block.params.teams == 1 || turn == 0) return;
-    at.skip(block.span(turn - 1).steps, block.params.stages);
+    at.skip(block.span(turn - 1).steps + branch_steps, block.params.stages);
     ptx::barrier_sync(1 + turn % 2, 2 * kWarpgroup);
   }
   __device__ void pass_turn(int turn) const {
@@ -53,7 +48,7 @@ class Reader {
   __device__ float2 row_factors(int round, int group) const {
     block.header().terms_staged[round % 2].wait(round / 2 % 2);
     const float* rows = block.header().terms.rows + group * kGroupRows + thread_row();
-    return {is_huge(rows[0]) ? kHugeFactor : rows[0], is_huge(rows[8]) ? kHugeFactor : rows[8]};
+    return {rows[0], rows[8]};
   }
 
   const Block& block;

@@ -54,6 +54,7 @@ SwappedLayout lay_out(const SwappedTiling& tiling, bool own_tokens, const Swappe
   if (!own_tokens) return layout;
   const int64_t taken =
       kSwappedHeader + sizeof(PreparedTokens) + own_steps(tiling, layout) * int64_t{sizeof(PreparedStep)};
+  layout.slabs = 0;
   layout.input_stage = 0;
   layout.step_bytes = layout.weight_stage;
   layout.stages = static_cast<int>(

@@ -62,6 +62,17 @@ Refusal refuses_product(const LinearProblem& problem, const Device& device) {
   return {};
 }
 
+Refusal refuses_branch(const Engine& engine, const LinearProblem& problem) {
+  const auto& [rank, low, down, up] = problem.branch;
+  if (!engine.traits.branches) return "adds a branch only to INT8 products";
+  if (low == DType::f32 || up != Operand{*low} || down.alignment < 16 ||
+      rank > kMostBranchSteps * kStepBytes / 2)
+    return "takes a branch of one 16-bit type, with rows aligned to 16 bytes and a rank of up to 256";
+  if (needs_staging(problem) || problem.k > int64_t{engine.traits.longest_run} * kStepBytes)
+    return "takes a branch only where K is whole, and the output's rows start and end on 16 bytes";
+  return {};
+}
+
 std::vector<Config> product_configs(const Engine& engine, const LinearProblem& problem, const Device& device,
                                     double extra_seconds) {
   std::vector<Config> configs;
@@ -107,7 +118,7 @@ int64_t Product::workspace_bytes(const LinearArgs& args) const {
 }
 
 void Product::run(const Queue& queue, const Codes& input, const Weights& weights, const Output& output,
-                  Memory workspace, const Groups& groups) const {
+                  Memory workspace, const Groups& groups, const std::optional<Branch>& branch) const {
   const Extent extent = extent_of(engine_, output.rows, output.columns, input.columns, output.gated);
   const int input_step =
       engine_.traits.folds ? static_cast<int>(input.format.row_bytes(kStepBytes)) : kStepBytes;
@@ -140,14 +151,30 @@ void Product::run(const Queue& queue, const Codes& input, const Weights& weights
   const int64_t row_bytes = int64_t{input.columns} * engine_.input_bytes;
   // The TMA unit is slow to fill absent rows. Whatever lies in their place gives sums that are never stored.
   params.input_rows = params.schedule.cluster_size() == 1 ? std::min(tiling_.rows, input.rows) : tiling_.rows;
-  params.input_map = map_rows(input, row_bytes * input_step / kStepBytes, input_step,
-                              params.input_rows / params.schedule.cluster_columns);
-  const auto& [wide, narrow] = params.schedule.regions;
-  params.weight_maps[0] = map_rows(weights.main, row_bytes, kStepBytes, output.gated ? kChunk : wide.slice);
-  if (output.gated) {
-    params.weight_maps[1] = map_rows(weights.up, row_bytes, kStepBytes, kChunk);
-  } else if (params.schedule.first_region_items < params.schedule.split_items.value()) {
-    params.weight_maps[1] = map_rows(weights.main, row_bytes, kStepBytes, narrow.slice);
+  const int input_box = params.input_rows / params.schedule.cluster_columns;
+  params.input_map = map_rows(input, row_bytes * input_step / kStepBytes, input_step, input_box);
+  const auto map_weights = [&](CUtensorMap(&maps)[2], const Codes& main, const Codes& up, int64_t bytes) {
+    const Schedule& schedule = params.schedule;
+    maps[0] = map_rows(main, bytes, kStepBytes, output.gated ? kChunk : schedule.regions[0].slice);
+    if (output.gated) {
+      maps[1] = map_rows(up, bytes, kStepBytes, kChunk);
+    } else if (schedule.first_region_items < schedule.split_items.value()) {
+      maps[1] = map_rows(main, bytes, kStepBytes, schedule.regions[1].slice);
+    }
+  };
+  map_weights(params.weight_maps, weights.main, weights.up, row_bytes);
+  if (engine_.traits.branches) {
+    const TensorView& low = *branch->low;
+    const auto bytes = static_cast<int>(low.sizes[1] * size_of(low.dtype));
+    params.branch = {.low_map = map_rows({low.data<const uint8_t>(), low.pitch(0), input.rows}, bytes,
+                                         kStepBytes, input_box),
+                     .steps = ceil_div(bytes, kStepBytes),
+                     .bytes = bytes,
+                     .dtype = low.dtype};
+    const Codes first{branch->up.data.data<const uint8_t>(), branch->up.data.pitch(0), output.columns};
+    const Codes second{output.gated ? first.data + first.rows * first.pitch : nullptr, first.pitch,
+                       first.rows};
+    map_weights(params.branch.up_maps, first, second, bytes);
   }
   if (staged_) {
     params.output = {.rows = extent.rows, .columns = extent.columns};

@@ -19,6 +19,9 @@ struct Engine {
 // The reasons that hold whatever the formats.
 Refusal refuses_product(const LinearProblem& problem, const Device& device);
 
+// Those for a branch, whose first product is given.
+Refusal refuses_branch(const Engine& engine, const LinearProblem& problem);
+
 // `extra_seconds` is the cost of the kernel's other stages.
 std::vector<Config> product_configs(const Engine& engine, const LinearProblem& problem, const Device& device,
                                     double extra_seconds);
@@ -33,7 +36,7 @@ class Product {
 
   int64_t workspace_bytes(const LinearArgs& args) const;
   void run(const Queue& queue, const Codes& input, const Weights& weights, const Output& output,
-           Memory workspace, const Groups& groups = {}) const;
+           Memory workspace, const Groups& groups = {}, const std::optional<Branch>& branch = {}) const;
 
  private:
   Engine engine_;

@@ -51,6 +51,9 @@ struct SwappedLayout {
   int stages = 0;
   int token_stride = 0;  // tokens that the consumers finish at once
   int inbox = 0;         // with wgmma, the most fragments that the splits send a row warp
+  int slabs = 0;         // boxes of the input in a stage; none where the block prepares it
+  int prepared = 0;      // the steps that it then holds at once
+  int run_shift = 0;     // log2 of a step's runs of 128 elements
   int ahead = 0;         // steps drawn into L2 before the previous kernel has ended
 };
 
@@ -61,6 +64,27 @@ struct alignas(16) SwappedPlace {
   int first_column;
   int first_weight;  // the weight's row for column 0
   int first_input;   // the input's row for the first token
+};
+
+// Rows of a norm's gains or offsets, each for an equal run of tokens.
+struct NormTerm {
+  const uint8_t* data = nullptr;
+  int64_t pitch = 0;
+  int run = 1;
+
+  NB_HOST_DEVICE const uint8_t* row(int token) const {
+    return pitch == 0 ? data : data + token / run * pitch;
+  }
+};
+
+// y = norm(x) * gain + offset, with terms of the input's type.
+struct SwappedNorm {
+  Norm kind = Norm::none;
+  bool adds_one = false;  // to the gain
+  float epsilon = 0;
+  float per_column = 0;
+  NormTerm gain;
+  NormTerm offset;
 };
 
 struct SwappedParams {
@@ -75,23 +99,20 @@ struct SwappedParams {
   Groups groups;
   DType input_type;
   bool interleaved;  // the input, as `widen` can make it; only for wgmma and MXFP4 weights
+  SwappedNorm norm;
 };
 
 // The grid is [splits, token tiles, row tiles], and the splits are a cluster.
 using SwappedKernel = void (*)(SwappedParams);
 
-// `input` is bf16, f16, or that of the weights' codes; `tokens` is 8 or, unless they are MXFP4, 16.
+// `input` is bf16, f16, or that of the weights' codes; `tokens` is 8 or, unless they are MXFP4, 16. The
+// kernels for bf16 can prepare their input, from either 16-bit type.
 SwappedKernel swapped_mma_kernel(DType input, int tokens);
-
-// The same for a 16-bit input that it turns, with a weight that `turns_for` it.
-SwappedKernel swapped_turning_kernel(int tokens);
-constexpr int most_turned_tokens(int code_bits) { return code_bits == 4 ? 8 : 16; }  // as registers allow
-constexpr bool turns_for(const Format& weight) {
-  return weight.hadamard <= 128 && !weight.is_for_weights() &&
-         (weight.id == FormatId::int8_row || weight.id == FormatId::int4_group);
-}
 
 // `input` is bf16 or f16; `tokens` is one of kWgmmaTokens.
 SwappedKernel swapped_wgmma_kernel(DType input, int tokens);
+
+// For four-bit weights and an int8_row input; `tokens` is one of those, but not 96.
+SwappedKernel swapped_int8_kernel(int tokens);
 
 }  // namespace nb::gpu::linear

@@ -22,7 +22,8 @@
 
 namespace nb::gpu::linear {
 
-// Shared memory is the barriers, each stage's weights, then each stage's input.
+// Shared memory is the barriers, each stage's weights, then each stage's input. A block that prepares its
+// input (swapped_input.cuh) has all of its steps there instead.
 template <int Tokens, int Rows>
 class SwappedBlock {
  public:
@@ -67,7 +68,9 @@ class SwappedBlock {
             first_row() + walk.row - (up ? layout.columns : 0)};
   }
   __device__ int first_token() const { return own_place().first_input; }
+  __device__ int tokens() const { return own_place().tokens; }
   __device__ int first_step(uint32_t split) const { return layout.steps * split / gridDim.x; }
+  __device__ void sync_consumers() const { ptx::barrier_sync(1, 32 * consumer_warps()); }
   __device__ int consumer_warps() const { return layout.row_warps * layout.teams; }
   __device__ static Ring& ring() { return *reinterpret_cast<Ring*>(memory()); }
   __device__ uint8_t* weights(uint32_t stage) const {
@@ -75,6 +78,18 @@ class SwappedBlock {
   }
   __device__ uint8_t* input(uint32_t stage) const {
     return weights(layout.stages) + stage * layout.input_stage;
+  }
+  // Only the block's own steps are there, unless it has a norm.
+  __device__ uint8_t* prepared_input(int step) const {
+    const int first = params.norm.kind == Norm::none ? first_step(blockIdx.x) : 0;
+    return weights(layout.stages) + (step - first) * layout.input_stage;
+  }
+  // A step's input lies at `input_base()` plus `input_offset(walk)`, whether it is copied or prepared.
+  __device__ uint32_t input_base() const {
+    return ptx::shared_address(layout.prepared > 0 ? prepared_input(0) : input(0));
+  }
+  __device__ uint32_t input_offset(const Walk& walk) const {
+    return (layout.prepared > 0 ? walk.step : walk.stage) * layout.input_stage;
   }
 
   __device__ void advance(Walk& walk) const {
@@ -92,7 +107,7 @@ class SwappedBlock {
     const int row = first_row();
     const int token = first_token();
     // L2 is coherent, so weights may be drawn into it while the previous kernel still runs.
-    if (layout.map_step != 0) ptx::prefetch_map(params.input_map);
+    if (layout.slabs > 0) ptx::prefetch_map(params.input_map);
     prefetch_scales(params.weight.scales);
     if (layout.halves == 2) prefetch_scales(params.up_scales);
     if (params.weight.offsets) prefetch_scales(params.weight.offsets);
@@ -111,9 +126,9 @@ class SwappedBlock {
       if (layout.halves == 2)
         ptx::tma_load(weights(stage) + layout.weight_stage / 2, params.weight_maps[1], byte, row, full,
                       policy);
-      if (!kWgmma && layout.map_step == 0) return;
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
+        if (slab >= layout.slabs) break;
         ptx::tma_load(input(stage) + slab * Tokens * kSlabPitch, params.input_map,
                       {step * layout.map_step + slab * kSlabPitch, token}, full);
       }
@@ -156,6 +171,22 @@ class SwappedBlock {
       if (Tokens > 32 && fragments.is_plain()) return fragments.write_plain(team, row, sums);
     }
     TileSums<Tokens, Rows>(place()).finish(team, row, sums);
+  }
+
+  // The whole of a kernel that multiplies by wgmma, by all threads.
+  template <class Multiply>
+  __device__ __forceinline__ void run_wgmma(Multiply multiply) const {
+    constexpr bool kTradesRegisters = producer_threads(Tokens) == 128;
+    if (ends_idle()) return;
+    const int warp = ptx::uniform(threadIdx.x / 32);
+    if (warp >= consumer_warps()) {
+      if constexpr (kTradesRegisters) ptx::lower_registers<32>();
+      if (warp == consumer_warps() && ptx::elect_one()) produce();
+    } else {
+      if constexpr (kTradesRegisters)
+        ptx::raise_registers<(Tokens > 192 ? 232 : (Tokens > 128 ? 160 : 112))>();
+      consume(multiply);
+    }
   }
 
   const SwappedParams& params;

@@ -9,9 +9,17 @@ namespace {
 
 constexpr int kMostTokens = 1024;
 constexpr int kMostMmaTokens = 128;
+constexpr int kLongestInt8Sum = (1 << 17) - 1;  // that an int32 holds
 
 SwappedWork work_of(const LinearProblem& problem) {
-  return {problem.input, *problem.weight.format, problem.m, problem.n, problem.k, problem.gated ? 2 : 1};
+  return {problem.input,
+          *problem.weight.format,
+          problem.m,
+          problem.n,
+          problem.k,
+          problem.gated ? 2 : 1,
+          input_turn(problem) != 0 || !problem.prologue.empty(),
+          !problem.prologue.empty()};
 }
 
 bool takes_operands(const Operand& input, const Format& weight) {
@@ -21,6 +29,7 @@ bool takes_operands(const Operand& input, const Format& weight) {
   if (weight.scale == ScaleType::e8m0)
     return input.format->scale == ScaleType::e8m0 ||
            (whole(*input.format) && input.format->code == CodeType::e4m3);
+  if (input.is(FormatId::int8_row) && weight.code == CodeType::int4) return true;
   return whole(weight) && whole(*input.format) && weight.code_bits() == 8 &&
          input.format->code == weight.code;
 }
@@ -28,18 +37,22 @@ bool takes_operands(const Operand& input, const Format& weight) {
 Refusal refuses(const LinearProblem& problem, const Device& device) {
   if (Refusal refusal = refuses_product(problem, device)) return refusal;
   if (!problem.weight.format || !takes_operands(problem.input, *problem.weight.format)) {
-    return "takes MX pairs, like 8-bit codes scaled by row or tensor, a bf16 input with any weight, "
-           "or an f16 input with any but mxfp4";
+    return "takes MX pairs, like 8-bit codes scaled by row or tensor, int8_row by four-bit integers, "
+           "a bf16 input with any weight, or an f16 input with any but mxfp4";
   }
   const SwappedWork work = work_of(problem);
-  if (work.turns() && !turns_for(work.weight)) return "turns runs of up to 128, for int8_row and int4_group";
+  if (Refusal refusal = refuses_preparing(problem)) return refusal;
+  if (work.is_int8_pair() && (problem.k % kPassColumns != 0 || problem.k > kLongestInt8Sum))
+    return "needs K to be a multiple of 32, and under 2^17";
   if (problem.k % kPassColumns != 0 && (work.is_mx_pair() || !work.suits_wgmma()))
     return "needs K to be a multiple of 32";
   if (problem.k % kPassColumns != 0 && work.weight.has_tensor_scale())
     return "needs K to be a multiple of 32";
-  if (!work.suits_mma() && !work.suits_wgmma()) return "takes uint4_group and nvfp4 only with a bf16 input";
+  if (!work.suits_mma() && !work.suits_wgmma())
+    return "takes uint4_group and nvfp4 only with a bf16 input that is ready";
   const int most = work.suits_wgmma() ? kMostTokens : kMostMmaTokens;
   if (problem.m > most || problem.n > 1 << 19) return text("takes M up to {} and N up to 2^19", most);
+  if (work.prepares && !fits_somehow(work, device)) return "has no room to prepare so long an input";
   return {};
 }
 
@@ -64,6 +77,12 @@ class SwappedPlan final : public GroupablePlan {
   }
 
  private:
+  SwappedKernel kernel() const {
+    if (work_.is_int8_pair()) return swapped_int8_kernel(tiling_.tokens);
+    if (tiling_.wgmma) return swapped_wgmma_kernel(tiling_.input_type(work_), tiling_.tokens);
+    return swapped_mma_kernel(work_.prepares ? DType::bf16 : tiling_.input_type(work_), tiling_.tokens);
+  }
+
   // A box is at most 256 elements wide, so a wider one counts in words.
   CUtensorMap input_map(const Codes& input, const SwappedLayout& layout) const {
     const int64_t bytes = tiling_.input_bytes(work_, work_.k);
@@ -86,20 +105,23 @@ class SwappedPlan final : public GroupablePlan {
     const auto weight_map = [&](const Codes& codes) {
       return map_rows(codes, work.weight.row_bytes(work.k), layout.weight_step, layout.columns);
     };
-    const SwappedParams params{.input_map = input_map(input, layout),
+    Output output = output_of(args);
+    // That kernel applies every scale itself.
+    if (work.is_int8_pair()) output.row_factors = output.column_factors = output.up_factors = {};
+    const SwappedParams params{.input_map = work.prepares ? CUtensorMap() : input_map(input, layout),
                                .weight_maps = {weight_map(weight), args.up ? weight_map(up) : CUtensorMap()},
                                .input = input,
                                .weight = weight,
                                .up_scales = up.scales,
                                .up_offsets = up.offsets,
-                               .output = output_of(args),
+                               .output = output,
                                .layout = layout,
                                .groups = groups.across(work.n, layout.columns),
                                .input_type = tiling_.input_type(work),
-                               .interleaved = interleaves};
-    const auto kernel_for = tiling_.wgmma ? swapped_wgmma_kernel : swapped_mma_kernel;
+                               .interleaved = interleaves,
+                               .norm = norm_of(args)};
     queue.launch(
-        work.turns() ? swapped_turning_kernel(tiling_.tokens) : kernel_for(params.input_type, tiling_.tokens),
+        kernel(),
         {.grid = dim3(tiling_.splits, groups ? groups.most_tiles : ceil_div(input.rows, tiling_.tokens),
                       ceil_div(work.n, layout.columns)),
          .block = 32 * tiling_.warps() + producer_threads(tiling_.tokens),
@@ -149,6 +171,7 @@ extern constexpr Kernel<Linear> kLinearSwapped{
     linear::refuses,
     linear::configs,
     linear::plan,
-    {kEpilogues | Options{Option::gate, Option::turn, Option::short_scales}, kWeightFormats}};
+    {kEpilogues | Options{Option::gate, Option::turn, Option::norm, Option::modulation, Option::short_scales},
+     kWeightFormats}};
 
 }  // namespace nb::gpu

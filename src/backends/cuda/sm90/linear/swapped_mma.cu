@@ -5,16 +5,12 @@
 // A step is 128 bytes of each row, in chunks of 16. A lane has a word of each chunk in each of its four rows,
 // and the tokens' elements that meet it.
 //
-// An input that must be turned is turned there, by each warp for itself and on the tensor cores: a quad holds
-// a token's whole run. That takes no memory, barrier or launch.
-//
 // Limits: K a multiple of 32.
 #include "backends/cuda/ptx/matrix_copy.cuh"
 #include "backends/cuda/ptx/mma.cuh"
-#include "backends/cuda/sm90/linear/swapped_block.cuh"
+#include "backends/cuda/sm90/linear/swapped_input.cuh"
 #include "backends/cuda/tile/decode.cuh"
 #include "backends/cuda/tile/swizzle.hpp"
-#include "backends/cuda/tile/turn.cuh"
 
 namespace nb::gpu::linear {
 namespace {
@@ -26,23 +22,20 @@ using Block = SwappedBlock<Tokens, kRows>;
 // Inputs in the weights' own codes.
 struct Bytes {};
 struct Mxfp4 {};
-// 16-bit floats of either type that are turned into bf16.
-struct Turned {};
 
 // A run of 128 elements. `Input` is one of those, or a 16-bit float.
 template <class Input, int Tokens, CodeType Code, ScaleSpan Kind>
 class Run {
   static constexpr bool kMxInput = std::is_same_v<Input, Mxfp4>;
   static constexpr bool kCoded = kMxInput || std::is_same_v<Input, Bytes>;
-  static constexpr bool kTurned = std::is_same_v<Input, Turned>;
   static constexpr bool kNibbles = code_bits(Code) == 4;
   static constexpr int kGroups = Tokens / 8;
   static constexpr int kChunks = kNibbles ? 4 : 8;
   static constexpr int kRuns = kMmaStepBytes / 16 / kChunks;  // in a step
   static constexpr int kScales = Kind == ScaleSpan::part ? kRows : 1;
   static constexpr bool kUnrolls =
-      !kTurned && Kind != ScaleSpan::part && (Kind != ScaleSpan::run || Tokens == 8);  // as registers allow
-  using T = std::conditional_t<kMxInput || kTurned, tile::bf16, std::conditional_t<kCoded, tile::f16, Input>>;
+      Kind != ScaleSpan::part && (Kind != ScaleSpan::run || Tokens == 8);  // as registers allow
+  using T = std::conditional_t<kMxInput, tile::bf16, std::conditional_t<kCoded, tile::f16, Input>>;
   using Piece = std::conditional_t<kCoded, uint32_t, std::conditional_t<kNibbles, uint4, uint2>>;
   using Sums = Block<Tokens>::Sums;
 
@@ -51,12 +44,13 @@ class Run {
     const int lane = threadIdx.x % 32;
     const uint32_t weights =
         kept(tile::swizzled<kMmaStepBytes>(walk.row + quad_row<kRows>(lane % 8, lane / 8), 0));
-    int offsets[kGroups];
+    uint32_t offsets[kGroups];
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       const int token = min(8 * group + lane / 4, block.layout.tokens - 1);
       offsets[group] =
-          token * mma_input_pitch(kRuns * kChunks * 4 * sizeof(Piece)) + lane % 4 * sizeof(Piece);
+          kept(block.input_base() + token * mma_input_pitch(kRuns * kChunks * 4 * sizeof(Piece)) +
+               lane % 4 * sizeof(Piece));
     }
     StepScales<Kind, kRuns, kRows> ahead(block.quad_weights(walk));
     auto input_ahead = scales_of_input(block);
@@ -76,21 +70,16 @@ class Run {
 #pragma unroll
         for (int group = 0; group < kGroups; ++group)
           run.inputs[group] =
-              reinterpret_cast<const Piece*>(block.input(walk.stage) + offsets[group]) + index * kChunks * 4;
+              static_cast<const Piece*>(__cvta_shared_to_generic(block.input_offset(walk) + offsets[group])) +
+              index * kChunks * 4;
 #pragma unroll
         for (int word = 0; word < kScales; ++word)
           run.scales[word] = index == 0 ? scales.words[word] : scales.words[(kRuns - 1) * kScales + word];
         if constexpr (kMxInput) run.input_scales = input_scales.words[index];
-        if constexpr (kTurned) run.turn(block.params);
         run.add(sums);
       }
       __syncwarp();
       if (lane == 0) block.ring().release(walk.at);
-    }
-    if constexpr (kTurned) {
-#pragma unroll
-      for (int index = 0; index < kRows * Sums::kTurns; ++index)
-        sums.at(index % kRows, index / kRows) *= turn_factor(block.params.weight.format.hadamard);
     }
   }
 
@@ -98,43 +87,12 @@ class Run {
   const Piece* inputs[kGroups];
   uint32_t scales[kScales];
   uint32_t input_scales;
-  uint4 turned[kGroups][4];  // each is 32 elements of the quad's
 
  private:
   __device__ static auto scales_of_input(const Block<Tokens>& block) {
     const Codes& input = block.params.input;
     const int token = min(block.first_token() + static_cast<int>(threadIdx.x % 32 / 4), input.rows - 1);
     return StepScales<kMxInput ? ScaleSpan::mx : ScaleSpan::row, kRuns, kRows>(input, input.scales, token);
-  }
-
-  __device__ void turn(const SwappedParams& params) {
-    const int hadamard = params.weight.format.hadamard;
-    __builtin_assume(hadamard <= 128);
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      uint4 bits[4];
-#pragma unroll
-      for (int part = 0; part < 4; ++part) {
-        if constexpr (kNibbles) {
-          bits[part] = inputs[group][4 * part];
-        } else {
-          const uint2 first = inputs[group][8 * part], second = inputs[group][8 * part + 4];
-          bits[part] = {first.x, first.y, second.x, second.y};
-        }
-      }
-      tile::QuadRun run;
-      if (params.input_type == DType::bf16) {
-        tile::turn_by_products<tile::bf16>(bits, hadamard, run);
-      } else {
-        tile::turn_by_products<tile::f16>(bits, hadamard, run);
-      }
-#pragma unroll
-      for (int part = 0; part < 4; ++part) {
-        const float (&at)[8] = run[part].values;
-        const tile::FloatChunk interleaved{{at[0], at[4], at[1], at[5], at[2], at[6], at[3], at[7]}};
-        turned[group][part] = (kNibbles ? interleaved : run[part]).pack(DType::bf16);
-      }
-    }
   }
 
   __device__ void add(Sums& sums) const {
@@ -156,7 +114,7 @@ class Run {
 
   __device__ void add_scaled(Sums& sums) const {
     constexpr int kParts = Kind == ScaleSpan::run ? 1 : 4;
-#pragma unroll(kTurned ? kParts : 1)
+#pragma unroll 1
     for (int part = 0; part < kParts; ++part) {
       Sums unscaled;
 #pragma unroll
@@ -227,10 +185,7 @@ class Run {
   // The input as 16-bit floats, in the order that the weights are decoded in.
   __device__ uint4 arrange(int group, int chunk) const {
     const Piece piece = inputs[group][4 * chunk];
-    if constexpr (kTurned) {
-      const uint4 part = turned[group][kNibbles ? chunk : chunk / 2];
-      return kNibbles || chunk % 2 == 0 ? part : uint4{part.z, part.w};
-    } else if constexpr (kMxInput) {
+    if constexpr (kMxInput) {
       return tile::decode_mxfp4_interleaved(piece, decode_e8m0(input_scales >> 8 * chunk & 255));
     } else if constexpr (kCoded) {
       return decode(piece, 0);
@@ -249,16 +204,14 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
     if constexpr (Kind != ScaleSpan::half)
       Run<Input, Tokens, Code, Kind>::add_all(block, walk, sums);  // see nibbles.cu
   };
+  if constexpr (std::is_same_v<Input, tile::bf16>) {
+    if (block.layout.prepared > 0) {
+      InputRuns(block).prepare([](int /*run*/, const uint4(& /*bits*/)[4], bool /*present*/) {});
+      block.sync_consumers();
+    }
+  }
   if constexpr (sizeof(Input) == 2) {
     with_format<Input>(block.params.weight.format, use);
-  } else if constexpr (std::is_same_v<Input, Turned>) {
-    const Format& format = block.params.weight.format;
-    if constexpr (Tokens <= most_turned_tokens(4)) {
-      if (format.block_columns == 128) return use.template operator()<CodeType::int4, ScaleSpan::run>();
-      if (format.id == FormatId::int4_group)
-        return use.template operator()<CodeType::int4, ScaleSpan::part>();
-    }
-    use.template operator()<CodeType::int8, ScaleSpan::row>();
   } else if constexpr (std::is_same_v<Input, Mxfp4>) {
     use.template operator()<CodeType::e2m1, ScaleSpan::mx>();
   } else if (block.params.weight.format.code == CodeType::int8) {
@@ -294,7 +247,5 @@ SwappedKernel swapped_mma_kernel(DType input, int tokens) {
   if (input == DType::bf16) return kernel_for<tile::bf16>(tokens);
   return input == DType::f16 ? kernel_for<tile::f16>(tokens) : kernel_for<Bytes>(tokens);
 }
-
-SwappedKernel swapped_turning_kernel(int tokens) { return kernel_for<Turned>(tokens); }
 
 }  // namespace nb::gpu::linear

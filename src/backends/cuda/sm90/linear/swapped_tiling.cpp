@@ -27,12 +27,24 @@ double word_cycles(const SwappedTiling& tiling, const SwappedWork& work) {
   const DType input = tiling.input_type(work);
   const double e4m3 = work.weight.code == CodeType::e4m3 && input != DType::e4m3 ? 3 : 0;
   if (!tiling.wgmma)
-    return (size_of(input) == 2 ? 22.5 : (input == DType::u8 ? 32 : 14.5)) + e4m3 +
-           tiling.tokens * (work.turns() ? 2 : 1);
+    return (size_of(input) == 2 ? 22.5 : (input == DType::u8 ? 32 : 14.5)) + e4m3 + tiling.tokens;
+  if (work.is_int8_pair()) return std::max(36 + 0.1 * tiling.tokens, 0.3 * tiling.tokens);
   const bool scaled = work.weight.block_columns != Format::kWhole;
   const double decoding = work.weight.code_bits() == 8 ? 38 + e4m3 + (scaled ? 20 : 0)
                                                        : (tiling.interleaves(work) || !scaled ? 32 : 46);
   return std::max(decoding + (tiling.tokens > 128 ? 0.31 : 0.34) * tiling.tokens, 0.53 * tiling.tokens);
+}
+
+// Before a block's first product: preparing its input, or finding its rows' INT8 factors.
+double starting_seconds(const SwappedTiling& tiling, const SwappedLayout& layout, const SwappedWork& work) {
+  const int steps = ceil_div(layout.steps, tiling.splits);
+  const int warps_a_scheduler = ceil_div(tiling.warps(), 4);
+  if (work.is_int8_pair()) return 0.3e-6 + ceil_div(steps, 16) * warps_a_scheduler * 0.2e-6;
+  if (!work.prepares) return 0;
+  const auto turns = [&](int of_steps) {
+    return ceil_div(of_steps << layout.run_shift, 8 * tiling.warps() / layout.tokens) * warps_a_scheduler;
+  };
+  return turns(steps) * (work.norms ? 0.3e-6 : 0.2e-6) + (work.norms ? turns(layout.steps) * 0.1e-6 : 0);
 }
 
 // From the last product to the output.
@@ -69,7 +81,8 @@ double seconds_at(int64_t load, int64_t blocks, const SwappedTiling& tiling, con
                   rounds * steps * 0.19e-6,  // the producer
                   1.0 * work.halves * work.n * row_bytes / (in_step ? 2.8e12 : 2.98e12),
                   load * block_bytes / 140e9, blocks * block_bytes / (tiling.wgmma ? 19e12 : 10.5e12)});
-  const double ends = 2.3e-6 + 28e-9 * tiling.splits + adding_seconds(tiling, layout);
+  const double ends = 2.3e-6 + 28e-9 * tiling.splits + starting_seconds(tiling, layout, work) +
+                      adding_seconds(tiling, layout);
   // Only a block with half of an SM to spare hides the next kernel's start.
   return (together == tiling.resident ? 1.15e-6 : 0) + main + rounds * ends;
 }
@@ -87,7 +100,9 @@ double estimate_seconds(const SwappedTiling& tiling, const SwappedLayout& layout
   const double fill = std::pow(1.0 * blocks / processors, 4);
   const double large_chance = widens ? (tiling.wgmma ? 1 : 0.7) : 0.17;
   const double small_chance = widens ? (tiling.wgmma ? 0.45 : 0.12) : 0;
-  const double chance = tiling.splits > 2 ? large_chance * fill : small_chance;
+  // An int8_row input's quantizer lets this kernel start among the last one's blocks, where that is the rule.
+  const double chance =
+      work.input.is(FormatId::int8_row) ? 1 : (tiling.splits > 2 ? large_chance * fill : small_chance);
   const double widening = widens ? 0.9e-6 + 1.1e-12 * work.m * work.k : 0;
   return widening + std::lerp(seconds_at(load, blocks, tiling, layout, work),
                               seconds_at(2 * load, blocks, tiling, layout, work),
@@ -100,14 +115,14 @@ std::vector<SwappedTiling> tiles_for(const SwappedWork& work) {
   const auto add = [&](bool wgmma, int tokens, int least_rows, int most_rows) {
     for (int rows = least_rows; rows <= most_rows; rows += least_rows) tiles.push_back({wgmma, tokens, rows});
   };
-  const int most_tokens = work.turns() ? most_turned_tokens(work.weight.code_bits()) : 16;
-  for (int tokens = 8; work.suits_mma() && tokens <= most_tokens; tokens *= 2) {
+  for (int tokens = 8; work.suits_mma() && tokens <= 16; tokens *= 2) {
     const int64_t most_tiles = work.suits_wgmma() ? 4 : kMostTokenTiles;
     if ((tokens == 8 || tokens < 2 * work.m) && work.m <= most_tiles * tokens)
       add(false, tokens, kMmaWarpRows, kMmaWarps * kMmaWarpRows);
   }
   for (const int tokens : kWgmmaTokens) {
     if (!work.suits_wgmma() || tokens > wgmma_tokens(work.weight.code_bits())) break;
+    if (work.is_int8_pair() && tokens == 96) continue;
     if (work.m <= kMostTokenTiles * tokens)
       add(true, tokens, 4 * kWgmmaWarpRows, wgmma_warps(tokens) * kWgmmaWarpRows);
     if (tokens >= work.m) break;
@@ -150,17 +165,47 @@ std::string name_of(const SwappedTiling& tiling) {
 }  // namespace
 
 bool SwappedWork::suits_mma() const {
-  return k % 32 == 0 && !weight.has_offsets() && !weight.has_tensor_scale();  // those have linear_nibbles
+  return k % 32 == 0 && !is_int8_pair() && !weight.has_offsets() &&
+         !weight.has_tensor_scale();  // those have linear_nibbles
 }
 
 bool SwappedWork::suits_wgmma() const {
-  if (turns()) return false;
-  return is_mx_pair() || input.dtype == DType::bf16 ||
+  if (prepares) return false;
+  return is_mx_pair() || is_int8_pair() || input.dtype == DType::bf16 ||
          (input.dtype == DType::f16 && weight.block_columns == Format::kWhole);
 }
 
 int SwappedTiling::shared_bytes(const Device& device) const {
   return static_cast<int>(device.shared_memory + kBlockReserve) / resident - kBlockReserve;
+}
+
+Refusal refuses_preparing(const LinearProblem& problem) {
+  if (input_turn(problem) > 128) return "turns runs of up to 128";
+  const PrologueKind& prologue = problem.prologue;
+  if (prologue.empty()) return {};
+  const auto suits = [&](const std::optional<DType>& term) { return !term || term == problem.input.dtype; };
+  if (prologue.norm == Norm::none ||
+      !std::ranges::all_of(std::array{prologue.weight, prologue.bias, prologue.scale, prologue.shift},
+                           suits) ||
+      (prologue.scale && prologue.weight) || (prologue.bias && (prologue.scale || prologue.shift)))
+    return "takes a norm with one gain and then one offset, of the input's type";
+  return {};
+}
+
+SwappedNorm norm_of(const LinearArgs& args) {
+  const auto term = [&](const std::optional<TensorView>& tensor) -> NormTerm {
+    if (!tensor) return {};
+    if (tensor->rank == 1 || tensor->sizes[0] == 1) return {tensor->data<const uint8_t>()};
+    return {tensor->data<const uint8_t>(), tensor->pitch(0),
+            static_cast<int>(args.input.rows / tensor->sizes[0])};
+  };
+  const Prologue& prologue = args.prologue;
+  return {prologue.norm,
+          prologue.scale.has_value(),
+          prologue.epsilon,
+          1.0F / static_cast<float>(args.input.columns),
+          term(prologue.scale ? prologue.scale : prologue.weight),
+          term(prologue.shift ? prologue.shift : prologue.bias)};
 }
 
 SwappedLayout lay_out(const SwappedTiling& tiling, const SwappedWork& work, const Device& device) {
@@ -177,15 +222,32 @@ SwappedLayout lay_out(const SwappedTiling& tiling, const SwappedWork& work, cons
                        .tokens = static_cast<int>(ceil_div(tokens, ceil_div(tokens, tiling.tokens)))};
   const int input_bytes = layout.tokens * (tiling.wgmma ? input_step : mma_input_pitch(input_step));
   layout.weight_stage = tiling.rows * layout.weight_step;
-  layout.step_bytes = layout.weight_stage + input_bytes;
+  layout.step_bytes = layout.weight_stage + (work.prepares ? 0 : input_bytes);
   layout.input_stage = tiling.wgmma ? tiling.tokens * input_step : round_up(input_bytes, 128);
-  layout.stages = std::min(kSwappedStages, (tiling.shared_bytes(device) - kSwappedHeader) /
-                                               (layout.weight_stage + layout.input_stage));
+  int64_t room = tiling.shared_bytes(device) - kSwappedHeader;
+  if (work.is_int8_pair()) room -= tiling.tokens * int64_t{sizeof(float)};
+  if (work.prepares) {
+    layout.prepared = work.norms ? layout.steps : ceil_div(layout.steps, tiling.splits);
+    layout.run_shift = step / 256;
+    room -= int64_t{layout.prepared} * layout.input_stage;
+  } else {
+    layout.slabs = tiling.wgmma ? input_step / kSlabPitch : 1;
+  }
+  layout.stages = static_cast<int>(std::clamp<int64_t>(
+      room / (layout.weight_stage + (work.prepares ? 0 : layout.input_stage)), 0, kSwappedStages));
   layout.token_stride = 32 * tiling.warps() / (layout.columns / 4);
   layout.inbox = tiling.splits > 1 ? round_up(tiling.tokens / kFragmentTokens, tiling.splits) : 0;
   // With small boxes and a long K, asking ahead only delays the real copies.
   layout.ahead = tiling.rows <= 64 && tiling.splits <= 2 ? 0 : kAheadBytes / layout.weight_stage;
   return layout;
+}
+
+bool fits_somehow(const SwappedWork& work, const Device& device) {
+  return std::ranges::any_of(tiles_for(work), [&](SwappedTiling tile) {
+    tile.splits = kMostSplits;
+    return std::ranges::any_of(ways_for(tile),
+                               [&](const SwappedTiling& way) { return fits(way, work, device); });
+  });
 }
 
 std::vector<SwappedEstimate> rank_swapped(const SwappedWork& work, const Device& device) {

@@ -15,10 +15,13 @@ struct SwappedWork {
   int64_t m;
   int64_t n;
   int64_t k;
-  int halves;  // 2 if it is gated
+  int halves;             // 2 if it is gated
+  bool prepares = false;  // each block its own input: it turns it, or it `norms` it
+  bool norms = false;
 
   bool is_mx_pair() const { return input.format && weight.scale == ScaleType::e8m0; }
-  bool turns() const { return weight.hadamard != 0; }
+  // Four-bit weights become INT8 in registers.
+  bool is_int8_pair() const { return input.is(FormatId::int8_row) && weight.code == CodeType::int4; }
   bool suits_mma() const;
   bool suits_wgmma() const;
 };
@@ -61,6 +64,13 @@ struct SwappedEstimate {
 
 // Fastest first.
 std::vector<SwappedEstimate> rank_swapped(const SwappedWork& work, const Device& device);
+
+// Whether `rank_swapped` offers anything. A prepared input may leave no room.
+bool fits_somehow(const SwappedWork& work, const Device& device);
+
+// Why a block cannot prepare a problem's input.
+Refusal refuses_preparing(const LinearProblem& problem);
+SwappedNorm norm_of(const LinearArgs& args);
 
 SwappedLayout lay_out(const SwappedTiling& tiling, const SwappedWork& work, const Device& device);
 

@@ -273,26 +273,17 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
 template <class T, int Tokens>
 __global__ void __launch_bounds__(32 * wgmma_warps(Tokens) + producer_threads(Tokens), 1)
     swapped_wgmma(const __grid_constant__ SwappedParams params) {
-  constexpr bool kTradesRegisters = producer_threads(Tokens) == 128;
   const Block<Tokens> block(params);
-  if (block.ends_idle()) return;
-  const int warp = ptx::uniform(threadIdx.x / 32);
-  if (warp >= block.consumer_warps()) {
-    if constexpr (kTradesRegisters) ptx::lower_registers<32>();
-    if (warp == block.consumer_warps() && ptx::elect_one()) block.produce();
-  } else {
-    if constexpr (kTradesRegisters) ptx::raise_registers<(Tokens > 192 ? 232 : (Tokens > 128 ? 160 : 112))>();
-    block.consume([&](auto walk, auto& sums) {
-      with_format<T>(params.weight.format, [&]<CodeType Code, ScaleSpan Kind>() {
-        if constexpr (Code == CodeType::e2m1 && Kind == ScaleSpan::mx) {
-          if (params.interleaved) return multiply<T, Code, Kind, true>(block, walk, sums);
-        }
-        if constexpr ((std::is_same_v<T, tile::bf16> || Kind == ScaleSpan::row) &&
-                      Tokens <= wgmma_tokens(code_bits(Code)))
-          multiply<T, Code, Kind, false>(block, walk, sums);
-      });
+  block.run_wgmma([&](auto walk, auto& sums) {
+    with_format<T>(params.weight.format, [&]<CodeType Code, ScaleSpan Kind>() {
+      if constexpr (Code == CodeType::e2m1 && Kind == ScaleSpan::mx) {
+        if (params.interleaved) return multiply<T, Code, Kind, true>(block, walk, sums);
+      }
+      if constexpr ((std::is_same_v<T, tile::bf16> || Kind == ScaleSpan::row) &&
+                    Tokens <= wgmma_tokens(code_bits(Code)))
+        multiply<T, Code, Kind, false>(block, walk, sums);
     });
-  }
+  });
 }
 
 template <class T, size_t Index = 0>

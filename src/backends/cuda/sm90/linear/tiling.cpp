@@ -189,6 +189,7 @@ std::vector<Estimate> rank_tilings(const Traits& traits, const Workload& work, c
   for (Tiling tiling : kTilings) {
     // Promotion leaves no registers for tall or broad tiles.
     if (traits.promotes && (goes_along_rows(tiling) || tiling.width == kBroadWidth)) continue;
+    if (traits.branches && (tiling.splits > 1 || tiling.width == kBroadWidth)) continue;
     if (traits.folds && tiling.width != kBroadWidth) continue;
     if (tiling.width % work.extent.grain != 0) continue;
     const int first = std::max(fewest, tiling.splits);

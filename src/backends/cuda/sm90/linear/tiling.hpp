@@ -13,6 +13,7 @@ namespace nb::gpu::linear {
 struct Traits {
   bool promotes = false;      // adds each step's sum in registers
   bool folds = false;         // takes an MX input as it is stored
+  bool branches = false;      // adds a low-rank branch, so K is whole
   int longest_run = 1 << 30;  // the steps that one sum may take
 };
 
