@@ -45,8 +45,8 @@ double estimate(const Tiling& tiling, Method method, const LinearProblem& proble
   const int64_t load = ceil_div(tiles, device.processors);
   // Of the instruction's own rate. Where nobody has timed the kernel, a vendor's gets the benefit of the
   // doubt.
-  const double share = (rates.measured ? 0.87 : 0.55) * (tile.tokens == 64 ? 0.8 : 1) *
-                       (load * tile.threads() < 256 ? 0.8 : 1);
+  const double share =
+      (rates.measured ? 0.87 : 0.6) * (tile.tokens == 64 ? 0.8 : 1) * (load * tile.threads() < 256 ? 0.8 : 1);
   const double products = 2.0 * static_cast<double>(load) * tile.tokens * tile.rows *
                           (static_cast<double>(problem.k) + kEndsBytes / size) /
                           (share * (method == Method::int8 ? rates.int8_products : rates.half_products));
