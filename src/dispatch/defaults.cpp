@@ -8,6 +8,9 @@ constexpr int kHopper = 90;
 constexpr int kSlowInt8 = 103;  // the B300
 // Up to here a GPU product is bound by reading the weight, and quantizing the input only adds a launch.
 constexpr int64_t kWeightOnlyRows = 16;
+// Off Hopper, four-bit weights meet an INT8 input only after a pass over them, which takes this many rows to
+// repay.
+constexpr int64_t kRowsBeforeRewriting = 128;
 
 // An input is quantized where the card then has a faster product, and if it is f32, which no kernel takes.
 std::optional<Format> cuda_input_for(const Format& weight, DType dtype, const Device& device) {
@@ -35,7 +38,7 @@ std::optional<Format> cuda_input_for(const Format& weight, DType dtype, const De
     case FormatId::int4_group:
     case FormatId::uint4_group:
       // Turned, a row's groups are so alike that INT8 holds them all.
-      if (weight.hadamard != 0 && card == kHopper) return format_of(FormatId::int8_row);
+      if (weight.hadamard != 0 && card != kSlowInt8) return format_of(FormatId::int8_row);
       break;
     case FormatId::fp8_group:
     case FormatId::int8_group:
@@ -61,8 +64,11 @@ int default_hadamard(int64_t columns) {
 }
 
 LayerDefaults layer_defaults(const Device& device, DType dtype, const Format& weight) {
-  if (device.kind == DeviceKind::cuda)
-    return {cuda_input_for(weight, dtype, device), dtype == DType::f32 ? 0 : kWeightOnlyRows};
+  if (device.kind == DeviceKind::cuda) {
+    const bool rewrites = weight.code == CodeType::int4 && device.architecture != kHopper;
+    const int64_t rows = rewrites ? kRowsBeforeRewriting : kWeightOnlyRows;
+    return {cuda_input_for(weight, dtype, device), dtype == DType::f32 ? 0 : rows};
+  }
   // Turned f16 is kept as bf16, which fewer Vulkan devices can multiply.
   const bool halves = dtype == DType::bf16 || (dtype == DType::f16 && weight.hadamard == 0);
   if ((device.kind == DeviceKind::vulkan && halves) || weight.code == CodeType::e4m3) return {};

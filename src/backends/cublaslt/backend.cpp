@@ -56,7 +56,7 @@ const Kernel<Linear> kMatmul{
     refuses_stored,
     stored_configs,
     plan<false>,
-    {kEpilogues | Options{Option::any_input_format}, kScaledFormats | Formats{FormatId::nvfp4}}};
+    {kEpilogues | Options{Option::any_input_format, Option::short_scales}, kWeightFormats}};
 const Kernel<Linear> kWidenedMatmul{"widened_matmul",
                                     refuses_widened,
                                     widened_configs,

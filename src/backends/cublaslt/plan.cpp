@@ -6,6 +6,7 @@
 
 #include "backends/cublaslt/passes.hpp"
 #include "backends/cublaslt/slabs.hpp"
+#include "backends/cuda/linear/int8_rows.hpp"
 #include "backends/cuda/linear/widen.hpp"
 #include "core/error.hpp"
 #include "core/experts.hpp"
@@ -130,6 +131,7 @@ class LinearPlan final : public gpu::DevicePlan<Linear> {
         mode_(mode),
         rank_(rank),
         widened_(widens(problem, mode) ? std::optional(gpu::widened_type(problem)) : std::nullopt),
+        rewrites_(mode == Mode::int8 && gpu::has_nibbles_for_int8(problem)),
         finishes_(needs_finishing(problem, device, mode)) {}
 
   int64_t workspace_bytes(const LinearArgs& args) const override {
@@ -148,12 +150,13 @@ class LinearPlan final : public gpu::DevicePlan<Linear> {
     widen(whole.args.input, whole.token_factors, shared, queue);
     const int64_t m = args.input.rows;
     const int64_t n = args.weight.rows;
-    const int64_t width = slab_columns(n, args.weight.columns, widened_.has_value(), finishes_);
+    const int64_t width = slab_columns(n, args.weight.columns, widened_ || rewrites_, finishes_);
     int64_t used = 0;
     for (int64_t column = 0; column < n; column += width) {
       Workspace of_columns = shared;
       Slab columns = whole.columns(column, std::min(width, n - column));
       widen(columns.args.weight, columns.column_factors, of_columns, queue);
+      if (rewrites_) columns.args = gpu::with_int8_rows(columns.args, of_columns, queue);
       const int64_t height =
           direct_route(columns.args) ? m : slab_tokens(m, columns.args.weight.rows, device().processors);
       for (int64_t token = 0; token < m; token += height) {
@@ -279,6 +282,7 @@ class LinearPlan final : public gpu::DevicePlan<Linear> {
   Mode mode_;
   int rank_;
   std::optional<DType> widened_;  // what quantized operands become first
+  bool rewrites_;                 // four-bit weights as INT8
   bool finishes_;
   mutable LruCache<Matmul, std::optional<Algorithm>, MatmulHash> algorithms_{kShapesPerPlan};
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/linear/int8_rows.hpp"
 #include "backends/cuda/linear/widen.hpp"
 #include "backends/cuda/runtime/rates.hpp"
 #include "core/text.hpp"
@@ -34,7 +35,7 @@ std::optional<Mode> mode_of(const LinearProblem& problem) {
   if (unblocked_fp8(input) && unblocked_fp8(weight)) return Mode::fp8_row;
   if (input.is(fp8_group) && weight.is(fp8_block)) return Mode::fp8_block;
   if (both(mxfp8)) return Mode::mxfp8;
-  if (both(int8_row)) return Mode::int8;
+  if (both(int8_row) || gpu::has_nibbles_for_int8(problem)) return Mode::int8;
   if (both(nvfp4)) return Mode::nvfp4;
   return std::nullopt;
 }
@@ -46,6 +47,7 @@ Refusal refusal(const LinearProblem& problem, const Device& device, vendor::Vers
   if (Refusal reason = requirement.refuses(device, version)) return reason;
   if (Refusal reason = requirement.refuses_size("N", problem.n)) return reason;
   if (Refusal reason = requirement.refuses_size("K", problem.k)) return reason;
+  if (gpu::has_nibbles_for_int8(problem) && problem.k % 32 != 0) return "needs K to be a multiple of 32";
   if (*mode != Mode::floats && std::min(problem.input.alignment, problem.weight.alignment) < 16) {
     return "needs rows of codes aligned to 16 bytes";
   }
@@ -91,6 +93,7 @@ double estimate(const LinearProblem& problem, const Device& device, Mode mode) {
   if (needs_finishing(problem, device, mode)) seconds += rates.launch + (4 * m * n + written) / rates.memory;
   if (mode == Mode::fp8_block || mode == Mode::mxfp8 || mode == Mode::nvfp4)
     seconds += rates.launch;  // to arrange the scales
+  if (mode == Mode::int8) seconds += gpu::int8_rows_seconds(problem, device);
   return seconds + (widens(problem, mode) ? gpu::widening_seconds(problem, device) : 0);
 }
 

@@ -24,7 +24,8 @@ inline constexpr std::array<vendor::Requirement, 7> kRequirements{{
     {"nvfp4", 100, vendor::Requirement::kAny, kOldest, 32, vendor::Requirement::kAny},
 }};
 
-// fp8_row also serves a row-scaled operand with a tensor-scaled one.
+// fp8_row also serves a row-scaled operand with a tensor-scaled one, and int8 serves four-bit integer
+// weights, which are rewritten first.
 std::optional<Mode> mode_of(const LinearProblem& problem);
 
 // Of the operands as they are stored, and after widening them for Mode::floats.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/runtime/launch.hpp"
+#include "backends/cuda/runtime/rates.hpp"
 #include "core/linear.hpp"
 
 namespace nb::gpu {
@@ -19,6 +20,14 @@ inline bool has_nibbles_for_int8(const LinearProblem& problem) {
 inline LinearProblem with_int8_rows(LinearProblem problem) {
   problem.weight = {DType::i8, format_of(FormatId::int8_row)};
   return problem;
+}
+
+// The time that it takes, or 0 where there is nothing to rewrite.
+inline double int8_rows_seconds(const LinearProblem& problem, const Device& device) {
+  if (!has_nibbles_for_int8(problem)) return 0;
+  const Rates rates = rates_of(device);
+  return (problem.gated ? 2 : 1) *
+         (rates.launch + 1.5 * static_cast<double>(problem.n * problem.k) / rates.memory);
 }
 
 // The same call with its weights rewritten. Their rows must be aligned to 16 bytes, and K a multiple of 32.

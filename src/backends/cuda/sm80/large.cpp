@@ -1,5 +1,6 @@
-// The linear kernels for many tokens on any card: INT8 codes as they are stored, and any other format after a
-// pass that widens it to 16 bits.
+// The linear kernels for many tokens on any card: INT8 codes, which four-bit weights may first become, and
+// any other format after a pass that widens it to 16 bits.
+#include "backends/cuda/linear/int8_rows.hpp"
 #include "backends/cuda/linear/widen.hpp"
 #include "backends/cuda/sm80/large_params.hpp"
 #include "backends/cuda/sm80/rates.hpp"
@@ -55,7 +56,7 @@ double estimate(const Tiling& tiling, Method method, const LinearProblem& proble
                           static_cast<double>(problem.m * problem.n) * size_of(problem.out)) /
                          (0.7 * rates.memory);
   return rates.launch + kStartSeconds + std::max(products, traffic) + 0.1 * std::min(products, traffic) +
-         (method == Method::widened ? widening_seconds(problem, device) : 0);
+         (method == Method::widened ? widening_seconds(problem, device) : int8_rows_seconds(problem, device));
 }
 
 LargeOperand operand_of(const FactoredRows& rows, const std::optional<TensorView>& bias) {
@@ -78,7 +79,9 @@ class LargePlan final : public GroupablePlan {
 
  private:
   // Divides the workspace and, given a queue, starts the passes that come before the product.
-  LargeParams prepare(const LinearArgs& args, Workspace& workspace, const Queue* queue) const {
+  LargeParams prepare(const LinearArgs& given, Workspace& workspace, const Queue* queue) const {
+    const bool nibbles = operands_ == DType::i8 && given.weight.format->code_bits() == 4;
+    const LinearArgs args = nibbles ? with_int8_rows(given, workspace, queue) : given;
     const auto operand = [&](const MatrixView& matrix, const std::optional<TensorView>& bias) {
       return operand_of(operands_ == DType::i8 ? FactoredRows{matrix.data, RowFactors::of(matrix)}
                                                : widen(matrix, operands_, Scales::factored, workspace, queue),
@@ -121,9 +124,11 @@ template <Method kMethod>
 Refusal refuses(const LinearProblem& problem, const Device& device) {
   if (!runs_on(device)) return kTooOld;
   if constexpr (kMethod == Method::int8) {
-    if (!problem.input.format || !problem.weight.format) return "takes int8_row on both sides";
-    if (problem.k == 0 || problem.k % 16 != 0 || problem.k > kMaxInt8Depth)
-      return text("needs K to be a positive multiple of 16, up to {}", kMaxInt8Depth);
+    if (!problem.input.is(FormatId::int8_row) || !problem.weight.format)
+      return "takes an int8_row input, and int8_row or four-bit integer weights";
+    const int step = has_nibbles_for_int8(problem) ? 32 : 16;
+    if (problem.k == 0 || problem.k % step != 0 || problem.k > kMaxInt8Depth)
+      return text("needs K to be a positive multiple of {}, up to {}", step, kMaxInt8Depth);
     if (std::min(problem.input.alignment, problem.weight.alignment) < 16)
       return "needs rows aligned to 16 bytes";
   } else {
@@ -173,6 +178,7 @@ constexpr Kernel<Linear> kernel(std::string_view name, Formats formats) {
 
 std::vector<GroupedWay> sm80_int8_ways(const GroupedWork& work, const Device& device) {
   std::vector<GroupedWay> found;
+  if (has_nibbles_for_int8(work.product)) return found;  // every expert would be rewritten for each call
   for (const sm80::Tiling& tiling : sm80::tilings(device)) {
     const int tokens = tiling.tile().tokens;
     const double seconds = sm80::estimate(tiling, sm80::Method::int8, work.side_by_side(tokens), device);
@@ -184,7 +190,7 @@ std::vector<GroupedWay> sm80_int8_ways(const GroupedWork& work, const Device& de
 }
 
 extern constexpr Kernel<Linear> sm80_linear_int8 =
-    sm80::kernel<sm80::Method::int8>("sm80_linear_int8", {FormatId::int8_row});
+    sm80::kernel<sm80::Method::int8>("sm80_linear_int8", kInt8RowsFormats);
 extern constexpr Kernel<Linear> sm80_linear_widened =
     sm80::kernel<sm80::Method::widened>("sm80_linear_widened", kWidenedFormats);
 
