@@ -10,5 +10,9 @@ target_compile_options(narrowbit_options INTERFACE
 function(narrowbit_component name)
   add_library(narrowbit_${name} OBJECT ${ARGN})
   target_link_libraries(narrowbit_${name} PUBLIC narrowbit_options)
+  # The sanitizers' builds are not optimized, but for the code in which tests spend their time.
+  if(NARROWBIT_SANITIZE AND name MATCHES "^(core|reference|cpu)")
+    target_compile_options(narrowbit_${name} PRIVATE -O1)
+  endif()
   set_property(GLOBAL APPEND PROPERTY NARROWBIT_COMPONENTS narrowbit_${name})
 endfunction()

@@ -9,6 +9,9 @@ get_property(components GLOBAL PROPERTY NARROWBIT_COMPONENTS)
 add_library(narrowbit_internals STATIC)
 target_link_libraries(narrowbit_internals PUBLIC ${components})
 
+# Tests take longer to optimize than to run.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
+
 function(narrowbit_test name)
   add_executable(${name}_test ${ARGN})
   target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)

@@ -42,11 +42,7 @@ def test_every_back_end_gives_the_same_bits(target, format):
     else:
         values = target.normal(70, 161)
         expected = nb.quantize(values.cpu(), format)
-    try:
-        actual = nb.quantize(values, format, backend=target.backend)
-    except nb.UnsupportedError as refusal:
-        assert target.backend == "vulkan"
-        pytest.skip(str(refusal))
+    actual = nb.quantize(values, format, backend=target.backend)
     assert torch.equal(bits(actual.data), bits(expected.data))
     assert torch.equal(bits(actual.scales), bits(expected.scales))
 
