@@ -92,6 +92,7 @@ ONES = {"weight": torch.ones(6, 4).to(E4M3), "weight_scale": torch.ones(6, 1).bf
         (ONES, {"quant_method": "awq", "version": "gemv"}, "gemv"),
         ({**ONES, "weight_global_scale": torch.ones(1)}, None, "0.weight_global_scale"),
         ({"weight": ONES["weight"]}, {"quant_method": "fp8"}, "0.weight is .* no scale"),
+        ({**ONES, "down_proj_scale_inv": torch.ones(2, 1, 1)}, None, "stored one by one"),
         ({**ONES, "pre_quant_scale": torch.ones(4)}, None, "0.pre_quant_scale"),
         ({**ONES, "input_scale": torch.ones(4)}, None, "0.input_scale"),
         ({**ONES, "input_scale": torch.zeros(1)}, None, "0.input_scale"),

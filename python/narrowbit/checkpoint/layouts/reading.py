@@ -23,6 +23,7 @@ _INPUT_SCALES = ("input_scale", "activation_scale")
 _CACHE_SCALES = ("output_scale", "q_scale", "k_scale", "v_scale", "kv_scale", "prob_output_scale")
 _REFUSED = {
     "pre_quant_scale": "narrowbit's layers do not rescale their inputs' channels",
+    "down_proj_scale_inv": "narrowbit reads FP8 experts only if they are stored one by one",
     "codes": "the file has lost narrowbit's metadata, or is an optimized model's state dict, which"
     " load_state_dict takes on a model that was optimized in the same way",
 }
