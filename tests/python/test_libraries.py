@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -88,6 +89,16 @@ def test_save_pretrained_round_trips_in_its_own_folder(make, native, tmp_path):
     assert same(nb.from_pretrained(tmp_path, native.device), original, inputs)
     nb.save(loaded, tmp_path)
     assert same(type(original).from_pretrained(tmp_path, device_map=native.device), original, inputs)
+
+
+def test_transformers_reads_no_weight_ahead(tmp_path, monkeypatch):
+    from transformers import core_model_loading
+
+    original, _ = tiny.llama()
+    original.save_pretrained(tmp_path)
+    monkeypatch.setattr(core_model_loading, "ThreadPoolExecutor", None)
+    assert quantized(type(original).from_pretrained(tmp_path, quantization_config=nb.NarrowbitConfig()))
+    assert "HF_DEACTIVATE_ASYNC_LOAD" not in os.environ
 
 
 def test_arguments_about_the_whole_model_reach_it(tmp_path):

@@ -1,5 +1,6 @@
 """narrowbit as one of transformers' quantization methods. Importing this registers it."""
 
+import os
 import re
 from typing import Any
 
@@ -16,6 +17,8 @@ from narrowbit.integrations import arrival
 from narrowbit.integrations.config import Method, NarrowbitConfig
 
 SUPPORTED = int(transformers.__version__.split(".")[0]) >= 5
+# Without it, early versions of transformers read every float weight onto its device before converting any.
+_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 class Quantizer(HfQuantizer):  # type: ignore[misc]
@@ -27,6 +30,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     """What was converted, if the checkpoint held floats."""
     encoded: Encoded | None = None
     """What `save_pretrained` is to write."""
+    _has_set_variable = False
 
     def __init__(self, quantization_config: NarrowbitConfig, **_: Any) -> None:
         if not SUPPORTED:
@@ -57,6 +61,13 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
                 del ties[target]
         if parts := {re.escape(key.rpartition(".")[2]) for key in self._arrival.own_keys}:
             private.ignore_keys(model, rf"\.({'|'.join(sorted(parts))})$")
+        if isinstance(self._arrival, arrival.FloatArrival) and _ONE_AT_A_TIME not in os.environ:
+            os.environ[_ONE_AT_A_TIME], self._has_set_variable = "1", True
+
+    def _unset_variable(self) -> None:
+        if self._has_set_variable:
+            os.environ.pop(_ONE_AT_A_TIME, None)
+            self._has_set_variable = False
 
     def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
         """Our layout holds tensors as the model does."""
@@ -70,6 +81,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         return param_name in self._arrival.element_sizes
 
     def get_quantize_ops(self) -> Any:
+        self._unset_variable()  # the loader has read it by now, and may yet fail
         return self
 
     def convert(self, tensors: dict[str, Any], *, missing_keys: set[str], **_: Any) -> dict[str, Any]:
@@ -82,6 +94,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         return tensors
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        self._unset_variable()
         loading, shapes = self._arrival, self._shapes
         self._arrival, self._shapes = arrival.Arrival(), {}  # lets go of the files
         arrival.refuse_disk(getattr(model, "hf_device_map", None))
