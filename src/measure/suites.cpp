@@ -74,6 +74,10 @@ void add_linear(std::vector<Suite>& all) {
   add("int8", "input=int8_row weight=int8_row", {{"large", large}});
   add("default", "weight=int8_row+h128 input_format=int8_row",
       {{"large", {{"m=4608 n=12288 k=3072"}, {"m=4096 n=14336 k=4096"}, {"m=512 n=3072 k=3072"}}}});
+  add("default", "weight=int8_row+h128 input_format=int8_row",
+      {{"branch", {{"m=4608 n=3072 k=3072 rank=0,32"}}}});
+  add("4bit", "weight=uint4_group:64+bf16+h128 input_format=int8_row",
+      {{"large", {{"m=32,128,256,512,4096 n=14336 k=4096"}}}});
   add("default", "weight=int8_row+h128", {{"narrow", narrow_decode}, {"wide", wide_decode}});
   for (const auto& [name, format] : {std::pair{"mxfp4", "mxfp4"},
                                      {"int4", "int4_group"},

@@ -37,12 +37,14 @@ def test_a_branch_is_added_to_the_product(target, rank, input_format):
     assert error(result, exact(input, weight, down, up) + residual.cpu()) < 0.015
 
 
-def test_a_branch_comes_before_the_activation_and_the_gate(native):
-    input, weight, down, up = operands(native, 32, weights=2)
+def test_a_branch_comes_before_the_activation_and_the_gate(target):
+    input, weight, down, up = operands(target, 32, weights=2)
     codes = nb.quantize(input, "int8_row", hadamard=128)
     first, second = (exact(input, weight, down, half) for half in up.chunk(2))
-    assert error(nb.linear(codes, weight, branch=(down, up[:N]), epilogue="relu"), F.relu(first)) < 0.015
-    gated = nb.linear(codes, weight, branch=(down, up), epilogue="silu", up=weight)
+    options = {"out_dtype": target.dtype, "backend": target.backend}
+    activated = nb.linear(codes, weight, branch=(down, up[:N]), epilogue="relu", **options)
+    assert error(activated, F.relu(first)) < 0.015
+    gated = nb.linear(codes, weight, branch=(down, up), epilogue="silu", up=weight, **options)
     assert error(gated, F.silu(first) * second) < 0.025
 
 

@@ -131,3 +131,12 @@ def product(input, weight):
 def test_errors_name_hadamard(call, exception):
     with pytest.raises(exception, match="hadamard"):
         call()
+
+
+@pytest.mark.parametrize("rows", [40, 300, 1100])
+@pytest.mark.parametrize("format", ["uint4_group:64+bf16", "int4_group:32"])
+def test_four_bits_lose_little_more_as_int8(cuda, format, rows):
+    weight = nb.quantize(cuda.put(with_outliers(520, 1024)), format, hadamard=128)
+    input = nb.quantize(cuda.put(with_outliers(rows, 1024)), "int8_row", hadamard=128)
+    expected = input.dequantize().double() @ weight.dequantize().double().T
+    assert error(cuda.linear(input, weight), expected) < 0.012

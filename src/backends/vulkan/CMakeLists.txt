@@ -15,6 +15,7 @@ function(narrowbit_shader name source)
 endfunction()
 
 narrowbit_shader(kQuantize quantize)
+narrowbit_shader(kTransform transform)
 narrowbit_shader(kTurn turn)
 narrowbit_shader(kLinearVector linear_vector)
 narrowbit_shader(kLinearVectorDot linear_vector -DINTEGER_DOT)
@@ -46,6 +47,7 @@ narrowbit_component(vulkan
   kernels/merge.cpp
   kernels/merger.cpp
   kernels/quantize.cpp
+  kernels/transform.cpp
   kernels/turn.cpp
   runtime/adapter.cpp
   runtime/gates.cpp

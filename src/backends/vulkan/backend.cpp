@@ -22,7 +22,7 @@ const Backend& vulkan_backend() {
       .availability = availability,
       .runtime = &runtime(),
       .lists = list_kernels(kQuantize, kLinearVector, kLinearTiled, kLinearMatrix, kAttentionTiled,
-                            kAttentionMatrix, kMerge, kTurn, kExperts)};
+                            kAttentionMatrix, kMerge, kTransform, kTurn, kExperts)};
   return backend;
 }
 

@@ -6,6 +6,7 @@
 namespace nb::vulkan {
 
 extern const Kernel<Quantize> kQuantize;
+extern const Kernel<Transform> kTransform;
 extern const Kernel<Transform> kTurn;
 extern const Kernel<Linear> kLinearVector;
 extern const Kernel<Linear> kLinearTiled;

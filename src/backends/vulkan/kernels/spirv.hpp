@@ -6,6 +6,7 @@
 namespace nb::vulkan::spirv {
 
 extern const SpirV kQuantize;
+extern const SpirV kTransform;
 extern const SpirV kTurn;
 extern const SpirV kLinearVector;
 extern const SpirV kLinearVectorDot;
