@@ -259,6 +259,17 @@ def test_a_layer_that_maps_its_input_behaves_as_its_weight_says(tool, name, nati
     assert type(layer) is nn.Linear and error(layer.weight, weight + change / 2) < 0.02
 
 
+@pytest.mark.filterwarnings("ignore:.*which narrowbit lacks")
+@pytest.mark.parametrize(("tool", "name"), [("gptq", "reordered"), ("comfyui-wider", "convrot")])
+def test_the_graph_passes_keep_a_map_of_the_input(tool, name):
+    from lowering import lowered_and_equal
+
+    layer = load_kept(tool)[name]
+    size = layer.in_features
+    for before in (nn.RMSNorm(size, elementwise_affine=False), nn.LayerNorm(size), nn.GELU()):
+        lowered_and_equal("dynamo", nn.Sequential(before, layer), torch.randn(40, size))
+
+
 def test_a_file_that_is_only_cast_to_fp8(tmp_path):
     def build():
         return nn.Sequential(nn.Embedding(8, 64), nn.LayerNorm(64), nn.Linear(64, 16), nn.Linear(16, 16))
