@@ -46,11 +46,12 @@ struct Audit {
 
 // The fewest SMs on which the audited rows take no longer than the main loop does on the others.
 int audit_workers(const AttentionShape& shape, int64_t heads, int64_t queries, int processors) {
-  const double cost = shape.dim == 64 ? 0.8 : 0.85;  // of a head's audited rows, in the main loop's tiles
+  const double cost = shape.dim == 64 ? 1.05 : 0.85;  // of a head's audited rows, in the main loop's tiles
   const auto tiles = static_cast<double>(heads * ceil_div(queries, shape.tile_queries()));
   int workers = 1;
   while (workers < std::min<int64_t>(heads, processors / 2) &&
-         cost * static_cast<double>(ceil_div(heads, workers)) > tiles / (processors - workers))
+         cost * static_cast<double>(ceil_div(heads, workers * sm90::audits_per_sm(shape.dim))) >
+             tiles / (processors - workers))
     ++workers;
   return workers;
 }

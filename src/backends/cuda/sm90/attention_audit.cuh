@@ -7,7 +7,7 @@
 // and lists the heads in doubt, which a last launch computes again in `exact`.
 #pragma once
 
-#include <cub/block/block_reduce.cuh>
+#include <utility>
 
 #include "backends/cuda/sm90/attention_exact.hpp"
 #include "backends/cuda/sm90/attention_loop.cuh"
@@ -59,6 +59,8 @@ __global__ void __launch_bounds__(kJudgeThreads)
   constexpr float kMostLogitError = 0.5F;
   constexpr float kMostValueFactor = 16;
   constexpr float kLeastEnergy = 0x1p-90F;  // whose error still has a square
+  constexpr float kMostEnergy = 0x1p110F;   // which still has a reciprocal
+  constexpr int kNotesAtOnce = 5;
   constexpr int kRowLanes = kJudgeThreads / kAuditedRows;
   struct Row {
     float error;
@@ -67,6 +69,7 @@ __global__ void __launch_bounds__(kJudgeThreads)
   };
   __shared__ Row sample[kAuditedRows];
   __shared__ float2 warp_scales[kJudgeThreads / 32];
+  __shared__ Row warp_totals[kJudgeThreads / 32];
 
   const tile::AttentionSchedule& schedule = params.schedule;
   const int thread = static_cast<int>(threadIdx.x);
@@ -74,33 +77,44 @@ __global__ void __launch_bounds__(kJudgeThreads)
   const int batch = tile::divide(blockIdx.x, schedule.heads);
   const int head = tile::remainder(blockIdx.x, schedule.heads);
   const int64_t first_row = int64_t{blockIdx.x} * schedule.queries;
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
-  if (!gate_is_open(params.gate, schedule)) return;
-
-  Row own{};
-  float lse_error = 0;
-  if (const int row = thread / kRowLanes; row < params.rows.count) {
-    const int query = params.rows.first + row * params.rows.step;
-    const int channel = thread % kRowLanes * 8;
-    const auto found = tile::FloatChunk::unpack(params.dtype, params.out.load(batch, head, query, channel));
-    auto exact = tile::FloatChunk::unpack(params.dtype, params.exact.load(batch, head, row, channel));
-    own.query_scale = params.query_scales[first_row + query];
-    if (params.lse != nullptr)
-      lse_error =
-          params.lse[first_row + query] - params.exact_lse[int64_t{blockIdx.x} * params.rows.count + row];
-    own.energy = exact.squares();
-    exact.apply(found, [](float a, float b) { return a - b; });
-    own.error = exact.squares();
-  }
-  float2 largest{};  // scale of K, and factor of V
+  const int row = thread / kRowLanes;
+  const bool sampled = row < params.rows.count;
+  const int query = sampled ? params.rows.first + row * params.rows.step : -1;
+  const int channel = thread % kRowLanes * 8;
   const BlockScales* scales =
       params.packed.scales +
-      4 * params.packed.block_index(batch, head / (schedule.heads / params.packed.heads), 0);
+      4 * params.packed.block_index(batch, tile::divide(head * params.packed.heads, schedule.heads), 0);
+  const auto noted = [&](int at) {
+    return at < schedule.queries
+               ? float2{params.energies[first_row + at], params.query_scales[first_row + at]}
+               : float2{};
+  };
+  ptx::wait_for_previous_grid();
+  ptx::release_next_grid();
+
+  // The call waits for this kernel, so its loads go out together.
+  const uint4 found_bits = params.out.load(batch, head, query, channel);
+  const uint4 exact_bits = params.exact.load(batch, head, sampled ? row : -1, channel);
+  Row own{.query_scale = sampled ? params.query_scales[first_row + query] : 0};
+  float lse_error = 0;
+  if (sampled && params.lse != nullptr)
+    lse_error =
+        params.lse[first_row + query] - params.exact_lse[int64_t{blockIdx.x} * params.rows.count + row];
+  float2 notes[kNotesAtOnce];
+#pragma unroll
+  for (int i = 0; i < kNotesAtOnce; ++i) notes[i] = noted(thread + i * kJudgeThreads);
+  float2 largest{};  // scale of K, and factor of V
+#pragma unroll 1
   for (int i = thread; i < 4 * ceil_div(schedule.closed_length(batch), kPackedKeys); i += kJudgeThreads) {
     const BlockScales block = scales[i];
     largest = {fmaxf(largest.x, fmaxf(block.keys[0], block.keys[1])), fmaxf(largest.y, block.values)};
   }
+  if (!gate_is_open(params.gate, schedule)) return;
+
+  auto exact = tile::FloatChunk::unpack(params.dtype, exact_bits);
+  own.energy = exact.squares();
+  exact.apply(tile::FloatChunk::unpack(params.dtype, found_bits), [](float a, float b) { return a - b; });
+  own.error = exact.squares();
   own.energy = warp_sum(own.energy, kRowLanes);
   // Whoever merges results by their LSEs gets its error too.
   own.error = warp_sum(own.error, kRowLanes) + lse_error * lse_error * own.energy;
@@ -117,41 +131,48 @@ __global__ void __launch_bounds__(kJudgeThreads)
   const Row a = sample[lane];
   const Row b = sample[lane + 32];
   const float sample_energy = warp_sum(a.energy + b.energy);
-  const float measured = warp_sum(a.error + b.error) / sample_energy;
+  const float per_energy = ptx::reciprocal(sample_energy);
+  const float measured = warp_sum(a.error + b.error) * per_energy;
   const float heaviest =
       warp_amax(fmaxf(a.energy * expected(a.query_scale), b.energy * expected(b.query_scale)));
 
-  struct Totals {
-    float energy;
-    float unseen;  // the error that the sample cannot have shown
-    float query_scale;
+  // Over all rows. The error is that which the sample cannot have shown.
+  Row totals{};
+  const auto over_warp = [](const Row& each) {
+    return Row{warp_sum(each.error), warp_sum(each.energy), warp_amax(each.query_scale)};
   };
-  const auto join = [](const Totals& x, const Totals& y) {
-    return Totals{x.energy + y.energy, x.unseen + y.unseen, fmaxf(x.query_scale, y.query_scale)};
-  };
-  Totals totals{};
-#pragma unroll 8
-  for (int query = thread; query < schedule.queries; query += kJudgeThreads) {
-    const float energy = params.energies[first_row + query];
-    const float query_scale = params.query_scales[first_row + query];
-    const float error = expected(query_scale);
-    const float unseen = fmaxf(energy - __fdividef(heaviest, error), 0) * fmaxf(error - measured, 0);
-    totals = join(totals, {energy, unseen, query_scale});
+#pragma unroll 1
+  for (int first = thread; first - thread < schedule.queries;) {
+    first += kNotesAtOnce * kJudgeThreads;
+#pragma unroll
+    for (int i = 0; i < kNotesAtOnce; ++i) {
+      const auto [energy, query_scale] = std::exchange(notes[i], noted(first + i * kJudgeThreads));
+      const float error = expected(query_scale);
+      totals.error += fmaxf(energy - __fdividef(heaviest, error), 0) * fmaxf(error - measured, 0);
+      totals.energy += energy;
+      totals.query_scale = fmaxf(totals.query_scale, query_scale);
+    }
   }
-  const auto residual = [&](const Row& row) {
-    const float share = (row.error - measured * row.energy) / sample_energy;
+  totals = over_warp(totals);
+  if (lane == 0) warp_totals[thread / 32] = totals;
+  __syncthreads();
+  if (thread >= 32) return;
+  totals = over_warp(warp_totals[lane]);
+  const auto residual = [&](const Row& each) {
+    const float share = (each.error - measured * each.energy) * per_energy;
     return share * share;
   };
   const float deviation = sqrtf(warp_sum(residual(a) + residual(b)));
   const float value_factor = warp_amax(warp_scales[lane].y);
-  totals = cub::BlockReduce<Totals, kJudgeThreads>().Reduce(totals, join);
   if (thread != 0) return;
 
   // A sample that drew a rare, heavy row must not let it outweigh the errors of the others.
-  const float mean_energy = totals.energy / static_cast<float>(schedule.queries);
-  const float overdrawn = fmaxf(sample_energy / static_cast<float>(params.rows.count) / mean_energy, 1);
-  const float error = (measured + 2 * deviation) * overdrawn + totals.unseen / totals.energy;
-  const bool trusted = error <= kLimit * kLimit && mean_energy >= kLeastEnergy && isfinite(mean_energy) &&
+  const float mean_energy = __fdividef(totals.energy, static_cast<float>(schedule.queries));
+  const float overdrawn =
+      fmaxf(__fdividef(sample_energy, static_cast<float>(params.rows.count) * mean_energy), 1);
+  const float error = (measured + 2 * deviation) * overdrawn + __fdividef(totals.error, totals.energy);
+  const bool trusted = error <= kLimit * kLimit && mean_energy >= kLeastEnergy &&
+                       fmaxf(totals.energy, sample_energy) <= kMostEnergy &&
                        totals.query_scale * logit_error <= kMostLogitError &&
                        value_factor <= kMostValueFactor;
   if (!trusted) params.doubted[1 + atomicAdd(params.doubted, 1)] = static_cast<int>(blockIdx.x);

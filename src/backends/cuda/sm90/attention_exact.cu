@@ -124,14 +124,15 @@ std::unique_ptr<Plan<Attention>> plan(const AttentionProblem& problem, const Dev
   return std::make_unique<ExactPlan>(sm90::named_variant(kVariants, fits, problem, config), device);
 }
 
-// One consumer cannot keep the tensor cores busy, but has the least to do.
+// One consumer cannot keep the tensor cores busy, but has the least to do. Two narrow ones fit an SM.
 template <int Dim>
 constexpr AttentionShape kBeside{.dim = Dim,
                                  .consumers = 1,
                                  .keys = sm90::kAuditedBlockKeys,
-                                 .stages = 384 / Dim,
+                                 .stages = Dim == 64 ? 2 : 3,
                                  .take_turns = false,
-                                 .beside = true};
+                                 .beside = true,
+                                 .blocks_per_sm = sm90::audits_per_sm(Dim)};
 static_assert(kBeside<64>.tile_queries() == sm90::kAuditedRows);
 static_assert(first_variant(64, false).shape.keys == sm90::kAuditedBlockKeys &&
               first_variant(128, false).shape.keys == sm90::kAuditedBlockKeys);

@@ -10,6 +10,8 @@ namespace nb::gpu::sm90 {
 constexpr int kAuditedRows = 64;
 constexpr int kAuditedBlockKeys = 128;  // of the next two, which need a positive scale
 
+constexpr int audits_per_sm(int dim) { return 128 / dim; }
+
 // For up to kAuditedRows queries a head. It runs on `workers` SMs beside the previous launch, which must have
 // waited for all that this one reads, and must leave those SMs free.
 void launch_exact_beside(const AttentionArgs& args, const Queue& queue, const Padded& padded, int workers);

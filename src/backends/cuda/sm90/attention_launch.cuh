@@ -192,7 +192,7 @@ LoopParams launch_loop(const AttentionArgs& args, const Queue& queue, const type
                        const LoopSetup& setup) {
   constexpr AttentionShape kShape = Math::kShape;
   using Loop = AttentionLoop<Math>;
-  static_assert(sizeof(typename Loop::Shared) <= 227 * 1024);
+  static_assert((sizeof(typename Loop::Shared) + 1024) * kShape.blocks_per_sm <= 228 * 1024);
   const bool shares = setup.shared.workers > 0;
   LoopParams loop{.query = panel_map(args.query, 64),
                   .out = panel_map(args.out, 64),
@@ -207,7 +207,7 @@ LoopParams launch_loop(const AttentionArgs& args, const Queue& queue, const type
                   .gate = setup.gate(),
                   .blocks = setup.deal.blocks};
   queue.launch(attention_kernel<Math>,
-               {.grid = static_cast<unsigned>(loop.schedule.workers(setup.workers)),
+               {.grid = static_cast<unsigned>(loop.schedule.workers(setup.workers * kShape.blocks_per_sm)),
                 .block = kShape.threads(),
                 .shared_bytes = sizeof(typename Loop::Shared),
                 .overlap = true},

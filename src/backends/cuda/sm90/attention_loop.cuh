@@ -39,6 +39,7 @@ struct AttentionShape {
   bool take_turns = true;
   // Whether it starts without waiting for the previous grid. It still ends after that one.
   bool beside = false;
+  int blocks_per_sm = 1;
 
   constexpr int tile_queries() const { return 64 * consumers; }
   constexpr bool takes_block_masks() const { return tile_queries() == kMaskBlock && keys == kMaskBlock; }
@@ -134,6 +135,7 @@ class AttentionLoop {
   using Ring = tile::Pipeline<kShape.stages>;
   // Whether a step's K and V share a stage, which saves barriers, and needs a deeper ring.
   static constexpr bool kOneRing = Math::kOneRing;
+  static constexpr bool kSharesRegisters = kShape.consumers * kShape.blocks_per_sm > 1;
   static constexpr unsigned kClaims = 16;  // more than the rounds by which one warp can lead another
 
  public:
@@ -169,7 +171,7 @@ class AttentionLoop {
     if (!counts_early) count_rounds();
     if (!gate_is_open(params_.loop.gate, schedule()) || ptx::uniform(shared_.rounds) == 0) return;
     if (warp < 4) {
-      if constexpr (kShape.consumers > 1) ptx::lower_registers<kShape.consumers == 2 ? 40 : 32>();
+      if constexpr (kSharesRegisters) ptx::lower_registers<kShape.consumers == 3 ? 32 : 40>();
       if (warp <= kShape.consumers && ptx::elect_one()) {
         if (warp == 0) {
           stream_keys_and_values();
@@ -179,7 +181,8 @@ class AttentionLoop {
         }
       }
     } else {
-      if constexpr (kShape.consumers > 1) ptx::raise_registers<kShape.consumers == 2 ? 232 : 160>();
+      if constexpr (kSharesRegisters)
+        ptx::raise_registers<kShape.consumers == 3 ? 160 : 200 + 16 * kShape.consumers>();
       consume(warp / 4 - 1);
     }
   }
@@ -449,7 +452,7 @@ class AttentionLoop {
 };
 
 template <class Math>
-__global__ void __launch_bounds__(Math::kShape.threads(), 1)
+__global__ void __launch_bounds__(Math::kShape.threads(), Math::kShape.blocks_per_sm)
     attention_kernel(const __grid_constant__ typename AttentionLoop<Math>::Params params) {
   extern __shared__ __align__(1024) std::byte memory[];
   // Hidden behind a shuffle, or ptxas reads the block's window from a slow register at every step.
