@@ -10,7 +10,7 @@ namespace sm80 {
 namespace {
 
 constexpr int kMaxDecodeRows = 64;
-constexpr int kStaticSharedBytes = 5 * 1024 + 384;
+constexpr int kStaticSharedBytes = 4 * 1024 + 384;
 constexpr double kBlockSeconds = 3e-6;  // before a block's first tile and after its last
 
 struct Tiling {

@@ -134,10 +134,10 @@ __device__ inline void load_queries_by_parity(const AttentionParams& p, std::byt
   }
 }
 
-// Joins the key warps' results, which lie in shared memory, and stores them. `targets` is scratch.
-template <int Dim, int KeyWarps>
-__device__ inline void store_rows(const AttentionParams& p, const BlockPlace& block, Mass* masses,
-                                  const float* sums, int pitch, std::byte** targets) {
+// Joins the key warps' masses, turns each into its share, and finds where the rows go.
+template <int KeyWarps>
+__device__ inline void join_masses(const AttentionParams& p, const BlockPlace& block, Mass* masses,
+                                   std::byte** targets) {
   const bool partial = p.split.splits > 1;
   if (const auto row = static_cast<int>(threadIdx.x); row < block.rows) {
     const int2 place = block.locate(p, row);
@@ -157,18 +157,25 @@ __device__ inline void store_rows(const AttentionParams& p, const BlockPlace& bl
     targets[row] = partial ? reinterpret_cast<std::byte*>(p.split.rows + index * p.split.pitch)
                            : p.out.at(block.batch, place.x, query);
   }
-  __syncthreads();
-  const auto channel = static_cast<int>(threadIdx.x * 4 % Dim);
+}
+
+// Adds the key warps' sums of `Channels` channels from `first` on, which lie in shared memory, and stores
+// them.
+template <int Channels, int KeyWarps>
+__device__ inline void store_rows(const AttentionParams& p, const BlockPlace& block, const Mass* masses,
+                                  const float* sums, int pitch, std::byte* const* targets, int first) {
+  const bool partial = p.split.splits > 1;
+  const auto channel = static_cast<int>(first + threadIdx.x * 4 % Channels);
   if (channel >= p.value_dim) return;
 #pragma unroll 2
-  for (unsigned row = threadIdx.x * 4 / Dim; row < block.rows; row += blockDim.x * 4 / Dim) {
+  for (unsigned row = threadIdx.x * 4 / Channels; row < block.rows; row += blockDim.x * 4 / Channels) {
     float4 values{};
 #pragma unroll
     for (int warp = 0; warp < KeyWarps; ++warp) {
       const unsigned part = warp * p.tile_rows + row;
       const float factor = masses[part].sum;
       if (factor != 0)
-        add_scaled(values, *reinterpret_cast<const float4*>(sums + part * pitch + channel), factor);
+        add_scaled(values, *reinterpret_cast<const float4*>(sums + part * pitch + channel - first), factor);
     }
     if (partial) {
       reinterpret_cast<float4*>(targets[row])[channel / 4] = values;
@@ -197,7 +204,6 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
   extern __shared__ __align__(16) std::byte shared[];
   __shared__ RowInfo rows[kMaxAttentionRows];
   __shared__ std::byte* row_data[kMaxAttentionRows];  // the query, and in the end the output
-  __shared__ Mass masses[kMaxAttentionRows];
   // Many rows leave no registers for these.
   __shared__ Coverage coverages[kShape.max_threads() / 32];  // by warp
   __shared__ KeyRange plains[kShape.max_threads() / 32];
@@ -328,7 +334,14 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
         ptx::commit_copies();
         offset ^= kStageBytes;
         attention.score(ring + offset, 0, kShape.key_bytes());
-        attention.accumulate(ring + offset, 0, Dim);
+        // With 16-bit scores the guess is slower than the search.
+        if constexpr (!Int8) {
+          attention.weigh(ring + offset, 0);
+        } else if (!attention.try_weighing()) {
+          attention.score(ring + offset, 0, kShape.key_bytes());
+          attention.weigh(ring + offset, 0);
+        }
+        attention.add(ring + offset, 0, Dim);
       } while (key < plain.end);
     }
     ptx::wait_for_copies<kMaxAttentionStages - 2>(stages - 2);
@@ -357,16 +370,28 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
       }
     }
     if (own.begin < coverage.all.begin || own.end > coverage.all.end) attention.hide_unseen(own.begin);
-    attention.accumulate(ring + offset, warp_key, p.value_dim);
+    attention.weigh(ring + offset, warp_key);
+    attention.add(ring + offset, warp_key, p.value_dim);
   }
 
   ptx::wait_for_copies<0>();
   __syncthreads();
   auto* sums = reinterpret_cast<float*>(shared);
   const int part = warp % kShape.key_warps() * p.tile_rows + warp_row;
-  attention.finish(masses + part, sums + part * kShape.sum_pitch(), logits);
-  __syncthreads();
-  store_rows<Dim, kShape.key_warps()>(p, shared_block, masses, sums, kShape.sum_pitch(), row_data);
+  auto* masses = reinterpret_cast<Mass*>(shared + kShape.masses_offset(p.tile_rows));
+  attention.write_masses(masses + part, logits);
+#pragma unroll
+  for (int first = 0; first < Dim; first += kShape.sum_channels()) {
+    if (first > 0) __syncthreads();
+    attention.write_sums(sums + part * kShape.sum_pitch(), first);
+    __syncthreads();
+    if (first == 0) {
+      join_masses<kShape.key_warps()>(p, shared_block, masses, row_data);
+      __syncthreads();
+    }
+    store_rows<kShape.sum_channels(), kShape.key_warps()>(p, shared_block, masses, sums, kShape.sum_pitch(),
+                                                          row_data, first);
+  }
 }
 
 template <class T, int Dim>

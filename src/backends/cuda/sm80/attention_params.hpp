@@ -46,10 +46,14 @@ struct AttentionShape {
   constexpr int values_offset() const { return tile_keys() * key_pitch(); }
   constexpr int scales_offset() const { return values_offset() + tile_keys() * value_pitch(); }
   constexpr int stage_bytes() const { return scales_offset() + (e4m3 ? 8 : (int8 ? 4 : 0)) * tile_keys(); }
-  // In floats, of the sums that replace the queries and stages at the end.
-  constexpr int sum_pitch() const { return dim + 8; }
+  // At the end the sums, and then their masses, replace the queries and stages. INT8's sums pass 64 channels
+  // at a time, which leaves room for two blocks in a graphics card's 99 KiB.
+  constexpr int sum_channels() const { return int8 ? 64 : dim; }
+  constexpr int sum_pitch() const { return sum_channels() + 8; }  // in floats
+  constexpr int masses_offset(int rows) const { return key_warps() * rows * sum_pitch() * 4; }
   constexpr int shared_bytes(int rows, int stages) const {
-    return std::max(rows * query_pitch() + stages * stage_bytes(), key_warps() * rows * sum_pitch() * 4);
+    return std::max(rows * query_pitch() + stages * stage_bytes(),
+                    masses_offset(rows) + key_warps() * rows * 8);
   }
 };
 

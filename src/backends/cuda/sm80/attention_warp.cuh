@@ -53,6 +53,8 @@ class WarpAttention {
   static constexpr int kKeyPitch = kShape.key_pitch();
   static constexpr int kSumPitch = kShape.sum_pitch();
   static constexpr int kValuePitch = kShape.value_pitch();
+  // Of a lane's weights for one row and tile: within f16, or each about 2^8 times the reference's.
+  static constexpr float kMostSum = std::is_same_v<Weight, tile::f16> ? 60000 : 256 * 2 * kGroups;
 
  public:
   // `rows` and `queries` are at the warp's first row.
@@ -143,7 +145,8 @@ class WarpAttention {
     });
   }
 
-  __device__ void accumulate(uint32_t stage, int first, int value_dim) {
+  // Turns the scores into weights.
+  __device__ void weigh(uint32_t stage, int first) {
     raise_maxima();
     const float2* scales = scales_of(stage, kShape.tile_keys() + first);
     for_each_score([&](int row, int group, int i) {
@@ -152,35 +155,61 @@ class WarpAttention {
       sum_[row] += score;
       if constexpr (kE4m3) score *= i == 0 ? scales[4 * group].x : scales[4 * group].y;
     });
-    uint4 weights[kTiles][kGroups / 2];
+    pack_weights();
+  }
+
+  // The same without a search for the maxima, on the guess that none has to move. If the weights' sums show
+  // that one does, it gives false, and the tile must be scored again.
+  __device__ bool try_weighing() {
+    constexpr auto kBinade = static_cast<float>(tile::kReferenceBinade<Weight>);
+    float sums[kRows] = {};
+    for_each_score([&](int row, int group, int i) {
+      float& score = scores_[row][group][i];
+      // INT8's own error dwarfs that of rounding the reference.
+      static_assert(kInt8);
+      score = ptx::exp2(fmaf(score, factor(row), fmaf(-max_[row], factor(row), kBinade)));
+      sums[row] = group == 0 && i == 0 ? score : sums[row] + score;
+    });
+    pack_weights();
+    bool fit = true;
 #pragma unroll
-    for (int i = 0; i < kTiles * kGroups / 2; ++i) {
-      const int row = i % kTiles * 2;
-      const int group = i / kTiles * 2;
-      weights[row / 2][group / 2] = {packed(row, group), packed(row + 1, group), packed(row, group + 1),
-                                     packed(row + 1, group + 1)};
-    }
+    for (const float sum : sums) fit &= sum <= kMostSum;
+    if (!__all_sync(kAllLanes, fit)) return false;
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) sum_[row] += sums[row];
+    return true;
+  }
+
+  // Adds the stage's values by their weights.
+  __device__ void add(uint32_t stage, int first, int value_dim) {
     const uint32_t values =
         stage + kShape.values_offset() + (first + lane() % 16) * kValuePitch + lane() / 16 * 16;
     constexpr int kAlways = kDim > 64 && !kE4m3 ? kDim * 3 / 4 : kDim;
-    add_values<0, kAlways>(weights, values);
-    if (kAlways < value_dim) add_values<kAlways, kDim>(weights, values);
+    add_values<0, kAlways>(weights_, values);
+    if (kAlways < value_dim) add_values<kAlways, kDim>(weights_, values);
   }
 
-  // Writes each row's mass, and its sum of weighted values divided by that.
-  __device__ void finish(Mass* masses, float* sums, bool logits) const {
+  // Ends the rows, and writes each one's mass.
+  __device__ void write_masses(Mass* masses, bool logits) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      const float sum = tile::quad_sum(sum_[row]);
+      sum_[row] = tile::quad_sum(sum_[row]);
       const QueryScale scale = rows_[8 * row].scale;
-      const int own = 8 * row + lane() / 4;
       if (lane() % 4 == 0)
-        masses[own] = {fmaf(max_[row], logits ? 1.0F : scale.unit, scale.offset),
-                       sum / (1 << tile::kReferenceBinade<Weight>)};
-      const float inverse = sum == 0 ? 0.0F : ptx::reciprocal(sum);
+        masses[8 * row + lane() / 4] = {fmaf(max_[row], logits ? 1.0F : scale.unit, scale.offset),
+                                        sum_[row] / (1 << tile::kReferenceBinade<Weight>)};
+    }
+  }
+
+  // Then each row's weighted values over its mass, for sum_channels() from `first` on.
+  __device__ void write_sums(float* sums, int first) const {
 #pragma unroll
-      for (int group = 0; group < kDim / 8; ++group) {
-        const float* pair = out_[row / 2][group] + row % 2 * 2;
+    for (int row = 0; row < kRows; ++row) {
+      const int own = 8 * row + lane() / 4;
+      const float inverse = sum_[row] == 0 ? 0.0F : ptx::reciprocal(sum_[row]);
+#pragma unroll
+      for (int group = 0; group < kShape.sum_channels() / 8; ++group) {
+        const float* pair = out_[row / 2][first / 8 + group] + row % 2 * 2;
         float* to = sums + own * kSumPitch;
         if constexpr (kE4m3) {
           to += group / 2 * 16 + lane() % 4 * 4 + group % 2;
@@ -212,6 +241,16 @@ class WarpAttention {
   __device__ float factor(int row) const { return factors_[kInt8 ? row : 0]; }
   __device__ uint32_t packed(int row, int group) const {
     return tile::pack2<Weight>(scores_[row][group][0], scores_[row][group][1]);
+  }
+
+  __device__ void pack_weights() {
+#pragma unroll
+    for (int i = 0; i < kTiles * kGroups / 2; ++i) {
+      const int row = i % kTiles * 2;
+      const int group = i / kTiles * 2;
+      weights_[row / 2][group / 2] = {packed(row, group), packed(row + 1, group), packed(row, group + 1),
+                                      packed(row + 1, group + 1)};
+    }
   }
 
   __device__ void raise_maxima() {
@@ -268,6 +307,7 @@ class WarpAttention {
   float max_[kRows];
   float sum_[kRows] = {};  // the lane's part
   float scores_[kRows][kGroups][2];
+  uint4 weights_[kTiles][kGroups / 2];
   float out_[kTiles][kDim / 8][4] = {};
 };
 
