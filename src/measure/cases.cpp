@@ -7,6 +7,7 @@
 
 #include "core/error.hpp"
 #include "core/problem.hpp"
+#include "dispatch/unmeasured.hpp"
 #include "measure/pool.hpp"
 
 namespace nb::measure {
@@ -32,6 +33,12 @@ class Deck {
   std::vector<size_t> cards_;
   size_t next_;
 };
+
+Device as_hopper(Device card) {
+  card.architecture = 90;
+  card.shared_memory = 227 << 10;
+  return card;
+}
 
 struct Step {
   size_t shape;  // counts on into the large shapes
@@ -153,7 +160,13 @@ std::string hardware_refusal(const Space<Op>& space, const Kernel<Op>& kernel, c
   std::set<std::string> reasons;
   for (auto problem : space.variants) {
     space.probes.front()(problem);
-    reasons.insert(kernel.refusal(key_of(problem), device).value_or(""));
+    if (lacking(kernel.takes, key_of(problem))) continue;  // on any device
+    const std::string reason = kernel.refuses(key_of(problem), device).value_or("");
+    // A kernel that is built on another passes on that one's reasons for some formats.
+    if (is_unmeasured(device) && reason.starts_with("needs ") &&
+        kernel.refuses(key_of(problem), as_hopper(device)) != reason)
+      return reason;
+    reasons.insert(reason);
   }
   return reasons.size() == 1 && reasons.begin()->starts_with("needs ") ? *reasons.begin() : "";
 }
