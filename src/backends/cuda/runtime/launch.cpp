@@ -6,19 +6,28 @@
 #include <tuple>
 #include <utility>
 
+#include "core/error.hpp"
+
 namespace nb::gpu {
 namespace {
 
 constexpr size_t kDefaultSharedLimit = size_t{48} * 1024;
 
 // Raises a kernel's limit on dynamic shared memory, which holds for all threads, and never lowers it.
-void allow_shared_memory(int device, const void* kernel, size_t bytes) {
+void allow_shared_memory(const Device& device, const void* kernel, size_t bytes) {
   if (bytes <= kDefaultSharedLimit / 2) return;  // static shared memory counts against the limit too
   static std::mutex mutex;
   static std::map<std::pair<int, const void*>, size_t> allowed;
   const std::scoped_lock lock(mutex);
-  size_t& limit = allowed[{device, kernel}];
+  size_t& limit = allowed[{device.index, kernel}];
   if (limit >= bytes) return;
+  // The driver would allow more on a card that runs as an older one.
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "describing a kernel");
+  if (const size_t all = bytes + attributes.sharedSizeBytes; std::cmp_greater(all, device.shared_memory)) {
+    fail(NB_DEVICE_ERROR, "cuda: a kernel needs {} bytes of shared memory; {} has {}", all, device.name,
+         device.shared_memory);
+  }
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(bytes)),
         "reserving shared memory");
   limit = bytes;
@@ -53,7 +62,7 @@ unsigned volume(dim3 size) { return size.x * size.y * size.z; }
 }  // namespace
 
 void Queue::submit(const void* kernel, const Launch& shape, const void** parameters) const {
-  allow_shared_memory(device_.index, kernel, shape.shared_bytes);
+  allow_shared_memory(device_, kernel, shape.shared_bytes);
   const LaunchConfig config(shape, stream_, volume(shape.cluster) > 1,
                             shape.overlap && device_.architecture >= 90);
   check(cudaLaunchKernelExC(config.get(), kernel, const_cast<void**>(parameters)), "launching a kernel");
@@ -63,7 +72,7 @@ int Queue::count_clusters(const void* kernel, const Launch& shape) const {
   thread_local std::map<std::tuple<int, const void*, unsigned, size_t>, int> known;
   int& count = known[{device_.index, kernel, volume(shape.cluster), shape.shared_bytes}];
   if (count == 0) {
-    allow_shared_memory(device_.index, kernel, shape.shared_bytes);
+    allow_shared_memory(device_, kernel, shape.shared_bytes);
     Launch one = shape;
     one.grid = shape.cluster;
     check(cudaOccupancyMaxActiveClusters(&count, kernel, LaunchConfig(one, stream_, true, false).get()),
