@@ -100,6 +100,16 @@ def test_a_format_comes_back_with_its_turn_and_all_its_parts(spelling, tmp_path)
     assert torch.equal(model(x), original(x))
 
 
+def test_layers_that_shared_a_weight_share_it_again(tmp_path):
+    original, model = (nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)) for _ in range(2))
+    original[1].weight = original[0].weight
+    nb.optimize(original, weight_format="uint4_group")
+    nb.save(original, tmp_path)
+    nb.load(model, tmp_path)
+    assert model[1].codes is model[0].codes and model[1].offsets is model[0].offsets
+    assert torch.equal(model(x := torch.randn(3, 64)), original(x))
+
+
 def test_version_1_still_loads():
     """The file holds one 3 x 40 layer per format, of these values, and a tied embedding."""
     values = (torch.arange(120.0).reshape(3, 40) - 50) / 8

@@ -68,7 +68,7 @@ class LayerBuilder:
     def __init__(self, backend: str | None, runs_on: torch.device | None) -> None:
         """If `runs_on` is None, each layer runs where it is."""
         self._backend, self._runs_on = backend, runs_on
-        self._built: dict[tuple[object, ...], tuple[QuantizedTensor, QuantizedLinear]] = {}
+        self._built: dict[tuple[object, ...], QuantizedLinear] = {}
 
     def _settings(
         self, prefix: str, stored: StoredLayer, dtype: torch.dtype, device: torch.device, bias: bool
@@ -91,8 +91,9 @@ class LayerBuilder:
         runs_on, source = self._runs_on or home, stored.weight
         settings = self._settings(prefix_of(name), stored, dtype, runs_on, module.bias is not None)
         key = home, source.shape, source.spelling, *(part.data_ptr() for part in source.parts.values())
-        weight, twin = self._built.get(key, (None, None))
-        if weight is None:
+        if twin := self._built.get(key):
+            weight = twin.quantized
+        else:
             weight = _copied(source, home)
             weight = pack(weight, self._backend) if home.type == runs_on.type == "cpu" else weight
         bias = module._parameters.get("bias")
@@ -112,7 +113,7 @@ class LayerBuilder:
         if stored.correction is not None:
             up, down = (factor.to(home, dtype, copy=True) for factor in stored.correction)
             layer._set_correction((up, down))
-        self._built[key] = weight, layer
+        self._built[key] = layer  # not its tensors, which stacking the projections is to free
         return layer
 
     def build_experts(
