@@ -40,7 +40,7 @@ Refusal unloadable(const Code& code, int architecture, int driver) {
   // Machine code also runs on the later cards of its generation.
   const auto runs = [&](int built) { return built / 10 == architecture / 10 && built <= architecture; };
   if (std::ranges::any_of(code.architectures, runs)) return {};
-  const std::string lack =
+  std::string lack =
       text("this build has no machine code for sm_{} (see NARROWBIT_CUDA_ARCHITECTURES)", architecture);
   if (architecture < kPtxArchitecture) return lack;
   if (driver >= code.toolkit) return {};

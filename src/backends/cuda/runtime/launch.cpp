@@ -6,12 +6,24 @@
 #include <tuple>
 #include <utility>
 
+#include "backends/cuda/runtime/runtime.hpp"
 #include "core/error.hpp"
 
 namespace nb::gpu {
 namespace {
 
 constexpr size_t kDefaultSharedLimit = size_t{48} * 1024;
+
+// For a card that runs as an older one, whose driver would allow more.
+void expect_fit(const Device& device, const void* kernel, size_t dynamic_bytes) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "describing a kernel");
+  const size_t bytes = dynamic_bytes + attributes.sharedSizeBytes;
+  if (std::cmp_greater(bytes, device.shared_memory)) {
+    fail(NB_DEVICE_ERROR, "cuda: a kernel needs {} bytes of shared memory; {} has {}", bytes, device.name,
+         device.shared_memory);
+  }
+}
 
 // Raises a kernel's limit on dynamic shared memory, which holds for all threads, and never lowers it.
 void allow_shared_memory(const Device& device, const void* kernel, size_t bytes) {
@@ -21,13 +33,7 @@ void allow_shared_memory(const Device& device, const void* kernel, size_t bytes)
   const std::scoped_lock lock(mutex);
   size_t& limit = allowed[{device.index, kernel}];
   if (limit >= bytes) return;
-  // The driver would allow more on a card that runs as an older one.
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, kernel), "describing a kernel");
-  if (const size_t all = bytes + attributes.sharedSizeBytes; std::cmp_greater(all, device.shared_memory)) {
-    fail(NB_DEVICE_ERROR, "cuda: a kernel needs {} bytes of shared memory; {} has {}", all, device.name,
-         device.shared_memory);
-  }
+  if (hardware_architecture(device.index) != device.architecture) expect_fit(device, kernel, bytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(bytes)),
         "reserving shared memory");
   limit = bytes;
