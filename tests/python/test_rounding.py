@@ -178,7 +178,9 @@ def test_a_model_that_stays_off_its_device(native, offloaded):
     expected = tiny.run(model, inputs)
     if offloaded:
         model.enable_group_offload(torch.device(native.device), num_blocks_per_group=1)
-    report = nb.optimize(model, weight_format="4bit", example_inputs=inputs, device=native.device)
+    report = nb.optimize(
+        model, weight_format="4bit", example_inputs=inputs, device=native.device, capture=False
+    )
     assert all(parameter.is_cpu for parameter in model.parameters())
     assert report.output_error < 0.02
     assert error(tiny.run(model, inputs), expected) < 0.02
