@@ -36,7 +36,7 @@ ROUNDS = 5
 CALLS = 3
 E4M3_MAX = 448
 FP8_MULTIPLE = 16
-STEPS_UNTIL_REPLAYED = 5
+STEPS_UNTIL_REPLAYED = 6
 PROFILED_KERNELS = 24
 
 CONTENDERS = ("eager", "compiled", "fp8", "uncaptured", "narrowbit", "narrowbit-compiled")

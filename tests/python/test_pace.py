@@ -4,12 +4,11 @@ import itertools
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from narrowbit.graph import pace
 
 
-def verdicts(monkeypatch, times):
+def verdicts(monkeypatch, times, idle=(False,)):
     """What is known after each call, given the seconds that the host and the device take for it."""
     clock = SimpleNamespace(host=0, device=0)
 
@@ -23,7 +22,7 @@ def verdicts(monkeypatch, times):
 
     monkeypatch.setattr(pace.Pace, "_now", now)
     monkeypatch.setattr(pace, "time", SimpleNamespace(perf_counter=lambda: clock.host))
-    learner = pace.Pace(torch.device("cpu"))
+    learner = pace.Pace(SimpleNamespace(query=itertools.cycle(idle).__next__))
     return [learner.run(work, *each) or learner.device_waits() for each in times]
 
 
@@ -37,3 +36,9 @@ def test_a_device_that_was_busy_with_other_work_is_seen_to_wait_afterwards(monke
 def test_a_host_that_stalls_now_and_then_is_not_taken_for_a_slow_one(monkeypatch):
     stalls = itertools.cycle([(50, 5), (50, 5), (1, 5)])
     assert not any(verdicts(monkeypatch, itertools.islice(stalls, 100)))
+
+
+@pytest.mark.parametrize(("blocks", "device", "waits"), [(2, 2, True), (30, 2, False), (2, 10, False)])
+def test_a_device_that_is_often_idle_between_calls_waits_too(monkeypatch, blocks, device, waits):
+    idle = [True] + [False] * (blocks - 1)
+    assert any(verdicts(monkeypatch, [(1, device)] * 200, idle)) == waits

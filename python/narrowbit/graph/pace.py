@@ -11,6 +11,9 @@ import torch
 
 # The host keeps up if the device takes this many times as long as the timed part of the host's work.
 MARGIN = 1.5
+# Or this many, if the host's work between the calls often leaves the device with nothing to do.
+_WIDE_MARGIN = 4
+_OFTEN = 1 / 4
 FEWEST_TRIALS = 3
 _FIRST_TRIALS = 8
 PERIOD = 16
@@ -23,9 +26,9 @@ class Pace:
     timed for as long as the device seems to be the slower, since it may have been busy with another program.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._calls = self._trials = 0
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+        self._calls = self._idle_calls = self._trials = 0
         self._device_seconds = self._host_seconds = math.inf
         self._pending: deque[tuple[torch.Event, torch.Event, float]] = deque(maxlen=_FIRST_TRIALS)
         self._lock = threading.Lock()
@@ -38,11 +41,14 @@ class Pace:
                 self._device_seconds = min(self._device_seconds, start.elapsed_time(end) / 1000)
                 self._host_seconds = min(self._host_seconds, host_seconds)
                 self._trials += 1
-        return self._trials >= FEWEST_TRIALS and self._device_seconds < MARGIN * self._host_seconds
+        is_often_idle = self._idle_calls >= max(FEWEST_TRIALS, _OFTEN * self._calls)
+        margin = max(MARGIN, _WIDE_MARGIN * is_often_idle)
+        return self._trials >= FEWEST_TRIALS and self._device_seconds < margin * self._host_seconds
 
     def run(self, work: Callable[..., Any], *inputs: Any) -> Any:
-        """Makes a call on the device's current stream."""
+        """Makes a call that works on the stream."""
         self._calls += 1
+        self._idle_calls += self._stream.query()
         if self._calls > _FIRST_TRIALS and self._calls % PERIOD:
             return work(*inputs)
         start = self._now()
@@ -55,6 +61,6 @@ class Pace:
         return outputs
 
     def _now(self) -> torch.Event:
-        event = torch.Event(self._device, enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
+        event = torch.Event(self._stream.device, enable_timing=True)
+        event.record(self._stream)
         return event

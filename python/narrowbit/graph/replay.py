@@ -103,7 +103,7 @@ class _Size:
     """The calls with one set of sizes and numbers, on one stream."""
 
     def __init__(self, device: torch.device) -> None:
-        self.pace = Pace(device)
+        self.pace = Pace(torch.cuda.current_stream(device))
         self.is_replayed: bool | None = None
         """None: not so far. False: it cannot be."""
         self.sightings = Counter[_Addresses]()
