@@ -81,6 +81,11 @@ def was_written(tensor: torch.Tensor) -> bool:
     return tensor._version > 0
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    """Whether a tensor remembers another, whose memory it shares."""
+    return tensor._base is not None
+
+
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor on another's memory, which it does not keep from being freed."""
     owner = tensor.untyped_storage()

@@ -1,6 +1,7 @@
 """Fixtures that run a test on each back end, and the skips that CI expects."""
 
 import functools
+import gc
 import logging
 import os
 import re
@@ -11,6 +12,9 @@ import torch
 import torch._inductor.config
 
 import narrowbit as nb
+
+# Tracing makes so many objects that collecting them as often as Python does would take a quarter of its time.
+gc.set_threshold(100_000)
 
 # In CI, a skip for any other reason is a failure.
 EXPECTED_SKIPS = re.compile(

@@ -218,16 +218,23 @@ def test_a_weight_of_another_type_is_not_read_as_the_first(native):
     pair.check()
 
 
+def single_flux():
+    """Without its double block, which takes three times as long to trace."""
+    model, inputs = tiny.flux()
+    del model.transformer_blocks[0]
+    return model, inputs
+
+
 def test_lora_its_scale_and_its_removal_take_effect(native, graphs):
     from peft import LoraConfig
 
     def add(model):
-        model.add_adapter(LoraConfig(r=8, target_modules=["to_v", "proj_mlp", "net.2"]))
+        model.add_adapter(LoraConfig(r=8, target_modules=["to_v", "proj_mlp"]))
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 parameter.normal_()
 
-    pair = Pair(native, tiny.flux())
+    pair = Pair(native, single_flux())
     plain = pair.check()
     pair.change(add)
     pair.change(lambda model: model.set_adapters("default", -1.0))
@@ -247,15 +254,15 @@ def test_a_replaced_processor_runs_with_its_side_effects(native):
             self.seen = hidden_states
             return super().__call__(attn, 30 * hidden_states, *rest)
 
-    pair = Pair(native, tiny.flux())
-    pair.change(lambda model: model.transformer_blocks[0].attn.set_processor(Loud()))
-    seen = [model.transformer_blocks[0].attn.processor.seen for model in (pair.model, pair.twin)]
+    pair = Pair(native, single_flux())
+    pair.change(lambda model: model.single_transformer_blocks[0].attn.set_processor(Loud()))
+    seen = [model.single_transformer_blocks[0].attn.processor.seen for model in (pair.model, pair.twin)]
     assert error(*seen) < CLOSE
 
 
 @pytest.mark.parametrize("level", ["block_level", "leaf_level"])
 def test_offloading_may_come_late(native, level):
-    pair = Pair(native, tiny.flux())
+    pair = Pair(native, single_flux())
     pair.check()
     pair.model.enable_group_offload(torch.device(native.device), offload_type=level, num_blocks_per_group=1)
     for _ in range(2):
@@ -336,6 +343,13 @@ def test_new_sizes_stop_causing_captures(native, graphs):
     assert len(graphs) == 3
     pair.check(captured=False, x=native.normal(1, 30, WIDTH))
     assert len(graphs) == 3
+
+
+def test_a_view_and_a_new_tensor_share_the_graph_for_variable_sizes(native, graphs):
+    pair = Pair(native)
+    for tokens in (24, 30):
+        pair.check(x=native.normal(2 * tokens, WIDTH).view(2, tokens, WIDTH))
+    assert len(graphs) == 2
 
 
 def test_a_value_that_always_changes_stops_causing_captures(native, graphs):

@@ -43,7 +43,7 @@ class Call:
         return self._forward(*self._bound, *self.args, **self.kwargs)
 
     def operands(self) -> Operands:
-        """The function and its arguments, with tensors in rows, as new ones are.
+        """The function and its arguments, with tensors that are in rows and no views, as new ones are.
 
         Otherwise the first block of a stack and the rest, whose inputs are often laid out differently, would
         need a graph each.
@@ -64,7 +64,7 @@ class Call:
             if type(result) is tuple:
                 result = tuple(loan.cache if part is loan.stand_in else part for part in result)
         for original, stand_in in self._stand_ins.values() if wrote_inputs else ():
-            if not original.is_contiguous():
+            if original.data_ptr() != stand_in.data_ptr():
                 original.copy_(stand_in)
         return result
 
@@ -73,18 +73,26 @@ class Call:
             return self.loan.stand_in
         if type(value) is not Tensor or value.is_nested or value.layout != torch.strided or value.ndim < 2:
             return value
-        if value.is_contiguous():
-            # Dynamo compares even the stride of a batch of one.
-            if value.shape[0] != 1 or value.stride(0) == value.numel():
-                return value
-        elif value.ndim != 3 or not value.mT.is_contiguous():
-            return value
         if id(value) not in self._stand_ins:
-            # Tokens that come from a convolution are transposed, and every residual would keep them so.
-            stand_in = value.contiguous().view(-1).view(value.shape)
+            stand_in = _in_rows(value)
+            # With variable sizes, Dynamo compares those of a view's base too.
+            if private.is_view(stand_in) and not stand_in.requires_grad:
+                stand_in = stand_in.data
+            if stand_in is value:
+                return value
             vars(stand_in).update(vars(value))
             self._stand_ins[id(value)] = value, stand_in
         return self._stand_ins[id(value)][1]
+
+
+def _in_rows(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous():
+        # Dynamo compares even the stride of a batch of one.
+        is_odd = tensor.shape[0] == 1 and tensor.stride(0) != tensor.numel()
+    else:
+        # Tokens that come from a convolution are transposed, and every residual would keep them so.
+        is_odd = tensor.ndim == 3 and tensor.mT.is_contiguous()
+    return tensor.contiguous().view(-1).view(tensor.shape) if is_odd else tensor
 
 
 def _collecting_nothing(collector: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
