@@ -217,7 +217,7 @@ def test_branches_become_one_and_start_from_their_layers_codes(check, adapters):
 WITH_BRANCHES = {
     "activation": (lambda x, first, _: F.gelu(first(x)), 1),
     "gated residual": (lambda x, first, _: x + first(x) * x[0], 1),
-    "gate": (lambda x, first, second: F.silu(first(x)) * second(x), 1),
+    "gate": (lambda x, first, second: F.silu(first(x).to(x.dtype)) * second(x).to(x.dtype), 1),
     "gate in one layer": (lambda x, first, _: F.silu((y := first(x))[:, :32]) * y[:, 32:], 1),
     "quick GELU": (lambda x, first, second: second((y := first(x)) * torch.sigmoid(1.702 * y)), 2),
 }

@@ -42,6 +42,7 @@ Pass = Callable[[Node], str | None]
 def _passes(sdpa: bool, written_out: bool, backend: str | None) -> list[Pass]:
     return [
         nodes.name_the_type,
+        views.drop_cast,
         sizes.detach_size,
         activations.name_activation,
         activations.narrow_activation,

@@ -212,7 +212,7 @@ def is_identity(node: Node) -> bool:
     if name in ("mul", "div", "truediv") and node.args[1:] == (1,) and not node.kwargs and is_tensor(node):
         return bool(value(source(node)).is_floating_point())
     if name == "repeat_interleave" and is_tensor(node):
-        return argument(node, 1, "repeats") == 1 and value(node).ndim == value(source(node)).ndim
+        return bool(argument(node, 1, "repeats") == 1 and value(node).ndim == value(source(node)).ndim)
     return name in ("clone", "contiguous", "alias")
 
 

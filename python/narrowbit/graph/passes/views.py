@@ -123,6 +123,15 @@ def tiled_by(parts: list[Node], axis: int, steps: list[Node]) -> Node | None:
     return found[0][0]
 
 
+def drop_cast(node: Node) -> None:
+    """Removes a cast that returns the tensor that it was given, as PEFT's layers end with."""
+    if kind(node) in nodes.CASTS and nodes.is_identity(node):
+        before, after = value(source(node)), value(node)
+        if nodes.is_fake(before) and nodes.shares_memory(before, after):
+            node.replace_all_uses_with(source(node))
+            nodes.erase([node])
+
+
 def _upload(node: Node) -> tuple[torch.Tensor, list[Any], list[Any]] | None:
     """The tensor that a node copies from the CPU to a device, with the types and the sizes of both."""
     if kind(node) != "to" or not all(nodes.is_fake(value(each)) for each in (source(node), node)):
