@@ -57,6 +57,12 @@ def test_a_stack_is_rounded_as_its_matrices_are(format, rounding):
         assert error(stack[at], alone.dequantize()) < 0.3 * error(stack[at], weight)
 
 
+def test_products_that_rounding_has_left_indefinite():
+    weight, products = torch.randn(8, 64), torch.eye(64)
+    products[0, 1] = products[1, 0] = 1.1
+    assert error(round_weight(weight, "int4_group:32", products).dequantize(), weight) < 0.1
+
+
 def test_balancing_spares_the_weak_columns(native):
     strength = torch.ones(256, device=native.device)
     strength[::32] = 10

@@ -86,7 +86,11 @@ def _cost(runs: Tensor, turn: int, group: int) -> _Cost:
     # Cholesky's factor of the reversed matrix, reversed again, is the upper triangular one.
     backward, each = order.flip(1), torch.arange(len(runs), device=runs.device)[:, None, None]
     runs = runs[each, backward[:, :, None], backward[:, None, :]]
-    lower = torch.linalg.cholesky(runs).mT.flip(1, 2)
+    factor, failures = torch.linalg.cholesky_ex(runs)
+    if failures.any():  # products in TF32 may have left it slightly indefinite
+        runs.diagonal(0, 1, 2).add_(1)
+        factor = torch.linalg.cholesky(runs)
+    lower = factor.mT.flip(1, 2)
     roots = lower.diagonal(0, 1, 2).clone()
     return _Cost(order, lower.div_(roots[..., None]), roots)
 
