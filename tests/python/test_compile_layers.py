@@ -140,7 +140,7 @@ def test_a_weights_rows_are_cut_with_their_scales(format, packed, gated):
 
 @pytest.mark.parametrize(
     ("format", "tokens", "width"),
-    [("int8_row", 256, 48), ("fp8_row", 256, 48), ("int8_row", 5, 42), ("int4_row", 256, 42)],
+    [("int8_row", 256, 64), ("fp8_row", 256, 64), ("int8_row", 5, 42), ("int4_row", 256, 42)],
 )
 def test_unaligned_layers_are_padded_for_many_tokens(check, monkeypatch, format, tokens, width):
     monkeypatch.setattr(padding, "DEVICE_TYPE", "cpu")
@@ -150,7 +150,21 @@ def test_unaligned_layers_are_padded_for_many_tokens(check, monkeypatch, format,
         return (x + nb.linear(F.silu(nb.linear(x, gate, bias)) * nb.linear(x, up, -bias), down)).view(-1)
 
     calls = map(operands, check(block, torch.randn(tokens, 42)).nodes("narrowbit::linear"))
-    assert [(call["rows"] % 4 == 0, call["columns"]) for call in calls] == [(width == 48, width)] * 2
+    assert [(call["rows"] % 4 == 0, call["columns"]) for call in calls] == [(width == 64, width)] * 2
+
+
+@pytest.mark.parametrize("reused", [False, True])
+def test_a_layer_writes_the_padding_that_the_next_one_needs(check, monkeypatch, reused):
+    monkeypatch.setattr(padding, "DEVICE_TYPE", "cpu")
+    widen, narrow = layer(48), nb.quantize(torch.randn(WIDTH, 48), "int8_row")
+
+    def block(x):
+        wide = F.dropout(F.gelu(widen(x)), 0.0)
+        return nb.linear(wide, narrow) * (wide.amax() if reused else 2)
+
+    lowered = check(block, torch.randn(256, WIDTH))
+    first, second = map(operands, lowered.nodes("narrowbit::linear"))
+    assert (first["rows"], second["columns"]) == (48 if reused else 64, 64)
 
 
 def gelu_tanh(x, cubic=0.044715):
