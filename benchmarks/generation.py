@@ -58,7 +58,9 @@ def build(name: str, weight_format: str, blocks: int = 0, **options: Any) -> tup
     layers, config = model.model.layers, model.config
     for number in range(period, blocks or whole):
         layers.append(copy.deepcopy(layers[number % period], {id(config): config}))
-        layers[number].self_attn.layer_idx = number
+        for module in layers[number].modules():
+            if hasattr(module, "layer_idx"):
+                module.layer_idx = number
     if kinds := getattr(config, "layer_types", None):
         config.layer_types = [kinds[number % period] for number in range(len(layers))]
     config.num_hidden_layers = len(layers)

@@ -35,6 +35,7 @@ def recordings(monkeypatch):
 @pytest.fixture
 def small_caches(monkeypatch):
     monkeypatch.setattr(start, "_ROUND_TO", 16)
+    monkeypatch.setattr(fixed_cache, "_SHORT_REACH", 32)
     monkeypatch.setattr(shelf.Shelf, "spare_bytes", lambda *_: 0)
 
 
@@ -71,28 +72,20 @@ def mixtral():
     return tiny._language("mixtral", **tiny._DECODER, num_local_experts=4)
 
 
-def gptj():
-    return tiny._language("gptj", n_embd=128, n_layer=2, n_head=2, rotary_dim=16)
-
-
 @pytest.mark.parametrize(
-    ("make", "form"),
-    [
-        (tiny.llama, "paged"),
-        (tiny.gemma2, "paged"),
-        (tiny.gpt2, "paged"),
-        (mixtral, "paged"),
-        (gptj, "dense"),
-    ],
+    ("make", "attention"),
+    [(tiny.llama, "auto"), (tiny.gemma2, "auto"), (tiny.gpt2, "auto"), (mixtral, "auto"), (tiny.llama, None)],
 )
-def test_steps_match_a_plain_pass_past_a_growth_of_the_cache(native, small_caches, recordings, make, form):
-    decoder = Decoder(native, make)
+def test_steps_match_a_plain_pass_past_a_growth_of_the_cache(
+    native, small_caches, recordings, make, attention
+):
+    decoder = Decoder(native, make, attention=attention)
     decoder.generate(*decoder.prompt(), 40, do_sample=True)
-    assert recordings == [form] * 3
+    assert recordings == ["paged" if attention else "dense"] * 3
 
 
 @pytest.mark.parametrize("make", [tiny.qwen3, tiny.gemma3])
-def test_a_captured_step_leaves_norms_and_rope_to_the_write(native, small_caches, graphs, make):
+def test_a_captured_step_leaves_norms_and_rope_to_our_kernels(native, small_caches, graphs, make):
     decoder = Decoder(native, make, capture=True)
     decoder.generate(*decoder.prompt(), 40, do_sample=True)
     assert not decoder.report.uncaptured
@@ -100,6 +93,8 @@ def test_a_captured_step_leaves_norms_and_rope_to_the_write(native, small_caches
     (write,) = step.graph.find_nodes(op="call_function", target=torch.ops.narrowbit.append.default)
     assert None not in write.args[7:18]
     assert "cat" not in step.code
+    # Gemma's other two norms follow their products.
+    assert step.code.count("rsqrt(") == (2 if make is tiny.gemma3 else 0)
 
 
 def test_new_prompts_record_nothing_and_a_chat_continues(native, recordings):

@@ -15,7 +15,7 @@ from transformers.cache_utils import Cache
 
 from narrowbit import private
 from narrowbit.errors import UnsupportedError
-from narrowbit.generate.fixed_cache import PAGE_TOKENS, PagedLayer
+from narrowbit.generate.fixed_cache import PagedLayer
 from narrowbit.generate.paged import NewTokens, Pages, attend, paged_step, plain_mask
 from narrowbit.integrations.transformers_attention import IMPLEMENTATION, OPTIMIZED
 from narrowbit.layers.attention import current_recipe
@@ -23,6 +23,7 @@ from narrowbit.layers.settings import AUTO, AttentionSettings
 from narrowbit.ops.texts import attention_varlen
 
 _CONFIG = "continuous_batching_config"
+_PAGE_TOKENS = 16  # a page holds a multiple of this
 _NAMES = (IMPLEMENTATION, OPTIMIZED)
 # No other attention can read the library's cache under our name, so even a skipped module's is ours.
 _UNMARKED = AttentionSettings(AUTO)
@@ -66,9 +67,14 @@ class _Decoding:
         setattr(self._model, name, value)
 
     def __call__(self, **batch: Any) -> Any:
+        if not vars(pool := batch["cache"]).get("narrowbit_is_cleared"):
+            # The library warms up on pages that it never wrote, and sampling refuses a NaN.
+            pool.narrowbit_is_cleared = True
+            for pages in (*pool.key_cache, *pool.value_cache):
+                pages.zero_()
         if batch.get("block_table") is None:
             return self._model(**batch)
-        cache = _paged_cache(batch["cache"], batch["block_table"], batch["cu_seq_lens_k"].diff())
+        cache = _paged_cache(pool, batch["block_table"], batch["cu_seq_lens_k"].diff())
         rows = {name: batch[name].view(-1, 1).long() for name in ("input_ids", "position_ids")}
         with paged_step(takes_windows=True):
             output = self._model(**rows, past_key_values=cache, use_cache=True)
@@ -101,7 +107,7 @@ def make_manager(model: Any, replays: bool, args: tuple[Any, ...], kwargs: dict[
         config = (
             given.get(_CONFIG) or getattr(texts, _CONFIG, None) or transformers.ContinuousBatchingConfig()
         )
-        if config.block_size % PAGE_TOKENS == 0:
+        if config.block_size % _PAGE_TOKENS == 0:
             pages = resolve(copy.copy(config), given.get("workload_hints")).max_blocks_per_request
         # The library would refuse a table of pages to any attention but FlashAttention.
         given[_CONFIG] = config = copy.copy(config)

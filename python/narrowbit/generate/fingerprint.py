@@ -1,17 +1,24 @@
-"""Notices a change to a model between two calls, and keeps no part of the model alive."""
+"""Notices a change to a model: between two calls, and between two steps of one call.
+
+A large model has some ten thousand attributes, so they are read in bulk, one type at a time.
+"""
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import chain, filterfalse
+from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 
 from narrowbit import private
+from narrowbit.layers.attention import current_recipe
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
-_SEQUENCES = (list, tuple, set, frozenset)
+_MUTABLE = (dict, list, set)
 
 
 class Fingerprint:
@@ -19,47 +26,54 @@ class Fingerprint:
 
     def __init__(self, model: nn.Module) -> None:
         self.marks: list[object] = []
-        """Equal to those of a model that a recording of this one serves."""
+        """Equal to those of a model that a recording of this one serves. They keep no part of it alive."""
         self.tensors: list[Tensor] = []
         self.modules: list[nn.Module] = []
-        self._config = sys.modules["transformers"].PretrainedConfig
+        self.containers: list[Any] = []
+        self._config = sys.modules["transformers"].PreTrainedConfig
         self._seen: set[int] = set()
+        level: list[Any] = [model]
         with private.without_modes():
-            self._read([model])
+            while level:
+                self.marks.append(list(map(type, level)))
+                by_type = defaultdict(list)
+                for value in level:
+                    by_type[type(value)].append(value)
+                level = [*chain.from_iterable(self._read(*group) for group in by_type.items())]
         classes = dict.fromkeys(map(type, self.modules))
         bases = dict.fromkeys(base for each in classes for base in each.__mro__)
         libraries = dict.fromkeys(sys.modules.get(each.__module__) for each in classes)
         for holder in filter(None, (*bases, *libraries)):
             self.marks += [each for each in list(vars(holder).values()) if type(each) is FunctionType]
 
-    def _read(self, values: Iterable[Any]) -> None:
-        mark = self.marks.append
-        for value in values:
-            if (kind := type(value)) in _PLAIN:
-                mark(value)
-            elif isinstance(value, dict):
-                mark(len(value))
-                if value and self._is_new(value):
-                    self._read([*value, *value.values()])
-            elif isinstance(value, _SEQUENCES):
-                mark(len(value))
-                if value and self._is_new(value):
-                    self._read(list(value))
-            elif isinstance(value, nn.Module | self._config):
-                mark(kind)
-                if self._is_new(value):
-                    self.modules += [value] * isinstance(value, nn.Module)
-                    self._read(list(vars(value).values()))
-            elif kind is nn.Parameter or kind is Tensor:
-                self.tensors.append(value)
-                mark((value.data_ptr(), value.dtype, value.shape, value.stride()))
-            else:
-                mark(_Same(value))
+    def _read(self, kind: type, values: list[Any]) -> list[Any]:
+        """Marks values of one type, and gives what they hold."""
+        if kind in _PLAIN:
+            self.marks.append(values)
+        elif kind is nn.Parameter or kind is Tensor:
+            self.tensors += values
+            readers = Tensor.data_ptr, Tensor.stride, attrgetter("dtype", "shape")
+            self.marks += [list(map(reader, values)) for reader in readers]  # type: ignore[arg-type]
+        elif issubclass(kind, (nn.Module, self._config)):
+            values = self._new(values)
+            self.modules += values if issubclass(kind, nn.Module) else []
+            self.containers += (attributes := list(map(vars, values)))
+            return [*chain.from_iterable(map(dict.values, attributes))]
+        elif issubclass(kind, (*_MUTABLE, tuple, frozenset)):
+            self.marks.append(list(map(len, values)))
+            self.containers += values if issubclass(kind, _MUTABLE) else []
+            values = self._new(list(filter(None, values)))
+            if issubclass(kind, dict):
+                values += [each.values() for each in values]
+            return [*chain.from_iterable(values)]
+        else:
+            self.marks.append(list(map(_Same, values)))
+        return []
 
-    def _is_new(self, value: object) -> bool:
-        is_new = id(value) not in self._seen
-        self._seen.add(id(value))
-        return is_new
+    def _new(self, values: list[Any]) -> list[Any]:
+        found = {id(each): each for each in values if id(each) not in self._seen}
+        self._seen.update(found)
+        return list(found.values())
 
 
 class _Same:
@@ -75,3 +89,25 @@ class _Same:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Same) and self._id == other._id and self._held() is other._held()
+
+
+class Snapshot:
+    """Is quick enough to check at each step, since it keeps what it compares."""
+
+    def __init__(self, model: Fingerprint) -> None:
+        self._empty = list(filterfalse(None, model.containers))
+        self._filled = list(filter(None, model.containers))
+        self._copies = [each.copy() for each in self._filled]
+        self._tensors = model.tensors
+        self._surroundings = self._read_surroundings()
+
+    def _read_surroundings(self) -> object:
+        return list(map(Tensor.data_ptr, self._tensors)), current_recipe(), private.is_observed()
+
+    def holds(self) -> bool:
+        """Whether the model is as it was."""
+        try:
+            is_same = not any(self._empty) and self._copies == self._filled
+        except (RuntimeError, ValueError):  # a tensor or an array was compared with its successor
+            return False
+        return is_same and self._surroundings == self._read_surroundings()

@@ -21,7 +21,8 @@ from narrowbit.graph.caches import write_at
 from narrowbit.ops.texts import append_to_cache
 
 DENSE, PAGED, FP8 = "dense", "paged", "fp8"
-PAGE_TOKENS = 16
+# On CUDA, attention through a table of no more keys than this needs no second launch.
+_SHORT_REACH = 512
 
 
 class _Layer(CacheLayerMixin):  # type: ignore[misc]
@@ -79,19 +80,24 @@ class PagedLayer(_Layer):
 
 
 class _RowLayer(PagedLayer):
-    """Each row of the batch has one page. Where that is shorter than the capacity, the table repeats it."""
+    """Each row of the batch has a run of pages of its own."""
 
     def __init__(self, shape: Shape, seen: Tensor, capacity: int, rows: "_Rows", in_fp8: bool) -> None:
-        stored = shape._replace(dtype=torch.float8_e4m3fn) if in_fp8 else shape
-        # A head's tokens lie together.
-        keys, values = (_room(stored, rows.size, dim).transpose(1, 2) for dim in shape[2:4])
+        stored = shape._replace(batch=shape.batch * rows.size // rows.page)
+        stored = stored._replace(dtype=torch.float8_e4m3fn) if in_fp8 else stored
+        # Within a page, a head's tokens lie together.
+        keys, values = (_room(stored, rows.page, dim).transpose(1, 2) for dim in shape[2:4])
         scales = [
             torch.zeros(keys.shape[:3], dtype=torch.float32, device=shape.device) if in_fp8 else None
             for _ in range(2)
         ]
-        pages = Pages(keys, values, scales[0], scales[1], rows.table, rows.lengths, rows.slots, shape.window)
+        table = rows.tables[capacity]
+        pages = Pages(keys, values, scales[0], scales[1], table, rows.lengths, rows.slots, shape.window)
         super().__init__(pages, shape.window is not None, seen, capacity)
         self._dtype, self._rows = shape.dtype, rows
+
+    def set_reach(self, reach: int) -> None:
+        self.narrowbit_pages = self.narrowbit_pages._replace(table=self._rows.tables[reach])
 
     def write(self, tokens: "_Tokens", start: int, keys: Tensor, values: Tensor) -> None:
         pages = self.narrowbit_pages
@@ -102,12 +108,13 @@ class _RowLayer(PagedLayer):
         )  # fmt: skip
 
     def read(self, tokens: "_Tokens", start: int, end: int) -> tuple[Tensor, Tensor]:
-        pages, places = self.narrowbit_pages, tokens.places[:, start:end] % self._rows.size
+        pages, slots = self.narrowbit_pages, tokens.slots(self._rows, start, end)
+        places = slots // self._rows.page, slots % self._rows.page
 
         def gather(stored: Tensor, scales: Tensor | None) -> Tensor:
-            found = stored[self._rows.numbers, places]
+            found = stored[places]
             if scales is not None:
-                found = found.float().mul_(scales[self._rows.numbers, places, :, None]).to(self._dtype)
+                found = found.float().mul_(scales[places][..., None]).to(self._dtype)
             return found.transpose(1, 2).contiguous()
 
         return gather(pages.keys, pages.key_scales), gather(pages.values, pages.value_scales)
@@ -117,35 +124,34 @@ def _room(shape: Shape, tokens: int, dim: int) -> Tensor:
     return torch.zeros(shape.batch, shape.heads, tokens, dim, dtype=shape.dtype, device=shape.device)
 
 
-def _page_size(shape: Shape, capacity: int) -> int:
-    return capacity if shape.window is None else min(capacity, shape.window + -shape.window % PAGE_TOKENS)
+def _row_size(shape: Shape, capacity: int, page: int) -> int:
+    return capacity if shape.window is None else min(capacity, shape.window + -shape.window % page)
 
 
-def bytes_of(shapes: Sequence[Shape], capacity: int, form: str) -> int:
+def bytes_of(shapes: Sequence[Shape], capacity: int, page: int, form: str) -> int:
     """The memory of a cache."""
     total = 0
     for shape in shapes:
         numbers = shape.key_dim + shape.value_dim
         token = numbers + 2 * torch.float32.itemsize if form == FP8 else numbers * shape.dtype.itemsize
-        total += (
-            shape.batch * shape.heads * token * (capacity if form == DENSE else _page_size(shape, capacity))
-        )
+        tokens = capacity if form == DENSE else _row_size(shape, capacity, page)
+        total += shape.batch * shape.heads * tokens * token
     return total
 
 
 class _Rows:
-    """What the paged layers with one size of page share."""
+    """What the paged layers with rows of one size share. A table that reaches further repeats the pages."""
 
-    def __init__(self, size: int, capacity: int, lengths: Tensor, is_ring: bool) -> None:
-        self.size, self.lengths = size, lengths
-        self.numbers = torch.arange(len(lengths), dtype=torch.int32, device=lengths.device)[:, None]
-        # Dynamo would capture a ring's table again when its width first passes 1.
-        self.table = self.numbers.repeat(1, max(-(-capacity // size), 2) if is_ring else 1)
-        self.slots = torch.zeros_like(self.numbers)
+    def __init__(self, size: int, page: int, reaches: Sequence[int], lengths: Tensor) -> None:
+        self.size, self.page, self.lengths = size, page, lengths
+        self._numbers = torch.arange(len(lengths), dtype=torch.int32, device=lengths.device)[:, None]
+        starts = torch.arange(0, max(reaches), page, dtype=torch.int32, device=lengths.device)
+        self.tables = {reach: self.slots_of(starts[: reach // page]) // page for reach in reaches}
+        self.slots = torch.zeros_like(self._numbers)
 
     def slots_of(self, places: Tensor, out: Tensor | None = None) -> Tensor:
         """The slots of each row's tokens with these numbers."""
-        return torch.add(places % self.size, self.numbers, alpha=self.size, out=out)
+        return torch.add(places % self.size, self._numbers, alpha=self.size, out=out)
 
 
 @dataclass
@@ -154,7 +160,7 @@ class _Tokens:
 
     length: int
     places: Tensor
-    """Each one's number without the padding. Padding has negative numbers, so it lies at a page's end."""
+    """Each one's number without the padding. Padding has negative numbers, so it lies at a row's end."""
 
     def __post_init__(self) -> None:
         self.slots = functools.lru_cache(2)(functools.partial(_slots, self.places))
@@ -167,10 +173,15 @@ def _slots(places: Tensor, rows: _Rows, start: int, end: int) -> Tensor:
 class FixedCache:
     """The model is given `cache`. Its tokens are on loan from a dynamic cache."""
 
-    def __init__(self, shapes: Sequence[Shape], capacity: int, form: str, takes_windows: bool) -> None:
+    def __init__(
+        self, shapes: Sequence[Shape], capacity: int, page: int, form: str, takes_windows: bool
+    ) -> None:
         self._shapes, self._form, self._takes_windows = shapes, form, takes_windows
-        self.capacity, self.cache = capacity, Cache(layers=[])
+        self.capacity, self._page, self.cache = capacity, page, Cache(layers=[])
         batch, device = shapes[0].batch, shapes[0].device
+        has_short = form != DENSE and device.type == "cuda" and capacity > _SHORT_REACH
+        self.reaches = [_SHORT_REACH, capacity] if has_short else [capacity]
+        """The numbers of keys that it has tables for."""
         self._seen = torch.zeros((), dtype=torch.long, device=device)
         self._padding, self._lengths = (
             torch.zeros(batch, dtype=torch.int32, device=device) for _ in range(2)
@@ -200,8 +211,8 @@ class FixedCache:
         if self._form == DENSE:
             return _DenseLayer(shape, self._seen, self.capacity)
         if shape.window not in self._rows:
-            size = _page_size(shape, self.capacity)
-            self._rows[shape.window] = _Rows(size, self.capacity, self._lengths, shape.window is not None)
+            size = _row_size(shape, self.capacity, self._page)
+            self._rows[shape.window] = _Rows(size, self._page, self.reaches, self._lengths)
         return _RowLayer(shape, self._seen, self.capacity, self._rows[shape.window], self._form == FP8)
 
     def holds(self, dynamic: Any) -> bool:
@@ -213,10 +224,17 @@ class FixedCache:
         """Tells the device the length."""
         self._seen.fill_(self.tokens.length)
 
-    def step(self) -> contextlib.AbstractContextManager[None]:
+    @property
+    def reach(self) -> int:
+        """The least of `reaches` that serves the next step."""
+        return next(reach for reach in self.reaches if reach > self.tokens.length)
+
+    def step(self, reach: int) -> contextlib.AbstractContextManager[None]:
         """Makes ready for a call of the model, which belongs within the result. A recording repeats this."""
         if self._form == DENSE:
             return contextlib.nullcontext()
+        for layer in self.cache.layers:
+            layer.set_reach(reach)
         places = self._seen - self._padding
         torch.add(places, 1, out=self._lengths)
         for rows in self._rows.values():

@@ -1,6 +1,7 @@
 """A decoding step on tensors that stay where they are, and its recording."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,7 +40,7 @@ class Program:
             self._tensors[MASK] = mask.new_zeros(len(mask), self.capacity)
         self._inputs = inputs | self._tensors | {CACHE: fixed.cache}
         self._device = inputs[TOKENS].device
-        self.recording: Tape | torch.cuda.CUDAGraph | None = None
+        self._recordings: dict[int, tuple[Tape | torch.cuda.CUDAGraph, Any]] = {}
         self.output: Any = None
         self._stream: torch.cuda.Stream | None = None
         self._done: torch.cuda.Event | None = None
@@ -89,10 +90,15 @@ class Program:
         if (mask := self._tensors.get(MASK)) is not None:
             mask[:, self.fixed.tokens.length].fill_(1)
 
-    def call(self, model: nn.Module) -> Any:
-        """Runs the step through the model's Python."""
-        with self.fixed.step():
+    def call(self, model: nn.Module, reach: int | None = None) -> Any:
+        """Runs the step through the model's Python. `reach` is one of the cache's `reaches`."""
+        with self.fixed.step(reach or self.fixed.reach):
             return model(**self._inputs)
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether `replay` may be called."""
+        return bool(self._recordings)
 
     def record(self, model: nn.Module) -> None:
         """The step must have run before.
@@ -101,8 +107,11 @@ class Program:
             RuntimeError, MemoryError: It cannot be recorded.
         """
         if self._device.type == "cuda":
-            self.recording, self.output = Recorder(self._device).record(lambda: self.call(model))
-            self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+            recorder, self._stream = Recorder(self._device), torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+            self._recordings = {
+                reach: recorder.record(functools.partial(self.call, model, reach))
+                for reach in self.fixed.reaches
+            }
             return
         sites = (vars(module).get("narrowbit_capture") for module in model.modules())
         blocks = sum(site is not None and site.kind is not None for site in sites)
@@ -111,20 +120,20 @@ class Program:
         if tape.blocks != blocks:  # one ran uncaptured, and so unseen
             tape = Tape()
             output = tape.record(lambda: self.call(model), private.TorchDispatchMode)
-        self.recording, self.output = tape, output
+        self._recordings = {self.capacity: (tape, output)}
 
     def replay(self, aside: bool = False) -> None:
-        """Repeats the step. `aside` leaves the current stream free until `wait`."""
-        assert self.recording is not None
+        """Repeats the step, into `output`. `aside` leaves the current stream free until `wait`."""
+        recording, self.output = self._recordings[self.fixed.reach]
         if not aside or self._stream is None:
-            self.recording.replay()
+            recording.replay()
             return
         # PyTorch has few streams, and may have given this one to a recorder too.
         with recording_lock:
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
             try:
                 with torch.cuda.stream(self._stream):
-                    self.recording.replay()
+                    recording.replay()
             finally:
                 self._done = self._stream.record_event()
 

@@ -21,6 +21,7 @@ from narrowbit.layers.attention import current_recipe
 
 # A cache holds a multiple of this many tokens, and is not used with room for fewer than that many steps.
 _ROUND_TO, _FEWEST_STEPS = 256, 64
+_PAGE = 64
 _WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
 
 
@@ -39,12 +40,12 @@ class Start:
         _check_surroundings(self._device)
         self._shapes = _read_cache(inputs[CACHE], self._device)
         sizes = _read_inputs(inputs, self._device, self._length)
-        self._fingerprint = Fingerprint(model)
+        self.fingerprint = Fingerprint(model)
         # A recording must not outlive the memory that it reads, whatever replaces a weight meanwhile.
-        self._weights = [tensor.untyped_storage() for tensor in self._fingerprint.tensors]
+        self._weights = [tensor.untyped_storage() for tensor in self.fingerprint.tensors]
         if tracing.is_open():
             shelf.clear()  # tuning may follow, and choose other kernels
-        self._state = shelf.check(self._fingerprint)
+        self._state = shelf.check(self.fingerprint)
         mask = inputs.get(MASK)
         self._has_gaps = mask is not None and bool((mask[:, 1:] < mask[:, :-1]).any())
         kind = self._device.type
@@ -65,7 +66,7 @@ class Start:
             except _UnfitError as error:
                 verdicts[key] = str(error)
         self.why_unpaged = verdicts[key]
-        if has_windows and not _has_window_masks(self._fingerprint.modules):
+        if has_windows and not _has_window_masks(self.fingerprint.modules):
             raise ObstacleError("its cache has a sliding window, and its masks have none")
         return self._step(inputs, DENSE)
 
@@ -78,11 +79,11 @@ class Start:
         program = self._shelf.take(signature, self._length + int(min(self._steps_left, _FEWEST_STEPS)))
         try:
             if program is None:
-                _check_modules(self._fingerprint.modules)
+                _check_modules(self.fingerprint.modules)
                 program = self._new_program(signature, inputs, form)
             program.start(inputs)
             program.load(inputs)
-            if program.recording is not None:
+            if program.is_recorded:
                 program.replay()
                 return program, program.output
             return program, self._run_and_record(program)
@@ -96,14 +97,14 @@ class Start:
 
     def _new_program(self, signature: object, inputs: dict[str, Any], form: str) -> Program:
         need = self._length + int(min(self._steps_left, max(_ROUND_TO, self._length // 2)))
-        capacity = need + -need % _ROUND_TO
+        capacity, page = need + -need % _ROUND_TO, min(_PAGE, _ROUND_TO)
         if form != DENSE:  # where spare room takes no time
             spare = self._shelf.spare_bytes(self._device)
-            while capacity < self.longest and bytes_of(self._shapes, 2 * capacity, form) <= spare:
+            while capacity < self.longest and bytes_of(self._shapes, 2 * capacity, page, form) <= spare:
                 capacity *= 2
-        nbytes = bytes_of(self._shapes, capacity, form)
+        nbytes = bytes_of(self._shapes, capacity, page, form)
         self._shelf.make_room(nbytes)
-        fixed = FixedCache(self._shapes, capacity, form, takes_windows=not self._has_gaps)
+        fixed = FixedCache(self._shapes, capacity, page, form, takes_windows=not self._has_gaps)
         return Program(signature, inputs, fixed, nbytes)
 
     def _run_and_record(self, program: Program) -> Any:
@@ -114,7 +115,7 @@ class Start:
         if key not in verdicts:
             with (audit := Audit()).watching():
                 output = _checked(program.call(self._model))
-            if audit.draws_numbers or Fingerprint(self._model).marks != self._fingerprint.marks:
+            if audit.draws_numbers or Fingerprint(self._model).marks != self.fingerprint.marks:
                 self.why_unrecorded = "its step draws random numbers, or changes the model"
                 return output  # such a step must not run twice
             verdicts[key] = audit.objection

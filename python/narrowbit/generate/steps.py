@@ -14,9 +14,9 @@ from transformers import StoppingCriteriaList
 
 from narrowbit import private
 from narrowbit.generate import lending
+from narrowbit.generate.fingerprint import Snapshot
 from narrowbit.generate.program import CACHE, MASK, TOKENS, Program, stepping
 from narrowbit.generate.shelf import Shelf
-from narrowbit.generate.snapshot import Snapshot
 from narrowbit.generate.start import Start
 from narrowbit.graph.caches import is_plain_cache
 from narrowbit.graph.obstacles import ObstacleError
@@ -86,7 +86,7 @@ class Steps:
     def _on_token(self, input_ids: Tensor, max_length: int | None) -> None:
         self._left = float("inf") if max_length is None else max_length - input_ids.shape[1]
         program, start = self._program, self._start
-        if program is None or start is None or program.recording is None or self._is_ahead or self._left <= 0:
+        if program is None or start is None or not program.is_recorded or self._is_ahead or self._left <= 0:
             return
         # A position past the model's last may be an error, which only a step that is wanted may raise.
         room = min(program.capacity, start.longest or program.capacity)
@@ -128,7 +128,7 @@ class Steps:
         self.why_unpaged = start.why_unpaged
         if start.why_unrecorded is not None:
             self._shelf.reasons[self._shelf.name] = start.why_unrecorded
-        self._snapshot = Snapshot(self.model) if self._has_callbacks else None
+        self._snapshot = Snapshot(start.fingerprint) if self._has_callbacks else None
         return self._program, output
 
     def _continue(self, program: Program, inputs: dict[str, Any], was_ahead: bool) -> Any:
@@ -140,7 +140,7 @@ class Steps:
         program.load(inputs)
         if not (self._has_common_inputs or program.has(inputs, MASK)):
             raise ObstacleError("its mask changes between two steps")
-        if program.recording is None:
+        if not program.is_recorded:
             return program.call(self.model)
         program.replay()
         return program.output

@@ -124,10 +124,10 @@ class Loan:
     def expect_other_lengths(self, arguments: Iterable[Any]) -> None:
         """Makes the layer's length a variable from the first capture on, and a mask's with it."""
         if pages := self.stand_in.pages:
-            # The size of a page, and the table's width.
-            for tensor in (pages.keys, pages.values, pages.key_scales, pages.value_scales, pages.table):
-                if tensor is not None and tensor.shape[1] > 1:
-                    private.expect_other_sizes(tensor, 1)
+            for tensor in (pages.keys, pages.values, pages.key_scales, pages.value_scales):
+                if tensor is not None:
+                    private.expect_other_sizes(tensor, 0)
+            private.expect_other_sizes(pages.table, 1)
         if past := self.stand_in.past:
             for tensor in past:
                 private.expect_other_sizes(tensor, tensor.ndim - 2)

@@ -14,6 +14,7 @@ from narrowbit.graph.passes import (
     appending,
     attention,
     branches,
+    few_tokens,
     joins,
     linear,
     nodes,
@@ -78,6 +79,7 @@ def _passes(sdpa: bool, written_out: bool, backend: str | None) -> list[Pass]:
         joins.join_tokens,
         joins.fuse_concatenation,
         stacks.stack_calls,
+        few_tokens.fuse_norm,
     ]
 
 
