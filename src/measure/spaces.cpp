@@ -304,7 +304,9 @@ Space<Attention> space_of(Attention /*op*/, const Backend& /*backend*/) {
         if (recipe == Recipe::exact) {
           AttentionProblem cached = space.variants.back();
           cached.page = Paging::kLeastPage;
-          cached.kv_lengths = cached.e4m3_cache = true;
+          cached.kv_lengths = true;
+          if (dim == 64 || dim == 128) space.variants.push_back(cached);
+          cached.e4m3_cache = true;
           space.variants.push_back(cached);
         }
         if (recipe != Recipe::int8) continue;

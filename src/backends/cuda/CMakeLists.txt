@@ -42,6 +42,7 @@ target_sources(narrowbit_cuda PRIVATE experts/kernels.cpp sm80/attention.cpp sm8
 
 # These use FP8 instructions where a card has them.
 narrowbit_kernels("${narrowbit_any_card};${narrowbit_fp8_card}"
+  sm80/attention_stream.cu
   sm80/linear_bytes.cu
   sm80/quantize.cu
   sm80/transform.cu

@@ -1,5 +1,7 @@
 // The attention kernels for any card: which tiles suit a problem, and the passes that make up a call.
+#include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "backends/cuda/sm80/attention_params.hpp"
 #include "backends/cuda/sm80/rates.hpp"
@@ -11,21 +13,56 @@ namespace {
 
 constexpr int kMaxDecodeRows = 64;
 constexpr int kStaticSharedBytes = 4 * 1024 + 384;
-constexpr double kBlockSeconds = 3e-6;  // before a block's first tile and after its last
+constexpr double kBlockSeconds = 3e-6;     // before a block's first tile and after its last
+constexpr double kStreamSeconds = 1.5e-6;  // the same for the streaming kernel
+// So few keys are done sooner than a second launch.
+constexpr int kUnsplitKeys = 512;
+constexpr int kMostStreams = 64;  // splits of one head
 
 struct Tiling {
   AttentionShape shape;
   int rows;
   int stages;
-  int fill;  // keys are split until each SM has about this many blocks
+  int fill;       // keys are split until each SM has about this many blocks
+  int warps = 0;  // of the streaming kernel, which has no fill
 
-  std::string name() const { return text("{}x{}_stages{}_fill{}", rows, shape.tile_keys(), stages, fill); }
-  int shared_bytes() const { return shape.shared_bytes(rows, stages); }
+  std::string name() const {
+    return warps > 0 ? text("stream_warps{}_ahead{}", warps, stages)
+                     : text("{}x{}_stages{}_fill{}", rows, shape.tile_keys(), stages, fill);
+  }
+  int threads() const { return warps > 0 ? 32 * warps : shape.threads(rows); }
+  int shared_bytes() const {
+    return warps > 0 ? warps * rows * Streaming::sum_pitch(shape.dim) * 4 : shape.shared_bytes(rows, stages);
+  }
 
-  // A short run of keys is done sooner than a second launch, and splits' results must stay small beside it.
+  // Of the streaming kernel's blocks, each with a share of `keys`. The last wave may be too small for the
+  // memory's full rate.
+  double stream_seconds(int64_t blocks, int splits, double keys, const Device& device) const {
+    const Rates rates = rates_of(device);
+    const int together = Streaming::kMostWarps / warps;
+    const int64_t places = int64_t{together} * device.processors;
+    const double bytes = keys / splits * (shape.key_bytes() + shape.value_bytes());
+    const auto wave = [&](int64_t count) {
+      const double read = std::max(static_cast<double>(count) / rates.memory, together / (1.5 * rates.cache));
+      return count == 0 ? 0 : kStreamSeconds + bytes * read;
+    };
+    const int64_t waves = blocks * splits / places;
+    // Blocks that each fill an SM leave the merge no room to start early.
+    const double launches = splits == 1 ? 1 : (together == 1 ? 3 : 2);
+    return launches * rates.launch + static_cast<double>(waves) * wave(places) +
+           wave(blocks * splits % places);
+  }
+
+  // The splits' results must stay small beside the keys.
   int splits(int64_t heads, int64_t head_rows, int64_t keys, const Device& device) const {
-    if (keys <= 512) return 1;
+    if (keys <= kUnsplitKeys) return 1;
     const int64_t blocks = heads * ceil_div(head_rows, rows);
+    if (warps > 0) {
+      const int64_t rounds = ceil_div(keys, warps * Streaming::kTileKeys);
+      return std::ranges::min(
+          std::views::iota(1, static_cast<int>(std::min<int64_t>(rounds, kMostStreams)) + 1), {},
+          [&](int count) { return stream_seconds(blocks, count, static_cast<double>(keys), device); });
+    }
     const int64_t most = ceil_div(keys, std::max<int64_t>(kLeastSplit, 4 * head_rows));
     return static_cast<int>(
         std::max<int64_t>(std::min(fill * device.processors / std::max<int64_t>(blocks, 1), most), 1));
@@ -65,6 +102,10 @@ double estimate(const Tiling& tiling, const AttentionProblem& problem, const Dev
   const AttentionShape shape = tiling.shape;
   const int64_t heads = problem.batch * groups(problem);
   const int splits = tiling.splits(heads, rows_per_head(problem), problem.keys, device);
+  if (tiling.warps > 0) {
+    return tiling.stream_seconds(heads * ceil_div(rows_per_head(problem), tiling.rows), splits,
+                                 seen_keys(problem), device);
+  }
   const auto blocks = static_cast<double>(heads * ceil_div(rows_per_head(problem), tiling.rows) * splits);
   const double load = std::ceil(blocks / device.processors);
   const double keys = seen_keys(problem) / splits + shape.tile_keys();
@@ -73,7 +114,9 @@ double estimate(const Tiling& tiling, const AttentionProblem& problem, const Dev
                             (load < 2 && !shape.decode ? 0.7 : 1);
   const double per_key =
       std::max(4.0 * tiling.rows * shape.dim / (efficiency * rates.half_products), key_bytes / rates.cache);
-  const double read = static_cast<double>(heads) * seen_keys(problem) * key_bytes / rates.memory;
+  // Finding pages and widening codes keep a warp from its loads, unless the SM has other blocks.
+  const double stalls = problem.page == 0 ? 1 : (shape.e4m3 ? 1.1 + 1.3 / load : 1.05 + 0.22 / load);
+  const double read = stalls * static_cast<double>(heads) * seen_keys(problem) * key_bytes / rates.memory;
   const int launches = 1 + (splits > 1 ? 1 : 0) + (problem.mask ? 1 : 0) +
                        (problem.packed || problem.query_block > 0 ? 1 : 0) + (shape.int8 ? 2 : 0);
   const double quantizing =
@@ -82,6 +125,13 @@ double estimate(const Tiling& tiling, const AttentionProblem& problem, const Dev
                  : 0;
   return launches * rates.launch + quantizing + kBlockSeconds * (1 + load) / 2 +
          std::max(load * keys * per_key, read);
+}
+
+bool may_stream(const AttentionProblem& problem) {
+  const bool has_kernel = problem.dim == 128 || (problem.dim == 64 && !problem.e4m3_cache);
+  return problem.page > 0 && problem.queries == 1 && !problem.packed && !problem.mask &&
+         problem.query_block == 0 && problem.recipe == Recipe::exact && problem.alignment == 16 &&
+         has_kernel && problem.value_dim == problem.dim && rows_per_head(problem) <= 2 * Streaming::kMostRows;
 }
 
 std::vector<Candidate> candidates(const AttentionProblem& problem, const Device& device) {
@@ -93,6 +143,15 @@ std::vector<Candidate> candidates(const AttentionProblem& problem, const Device&
     if (tiling.shared_bytes() + kStaticSharedBytes <= device.shared_memory)
       found.push_back({tiling, estimate(tiling, problem, device)});
   };
+  if (may_stream(problem)) {
+    const auto rows = static_cast<int>(std::clamp<int64_t>(rows_per_head(problem), 1, Streaming::kMostRows));
+    for (const int warps : {Streaming::kMostWarps, Streaming::kMostWarps / 3}) {
+      for (const int ahead : {2, 4, 0}) {
+        if ((ahead > 0) == problem.e4m3_cache)
+          add({{dim, false, true, problem.e4m3_cache}, rows, ahead, 0, warps});
+      }
+    }
+  }
   const AttentionShape shape{dim, int8, false};
   const int many = 4 * shape.warp_rows();
   const bool takes_many = !problem.e4m3_cache && problem.query_block % many == 0;
@@ -114,7 +173,9 @@ std::vector<Candidate> candidates(const AttentionProblem& problem, const Device&
 class AttentionPlan final : public DevicePlan<Attention> {
  public:
   AttentionPlan(const AttentionProblem& problem, const Device& device, const Tiling& tiling)
-      : DevicePlan(device), tiling_(tiling), kernel_(attention_function(problem.dtype, tiling.shape)) {}
+      : DevicePlan(device),
+        tiling_(tiling),
+        kernel_((tiling.warps > 0 ? streaming_function : attention_function)(problem.dtype, tiling.shape)) {}
 
   int64_t workspace_bytes(const AttentionArgs& args) const override {
     Workspace workspace;
@@ -188,9 +249,11 @@ class AttentionPlan final : public DevicePlan<Attention> {
   void run(const AttentionArgs& args, const Queue& queue, Memory base) const override {
     Workspace workspace(base);
     const AttentionParams p = prepare(args, workspace, &queue);
+    const auto blocks = static_cast<unsigned>(p.batch * p.kv_heads * p.row_tiles);
+    const auto splits = static_cast<unsigned>(p.split.splits);
     queue.launch(kernel_,
-                 {.grid = static_cast<unsigned>(p.batch * p.kv_heads * p.row_tiles * p.split.splits),
-                  .block = static_cast<unsigned>(tiling_.shape.threads(tiling_.rows)),
+                 {.grid = tiling_.warps > 0 ? dim3(blocks, splits) : dim3(blocks * splits),
+                  .block = static_cast<unsigned>(tiling_.threads()),
                   .shared_bytes = static_cast<size_t>(tiling_.shared_bytes()),
                   .overlap = true},
                  p);

@@ -57,6 +57,16 @@ struct AttentionShape {
   }
 };
 
+// The kernel for one query over pages, in attention_stream.cu.
+struct Streaming {
+  static constexpr int kTileKeys = 16;
+  static constexpr int kMostRows = 8;
+  static constexpr int kMostWarps = 12;    // as many as an SM has registers for
+  static constexpr int kWarpBytes = 8192;  // of keys and values on their way
+
+  static constexpr int sum_pitch(int dim) { return dim + 4; }
+};
+
 // [batch, heads, tokens, ...], with pitches in bytes.
 struct HeadTensor {
   std::byte* data = nullptr;
@@ -142,7 +152,7 @@ struct AttentionParams {
 
   int tile_rows;
   int row_tiles;
-  int stages;
+  int stages;  // when streaming, how many tiles before its loads a warp draws one into L2
   SplitResults split;
 
   NB_HOST_DEVICE int heads() const { return kv_heads * group; }
@@ -154,6 +164,7 @@ struct AttentionParams {
 
 using AttentionFunction = void (*)(AttentionParams);
 AttentionFunction attention_function(DType dtype, AttentionShape shape);
+AttentionFunction streaming_function(DType dtype, AttentionShape shape);
 
 // The passes around that kernel. Given no queue, the first two only take their part of the workspace.
 AttentionMask summarize_mask(const TensorView& mask, Workspace& workspace, const Queue* queue);
