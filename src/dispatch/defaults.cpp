@@ -8,6 +8,8 @@ constexpr int kHopper = 90;
 constexpr int kSlowInt8 = 103;  // the B300
 // Up to here a GPU product is bound by reading the weight, and quantizing the input only adds a launch.
 constexpr int64_t kWeightOnlyRows = 16;
+// On Hopper each block turns a float input for itself, which takes longer than that launch from here on.
+constexpr int64_t kRowsTurnedInBlocks = 4;
 // Off Hopper, four-bit weights meet an INT8 input only after a pass over them, which takes this many rows to
 // repay.
 constexpr int64_t kRowsBeforeRewriting = 128;
@@ -66,7 +68,9 @@ int default_hadamard(int64_t columns) {
 LayerDefaults layer_defaults(const Device& device, DType dtype, const Format& weight) {
   if (device.kind == DeviceKind::cuda) {
     const bool rewrites = weight.code == CodeType::int4 && device.architecture != kHopper;
-    const int64_t rows = rewrites ? kRowsBeforeRewriting : kWeightOnlyRows;
+    const bool turns =
+        weight.id == FormatId::int8_row && weight.hadamard != 0 && device.architecture == kHopper;
+    const int64_t rows = rewrites ? kRowsBeforeRewriting : (turns ? kRowsTurnedInBlocks : kWeightOnlyRows);
     return {cuda_input_for(weight, dtype, device), dtype == DType::f32 ? 0 : rows};
   }
   // Turned f16 is kept as bf16, which fewer Vulkan devices can multiply.

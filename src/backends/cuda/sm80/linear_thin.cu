@@ -31,9 +31,7 @@ struct Int8Rows {
   int rows;
 
   // Past the last row, any will do.
-  __device__ const std::byte* at(int row) const {
-    return data + min(row, rows - 1) * pitch + threadIdx.x % 4 * 16;
-  }
+  __device__ const std::byte* at(int row) const { return data + min(row, rows - 1) * pitch; }
 };
 
 struct ThinParams {
@@ -46,7 +44,7 @@ struct ThinParams {
   DType out_type;
 };
 
-__global__ void __launch_bounds__(32 * kWarps) thin_product(const __grid_constant__ ThinParams p) {
+__global__ void __launch_bounds__(32 * kWarps, 1) thin_product(const __grid_constant__ ThinParams p) {
   __shared__ int32_t parts[kWarps][8 * kGroups][kRows + 4];
   const int warp = threadIdx.x / 32;
   const int quad = threadIdx.x % 32 / 4;
@@ -57,7 +55,11 @@ __global__ void __launch_bounds__(32 * kWarps) thin_product(const __grid_constan
 #pragma unroll
   for (int i = 0; i < kRows / 8; ++i) from[i] = p.weight.at(first_row + 8 * i + quad);
 #pragma unroll
-  for (int i = 0; i < kGroups; ++i) from[kRows / 8 + i] = p.input.at(first_token + 8 * i + quad);
+  for (int i = 0; i < kGroups; ++i)
+    from[kRows / 8 + i] = p.input.at(first_token + 8 * min(i, p.groups - 1) + quad);
+#pragma unroll
+  for (const std::byte*& row : from)
+    asm volatile("" : "+l"(row));  // or each load would work out its address anew
   ptx::wait_for_previous_grid();
   ptx::release_next_grid();
 
@@ -65,15 +67,14 @@ __global__ void __launch_bounds__(32 * kWarps) thin_product(const __grid_constan
 #pragma unroll 1
   for (int step = warp * kStep; step < p.k; step += kWarps * kStep) {
     uint4 bytes[2][kRows / 8 + kGroups];
+    const auto start = [&](int half) { return step + half * kStretch + 16 * member; };
 #pragma unroll
-    for (int i = 0; i < kRows / 8 + kGroups; ++i) {
+    for (int i = 0; i < 2 * (kRows / 8 + kGroups); ++i)
+      bytes[i % 2][i / 2] = __ldca(reinterpret_cast<const uint4*>(from[i / 2] + min(start(i % 2), p.k - 16)));
+    // Past the end of K, zeros on one side are enough.
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int start = step + half * kStretch;
-        const bool present = start + 16 * member < p.k && i < kRows / 8 + p.groups;
-        bytes[half][i] = present ? __ldcg(reinterpret_cast<const uint4*>(from[i] + start)) : uint4{};
-      }
-    }
+    for (int i = 0; i < 2 * kRows / 8; ++i)
+      bytes[i % 2][i / 2] = start(i % 2) < p.k ? bytes[i % 2][i / 2] : uint4{};
 #pragma unroll
     for (const auto& stretch : bytes) {
 #pragma unroll

@@ -61,6 +61,7 @@ struct TransformParams {
   float per_column;
   float turn_factor;
   int lane_shift;       // see Team
+  unsigned rows_ahead;  // a team draws the row this far on into L2, unless it is 0
   bool releases_early;  // the next kernel may start before the previous one has ended
 };
 
@@ -87,10 +88,13 @@ class Team {
   __device__ void enter(const TransformParams& p, Bits& bits) const {
     const std::byte* input = matrix.input + row * matrix.input_pitch;
     if (p.releases_early) ptx::release_next_grid();
-    if (blockIdx.x < kEarlyBlocks && holds(threadIdx.x % 4))
-      ptx::prefetch_to_l2(input + 2 * (column + threadIdx.x % 4 * tile::kStretch));
+    const bool draws = holds(threadIdx.x % 4);
+    const std::byte* own = input + 2 * (column + threadIdx.x % 4 * tile::kStretch);
+    if (blockIdx.x < kEarlyBlocks && draws) ptx::prefetch_to_l2(own);
     sm80::enter();
     load(input, bits);
+    if (p.rows_ahead != 0 && row + p.rows_ahead < static_cast<unsigned>(matrix.rows) && draws)
+      ptx::prefetch_to_l2(own + p.rows_ahead * matrix.input_pitch);
   }
 
   // Of 16-bit floats. Chunks past the row's end are zeros.
@@ -424,7 +428,8 @@ class RowsPlan final : public DevicePlan<Transform> {
       : DevicePlan(device),
         kernel_((problem.dtype == DType::bf16
                      ? rows_kernel<DType::bf16>
-                     : rows_kernel<DType::f16>)(problem.prologue, hadamard_of(problem.format) != 0)) {
+                     : rows_kernel<DType::f16>)(problem.prologue, hadamard_of(problem.format) != 0)),
+        normalizes_(normalizes(problem.prologue)) {
     // Fewer lanes cost a few shuffles, and must leave markedly fewer idle.
     const int64_t threads = std::max<int64_t>(ceil_div(problem.columns, 4 * kThreadColumns) * 4, 1);
     for (int shift = 4; shift >= 3 && problem.rows >= device.processors; --shift) {
@@ -443,6 +448,10 @@ class RowsPlan final : public DevicePlan<Transform> {
     params.lane_shift = lane_shift_;
     // A product that follows a tiny grid can draw its weights into L2 meanwhile.
     params.releases_early = share == 1;
+    // A norm's block spends most of its life on reductions, with no load in flight. So it starts those of the
+    // block that will take its place.
+    const auto resident = static_cast<unsigned>(kNormThreads / (block_.x * block_.y) * device().processors);
+    if (normalizes_) params.rows_ahead = resident * (block_.y << (5 - lane_shift_));
     // A small grid would crowd onto the SMs that the previous kernel leaves idle. Unused shared memory holds
     // each SM to its share.
     constexpr int kCrowd = 6;
@@ -453,6 +462,7 @@ class RowsPlan final : public DevicePlan<Transform> {
   }
 
   RowsKernel kernel_;
+  bool normalizes_;
   int lane_shift_ = 5;
   dim3 block_;
 };

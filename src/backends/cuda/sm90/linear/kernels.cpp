@@ -116,7 +116,7 @@ class Rewritten final : public DevicePlan<Linear> {
   }
   static std::vector<Config> configs(const LinearProblem& problem, const Device& device) {
     std::vector<Config> configs = Direct::configs(with_int8_rows(problem), device);
-    for (Config& config : configs) config.seconds += kLaunchSeconds + weight_pass_seconds(problem, 1);
+    for (Config& config : configs) config.seconds += 0.9 * weight_pass_seconds(problem, 1);
     return configs;
   }
 

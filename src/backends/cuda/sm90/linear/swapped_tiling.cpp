@@ -39,7 +39,11 @@ double word_cycles(const SwappedTiling& tiling, const SwappedWork& work) {
 double starting_seconds(const SwappedTiling& tiling, const SwappedLayout& layout, const SwappedWork& work) {
   const int steps = ceil_div(layout.steps, tiling.splits);
   const int warps_a_scheduler = ceil_div(tiling.warps(), 4);
-  if (work.is_int8_pair()) return 0.3e-6 + ceil_div(steps, 16) * warps_a_scheduler * 0.2e-6;
+  if (work.is_int8_pair()) {
+    // Teams on a tile of many tokens each read their own input, which L2 is slow to supply.
+    return (tiling.teams > 1 && tiling.tokens > 128 ? 2.8e-6 : 0.3e-6) +
+           ceil_div(steps, 16) * warps_a_scheduler * 0.2e-6;
+  }
   if (!work.prepares) return 0;
   const auto turns = [&](int of_steps) {
     return ceil_div(of_steps << layout.run_shift, 8 * tiling.warps() / layout.tokens) * warps_a_scheduler;
@@ -83,6 +87,8 @@ double seconds_at(int64_t load, int64_t blocks, const SwappedTiling& tiling, con
                   load * block_bytes / 140e9, blocks * block_bytes / (tiling.wgmma ? 19e12 : 10.5e12)});
   const double ends = 2.3e-6 + 28e-9 * tiling.splits + starting_seconds(tiling, layout, work) +
                       adding_seconds(tiling, layout);
+  // Behind its quantizer, a single wave of an INT8 product has its start and its first weights for nothing.
+  if (work.input.is(FormatId::int8_row) && !tiling.wgmma && load == 1) return main + ends - 0.8e-6;
   // Only a block with half of an SM to spare hides the next kernel's start.
   return (together == tiling.resident ? 1.15e-6 : 0) + main + rounds * ends;
 }
