@@ -152,6 +152,7 @@ def minilm() -> Subject:
 SUBJECTS: dict[str, Callable[[], Subject]] = {
     "smollm2-135m": functools.partial(language, "HuggingFaceTB/SmolLM2-135M"),
     "smollm2-360m": functools.partial(language, "HuggingFaceTB/SmolLM2-360M"),
+    "granite-moe": functools.partial(language, "ibm-granite/granite-3.1-1b-a400m-instruct"),
     "gpt2": functools.partial(language, "openai-community/gpt2"),
     "vit": vit,
     "minilm": minilm,
@@ -173,7 +174,9 @@ def main() -> None:
     )
     parser.add_argument("settings", nargs="+", metavar="WEIGHT[/INPUT][@ROUNDING]")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
+    parser.add_argument(
+        "--models", nargs="+", choices=SUBJECTS, default=[name for name in SUBJECTS if name != "granite-moe"]
+    )
     parser.add_argument("--backend")
     parser.add_argument("--attention", default="auto")
     parser.add_argument("--hadamard", action="store_true", help="turns the named formats too")

@@ -80,8 +80,8 @@ def _automatic_for(
         return None, 0
     if kind.refusal(device, dtype, None, backend):
         return first[0], 0
-    # On a GPU, four-bit codes meet an expert's few tokens in 16 bits either way.
-    widens = device >= 0 and geometry(kind.gate_up).codes_per_byte > 1
+    # On a GPU, FP4 codes meet an expert's tokens in 16 bits, even if those are quantized.
+    widens = device >= 0 and geometry(kind.gate_up).codes_per_byte > 1 and first[0] != "int8_row"
     return (None, 0) if widens or first != second else first
 
 
