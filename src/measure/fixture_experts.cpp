@@ -89,7 +89,11 @@ ExpertsArgs args_of(const ExpertsProblem& p, const Parts& parts, int copy) {
 // quantized, that error moves some of its values to a neighbouring code, a whole step away.
 double bound_of(const ExpertsProblem& p) {
   if (!p.input_format) return 8e-3;
-  if (p.input_format->code == CodeType::int8) return 1.4e-2;
+  if (p.input_format->code == CodeType::int8) {
+    // A kernel may round four-bit weights again, to INT8.
+    const bool widens = p.gate_up.format->code != CodeType::int8 || p.down.format->code != CodeType::int8;
+    return widens ? 3.5e-2 : 1.4e-2;
+  }
   return p.input_format->code == CodeType::e4m3 ? 2.5e-2 : 6e-2;
 }
 

@@ -7,8 +7,6 @@
 //   5. Each token's rows are weighted and added, in the order of its slots.
 //
 // The host never learns the routing, so every launch is sized for the worst.
-#include <cstdio>
-#include <cstdlib>
 #include <map>
 
 #include "backends/cuda/experts/passes.hpp"
@@ -80,12 +78,10 @@ struct Choice {
 };
 
 std::map<int, GroupedWay> best_by_height(const Family& family, const Projection& stage, int64_t experts,
-                                         const Device& device, const char* only) {
+                                         const Device& device) {
   std::map<int, GroupedWay> best;
-  only = std::getenv(only);  // TEMPORARY
   for (GroupedWay& way : family.ways({stage.product, experts}, device)) {
     if (most_tiles(stage.product.m, experts, way.tile_rows) > kMostTiles) continue;
-    if (only && way.name == only) way.seconds *= 1e-3;
     const auto [known, added] = best.emplace(way.tile_rows, way);
     if (!added && way.seconds < known->second.seconds) known->second = std::move(way);
   }
@@ -110,12 +106,10 @@ std::vector<Choice> choices(const ExpertsProblem& p, const Family& family, const
     if (turns_inside && !turns) break;
     const std::array<Projection, 2> stages = stages_of(p, family, turns_inside);
     if (refusal_of(stages[0], family, device) || refusal_of(stages[1], family, device)) continue;
-    double passes =
+    const double passes =
         passes_seconds(p, stages) + pass_seconds(stages[0], device) + pass_seconds(stages[1], device);
-    if (const char* inside = std::getenv("NB_INSIDE"); inside && turns && (*inside == '1') != turns_inside)
-      passes += 1;  // TEMPORARY
-    const auto seconds = best_by_height(family, stages[1], p.experts, device, "NB_SECOND");
-    for (const auto& [rows, first] : best_by_height(family, stages[0], p.experts, device, "NB_FIRST")) {
+    const auto seconds = best_by_height(family, stages[1], p.experts, device);
+    for (const auto& [rows, first] : best_by_height(family, stages[0], p.experts, device)) {
       const auto second = seconds.find(rows);
       const bool sorts = rows != Groups::kUnsorted;
       // Unless they are gathered or turned first, the product reads the tokens where they lie.
@@ -271,8 +265,6 @@ template <const Family& kFamily>
 std::unique_ptr<Plan<Experts>> plan(const ExpertsProblem& problem, const Device& device,
                                     std::string_view config) {
   for (const Choice& choice : choices(problem, kFamily, device)) {
-    if (std::getenv("NB_FIRST") && choice.config.name == config)  // TEMPORARY
-      std::fprintf(stderr, "[%s %s]", choice.ways[0].name.c_str(), choice.ways[1].name.c_str());
     if (choice.config.name == config) return std::make_unique<ExpertsPlan>(choice, device);
   }
   fail(NB_INVALID_VALUE, "experts: this kernel has no configuration {} for this problem", config);

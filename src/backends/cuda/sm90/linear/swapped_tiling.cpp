@@ -282,6 +282,10 @@ double group_factor(const SwappedTiling& tiling, const GroupedWork& work, int ti
   const int columns = tiling.rows / (work.product.gated ? 2 : 1);
   const double fill =
       1.0 * work.tiles(tile_rows) * ceil_div(work.product.n, columns) * tiling.splits / device.processors;
+  // Measured on 8 to 32 slots of small experts, which take a wave or two: 128 rows beat other tiles by a
+  // tenth.
+  if (tile_rows == Groups::kUnsorted && work.product.k <= 2048)
+    return work.padding(columns) * (tiling.rows == 128 && tiling.splits == 1 ? 1 : 1.3);
   // Its blocks start while earlier ones hold some SMs. If there is about one for each, some SMs then get two.
   const double crowding = fill <= 1 && tiling.resident > 1 ? 0.5 * std::pow(fill, 4) : 0;
   return work.padding(columns) * (1 + crowding);
