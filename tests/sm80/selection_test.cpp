@@ -116,6 +116,8 @@ TEST(Sm80Linear, StreamsOnlyWhatThatKernelReadsCorrectly) {
   };
   EXPECT_TRUE(streams("bf16", "mxfp4", 16, 2880));
   EXPECT_TRUE(streams("f16", "int8_group:64", 1, 4096));
+  EXPECT_TRUE(streams("bf16", "uint4_group:64+bf16", 1, 4096));
+  EXPECT_TRUE(streams("f16", "nvfp4", 16, 4096));
   EXPECT_FALSE(streams("bf16", "mxfp4", 17, 4096));
   EXPECT_FALSE(streams("bf16", "int8_row", 1, 4112));
   EXPECT_FALSE(streams("bf16", "int8_row", 1, 4096, 8));

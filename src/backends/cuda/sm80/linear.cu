@@ -118,7 +118,9 @@ class LinearPlan final : public GroupablePlan {
         shared_bytes_(tiling.shared_bytes(problem)) {
     const Format& weight = *problem.weight.format;
     const DType input = route_ == Route::expanded ? DType::bf16 : problem.input.dtype;
-    if (tiling.streams()) {
+    if (tiling.streams() && weight.is_for_weights()) {
+      kernel_ = grouped_streaming_linear(input, weight.code, tiling.tokens);
+    } else if (tiling.streams()) {
       kernel_ = streaming_linear(input, weight.code, tiling.tokens, tiling.rows);
     } else if (route_ == Route::bytes) {
       kernel_ = byte_linear(weight.code, tiling.tokens);

@@ -122,5 +122,6 @@ LinearFunction grouped_linear(DType input, int code_bits, int tokens);
 constexpr int most_grouped_tokens(int code_bits) { return code_bits == 4 ? 64 : 32; }
 // The kernel for 8 or 16 tokens by 16, 32 or 64 rows.
 LinearFunction streaming_linear(DType input, CodeType weight, int tokens, int rows);
+LinearFunction grouped_streaming_linear(DType input, CodeType weight, int tokens);
 
 }  // namespace nb::gpu::sm80

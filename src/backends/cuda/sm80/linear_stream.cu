@@ -6,7 +6,7 @@
 // all warps of all splits, which add their sums in a fixed order at the end.
 //
 // A lane's 16 bytes are one MX block, whose scale joins the factor that decoding needs anyway. Other block
-// scales hold for a whole step and are applied to its sum.
+// scales hold for a whole step and are applied to its sum, except in the formats that are for weights.
 //
 // Limits: rows aligned to 16 bytes; K a multiple of 32; MX weights only as FP4 and with bf16.
 #include "backends/cuda/ptx/async_copy.cuh"
@@ -14,6 +14,7 @@
 #include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/sm80/linear_output.cuh"
 #include "backends/cuda/sm80/linear_stream.hpp"
+#include "backends/cuda/sm80/linear_stream_groups.cuh"
 #include "backends/cuda/tile/decode.cuh"
 
 namespace nb::gpu::sm80 {
@@ -25,14 +26,15 @@ constexpr int kArchitecture = __CUDA_ARCH__ / 10;
 constexpr int kArchitecture = 90;
 #endif
 
-// T is the type of the product: the input's own, or f16 for `CodedInput` in the weights' codes.
-template <class T, CodeType Code, bool CodedInput, int Tokens, int Rows>
+// T is the type of the product: the input's own, or f16 for `CodedInput` in the weights' codes. `Grouped`
+// weights are in a format that is for weights.
+template <class T, CodeType Code, bool CodedInput, int Tokens, int Rows, bool Grouped>
 class Stream {
   static constexpr int kTiles = Rows / 16;
   static constexpr int kGroups = Tokens / 8;
   static constexpr int kAhead = 4 / kTiles;  // steps in flight
   static constexpr bool kNibbles = code_bits(Code) == 4;
-  static constexpr bool kMx = Code == CodeType::e2m1;
+  static constexpr bool kMx = Code == CodeType::e2m1 && !Grouped;
   static constexpr int kOctets = kNibbles ? 4 : 2;  // of elements, in 16 bytes of weights
   static constexpr int kInputPerByte = (kNibbles ? 2 : 1) * (CodedInput ? 1 : 2);
 
@@ -44,6 +46,7 @@ class Stream {
         stride_(kStreamStepBytes * p.splits * static_cast<int>(blockDim.x / 32)),
         first_(16 * static_cast<int>((split * blockDim.x + threadIdx.x) / 32 * 4 + threadIdx.x % 4)),
         rows_left_(static_cast<int>(min(p.weight.rows - first_row, int64_t{Rows})) - quad()),
+        row_(static_cast<int>(first_row) + quad()),
         weights_(p.weight.data + (first_row + quad()) * p.weight.pitch),
         inputs_(p.input.data + quad() * p.input.pitch),
         scales_(p.weight.block_scales.data +
@@ -73,6 +76,7 @@ class Stream {
   struct Unit {
     uint32_t words[2][4];
     std::conditional_t<kMx, uint32_t, float> scales[2];
+    uint2 groups[2];
   };
 
   struct Inputs {
@@ -83,7 +87,7 @@ class Stream {
   __device__ bool in_row(int at) const { return at < static_cast<int>(p_.weight.row_bytes); }
   __device__ bool exists(int row, int at) const { return row < rows_left_ && in_row(at); }
   __device__ bool has_scales() const {
-    return kMx || (!CodedInput && p_.weight.block_scales.stage_pitch != 0);
+    return kMx || (!CodedInput && !Grouped && p_.weight.block_scales.stage_pitch != 0);
   }
 
   __device__ const std::byte* scale_address(int row, int at) const {
@@ -99,7 +103,10 @@ class Stream {
       const int row = 16 * tile + 8 * half;
       ptx::load_streaming(unit.words[half], weights_ + row * p_.weight.pitch + at, exists(row, at));
       // A step's sum takes in the whole quad, so a lane past the row's end still needs its scale.
-      if constexpr (kMx) {
+      if constexpr (Grouped) {
+        if (exists(row, at))
+          GroupDecoder<T, Code>::load(p_.weight_groups, row_ + row, 2 * at, unit.groups[half]);
+      } else if constexpr (kMx) {
         if (exists(row, at)) unit.scales[half] = static_cast<uint32_t>(*scale_address(row, at));
       } else if (const int start = at & -kStreamStepBytes; has_scales() && exists(row, start)) {
         unit.scales[half] = *reinterpret_cast<const float*>(scale_address(row, start));
@@ -143,12 +150,26 @@ class Stream {
   template <bool AnyScale>
   __device__ void multiply(float (&sum)[kGroups][4], const Unit& unit,
                            const uint4 (&inputs)[kGroups][kOctets]) const {
+    if constexpr (Grouped) {
+      const GroupDecoder<T, Code> rows[] = {{p_.weight_groups, unit.groups[0]},
+                                            {p_.weight_groups, unit.groups[1]}};
+      multiply(sum, inputs, {rows[0].factor, rows[1].factor},
+               [&](int half, int octet) { return rows[half].decode(unit.words[half][octet], octet); });
+    } else {
+      multiply(sum, inputs, {static_cast<float>(unit.scales[0]), static_cast<float>(unit.scales[1])},
+               [&](int half, int octet) { return decode<AnyScale>(unit, half, octet); });
+    }
+  }
+
+  template <class Decode>
+  __device__ static void multiply(float (&sum)[kGroups][4], const uint4 (&inputs)[kGroups][kOctets],
+                                  const float (&factors)[2], Decode values_of) {
     constexpr bool kScalesSum = !kMx && !CodedInput;
     float part[kGroups][4] = {};
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
-      const uint4 upper = decode<AnyScale>(unit, 0, octet);
-      const uint4 lower = decode<AnyScale>(unit, 1, octet);
+      const uint4 upper = values_of(0, octet);
+      const uint4 lower = values_of(1, octet);
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         const uint4 input = inputs[group][octet];
@@ -161,7 +182,7 @@ class Stream {
     if constexpr (kScalesSum) {
 #pragma unroll
       for (int i = 0; i < 4 * kGroups; ++i)
-        sum[i / 4][i % 4] = fmaf(part[i / 4][i % 4], unit.scales[i % 4 / 2], sum[i / 4][i % 4]);
+        sum[i / 4][i % 4] = fmaf(part[i / 4][i % 4], factors[i % 4 / 2], sum[i / 4][i % 4]);
     }
   }
 
@@ -173,7 +194,7 @@ class Stream {
 #pragma unroll
     for (int i = 0; i < kSteps * kTiles; ++i) {
       // Not by member initialisers, which nvcc 13.0 applied to only part of this array.
-      Unit& unit = units[i / kTiles][i % kTiles] = Unit{{}, {1, 1}};
+      Unit& unit = units[i / kTiles][i % kTiles] = Unit{{}, {1, 1}, {}};
       load(unit, i % kTiles, first_ + i / kTiles * stride_);
     }
     meanwhile();
@@ -205,14 +226,16 @@ class Stream {
   int stride_;  // from one of a warp's steps to the next, in bytes of a weight row
   int first_;
   int rows_left_;
+  int row_;
   const std::byte* weights_;  // the lane's first row of each
   const std::byte* inputs_;
   const std::byte* scales_;
 };
 
-template <class T, CodeType Code, bool CodedInput, int Tokens, int Rows>
-__global__ void __launch_bounds__(32 * max_stream_warps(Tokens, kArchitecture), 1)
-    stream_kernel(const __grid_constant__ LinearParams p) {
+template <class T, CodeType Code, bool CodedInput, int Tokens, int Rows, bool Grouped = false>
+__global__ void __launch_bounds__(32 * (Grouped ? kGroupedStreamWarps
+                                                : max_stream_warps(Tokens, kArchitecture)),
+                                  1) stream_kernel(const __grid_constant__ LinearParams p) {
   constexpr int kPitch = StageShape::sum_pitch(Rows);
   extern __shared__ float warp_sums[];  // [warps, Tokens, kPitch]
   __shared__ Finishing<Tokens, Rows> finishing;
@@ -220,7 +243,7 @@ __global__ void __launch_bounds__(32 * max_stream_warps(Tokens, kArchitecture), 
   const BlockTile tile{static_cast<int>(blockIdx.y),
                        {first_row, static_cast<int>(min(p.weight.rows - first_row, int64_t{Rows}))},
                        {0, static_cast<int>(p.input.rows)}};
-  Stream<T, Code, CodedInput, Tokens, Rows> stream(p, first_row, tile.split);
+  Stream<T, Code, CodedInput, Tokens, Rows, Grouped> stream(p, first_row, tile.split);
   stream.prefetch();
   ptx::wait_for_previous_grid();
   ptx::release_next_grid();
@@ -263,7 +286,24 @@ LinearFunction select(CodeType code, int tokens, int rows) {
   });
 }
 
+template <class T, CodeType Code>
+LinearFunction select_grouped(int tokens) {
+  return tokens == 8 ? stream_kernel<T, Code, false, 8, kGroupedStreamRows, true>
+                     : stream_kernel<T, Code, false, 16, kGroupedStreamRows, true>;
+}
+
+template <class T>
+LinearFunction select_grouped(CodeType code, int tokens) {
+  return code == CodeType::int4 ? select_grouped<T, CodeType::int4>(tokens)
+                                : select_grouped<T, CodeType::e2m1>(tokens);
+}
+
 }  // namespace
+
+LinearFunction grouped_streaming_linear(DType input, CodeType weight, int tokens) {
+  return input == DType::bf16 ? select_grouped<tile::bf16>(weight, tokens)
+                              : select_grouped<tile::f16>(weight, tokens);
+}
 
 LinearFunction streaming_linear(DType input, CodeType weight, int tokens, int rows) {
   if (input == DType::e4m3) return select<tile::f16, CodeType::e4m3, true>(tokens, rows);

@@ -11,4 +11,8 @@ constexpr int max_stream_rows(DType input, CodeType weight, int tokens) {
   return tokens == 8 && cramped ? 32 : 64;
 }
 
+// The formats that are for weights have only this tile, and registers for this many warps.
+constexpr int kGroupedStreamRows = 32;
+constexpr int kGroupedStreamWarps = 8;
+
 }  // namespace nb::gpu::sm80

@@ -94,9 +94,9 @@ double estimate(const LinearTiling& tiling, const LinearProblem& problem, const 
 bool can_stream(const LinearProblem& problem) {
   const Route route = *route_of(problem);
   const Format& weight = *problem.weight.format;
-  if (weight.is_for_weights()) return false;
   if (problem.m > 16 || problem.k % 32 != 0 || problem.weight.alignment < 16) return false;
   if (route != Route::expanded && problem.input.alignment < 16) return false;
+  if (weight.is_for_weights()) return weight.code_bits() == 4;
   if (route == Route::bytes) return weight.code == CodeType::e4m3 && weight.block_columns == Format::kWhole;
   if (weight.scale == ScaleType::e8m0)
     return weight.code == CodeType::e2m1 && problem.input.dtype != DType::f16;
@@ -108,8 +108,11 @@ std::vector<LinearTiling> streaming_tilings(const LinearProblem& problem, const 
   const int64_t steps = ceil_div(problem.weight.format->row_bytes(problem.k), kStreamStepBytes);
   std::vector<LinearTiling> tilings;
   const int max_rows = max_stream_rows(problem.input.dtype, problem.weight.format->code, tokens);
+  const bool grouped = problem.weight.format->is_for_weights();
+  const int max_warps = grouped ? kGroupedStreamWarps : max_stream_warps(tokens, device.architecture);
   for (int rows = 16; rows <= max_rows; rows *= 2) {
-    for (int warps = 2; warps <= max_stream_warps(tokens, device.architecture); warps *= 2) {
+    if (grouped && rows != kGroupedStreamRows) continue;
+    for (int warps = 2; warps <= max_warps; warps *= 2) {
       for (int splits = 1; splits == 1 || (splits <= 8 && splits * warps <= steps); splits *= 2) {
         tilings.push_back({tokens, rows, splits, warps, 0});
       }

@@ -22,7 +22,6 @@ using Block = SwappedBlock<Tokens, kRows>;
 
 // A step's scales as bf16. An MXFP4 scale joins the factor that decoding needs anyway, as far as their
 // product fits. NVFP4's take in all of that factor but kNvfp4Rest. Any other scale is split in two.
-constexpr float kNvfp4Rest = 256;
 template <CodeType Code, ScaleSpan Kind>
 constexpr bool kMayHaveOffsets = Code == CodeType::int4 && Kind == ScaleSpan::part;
 
@@ -33,12 +32,7 @@ class StepFactors {
   __device__ explicit StepFactors(const Words<Count>& stored) : bytes_(stored.words[0]) {
     if constexpr (Kind == ScaleSpan::half) {
 #pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        const float2 pair =
-            tile::unpack2<tile::f16>(tile::decode_pair<tile::f16, CodeType::e4m3>(stored.words[row], 0));
-        own_[row] =
-            tile::pack2<tile::bf16>(pair.x * (0x1p126F / kNvfp4Rest), pair.y * (0x1p126F / kNvfp4Rest));
-      }
+      for (int row = 0; row < kRows; ++row) own_[row] = tile::nvfp4_factors(stored.words[row]);
     } else if constexpr (Code == CodeType::e2m1) {
       has_rest_ = !__all_sync(~0U, can_join(bytes_));
     } else if constexpr (Kind != ScaleSpan::mx) {
@@ -266,7 +260,7 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
   ptx::pin(sums.slices[0]);
   if constexpr (Kind == ScaleSpan::half) {
 #pragma unroll
-    for (float& sum : sums.slices[0]) sum *= kNvfp4Rest;
+    for (float& sum : sums.slices[0]) sum *= tile::kNvfp4Rest;
   }
 }
 
