@@ -18,7 +18,7 @@ void expect_fit(const SwappedWork& work) {
     const int room = tiling.shared_bytes(kH100) - kSwappedHeader;
     EXPECT_GT(layout.stages, layout.teams);
     EXPECT_EQ(kSwappedStages % layout.teams, 0);
-    EXPECT_LE(layout.stages * (layout.weight_stage + layout.input_stage), room);
+    EXPECT_LE(layout.stages * (layout.weight_stage + layout.input_stage) + tiling.table_bytes(work), room);
     if (tiling.wgmma && tiling.splits > 1) {
       const int fragments = tiling.tokens / kFragmentTokens;
       const int last_part = (fragments - 1) / tiling.splits * tiling.splits + tiling.splits - 1;
@@ -44,8 +44,28 @@ TEST(SwappedTiling, FitsForEveryFormatAndSize) {
         expect_fit({{DType::bf16}, weight, m, 28672, 4096, halves});
         if (weight.scale == ScaleType::e8m0)
           expect_fit({{weight.data_dtype(), weight}, weight, m, 1280, 8192, halves});
-        if (m <= 128) expect_fit({{DType::f16}, weight, m, 2736, 2880, halves});
+        if (m > 128) continue;
+        SwappedWork f16{{DType::f16}, weight, m, 2736, 2880, halves};
+        if (weight.has_offsets() || weight.has_tensor_scale()) {  // as linear_nibbles asks for them
+          f16.tabled = weight;
+          f16.weight = format_of(FormatId::int4_group, 64);
+        }
+        expect_fit(f16);
       }
+    }
+  }
+}
+
+TEST(SwappedTiling, LeavesRoomForTheLargestTableOfScales) {
+  for (const int64_t m : {1, 16, 128}) {
+    for (const int64_t k : {32, 4096, 1 << 16}) {
+      expect_fit({.input = {DType::f16},
+                  .weight = format_of(FormatId::int4_group),
+                  .m = m,
+                  .n = 4096,
+                  .k = k,
+                  .halves = 2,
+                  .tabled = format_of(FormatId::uint4_group, 32)});
     }
   }
 }

@@ -14,6 +14,7 @@
 #include "backends/cuda/ptx/matrix_copy.cuh"
 #include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/sm90/linear/nibbles_input.cuh"
+#include "backends/cuda/sm90/linear/nibbles_scales.cuh"
 #include "backends/cuda/sm90/linear/swapped_block.cuh"
 #include "backends/cuda/tile/group_scales.cuh"
 #include "backends/cuda/tile/swizzle.hpp"
@@ -28,9 +29,10 @@ constexpr int kRows = kMmaWarpRows / 8;
 constexpr int kPrepareWarps = 16;
 template <int Tokens>
 using Block = SwappedBlock<Tokens, kRows>;
+using Table = QuadTable<kRows>;
 
 // The grid's rows are the tokens, and a warp has one step.
-__global__ void __launch_bounds__(32 * kPrepareWarps)
+__global__ void __launch_bounds__(32 * kPrepareWarps, 2)
     prepare_steps(const __grid_constant__ RawInput input, const __grid_constant__ Format weight,
                   PreparedStep* to, float* factors) {
   __shared__ PreparedTokens shared;
@@ -38,6 +40,7 @@ __global__ void __launch_bounds__(32 * kPrepareWarps)
   const int first = blockIdx.x * kPrepareWarps;
   const Preparation work(input, weight, blockIdx.y, 1, kPrepareWarps);
   ptx::release_next_grid();
+  work.wait_for_input();
   const float factor = work.run(first, min(first + kPrepareWarps, steps), true, shared,
                                 to + int64_t{blockIdx.y} * steps + first);
   if (blockIdx.x == 0 && work.leads()) factors[blockIdx.y] = factor;
@@ -93,9 +96,6 @@ __device__ __forceinline__ void add_word(LaneSums<Tokens, kRows>& sums, const In
   }
 }
 
-// Both kinds of weights have `fetch(step)`, which may be given a step past the end, and `multiply`, which
-// adds the step that was fetched last and calls `fetched` once it has no more need of that.
-
 // Adds the products of the lane's two sums of 32 inputs with a pair of bf16 for each of its rows.
 template <int Tokens>
 __device__ __forceinline__ void add_offsets(LaneSums<Tokens, kRows>& sums, const Inputs<Tokens>& inputs,
@@ -116,36 +116,27 @@ __device__ __forceinline__ void add_offsets(LaneSums<Tokens, kRows>& sums, const
 //
 // This is for any type, at any place.
 template <int Held>
-class AnyTerms {
- public:
+struct AnyTerms {
   static constexpr int kHeld = Held;
 
-  __device__ explicit AnyTerms(const QuadWeights<kRows>& weights)
-      : codes_(weights.codes), scales_(weights.scales), offsets_(weights.offsets) {
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) starts_[row] = kept(weights.start(row));
-  }
-
-  __device__ void fetch(int step) {
-    const auto fetch_as = [&](ScaleType sized) {
-      load(sized, scales_, step, next_scales_);
-      if (codes_.offsets) load(sized, offsets_, step, next_offsets_);
-    };
-    codes_.format.scale == ScaleType::f32 ? fetch_as(ScaleType::f32) : fetch_as(ScaleType::bf16);
-  }
-
+  // Adds the offsets' share of a step, and gives its scales.
   template <int Tokens>
-  __device__ void take(float (&scales)[Held][kRows], LaneSums<Tokens, kRows>& sums,
-                       const Inputs<Tokens>& inputs) const {
+  __device__ static void take(const Table& table, int step, float (&scales)[Held][kRows],
+                              LaneSums<Tokens, kRows>& sums, const Inputs<Tokens>& inputs) {
     uint32_t high[kRows], low[kRows];
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       float offsets[Held];
 #pragma unroll
       for (int held = 0; held < Held; ++held) {
-        scales[held][row] = tile::group_value(codes_.format.scale, next_scales_[held][row]);
-        offsets[held] = codes_.offsets ? tile::group_value(codes_.format.scale, next_offsets_[held][row])
-                                       : scales[held][row];
+        const int byte = table.byte_of(step * kNibbleStep + threadIdx.x % 4 * 64 + held * 32);
+        const auto value = [&](Table::Array array) {
+          return tile::group_value(table.type(), table.type() == ScaleType::f32
+                                                     ? table.at<uint32_t>(array, row, byte)
+                                                     : table.at<uint16_t>(array, row, byte));
+        };
+        scales[held][row] = value(Table::kScales);
+        offsets[held] = table.has_offsets() ? value(Table::kOffsets) : scales[held][row];
       }
       const uint2 split = tile::split_pair(offsets[0], offsets[Held - 1]);
       high[row] = split.x;
@@ -154,81 +145,31 @@ class AnyTerms {
     add_offsets(sums, inputs, high);
     add_offsets(sums, inputs, low);
   }
-
- private:
-  __device__ __forceinline__ void load(ScaleType sized, const void* array, int step,
-                                       uint32_t (&to)[Held][kRows]) const {
-#pragma unroll
-    for (int held = 0; held < Held; ++held) {
-      const int column = step * kNibbleStep + threadIdx.x % 4 * 64 + held * 32;
-      const uint32_t group = min(column >> codes_.column_shift, codes_.row_scales - 1);
-#pragma unroll
-      for (int row = 0; row < kRows; ++row)
-        to[held][row] = tile::load_group(sized, array, starts_[row] + group);
-    }
-  }
-
-  const Codes& codes_;
-  const void* scales_;
-  const void* offsets_;
-  uint32_t starts_[kRows];
-  uint32_t next_scales_[Held][kRows];
-  uint32_t next_offsets_[Held][kRows] = {};
 };
 
 // The same in a third of the instructions, for bf16, which is an operand as it is stored. Two groups are read
 // as one word, which must be aligned, and have no offsets.
 template <int Held>
-class Bf16Terms {
+struct Bf16Terms {
   using Stored = std::conditional_t<Held == 2, uint32_t, uint16_t>;
-
- public:
   static constexpr int kHeld = Held;
 
-  __device__ explicit Bf16Terms(const QuadWeights<kRows>& weights)
-      : codes_(weights.codes),
-        scales_(static_cast<const Stored*>(weights.scales)),
-        offsets_(static_cast<const Stored*>(weights.offsets)) {
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) starts_[row] = kept(weights.start(row) / Held);
-  }
-
-  __device__ void fetch(int step) {
-    const int column = step * kNibbleStep + threadIdx.x % 4 * 64;
-    const uint32_t index = min(column >> codes_.column_shift, codes_.row_scales - 1) / Held;
-#pragma unroll
-    for (int row = 0; row < kRows; ++row)
-      next_scales_[row] = ptx::load_cached(scales_ + (starts_[row] + index));
-    if (!has_offsets()) return;
-#pragma unroll
-    for (int row = 0; row < kRows; ++row)
-      next_offsets_[row] = ptx::load_cached(offsets_ + (starts_[row] + index));
-  }
-
   template <int Tokens>
-  __device__ void take(float (&scales)[Held][kRows], LaneSums<Tokens, kRows>& sums,
-                       const Inputs<Tokens>& inputs) const {
+  __device__ static void take(const Table& table, int step, float (&scales)[Held][kRows],
+                              LaneSums<Tokens, kRows>& sums, const Inputs<Tokens>& inputs) {
+    const int byte = table.byte_of(step * kNibbleStep + threadIdx.x % 4 * 64);
     uint32_t pairs[kRows];
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      const float2 both = tile::unpack2<tile::bf16>(next_scales_[row]);
+      uint32_t stored = table.at<Stored>(Table::kScales, row, byte);
+      const float2 both = tile::unpack2<tile::bf16>(stored);
       scales[Held - 1][row] = both.y;
       scales[0][row] = both.x;
-      const uint32_t stored = has_offsets() ? next_offsets_[row] : next_scales_[row];
+      if (Held == 1 && table.has_offsets()) stored = table.at<Stored>(Table::kOffsets, row, byte);
       pairs[row] = Held == 2 ? stored : __byte_perm(stored, 0, 0x1010);
     }
     add_offsets(sums, inputs, pairs);
   }
-
- private:
-  __device__ bool has_offsets() const { return Held == 1 && codes_.offsets; }
-
-  const Codes& codes_;
-  const Stored* scales_;
-  const Stored* offsets_;
-  uint32_t starts_[kRows];
-  uint32_t next_scales_[kRows];
-  uint32_t next_offsets_[kRows] = {};
 };
 
 // int4_group and uint4_group. Sums are scaled every 32 or 64 columns.
@@ -240,22 +181,18 @@ class IntegerWeights {
  public:
   static constexpr float kUnit = kIntegerUnit;
 
-  __device__ IntegerWeights(const QuadWeights<kRows>& weights, int warp_row)
-      : terms_(weights),
-        address_(kept(tile::swizzled<kMmaStepBytes>(
+  __device__ explicit IntegerWeights(int warp_row)
+      : address_(kept(tile::swizzled<kMmaStepBytes>(
             warp_row + quad_row<kRows>(threadIdx.x % 8, threadIdx.x % 32 / 8), 0))) {}
 
-  __device__ void fetch(int step) { terms_.fetch(step); }
-
-  template <int Tokens, class Fetched>
+  template <int Tokens, int Resident>
   __device__ void multiply(LaneSums<Tokens, kRows>& sums, uint32_t stage, const Inputs<Tokens>& inputs,
-                           Fetched fetched) const {
+                           const Table& table, int step) const {
     float scales[kHeld][kRows];
-    terms_.take(scales, sums, inputs);
+    Terms::take(table, step, scales, sums, inputs);
 #pragma unroll
     for (int held = 0; held < kHeld; ++held) {
-      if (held + 1 == kHeld) fetched();
-#pragma unroll(Tokens == 8 ? 4 : 1)  // as registers allow
+#pragma unroll(Tokens == 8 || Resident == 1 ? 4 : 1)  // as registers allow
       for (int place = 0; place < 4; ++place) {
         LaneSums<Tokens, kRows> unscaled;
 #pragma unroll
@@ -281,7 +218,6 @@ class IntegerWeights {
     return {word & twice(0x000f), word & twice(0x00f0), next & twice(0x000f), next & twice(0x00f0)};
   }
 
-  Terms terms_;
   uint32_t address_;  // the lane's for ldmatrix, in a stage's first chunk
 };
 
@@ -292,35 +228,20 @@ class Fp4Weights {
  public:
   static constexpr float kUnit = tile::kE2m1InF16;
 
-  __device__ Fp4Weights(const QuadWeights<kRows>& weights, int warp_row)
-      : codes_(weights.codes),
-        scales_(weights.scales),
-        address_(kept(tile::swizzled<kMmaStepBytes>(warp_row + lane_row<kRows>(0), threadIdx.x % 4 * 16))) {
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) starts_[row] = kept(weights.start(row));
-  }
+  __device__ explicit Fp4Weights(int warp_row)
+      : address_(kept(tile::swizzled<kMmaStepBytes>(warp_row + lane_row<kRows>(0), threadIdx.x % 4 * 16))) {}
 
-  __device__ void fetch(int step) {
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const uint32_t block =
-          min(2 * static_cast<int>(4 * (kRuns * step + run) + threadIdx.x % 4), codes_.row_scales - 2);
-#pragma unroll
-      for (int row = 0; row < kRows; ++row)
-        next_[run][row] = tile::load_e4m3_pair(scales_, starts_[row] + block);
-    }
-  }
-
-  template <int Tokens, class Fetched>
+  template <int Tokens, int Resident>
   __device__ void multiply(LaneSums<Tokens, kRows>& sums, uint32_t stage, const Inputs<Tokens>& inputs,
-                           Fetched fetched) const {
+                           const Table& table, int step) const {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
+      const int byte = 2 * static_cast<int>(4 * (kRuns * step + run) + threadIdx.x % 4);
       uint32_t scales[kRows];
 #pragma unroll
       for (int row = 0; row < kRows; ++row)
-        scales[row] = tile::decode_pair<f16, CodeType::e4m3>(next_[run][row], 0);
-      if (run + 1 == kRuns) fetched();
+        scales[row] =
+            tile::decode_pair<f16, CodeType::e4m3>(table.at<uint16_t>(Table::kScales, row, byte), 0);
       uint32_t words[kRows][4];
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
@@ -338,11 +259,7 @@ class Fp4Weights {
   }
 
  private:
-  const Codes& codes_;
-  const void* scales_;
   uint32_t address_;  // of the lane's first run of its first row, in a stage
-  uint32_t starts_[kRows];
-  uint32_t next_[kRuns][kRows] = {};
 };
 
 // Where a block keeps the tokens that it prepares for itself.
@@ -356,37 +273,48 @@ struct OwnTokens {
     return reinterpret_cast<PreparedStep*>(&shared() + 1) + index * block.layout.tokens;
   }
 
-  // By all consumers.
-  __device__ __forceinline__ void prepare(const RawInput& input) const {
-    const int warps = block.consumer_warps();
+  // By all consumers. `waited` is called as soon as the previous grid has ended.
+  template <class Waited>
+  __device__ __forceinline__ void prepare(const RawInput& input, Waited waited) const {
     const Preparation work(input, block.params.weight.format, block.first_token(), block.layout.tokens,
-                           warps);
+                           block.consumer_warps());
+    work.wait_for_input();
+    waited();
     const float factor =
         work.run(block.first_step(blockIdx.x), block.first_step(blockIdx.x + 1), false, shared(), step(0));
     if (work.leads()) shared().factors[work.token()] = factor;
   }
-  __device__ void wait() const { ptx::barrier_sync(1, 32 * block.consumer_warps()); }
 };
 
-template <class Decoder, int Tokens>
+template <class Decoder, int Tokens, int Resident>
 __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Block<Tokens>::Walk walk,
-                                         typename Block<Tokens>::Sums& sums, const RawInput& input) {
+                                         typename Block<Tokens>::Sums& sums, const RawInput& input,
+                                         const ScaleTable& scales) {
   using Sums = typename Block<Tokens>::Sums;
   const OwnTokens<Tokens> own{block};
   const int first_step = block.first_step(blockIdx.x);
-  Decoder weights(block.quad_weights(walk), walk.row);
+  const Decoder weights(walk.row);
+  const Table table(block.quad_weights(walk), scales, block.weights(0), walk.row, first_step * kNibbleStep);
   Inputs<Tokens> inputs(block.layout);
-  if (own) own.prepare(input);
-  ptx::wait_for_previous_grid();
-  weights.fetch(walk.step);
-  if (own) own.wait();
+  table.prefetch(walk.step - first_step, block.layout.teams);
+  const auto copy_table = [&] { table.start_copy(walk.step - first_step, block.layout.teams); };
+  if (own) {
+    own.prepare(input, copy_table);
+  } else {
+    ptx::wait_for_previous_grid();
+    copy_table();
+  }
+  ptx::wait_for_copies<0>();
+  block.sync_consumers();
 #pragma unroll 1
   for (; walk.step < walk.end; block.advance(walk)) {
     block.ring().wait(walk.at);
     inputs.enter(own ? reinterpret_cast<const uint8_t*>(own.step(walk.step - first_step))
                      : block.input(walk.stage));
-    weights.multiply(sums, ptx::shared_address(block.weights(walk.stage)), inputs,
-                     [&] { weights.fetch(walk.step + block.layout.teams); });
+    weights.template multiply<Tokens, Resident>(sums, ptx::shared_address(block.weights(walk.stage)), inputs,
+                                                table, walk.step);
+    // The last loads may still be queued, and an arrival would pass them.
+    ptx::fence_async_shared();
     __syncwarp();
     if (threadIdx.x % 32 == 0) block.ring().release(walk.at);
   }
@@ -401,17 +329,19 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
   }
 }
 
-// A block needs only half an SM, so that the next layer's can start meanwhile.
-template <class Decoder, int Tokens>
-__global__ void __launch_bounds__(32 * (kMmaWarps + 1), 2)
-    nibbles(const __grid_constant__ SwappedParams params, const __grid_constant__ RawInput input) {
+// A block that needs only half an SM lets the next layer's start meanwhile.
+template <class Decoder, int Tokens, int Resident = 2>
+__global__ void __launch_bounds__(32 * (kMmaWarps + 1), Resident)
+    nibbles(const __grid_constant__ SwappedParams params, const __grid_constant__ RawInput input,
+            const __grid_constant__ ScaleTable table) {
   const Block<Tokens> block(params);
   if (block.ends_idle()) return;
   const int warp = ptx::uniform(threadIdx.x / 32);
   if (warp < block.consumer_warps()) {
-    block.consume([&](auto walk, auto& sums) { multiply<Decoder, Tokens>(block, walk, sums, input); });
+    block.consume(
+        [&](auto walk, auto& sums) { multiply<Decoder, Tokens, Resident>(block, walk, sums, input, table); });
   } else if (ptx::elect_one()) {
-    block.produce();
+    block.template produce<false>();
   }
 }
 
@@ -435,10 +365,13 @@ void prepare_input(const Queue& queue, const RawInput& input, const Format& weig
                input, weight, to, factors);
 }
 
-NibblesKernel nibbles_kernel(const Weights& weights, int tokens) {
+NibblesKernel nibbles_kernel(const Weights& weights, int tokens, int resident) {
   const Format& format = weights.main.format;
   const bool bf16 = format.scale == ScaleType::bf16;
   if (format.code == CodeType::e2m1) return kernel_for<Fp4Weights>(tokens);
+  // The commonest format has a kernel that uses the registers of a whole SM.
+  if (format.block_columns > 32 && bf16 && tokens == 16 && resident == 1)
+    return nibbles<IntegerWeights<Bf16Terms<1>>, 16, 1>;
   if (format.block_columns > 32)
     return bf16 ? kernel_for<IntegerWeights<Bf16Terms<1>>>(tokens)
                 : kernel_for<IntegerWeights<AnyTerms<1>>>(tokens);

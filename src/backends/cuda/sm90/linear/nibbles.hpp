@@ -50,12 +50,21 @@ struct RawInput {
   Term scale;  // the values are multiplied by 1 + scale
 };
 
+// Where a block keeps its scales, and after them its offsets.
+struct ScaleTable {
+  int start;  // bytes from the first stage
+  int pitch;
+  int array_bytes;
+  int size;  // of a scale
+};
+
 // Writes the input, turned as `weight` is, as PreparedStep[rows][steps], and each row's factor.
 void prepare_input(const Queue& queue, const RawInput& input, const Format& weight, PreparedStep* to,
                    float* factors);
 
-// It prepares `input` itself if the layout has no map of it. `tokens` is 8 or 16.
-using NibblesKernel = void (*)(SwappedParams, RawInput input);
-NibblesKernel nibbles_kernel(const Weights& weights, int tokens);
+// It prepares `input` itself if the layout has no map of it. `tokens` is 8 or 16, and `resident` blocks share
+// an SM.
+using NibblesKernel = void (*)(SwappedParams, RawInput input, ScaleTable);
+NibblesKernel nibbles_kernel(const Weights& weights, int tokens, int resident);
 
 }  // namespace nb::gpu::linear

@@ -28,16 +28,19 @@ class Preparation {
         team_((warps - token_ + tokens - 1) / tokens),
         row_(min(first_token + token_, input.rows - 1)) {}
 
-  // Waits for the previous grid, and writes steps `first` to `end` from `to` on, with the tokens of a step
+  __device__ __forceinline__ void wait_for_input() const {
+    prefetch(input_.weight);
+    prefetch(input_.scale);
+    ptx::wait_for_previous_grid();
+  }
+
+  // Writes steps `first` to `end` from `to` on, with the tokens of a step
   // together. Returns the factor of this warp's token.
   __device__ __forceinline__ float run(int first, int end, bool whole_row, PreparedTokens& shared,
                                        PreparedStep* to) const {
     whole_row |= input_.normalizes;
     const int first_measured = whole_row ? 0 : first * kNibbleStep;
     const int end_measured = whole_row ? input_.columns : min(end * kNibbleStep, input_.columns);
-    prefetch(input_.weight);
-    prefetch(input_.scale);
-    ptx::wait_for_previous_grid();
     const auto [squares, most] = measure(first_measured, end_measured, shared);
     const float to_unit = input_.normalizes ? rsqrtf(squares / input_.columns + input_.epsilon) : 1.0F;
     const uint32_t growth = weight_.hadamard == 0 ? 0 : 4;

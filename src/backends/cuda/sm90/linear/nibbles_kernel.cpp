@@ -13,13 +13,18 @@ namespace {
 
 constexpr int kMostTokens = 128;
 constexpr double kLaunchSeconds = 1.2e-6;  // of the kernel that prepares the input
-constexpr double kStepSeconds = 0.1e-6;    // for a warp to prepare a step
+constexpr double kStepSeconds = 0.35e-6;   // for a warp to prepare a step
 
 // As the tiling sees it: a weight of 4.5 bits, and an input that needs nothing more. With f16 it offers no
 // wgmma.
 SwappedWork work_of(const LinearProblem& problem) {
-  return {{DType::f16},         format_of(FormatId::int4_group, 64), problem.m, problem.n, problem.k,
-          problem.gated ? 2 : 1};
+  return {.input = {DType::f16},
+          .weight = format_of(FormatId::int4_group, 64),
+          .m = problem.m,
+          .n = problem.n,
+          .k = problem.k,
+          .halves = problem.gated ? 2 : 1,
+          .tabled = problem.weight.format};
 }
 
 Refusal refuses(const LinearProblem& problem, const Device& device) {
@@ -27,8 +32,8 @@ Refusal refuses(const LinearProblem& problem, const Device& device) {
   if (!problem.weight.format || problem.input.format || problem.input.dtype == DType::f32)
     return "takes a bf16 or f16 input with a quantized weight";
   if (problem.k % kPassColumns != 0) return "needs K to be a multiple of 32";
-  if (problem.m > kMostTokens || problem.n > 1 << 19)
-    return text("takes M up to {} and N up to 2^19", kMostTokens);
+  if (problem.m > kMostTokens || problem.n > 1 << 19 || problem.k > 1 << 16)
+    return text("takes M up to {}, N up to 2^19 and K up to 2^16", kMostTokens);
   const PrologueKind& prologue = problem.prologue;
   if (!prologue.empty() && (prologue.norm != Norm::rms || prologue.bias || prologue.shift))
     return "takes only an RMS norm, with a weight and a scale";
@@ -52,8 +57,8 @@ SwappedLayout lay_out(const SwappedTiling& tiling, bool own_tokens, const Swappe
   layout.map_step =
       own_tokens ? 0 : sizeof(PreparedStep) / 4;  // in words, since a box is at most 256 elements wide
   if (!own_tokens) return layout;
-  const int64_t taken =
-      kSwappedHeader + sizeof(PreparedTokens) + own_steps(tiling, layout) * int64_t{sizeof(PreparedStep)};
+  const int64_t taken = kSwappedHeader + tiling.table_bytes(work) + sizeof(PreparedTokens) +
+                        own_steps(tiling, layout) * int64_t{sizeof(PreparedStep)};
   layout.slabs = 0;
   layout.input_stage = 0;
   layout.step_bytes = layout.weight_stage;
@@ -143,15 +148,18 @@ class NibblesPlan final : public GroupablePlan {
           workspace.as(), 4, 0,
           {{prepared_pitch() / 4, 0, layout.map_step}, {input.rows, prepared_pitch(), layout.tokens}});
     }
+    const ScaleTable table{tiling_.shared_bytes(device()) - kSwappedHeader - tiling_.table_bytes(work),
+                           tiling_.table_pitch(work), tiling_.rows * tiling_.table_pitch(work),
+                           scale_bytes(weight.format.scale)};
     queue.launch(
-        nibbles_kernel(weights, tiling_.tokens),
+        nibbles_kernel(weights, tiling_.tokens, tiling_.resident),
         {.grid = dim3(tiling_.splits, groups ? groups.most_tiles : ceil_div(input.rows, tiling_.tokens),
                       ceil_div(work.n, layout.columns)),
          .block = 32 * tiling_.warps() + producer_threads(tiling_.tokens),
          .shared_bytes = static_cast<size_t>(tiling_.shared_bytes(device())),
          .cluster = tiling_.splits,
          .overlap = true},
-        params, input);
+        params, input, table);
   }
 
   SwappedWork work_;

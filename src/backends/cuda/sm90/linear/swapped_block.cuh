@@ -101,6 +101,7 @@ class SwappedBlock {
   }
 
   // By one thread.
+  template <bool DrawsScales = true>
   __device__ void produce() const {
     const int first = first_step(blockIdx.x);
     const int end = first_step(blockIdx.x + 1);
@@ -108,10 +109,12 @@ class SwappedBlock {
     const int token = first_token();
     // L2 is coherent, so weights may be drawn into it while the previous kernel still runs.
     if (layout.slabs > 0) ptx::prefetch_map(params.input_map);
-    prefetch_scales(params.weight.scales);
-    if (layout.halves == 2) prefetch_scales(params.up_scales);
-    if (params.weight.offsets) prefetch_scales(params.weight.offsets);
-    if (params.up_offsets) prefetch_scales(params.up_offsets);
+    if constexpr (DrawsScales) {
+      prefetch_scales(params.weight.scales);
+      if (layout.halves == 2) prefetch_scales(params.up_scales);
+      if (params.weight.offsets) prefetch_scales(params.weight.offsets);
+      if (params.up_offsets) prefetch_scales(params.up_offsets);
+    }
 #pragma unroll 1
     for (int step = first; step < min(first + layout.ahead, end); ++step) {
 #pragma unroll 1

@@ -78,6 +78,8 @@ class Run {
         if constexpr (kMxInput) run.input_scales = input_scales.words[index];
         run.add(sums);
       }
+      // The last loads may still be queued, and an arrival would pass them.
+      ptx::fence_async_shared();
       __syncwarp();
       if (lane == 0) block.ring().release(walk.at);
     }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backends/cuda/sm90/linear/nibbles.hpp"
 #include "backends/cuda/sm90/linear/rates.hpp"
 #include "core/text.hpp"
 
@@ -13,6 +14,7 @@ constexpr int kMostSplits = 8;       // the largest portable cluster
 constexpr int kBlockReserve = 1024;  // shared memory that the driver keeps for each block
 constexpr int kMostTokenTiles = 16;
 constexpr int kAheadBytes = 64 << 10;
+constexpr int kAheadBytesWithTable = 84 << 10;  // which is drawn too
 
 // The SMs that clusters of this size can fill. A cluster stays within a group of SMs, whose sizes are an
 // H100 SXM's, and the last few SMs take only pairs.
@@ -107,8 +109,9 @@ double estimate_seconds(const SwappedTiling& tiling, const SwappedLayout& layout
   const double large_chance = widens ? (tiling.wgmma ? 1 : 0.7) : 0.17;
   const double small_chance = widens ? (tiling.wgmma ? 0.45 : 0.12) : 0;
   // An int8_row input's quantizer lets this kernel start among the last one's blocks, where that is the rule.
-  const double chance =
-      work.input.is(FormatId::int8_row) ? 1 : (tiling.splits > 2 ? large_chance * fill : small_chance);
+  // So does the pass that prepares more tokens than a block with a table can.
+  const bool follows_pass = work.input.is(FormatId::int8_row) || (work.tabled && work.m > kMostOwnTokens);
+  const double chance = follows_pass ? 1 : (tiling.splits > 2 ? large_chance * fill : small_chance);
   const double widening = widens ? 0.9e-6 + 1.1e-12 * work.m * work.k : 0;
   return widening + std::lerp(seconds_at(load, blocks, tiling, layout, work),
                               seconds_at(2 * load, blocks, tiling, layout, work),
@@ -185,6 +188,20 @@ int SwappedTiling::shared_bytes(const Device& device) const {
   return static_cast<int>(device.shared_memory + kBlockReserve) / resident - kBlockReserve;
 }
 
+// A row may start up to 14 bytes into its place. An odd number of 16 bytes keeps the rows on different banks.
+int SwappedTiling::table_pitch(const SwappedWork& work) const {
+  const Format& format = *work.tabled;
+  const int columns =
+      step(work.weight) * static_cast<int>(ceil_div(ceil_div(work.k, step(work.weight)), splits));
+  const int groups =
+      ceil_div(columns, format.block_columns) + (format.block_columns > step(work.weight) ? 1 : 0);
+  return 16 * (ceil_div(groups * scale_bytes(format.scale) + 14, 16) | 1);
+}
+
+int SwappedTiling::table_bytes(const SwappedWork& work) const {
+  return work.tabled ? rows * table_pitch(work) * (work.tabled->has_offsets() ? 2 : 1) : 0;
+}
+
 Refusal refuses_preparing(const LinearProblem& problem) {
   if (input_turn(problem) > 128) return "turns runs of up to 128";
   const PrologueKind& prologue = problem.prologue;
@@ -230,7 +247,7 @@ SwappedLayout lay_out(const SwappedTiling& tiling, const SwappedWork& work, cons
   layout.weight_stage = tiling.rows * layout.weight_step;
   layout.step_bytes = layout.weight_stage + (work.prepares ? 0 : input_bytes);
   layout.input_stage = tiling.wgmma ? tiling.tokens * input_step : round_up(input_bytes, 128);
-  int64_t room = tiling.shared_bytes(device) - kSwappedHeader;
+  int64_t room = tiling.shared_bytes(device) - kSwappedHeader - tiling.table_bytes(work);
   if (work.is_int8_pair()) room -= tiling.tokens * int64_t{sizeof(float)};
   if (work.prepares) {
     layout.prepared = work.norms ? layout.steps : ceil_div(layout.steps, tiling.splits);
@@ -243,8 +260,9 @@ SwappedLayout lay_out(const SwappedTiling& tiling, const SwappedWork& work, cons
       room / (layout.weight_stage + (work.prepares ? 0 : layout.input_stage)), 0, kSwappedStages));
   layout.token_stride = 32 * tiling.warps() / (layout.columns / 4);
   layout.inbox = tiling.splits > 1 ? round_up(tiling.tokens / kFragmentTokens, tiling.splits) : 0;
+  const int ahead = work.tabled ? std::max(kAheadBytesWithTable - tiling.table_bytes(work), 0) : kAheadBytes;
   // With small boxes and a long K, asking ahead only delays the real copies.
-  layout.ahead = tiling.rows <= 64 && tiling.splits <= 2 ? 0 : kAheadBytes / layout.weight_stage;
+  layout.ahead = tiling.rows <= 64 && tiling.splits <= 2 ? 0 : ahead / layout.weight_stage;
   return layout;
 }
 

@@ -1,6 +1,7 @@
 // How the product with swapped operands cuts up a problem, and what each way costs.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,7 @@ struct SwappedWork {
   int halves;             // 2 if it is gated
   bool prepares = false;  // each block its own input: it turns it, or it `norms` it
   bool norms = false;
+  std::optional<Format> tabled = {};  // of the scales, if a block keeps all of its own in shared memory
 
   bool is_mx_pair() const { return input.format && weight.scale == ScaleType::e8m0; }
   // Four-bit weights become INT8 in registers.
@@ -50,6 +52,9 @@ struct SwappedTiling {
     return work.input.format && !widens(work) ? work.input.format->row_bytes(elements) : 2 * elements;
   }
   int shared_bytes(const Device& device) const;
+  // Of the tabled scales: a row's bytes, and with the offsets all of them.
+  int table_pitch(const SwappedWork& work) const;
+  int table_bytes(const SwappedWork& work) const;
   // Whether it is the one for groups that are cut into tiles of this many rows.
   bool has_tile_of(int tile_rows) const {
     return tokens == tile_rows || (tile_rows == Groups::kUnsorted && tokens == 8);
