@@ -48,8 +48,9 @@ def round_weight(
     with torch.autocast(weight.device.type, enabled=False):
         cost, width = None, columns * len(grid.reaches)
         if products is not None:
-            runs = F.pad(products.reshape(-1, columns, columns), (0, -columns % (group or 1)) * 2)
-            cost = _cost(runs, turn, group or 1)
+            runs = products.reshape(-1, columns, columns)
+            spare = -columns % (group or 1)
+            cost = _cost(F.pad(runs, (0, spare) * 2) if spare else runs, turn, group or 1)
             width = max(columns // 4, group * len(grid.reaches))  # the trials hold one group at a time
         elif balanced:
             cost = _cost(_guess_products(matrices, max(turn, group)), turn, group or 1)
@@ -76,7 +77,9 @@ class _Cost(NamedTuple):
 
 
 def _cost(runs: Tensor, turn: int, group: int) -> _Cost:
-    runs = _turned(_turned(runs, turn).mT, turn)
+    # A wide layer's H takes gigabytes, so each step frees the one before.
+    runs = _turned(runs, turn).mT.contiguous()
+    runs = _turned(runs, turn)
     runs = runs / runs.diagonal(0, 1, 2).mean(1).clamp_min(2**-100)[:, None, None]
     runs.diagonal(0, 1, 2).add_(_DAMPING)
     strengths = runs.diagonal(0, 1, 2).reshape(len(runs), -1, group)
@@ -84,12 +87,13 @@ def _cost(runs: Tensor, turn: int, group: int) -> _Cost:
     within = strengths.argsort(dim=2, descending=True, stable=True).take_along_dim(groups, 1)
     order = (groups * group + within).flatten(1)
     # Cholesky's factor of the reversed matrix, reversed again, is the upper triangular one.
-    backward, each = order.flip(1), torch.arange(len(runs), device=runs.device)[:, None, None]
-    runs = runs[each, backward[:, :, None], backward[:, None, :]]
+    runs = runs.gather(1, order.flip(1)[:, :, None].expand_as(runs))
+    runs = runs.gather(2, order.flip(1)[:, None, :].expand_as(runs))
     factor, failures = torch.linalg.cholesky_ex(runs)
     if failures.any():  # products in TF32 may have left it slightly indefinite
         runs.diagonal(0, 1, 2).add_(1)
         factor = torch.linalg.cholesky(runs)
+    del runs
     lower = factor.mT.flip(1, 2)
     roots = lower.diagonal(0, 1, 2).clone()
     return _Cost(order, lower.div_(roots[..., None]), roots)
