@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-# The host keeps up if the device takes this many times as long as the timed part of the host's work.
-MARGIN = 1.5
+# The host keeps up if the device takes this many times its shortest time, which leaves out the guards.
+MARGIN = 2.5
 # Or this many, if the host's work between the calls often leaves the device with nothing to do.
 _WIDE_MARGIN = 4
 _OFTEN = 1 / 4
