@@ -5,6 +5,7 @@
 // positive scale. Such tensors go through the workspace.
 #include <cmath>
 
+#include "backends/cuda/runtime/rates.hpp"
 #include "backends/cuda/runtime/runtime.hpp"
 #include "backends/cuda/runtime/status.hpp"
 #include "backends/cudnn/graph.hpp"
@@ -180,9 +181,32 @@ class AttentionPlan final : public Plan<Attention> {
   int architecture_;
 };
 
+// Builds one small graph with the problem's heads, to hear whether the library has a plan for such.
+Refusal try_heads(const AttentionProblem& problem, const Device& device) {
+  constexpr int64_t kTokens = 256;
+  const auto heads = [&](int64_t dim) { return TensorView::dense({}, problem.dtype, {1, 1, kTokens, dim}); };
+  const AttentionArgs args{.query = heads(problem.dim),
+                           .key = heads(problem.dim),
+                           .value = heads(problem.value_dim),
+                           .out = heads(problem.value_dim),
+                           .visibility = problem.visibility};
+  try {
+    AttentionPlan(device).workspace_bytes(args);
+  } catch (const Error& error) {
+    if (error.status() != NB_UNSUPPORTED) throw;
+    return error.what();
+  }
+  return {};
+}
+
 Refusal refuses(const AttentionProblem& problem, const Device& device) {
   if (Availability found = availability(); !found.usable) return std::move(found.detail);
-  return refusal(problem, device, library().version());
+  if (Refusal reason = refusal(problem, device, library().version())) return reason;
+  // Wide and unequal heads depend on the card and the version. Where cuDNN may be the default, it is asked
+  // now, while another kernel can still take the call.
+  const bool doubtful = problem.dim > 128 || problem.dim != problem.value_dim;
+  if (!doubtful || gpu::rates_of(device).measured || problem.queries <= kTileQueries) return {};
+  return try_heads(problem, device);
 }
 
 std::vector<Config> configs(const AttentionProblem& problem, const Device& device) {

@@ -30,7 +30,6 @@ double estimate(const AttentionProblem& problem, const Device& device) {
   constexpr double kShareOfPeak = 0.65;
   constexpr double kStartSeconds = 30e-6;  // on the host
   constexpr double kBuildSeconds = 5e-3;   // a new shape's graph, over the layers of one pass
-  constexpr int64_t kTileQueries = 128;
   const gpu::Rates rates = gpu::rates_of(device);
   const auto queries = static_cast<double>(round_up(problem.queries, kTileQueries));
   const auto keys = static_cast<double>(problem.keys);
@@ -42,13 +41,11 @@ double estimate(const AttentionProblem& problem, const Device& device) {
                           (kShareOfPeak * rates.peak.halves * device.processors);
   const double traffic = 2 * width * static_cast<double>(problem.kv_heads) * keys / rates.memory;
   // A language model's lengths change from call to call. Its prompts are worth the builds only where the
-  // library has faster instructions than mma.sync, and its single steps never are. Wide and unequal heads are
-  // where the library is likeliest to have no plan.
+  // library has faster instructions than mma.sync, and its single steps never are.
   const bool outpaces = rates.peak.halves > 2 * rates.half_products;
   const bool rebuilds = problem.queries <= kTileQueries || (problem.visibility.causal && !outpaces);
-  const bool doubtful = problem.dim > 128 || problem.dim != problem.value_dim;
-  return (kStartSeconds + std::max(products, traffic)) * (doubtful && !outpaces ? 4 : 1) +
-         (problem.kv_lengths ? 2 * traffic : 0) + (rebuilds ? kBuildSeconds : 0);
+  return kStartSeconds + std::max(products, traffic) + (problem.kv_lengths ? 2 * traffic : 0) +
+         (rebuilds ? kBuildSeconds : 0);
 }
 
 }  // namespace nb::cudnn

@@ -21,6 +21,9 @@ inline constexpr std::array<vendor::Requirement, 3> kRequirements{{
 
 Refusal refusal(const AttentionProblem& problem, const Device& device, vendor::Version version);
 
+// Calls with no more queries than this are taken for decoding steps.
+inline constexpr int64_t kTileQueries = 128;
+
 // With a share of the time that it takes to build a graph for each new shape.
 double estimate(const AttentionProblem& problem, const Device& device);
 
