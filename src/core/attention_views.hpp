@@ -173,7 +173,7 @@ template <class Use>
 NB_HOST_DEVICE void for_each_listed(const BlockMask& mask, const BlockBits& bits, int units_per_block,
                                     int64_t row, int first, int step, const Use& use) {
   const auto start = [&](const TensorView& tensor) {
-    return static_cast<const int32_t*>(tensor.memory.handle) + tensor.memory.offset / sizeof(int32_t) +
+    return static_cast<const int32_t*>(tensor.memory.handle) + tensor.memory.offset / size_of(DType::i32) +
            row / bits.query_blocks / bits.heads * tensor.strides[0] +
            row / bits.query_blocks % bits.heads * tensor.strides[1] +
            row % bits.query_blocks * tensor.strides[2];

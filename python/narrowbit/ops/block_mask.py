@@ -11,7 +11,7 @@ from narrowbit.errors import UnsupportedError
 
 _ELEMENTS_AT_ONCE = 1 << 24
 # The counts of partial blocks that were found to be all zero, with the version that each then had.
-_all_zero = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+_all_zero: Any = WeakTensorKeyDictionary()
 
 
 def operands(mask: Any, query: Tensor, key: Tensor) -> tuple[Any, ...]:
@@ -50,11 +50,11 @@ def _require_whole_blocks(mask: BlockMask, batch: int, heads: int) -> None:
         size = mask.BLOCK_SIZE[axis]
         return (block * size + torch.arange(size, device=block.device)).clamp(0, mask.seq_lengths[axis] - 1)
 
-    def sees(block: Tensor) -> Tensor:
+    def sees(block: Tensor) -> Any:
         of_pairs = torch.vmap(torch.vmap(mask.mask_mod, (None, None, None, 0)), (None, None, 0, None))
-        return of_pairs(block[0], block[1], tokens(block[2], 0), tokens(block[3], 1)).all()  # type: ignore[no-any-return]
+        return of_pairs(block[0], block[1], tokens(block[2], 0), tokens(block[3], 1)).all()
 
-    for part in blocks.split(max(_ELEMENTS_AT_ONCE // (mask.BLOCK_SIZE[0] * mask.BLOCK_SIZE[1]), 1)):
+    for part in torch.split(blocks, max(_ELEMENTS_AT_ONCE // (mask.BLOCK_SIZE[0] * mask.BLOCK_SIZE[1]), 1)):
         if not torch.vmap(sees)(part).all():
             raise UnsupportedError(
                 "block_mask has partial blocks that need its mask_mod. Make it with from_kv_blocks and"

@@ -105,7 +105,7 @@ _STACK = (
     "Tensor {0}_data, Tensor {0}_scales, str {0}_layout, str {0}_format, int {0}_group_size,"
     " SymInt {0}_rows, SymInt {0}_columns"
 )
-operators._define(
+operators.define(
     f"experts(Tensor input, Tensor indices, Tensor weights, {_STACK.format('gate_up')},"
     f" {_STACK.format('down')}, Tensor? gate_up_bias, Tensor? down_bias, str activation, float? limit,"
     " str? input_format, str? backend, Tensor? gate_up_offsets, Tensor? gate_up_tensor_scale,"

@@ -311,7 +311,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """What each operator runs, by its name without the namespace."""
 
 
-def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, guard: bool = False) -> None:
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, guard: bool = False) -> None:
+    """Registers an operator. With `guard`, a backward pass through it raises."""
     tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
     name = _library.define(schema, tags=tags)  # type: ignore[no-untyped-call]
     FUNCTIONS[name] = run
@@ -327,22 +328,22 @@ _MATRIX = "Tensor data, Tensor scales, str layout, str format, int group_size, S
 _EXTRA = "Tensor? offsets, Tensor? tensor_scale"
 
 # These give the codes, the scales and any further part.
-_define(
+define(
     "quantize(Tensor input, str format, int group_size, float? amax_limit, str? scale_rule, Tensor? scales,"
     " str? backend) -> Tensor[]",
     quantize,
     _quantize_outputs,
 )
 # Quantizes activation(input) * multiplier, or (norm(input) * weight + bias) * (1 + scale) + shift.
-_define(
+define(
     "transform(Tensor input, str format, int group_size, str? activation, Tensor? multiplier, str? norm,"
     " float? epsilon, Tensor? weight, Tensor? bias, Tensor? scale, Tensor? shift, str? backend)"
     " -> Tensor[]",
     transform,
     _quantize_outputs,
 )
-_define(f"unpack({_MATRIX}, {_EXTRA}) -> Tensor[]", unpack, _unpack_outputs)
-_define(f"dequantize({_MATRIX}, {_EXTRA}, ScalarType dtype) -> Tensor", dequantize, _dequantize_output)
+define(f"unpack({_MATRIX}, {_EXTRA}) -> Tensor[]", unpack, _unpack_outputs)
+define(f"dequantize({_MATRIX}, {_EXTRA}, ScalarType dtype) -> Tensor", dequantize, _dequantize_output)
 
 # With input_scales, `input` holds codes of input_format. Without, input_format quantizes it on the fly.
 # The branch and the norm are those of nb_linear_args.
@@ -353,16 +354,16 @@ _LINEAR = (
     " Tensor? branch_low, Tensor? branch_up, str? norm, float? epsilon, Tensor? norm_weight,"
     " Tensor? norm_bias, Tensor? norm_scale, ScalarType out_dtype"
 )
-_define(f"linear({_LINEAR}) -> Tensor", linear, _linear_output, guard=True)
+define(f"linear({_LINEAR}) -> Tensor", linear, _linear_output, guard=True)
 # cat([*before, linear(...), *after], axis), with the product written in place.
-_define(
+define(
     f"linear_among(Tensor[] before, Tensor[] after, int axis, {_LINEAR}) -> Tensor",
     _linear_among,
     _joined_output,
     guard=True,
 )
 # linear(...) on the lists' tensors, as if joined along their rows. It is one product if they lie so.
-_define(
+define(
     "linear_stacked(Tensor[] all_data, Tensor[] all_scales, Tensor[] all_offsets, Tensor[] biases,"
     f" {_LINEAR}) -> Tensor",
     _linear_stacked,
@@ -378,29 +379,29 @@ _ATTENTION = (
 )
 _ROTATION = "Tensor? {0}_weight, float? {0}_epsilon, Tensor? {0}_cos, Tensor? {0}_sin, str? {0}_pairing"
 ROTATIONS = f"{_ROTATION.format('query')}, {_ROTATION.format('key')}"
-_define(f"attention({_ATTENTION}) -> (Tensor, Tensor)", attention, _attention_outputs, guard=True)
+define(f"attention({_ATTENTION}) -> (Tensor, Tensor)", attention, _attention_outputs, guard=True)
 # Applies RMSNorm and then RoPE to the queries and keys first. Tables broadcast to [batch, tokens, dim].
-_define(
+define(
     f"rotated_attention({_ATTENTION}, {ROTATIONS}) -> (Tensor, Tensor)",
     attention,
     _attention_outputs,
     guard=True,
 )
 # Each block of queries sees the blocks of keys in either list. It never falls back.
-_define(
+define(
     f"block_attention({_ATTENTION}, int query_block, int key_block, Tensor counts, Tensor indices,"
     " Tensor? more_counts, Tensor? more_indices) -> (Tensor, Tensor)",
     block_attention,
     _attention_outputs,
     guard=True,
 )
-_define(
+define(
     "merge(Tensor[] outputs, Tensor[] lses, str? backend) -> (Tensor, Tensor)",
     merge,
     _merge_outputs,
     guard=True,
 )
-_define(
+define(
     "refuse_backward(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor",
     _refuse_backward,
     lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),

@@ -57,14 +57,14 @@ _OPTIONS = (
     "Tensor? sinks, bool is_causal, float? scale, str recipe, SymInt window_left, SymInt window_right,"
     " float? softcap, str? backend, bool return_lse"
 )
-operators._define(
+operators.define(
     "attention_varlen(Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q, Tensor cu_seqlens_k,"
     f" SymInt max_seqlen_q, SymInt max_seqlen_k, {_OPTIONS}) -> (Tensor, Tensor)",
     _varlen,
     _fake,
     guard=True,
 )
-operators._define(
+operators.define(
     "attention_paged(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table,"
     " Tensor kv_lengths, Tensor? key_scales, Tensor? value_scales, Tensor? cu_seqlens_q,"
     f" SymInt max_seqlen_q, {_OPTIONS}) -> (Tensor, Tensor)",
@@ -73,7 +73,7 @@ operators._define(
     guard=True,
 )
 # Rotates the keys first, as rotated_attention does, and returns the rotated query. Without one it is empty.
-operators._define(
+operators.define(
     "append(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slots,"
     f" Tensor(c!)? key_scales, Tensor(d!)? value_scales, Tensor? query, {operators.ROTATIONS}, str? backend)"
     " -> Tensor",
@@ -176,7 +176,7 @@ def attention_paged(
     scales = (
         each if each is None else each[(None,) * (3 - each.ndim)] for each in (key_scales, value_scales)
     )
-    tensors = query, key_cache, value_cache, block_table, kv_lengths, *scales, cu_seqlens_q
+    tensors: tuple[Any, ...] = query, key_cache, value_cache, block_table, kv_lengths, *scales, cu_seqlens_q
     out, lse = (_paged if operators.is_direct(*tensors, sinks) else torch.ops.narrowbit.attention_paged)(
         *tensors, max_seqlen_q or 0, sinks, is_causal, scale, recipe, *window_sides(window), softcap, backend,
         return_lse,

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kSampleThreads)
   constexpr int kChunks = Dim / 8;
   constexpr int kRows = 8;
   constexpr int kWarps = kSampleThreads / 32;
-  constexpr float kShare = 1.0F / (kSampleThreads / kChunks * kRows);
+  constexpr float kShare = float{kChunks} / (kSampleThreads * kRows);
   // For K or V, then for Q: each warp's sums, and its squares or, for V, its largest magnitudes.
   __shared__ float2 partial[2][kWarps][Dim];
   __shared__ float widths[2][Dim];
