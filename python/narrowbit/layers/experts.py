@@ -67,7 +67,7 @@ def _refusal(backend: str, device: int, *problems: str) -> str | None:
 
 @private.constant_under_dynamo
 def _automatic(device: int, dtype: torch.dtype, backend: str | None, *fields: Any) -> tuple[str | None, int]:
-    """The input's format, and the most tokens for each expert that stay floats: as in a linear layer."""
+    """The input's format, and the most tokens for each expert that stay floats."""
     return _automatic_for(device, dtype, backend, Kind(*fields))
 
 
@@ -82,7 +82,10 @@ def _automatic_for(
         return first[0], 0
     # On a GPU, FP4 codes meet an expert's tokens in 16 bits, even if those are quantized.
     widens = device >= 0 and geometry(kind.gate_up).codes_per_byte > 1 and first[0] != "int8_row"
-    return (None, 0) if widens or first != second else first
+    if widens or first != second:
+        return None, 0
+    # On an H200, INT8 inputs lose at 8 tokens an expert and win at 16, whatever the weights.
+    return ("int8_row", 12) if device >= 0 and first[0] == "int8_row" and first[1] else first
 
 
 @dataclass(frozen=True)

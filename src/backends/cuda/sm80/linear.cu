@@ -245,9 +245,11 @@ std::unique_ptr<Plan<Linear>> plan(const LinearProblem& problem, const Device& d
 }  // namespace sm80
 
 std::vector<GroupedWay> sm80_ways(const GroupedWork& work, const Device& device) {
+  const Format& weight = *work.product.weight.format;
+  // With coded inputs a warp's 32 rows share a block's scale, so each group must start on a multiple of 32.
+  if (work.product.input.format && weight.block_rows > 1 && work.product.n % 32 != 0) return {};
   std::vector<GroupedWay> found;
   for (const int tokens : {32, 64, 128}) {
-    const Format& weight = *work.product.weight.format;
     if (weight.is_for_weights() && tokens > sm80::most_grouped_tokens(weight.code_bits())) break;
     if (!work.suits(tokens, 32, 32)) continue;
     const auto best = sm80::whole_tiling(work.side_by_side(tokens), device, tokens);
