@@ -75,11 +75,10 @@ def _blocks(size: int, block: int) -> int:
 @functools.cache
 def geometry(format: str, group_size: int = DEFAULT_GROUP_SIZE) -> Geometry:
     """Reads a format's geometry off the library's storage for one large matrix."""
-    _, (data_type, data_shape), (scales_type, scales_shape), *more = _C.storage(
-        format, group_size, _PROBE, _PROBE, None
-    )
+    parts = _C.storage(format, group_size, _PROBE, _PROBE, None)[1:]
+    (data_type, data_shape), (scales_type, scales_shape) = parts[:2]
     block_rows, block_columns = (0 if count == 1 else _PROBE // count for count in scales_shape)
-    extra_parts = tuple(str(_C.extra_part(format)) for _ in more)
+    extra_parts = tuple(str(_C.extra_part(format)) for _ in parts[2:])
     return Geometry(
         DTYPES[data_type],
         DTYPES[scales_type],
