@@ -1,4 +1,7 @@
-"""Joins narrowbit to transformers and diffusers when the program imports them, which takes seconds."""
+"""Joins narrowbit to transformers and diffusers when the program imports them, which takes seconds.
+
+The same finder answers for the modules that pickles of 0.1.0 name.
+"""
 
 import importlib
 import sys
@@ -15,6 +18,7 @@ _FOLLOWERS = {
     "diffusers.models.modeling_utils": "diffusers_models",
     "diffusers.pipelines.pipeline_utils": "diffusers_pipelines",
 }
+_PICKLED_BY_0_1_0 = ("narrowbit.functional", "narrowbit.models", "narrowbit.quantized")
 
 
 def _follow(name: str) -> None:
@@ -28,6 +32,10 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if name.startswith(_PICKLED_BY_0_1_0):
+            from narrowbit import migration
+
+            return migration.find_spec(name)
         if name not in _FOLLOWERS:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]

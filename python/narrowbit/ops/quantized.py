@@ -209,6 +209,13 @@ class QuantizedTensor:
         """The same values on the current GPU."""
         return self.to("cuda")
 
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        slots: dict[str, Any] = dict.fromkeys(EXTRA_PARTS) | state[1]
+        if "format" in slots:  # pickled by 0.1.0
+            slots["spelling"] = parse(slots.pop("format"), slots.pop("group_size")).spelling
+        for name, value in slots.items():
+            setattr(self, name, value)
+
     def __repr__(self) -> str:
         return f"QuantizedTensor({self.spelling}, {list(self.shape)}, {self.layout}, {self.device})"
 
