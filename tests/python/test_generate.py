@@ -84,6 +84,20 @@ def test_steps_match_a_plain_pass_past_a_growth_of_the_cache(
     assert recordings == ["paged" if attention else "dense"] * 3
 
 
+def test_a_trained_model_matches_a_plain_pass_with_padding_and_past_a_growth(
+    native, small_caches, recordings
+):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    decoder = Decoder(native, lambda: (transformers.AutoModelForCausalLM.from_pretrained(name), {}))
+    decoder.tolerance *= 4  # it has thirty layers
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    texts = ["The capital of France is", "Here is a short story about a cat. Once upon a time"]
+    inputs = tokenizer(texts, padding=True, return_tensors="pt").to(native.device)
+    out = decoder.generate(inputs.input_ids, inputs.attention_mask, 24)
+    assert "Paris" in tokenizer.decode(out.sequences[0])
+    assert recordings == ["paged"] * 2
+
+
 @pytest.mark.parametrize("make", [tiny.qwen3, tiny.gemma3])
 def test_a_captured_step_leaves_norms_and_rope_to_our_kernels(native, small_caches, graphs, make):
     decoder = Decoder(native, make, capture=True)

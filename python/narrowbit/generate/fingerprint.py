@@ -52,13 +52,14 @@ class Fingerprint:
             self.marks.append(values)
         elif kind is nn.Parameter or kind is Tensor:
             self.tensors += values
-            readers = Tensor.data_ptr, Tensor.stride, attrgetter("dtype", "shape")
-            self.marks += [list(map(reader, values)) for reader in readers]  # type: ignore[arg-type]
+            readers: tuple[Any, ...] = Tensor.data_ptr, Tensor.stride, attrgetter("dtype", "shape")
+            self.marks += [list(map(reader, values)) for reader in readers]
         elif issubclass(kind, (nn.Module, self._config)):
             values = self._new(values)
             self.modules += values if issubclass(kind, nn.Module) else []
-            self.containers += (attributes := list(map(vars, values)))
-            return [*chain.from_iterable(map(dict.values, attributes))]
+            attributes = [vars(each) for each in values]
+            self.containers += attributes
+            return [*chain.from_iterable(each.values() for each in attributes)]
         elif issubclass(kind, (*_MUTABLE, tuple, frozenset)):
             self.marks.append(list(map(len, values)))
             self.containers += values if issubclass(kind, _MUTABLE) else []

@@ -53,6 +53,8 @@ def examine(call: Call, anywhere: bool) -> Situation:
     if loan is not None and tensors:
         # Prompts and single tokens each have their own count of sizes.
         situation.setting.append(tensors[0].shape[1:2] == (1,))
+        # So have the pages of `generate` and those of continuous batching.
+        situation.setting.append(loan.stand_in.pages and loan.stand_in.pages.keys.stride())
     on_cuda = any(tensor.is_cuda for tensor in tensors)
     if not (on_cuda or (anywhere and any(tensor.is_cpu for tensor in tensors))):
         raise ObstacleError("its inputs are not on a CUDA device")
