@@ -148,19 +148,36 @@ def decodes_on_fixed_caches(model: Any) -> bool:
     return has_common_loop and bool(getattr(model, "_can_compile_fullgraph", False))
 
 
+def prepare_tracing_without_gpu() -> None:
+    """Call it on a thread that lasts.
+
+    With no GPU, PyTorch's first trace puts a stand-in for CUDA where all threads find it, and frees that when
+    its own thread ends. The next trace then crashes.
+    """
+    if not torch.cuda.is_available() and hasattr(torch._C, "_ensureCUDADeviceGuardSet"):
+        torch._C._ensureCUDADeviceGuardSet()
+
+
+def cache_argument() -> str:
+    """The name under which `generate` passes a cache to a model, and gets it back."""
+    from transformers.generation.utils import ALL_CACHE_NAMES
+
+    return "cache" if "cache" in ALL_CACHE_NAMES else "past_key_values"
+
+
+def switch_attention(model: Any, name: str) -> None:
+    """Unlike `set_attn_implementation`, this loads nothing for a name that has "flash" in it."""
+    model.config._attn_implementation = name
+
+
+def restore_attention_on_stop(manager: Any, name: str) -> None:
+    """Has a manager of continuous batching set its model to this attention when it stops."""
+    manager._original_attn_impl = name
+
+
 def attention_name(model: Any) -> str:
     """The implementation that a transformers model's text is set to."""
     return str(model.config.get_text_config()._attn_implementation)
-
-
-@contextlib.contextmanager
-def without_flash_attention(model: Any) -> Iterator[None]:
-    """Within it, continuous batching does not switch a model to FlashAttention."""
-    try:
-        vars(model)["_supports_flash_attn"] = False
-        yield
-    finally:
-        vars(model).pop("_supports_flash_attn", None)
 
 
 def batching_defaults() -> Callable[[Any, Any], Any] | None:

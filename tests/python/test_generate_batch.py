@@ -9,6 +9,7 @@ import transformers
 from capturing import graphs
 
 import narrowbit as nb
+from narrowbit.generate import batching
 
 __all__ = ["graphs"]
 pytestmark = pytest.mark.skipif(
@@ -41,5 +42,6 @@ def test_each_request_gets_the_tokens_of_a_plain_pass(native, make, capture):
         assert len(expected) == 20
         assert torch.allclose(torch.tensor(result.logprobs), expected.cpu(), atol=10 * native.tolerance)
     # transformers has no table of pages for a model with a sliding window.
-    assert any(call.op == "append" for call in calls) == (make is not tiny.gemma3)
+    has_tables = make is not tiny.gemma3 and not batching._MODELS_UPDATE
+    assert any(call.op == "append" for call in calls) == has_tables
     assert model.generate(tokens, max_new_tokens=2, min_new_tokens=2).shape[1] == tokens.shape[1] + 2

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import nn
 
+from narrowbit import private
 from narrowbit.convert.blocks import find_blocks
 from narrowbit.generate import attach
 from narrowbit.graph import capture
@@ -47,6 +48,7 @@ def _capture_blocks(
             capture.remove(root)
             race_layers(root.modules())
         return {}
+    private.prepare_tracing_without_gpu()
     blocks = {
         f"{prefix}.{block.name}".lstrip("."): block.module
         for prefix, root in roots.items()

@@ -110,11 +110,21 @@ def _criteria(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     return criteria if (steps := _steps_of(model)) is None else steps.watch(criteria)
 
 
-def _has_steps(model: Any, inputs: dict[str, Any], generation_config: Any) -> bool:
+class _TrueOnce:
+    """Later versions of the loop look again, and for compiled steps would stop one token late and undo it."""
+
+    def __init__(self) -> None:
+        self._answers = iter([True])
+
+    def __bool__(self) -> bool:
+        return next(self._answers, False)
+
+
+def _has_steps(model: Any, inputs: dict[str, Any], generation_config: Any) -> object:
     if getattr(type(model), private.ASK_WHETHER_TO_COMPILE)(model, inputs, generation_config):
         return True
     steps = _steps_of(model)
-    return steps is not None and steps.accept(inputs.get("past_key_values"), generation_config)
+    return steps is not None and steps.accept(inputs, generation_config) and _TrueOnce()
 
 
 def _steps(model: Any, /, *args: Any, **kwargs: Any) -> Callable[..., Any]:

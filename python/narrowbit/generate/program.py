@@ -14,7 +14,7 @@ from narrowbit.generate.tape import Tape
 from narrowbit.graph.capture import OutsideBlocks
 from narrowbit.graph.recorder import Recorder, recording_lock
 
-CACHE, MASK, TOKENS = "past_key_values", "attention_mask", "input_ids"
+CACHE, MASK, TOKENS = private.cache_argument(), "attention_mask", "input_ids"
 _POSITIONS = ("position_ids", "cache_position")
 
 

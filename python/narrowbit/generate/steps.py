@@ -23,6 +23,12 @@ from narrowbit.graph.obstacles import ObstacleError
 
 # Elsewhere an early step would gain nothing, and the last would be wasted.
 _RUN_AHEAD = {"cuda"}
+_NO_CACHE = "it has no DynamicCache, or offloads it"
+
+
+def _is_dynamic(cache: Any, or_none: bool = False) -> bool:
+    """Early versions of transformers have no cache until the prompt has run."""
+    return or_none if cache is None else is_plain_cache(cache) and not cache.is_compileable
 
 
 class _Criteria(StoppingCriteriaList):  # type: ignore[misc]
@@ -63,14 +69,14 @@ class Steps:
         watched.tell = self._on_token
         return watched
 
-    def accept(self, cache: Any, generation_config: Any) -> bool:
+    def accept(self, inputs: dict[str, Any], generation_config: Any) -> bool:
         """Whether the loop should run its steps through this object."""
         self._shelf.reasons.pop(self._shelf.name, None)
         self.is_accepted, self.why_unpaged = True, None
         if generation_config.disable_compile:
             self._give_up("disable_compile is set")
-        elif not is_plain_cache(cache) or cache.is_compileable:
-            self._give_up("it has no DynamicCache, or offloads it")
+        elif not generation_config.use_cache or not _is_dynamic(inputs.get(CACHE), or_none=True):
+            self._give_up(_NO_CACHE)
         elif generation_config.output_hidden_states or generation_config.output_attentions:
             self._give_up("it was asked for hidden states or attentions")
         elif generation_config.is_assistant or (generation_config.num_beams or 1) > 1:
@@ -110,6 +116,8 @@ class Steps:
         program, was_ahead, self._is_ahead = self._program, self._is_ahead, False
         if self._snapshot is not None and not self._snapshot.holds():
             raise ObstacleError("the model changed between two steps")
+        if not _is_dynamic(inputs.get(CACHE)):
+            raise ObstacleError(_NO_CACHE)
         if program is None or not program.fixed.holds(inputs[CACHE]):
             self.finish()
             program, output = self._begin(inputs)
