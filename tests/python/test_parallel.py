@@ -66,13 +66,12 @@ def sharded_layers_equal_whole_ones():
         assert error(model(x), expected) < 1e-5
 
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 40))
-    nb.optimize(turned := copy.deepcopy(model))
-    parallel.shard(turned, plan)
-    assert turned[2].settings.automatic_for == turned[2].spelling == f"int8_row+h{turned[2].in_features}"
-    assert error(turned(x), model(x)) < 0.02
-    nb.optimize(turned := copy.deepcopy(model), weight_format="int4_group:32", hadamard=True)
-    with pytest.raises(ValueError, match="2 is turned in runs of 128"):
+    for format in ("auto", "uint4_group:32+bf16"):  # each share is part of one turned run
+        nb.optimize(turned := copy.deepcopy(model), weight_format=format, hadamard=True, input_format=None)
+        turned[2].weight.data += torch.randn(40, 1) @ torch.randn(1, 128) / 50
+        expected = turned(x)
         parallel.shard(turned, plan)
+        assert error(turned(x), expected) < 1e-5
     nb.optimize(model, weight_format="int4_group")
     with pytest.raises(ValueError, match="2 has 128 input features"):
         parallel.shard(model, plan)

@@ -1,24 +1,24 @@
-"""Tensor parallelism: each rank keeps a slice of a layer's codes and scales.
+"""Tensor parallelism: each rank keeps a slice of a layer's codes and scales, with no requantization.
 
-Only a slice of eight-bit codes that ends within a turned run is rounded again.
+A turned run cannot be cut. A rank whose share ends within one keeps the whole run, and fills its input
+with zeros for the other ranks' columns.
 """
 
 import fnmatch
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import _functional_collectives as collectives
 
-from narrowbit import _C
 from narrowbit.convert.survey import why_not_plain
 from narrowbit.layers.linear import CORRECTION, QuantizedLinear, pack_as
 from narrowbit.layers.mapped_linear import MappedLinear
-from narrowbit.ops.formats import parse
-from narrowbit.ops.quantized import QuantizedTensor, quantize
+from narrowbit.ops.quantized import QuantizedTensor
 from narrowbit.ops.storage import geometry
 
 # transformers' styles, by the axis of the weight that they split.
@@ -33,18 +33,36 @@ _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads")
 
 @dataclass(frozen=True)
 class _Slice:
-    """One rank's equal share of an axis."""
+    """The part from `start` to `stop` of an axis of `size` features."""
 
     axis: int
-    rank: int
-    ranks: int
+    start: int
+    stop: int
+    size: int
 
     def of(self, tensor: Tensor) -> Tensor:
+        """That part of a tensor, whose elements may each stand for several features."""
+        start, stop = (end * tensor.shape[self.axis] // self.size for end in (self.start, self.stop))
         return (
             tensor.detach()
-            .tensor_split(self.ranks, self.axis)[self.rank]
+            .narrow(self.axis, start, stop - start)
             .clone(memory_format=torch.contiguous_format)
         )
+
+    def in_whole(self, run: int) -> "_Slice":
+        """The least slice around this one that cuts no run."""
+        return replace(self, start=self.start - self.start % run, stop=self.stop + -self.stop % run)
+
+
+@dataclass(frozen=True)
+class _FillInput:
+    """A forward pre-hook for a layer that keeps more columns than its share."""
+
+    before: int
+    after: int
+
+    def __call__(self, _layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return (F.pad((*args, *kwargs.values())[0], (self.before, self.after)),), {}
 
 
 class _SumOverRanks:
@@ -58,41 +76,28 @@ class _SumOverRanks:
         return total
 
 
-def _require_divisible(name: str, layer: Any, share: _Slice) -> None:
+def _share_of(name: str, layer: nn.Linear, axis: int, rank: int, ranks: int) -> _Slice:
+    """Raises a ValueError if the layer cannot be split equally."""
     step = 1
-    if isinstance(layer, MappedLinear) and share.axis == 1:
+    if isinstance(layer, MappedLinear) and axis == 1:
         raise ValueError(f"{name} reorders its inputs or changes their signs, so they cannot be split")
     if isinstance(layer, QuantizedLinear):
         format = geometry(layer.spelling)
         columns = format.block_columns, format.codes_per_byte
-        step = max((format.block_rows, 1) if share.axis == 0 else columns)
-    size = (layer.out_features, layer.in_features)[share.axis]
-    if size % (step * share.ranks):
+        step = max((format.block_rows, 1) if axis == 0 else columns)
+    size = (layer.out_features, layer.in_features)[axis]
+    if size % (step * ranks):
         raise ValueError(
-            f"{name} has {size} {('output', 'input')[share.axis]} features;"
-            f" expected {share.ranks} ranks' equal shares of whole blocks of {step}"
+            f"{name} has {size} {('output', 'input')[axis]} features;"
+            f" expected {ranks} ranks' equal shares of whole blocks of {step}"
         )
-    if _cuts_a_turn(layer, share) and geometry(layer.spelling).codes_per_byte > 1:
-        raise ValueError(
-            f"{name} is turned in runs of {layer.hadamard}, and a rank's share is {size // share.ranks} input"
-            " features; expected whole runs. Optimize with a hadamard that divides the share, or shard first"
-        )
-
-
-def _cuts_a_turn(layer: Any, share: _Slice) -> bool:
-    turn = layer.hadamard if isinstance(layer, QuantizedLinear) and share.axis == 1 else None
-    return turn is not None and layer.in_features // share.ranks % turn != 0
+    return _Slice(axis, size // ranks * rank, size // ranks * (rank + 1), size)
 
 
 def _slice_codes(layer: QuantizedLinear, share: _Slice) -> None:
     whole = layer.quantized.unpack()
-    if _cuts_a_turn(layer, share):
-        values = share.of(whole.dequantize())
-        format = parse(whole.spelling)._replace(hadamard=_C.default_hadamard(values.shape[1]) or None)
-        layer.set_weight(pack_as(quantize(values, format.spelling), layer.layout))
-        return
     shape = list(whole.shape)
-    shape[share.axis] //= share.ranks
+    shape[share.axis] = share.stop - share.start
     parts = {
         name: part.clone() if name != "data" and part.shape[share.axis] == 1 else share.of(part)
         for name, part in whole.parts.items()
@@ -101,16 +106,21 @@ def _slice_codes(layer: QuantizedLinear, share: _Slice) -> None:
 
 
 def _slice_layer(layer: nn.Linear, share: _Slice) -> None:
-    names = ["weight"]
+    names, is_first = ["weight"], share.start == 0
     if isinstance(layer, QuantizedLinear):
+        kept = share.in_whole(layer.hadamard or 1) if share.axis == 1 else share
+        if kept != share:
+            fill = _FillInput(share.start - kept.start, kept.stop - share.stop)
+            layer.register_forward_pre_hook(fill, with_kwargs=True)
+        share = kept
         _slice_codes(layer, share)
         names = [CORRECTION[share.axis]]
     if share.axis == 0:
-        layer.out_features //= share.ranks
+        layer.out_features = share.stop - share.start
         names.append("bias")
     else:
-        layer.in_features //= share.ranks
-        if share.rank > 0:  # the sum must hold the bias once
+        layer.in_features = share.stop - share.start
+        if not is_first:  # the sum must hold the bias once
             layer.register_parameter("bias", None)
     for name in names:
         if (parameter := layer._parameters[name]) is not None:
@@ -162,8 +172,7 @@ def shard(
             )
         if reason := why_not_plain(module):
             raise ValueError(f"{name} cannot be split: {reason}")
-        shares[module] = _Slice(_AXES[styles[0]], rank, ranks)
-        _require_divisible(name, module, shares[module])
+        shares[module] = _share_of(name, module, _AXES[styles[0]], rank, ranks)
     if not shares:
         raise ValueError("plan names no linear layer of the model")
 
