@@ -1,5 +1,6 @@
 """The back end, and the rewrites of attention and of epilogues."""
 
+import copy
 import importlib.metadata
 import math
 
@@ -357,11 +358,21 @@ MODELS = {
 def test_models_make_one_call_per_attention_with_no_mask_or_scores(make, dynamic):
     if dynamic and make not in (tiny.flux, uncached_llama):
         pytest.skip("tracing takes long")
-    model, inputs = make()
-    nb.optimize(model, attention="exact" if make in (tiny.wan, tiny.qwen3) else None)
-    with torch.no_grad():
-        lowered = Lowered("dynamo", lambda **inputs: tiny.run(model, inputs), dynamic=dynamic, **inputs)
-    assert error(lowered.result, tiny.run(model, inputs)) < 5e-3  # rounding moves some of the inputs' codes
+    (model, inputs), attention = make(), "exact" if make in (tiny.wan, tiny.qwen3) else None
+    in_floats = copy.deepcopy(model)
+    nb.optimize(in_floats, attention=attention, input_format=None)
+    nb.optimize(model, attention=attention)
+
+    def lower_model(model):
+        with torch.no_grad():
+            return Lowered("dynamo", lambda **inputs: tiny.run(model, inputs), dynamic=dynamic, **inputs)
+
+    expected = tiny.run(in_floats, inputs)
+    if not dynamic:
+        assert error(lower_model(in_floats).result, expected) < 1e-4
+    # Which of the inputs' codes a rounding moves depends on the CPU, but not how good the codes are.
+    lowered = lower_model(model)
+    assert error(lowered.result, expected) < 1.5 * error(tiny.run(model, inputs), expected)
     assert sum(call.op == "attention" for call in lowered.calls) == 2
     assert not lowered.nodes("softmax")
     rotated = lowered.nodes("narrowbit::rotated_attention")
