@@ -66,7 +66,7 @@ __device__ inline float centring_factor(const Widening& p, int64_t first_scale) 
 }
 
 template <CodeType Code, ScaleType Scale>
-__global__ void __launch_bounds__(kThreads) widen_rows(const __grid_constant__ Widening p) {
+__global__ void __launch_bounds__(kThreads, 4) widen_rows(const __grid_constant__ Widening p) {
   const auto row = static_cast<int>(blockIdx.x / p.stretches);
   const auto first = static_cast<int>(blockIdx.x % p.stretches * kStretch + threadIdx.x * kChunk);
   const std::byte* codes = p.codes + row * p.pitch;
