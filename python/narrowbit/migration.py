@@ -1,7 +1,6 @@
 """Opens the pickles of 0.1.0, which name modules that are gone. Only such a pickle imports this file."""
 
 import functools
-import importlib
 from collections.abc import Callable
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
@@ -75,7 +74,6 @@ def _upgrade_forward(state: dict[str, Any]) -> None:
 
 def _upgrade_interface(state: dict[str, Any]) -> None:
     """The implementation that 0.1.0 named would now take the attention of skipped modules too."""
-    importlib.import_module("transformers.modeling_utils")  # it imports our integrations, in their order
     from narrowbit.integrations.transformers_attention import IMPLEMENTATION, OPTIMIZED, InterfaceSettings
 
     state["narrowbit_attention"] = InterfaceSettings(**vars(state["narrowbit_attention"]))

@@ -17,8 +17,7 @@ from narrowbit import private
 from narrowbit.errors import UnsupportedError
 from narrowbit.generate.fixed_cache import PagedLayer
 from narrowbit.generate.paged import NewTokens, Pages, attend, paged_step, plain_mask
-from narrowbit.generate.program import CACHE
-from narrowbit.integrations.transformers_attention import IMPLEMENTATION, OPTIMIZED
+from narrowbit.integrations.transformers_names import IMPLEMENTATION, OPTIMIZED
 from narrowbit.layers.attention import current_recipe
 from narrowbit.layers.settings import AUTO, AttentionSettings
 from narrowbit.ops.texts import attention_varlen
@@ -96,7 +95,7 @@ class _Decoding:
         cache = _paged_cache(pool, batch["block_table"], batch["cu_seq_lens_k"].diff())
         rows = {name: batch[name].view(-1, 1).long() for name in ("input_ids", "position_ids")}
         with paged_step(takes_windows=True):
-            output = self._model(**rows, **{CACHE: cache}, use_cache=True)
+            output = self._model(**rows, past_key_values=cache, use_cache=True)
         logits = output.logits.transpose(0, 1)
         return type(output)(
             logits=logits[:, batch["logits_to_keep"]] if "logits_to_keep" in batch else logits

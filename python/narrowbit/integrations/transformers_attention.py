@@ -13,15 +13,12 @@ from transformers.masking_utils import sdpa_mask
 
 from narrowbit import private
 from narrowbit.generate import paged
+from narrowbit.integrations.transformers_names import IMPLEMENTATION as IMPLEMENTATION
+from narrowbit.integrations.transformers_names import OPTIMIZED as OPTIMIZED
 from narrowbit.integrations.transformers_packing import attend_apart, mark_texts, same_text
 from narrowbit.layers.attention import attend_with, leave_call, run_within
 from narrowbit.layers.settings import AUTO, AttentionSettings
 from narrowbit.ops.fallback import as_one_mask
-
-IMPLEMENTATION = "narrowbit"
-"""Takes every module's attention."""
-OPTIMIZED = "narrowbit_optimized"
-"""Takes the attention of the modules that `optimize` gave settings."""
 
 _EVERY_MODULE = AttentionSettings(AUTO)
 # The options that are applied here. A call with any other is left, unless that one is harmless.

@@ -43,4 +43,5 @@ wrap_save_pretrained(
     {"save_original_format": False, "distributed_checkpoint": False},
 )
 if transformers_quantizer.SUPPORTED:
-    importlib.import_module("narrowbit.generate.batching")  # which imports the attention for all other calls
+    importlib.import_module("narrowbit.integrations.transformers_attention")
+    importlib.import_module("narrowbit.generate.batching")
