@@ -8,6 +8,7 @@ namespace nb::gpu::linear {
 namespace {
 
 constexpr int kMostTokens = 1024;
+constexpr int kMostInt8Tokens = 512;  // beyond them, rewriting the weights once is faster
 constexpr int kMostMmaTokens = 128;
 constexpr int kLongestInt8Sum = (1 << 17) - 1;  // that an int32 holds
 
@@ -50,7 +51,8 @@ Refusal refuses(const LinearProblem& problem, const Device& device) {
     return "needs K to be a multiple of 32";
   if (!work.suits_mma() && !work.suits_wgmma())
     return "takes uint4_group and nvfp4 only with a bf16 input that is ready";
-  const int most = work.suits_wgmma() ? kMostTokens : kMostMmaTokens;
+  const int most_by_wgmma = work.is_int8_pair() ? kMostInt8Tokens : kMostTokens;
+  const int most = work.suits_wgmma() ? most_by_wgmma : kMostMmaTokens;
   if (problem.m > most || problem.n > 1 << 19) return text("takes M up to {} and N up to 2^19", most);
   if (work.prepares && !fits_somehow(work, device)) return "has no room to prepare so long an input";
   return {};
