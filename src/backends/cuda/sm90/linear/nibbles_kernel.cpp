@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kMostTokens = 128;
 constexpr double kLaunchSeconds = 1.2e-6;  // of the kernel that prepares the input
-constexpr double kStepSeconds = 0.35e-6;   // for a warp to prepare a step
+constexpr double kStepSeconds = 0.25e-6;   // for a warp to prepare a step
 
 // As the tiling sees it: a weight of 4.5 bits, and an input that needs nothing more. With f16 it offers no
 // wgmma.
