@@ -76,15 +76,16 @@ TEST_F(Models, DiffusionModelsJoinTheirStreams) {
 
 TEST_F(Models, AutomaticFormatsFollowTheDevice) {
   request = {.backend = "cpu", .tokens = {8}};
-  EXPECT_EQ(of_file(llama())[0], "4 linear m=8 n=64 k=64 input=f32 weight=int8_row input_format=int8_group");
-  device = {.kind = DeviceKind::cuda, .architecture = 90};
-  EXPECT_EQ(of_file(llama())[0], "4 linear m=8 n=64 k=64 weight=fp8_row accumulate=fast");
-  request.batch = 3;
   EXPECT_EQ(of_file(llama())[0],
-            "4 linear m=24 n=64 k=64 weight=fp8_row input_format=fp8_row accumulate=fast");
+            "4 linear m=8 n=64 k=64 input=f32 weight=int8_row+h64 input_format=int8_group");
+  device = {.kind = DeviceKind::cuda, .architecture = 90};
+  request.tokens = {4};
+  EXPECT_EQ(of_file(llama())[0], "4 linear m=4 n=64 k=64 weight=int8_row+h64");
+  request.batch = 6;
+  EXPECT_EQ(of_file(llama())[0], "4 linear m=24 n=64 k=64 weight=int8_row+h64 input_format=int8_row");
   EXPECT_THAT(of_file(llama(R"("hidden_act": "gelu_pytorch_tanh")")),
-              testing::Contains("2 linear m=24 n=96 k=64 weight=fp8_row input_format=fp8_row "
-                                "epilogue=gelu_tanh gated=1 accumulate=fast"));
+              testing::Contains("2 linear m=24 n=96 k=64 weight=int8_row+h64 input_format=int8_row "
+                                "epilogue=gelu_tanh gated=1"));
 }
 
 TEST_F(Models, DecodingAttendsToTheContext) {

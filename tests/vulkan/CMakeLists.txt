@@ -24,10 +24,12 @@ endfunction()
 vulkan_device_test(All 8 vulkan_test --gtest_filter=-Deviceless*)
 foreach(size 4 16)
   vulkan_device_test(Sums ${size} vulkan_test --gtest_filter=*EachColumn*:*OffsetKeys*:*TheEnvironment*)
-  vulkan_device_test(Check ${size} narrowbit_cli check --backend vulkan --quick)
 endforeach()
 
-# lavapipe has working matrices only at size 8, and is slow to compile them, so each kernel takes a few configurations.
-vulkan_device_test(Check 8 narrowbit_cli check --backend vulkan --quick
-  --config teams --config 1x4-t128 --config 4x3-texture --config 16x32
+# Size 4 checks every configuration but those with matrices, which lavapipe has working only at size 8. It is slow to
+# compile shaders for the wider sizes, so there each kernel takes a few configurations.
+set(few --config teams --config 1x4-t128 --config 4x3-texture --config 16x32)
+vulkan_device_test(Check 4 narrowbit_cli check --backend vulkan --quick)
+vulkan_device_test(Check 16 narrowbit_cli check --backend vulkan --quick ${few})
+vulkan_device_test(Check 8 narrowbit_cli check --backend vulkan --quick ${few}
   --config 8x32x64-g1x4 --config 32x64x32-g1x4-split --config 16x32-g2 --config 64x64-g8)
