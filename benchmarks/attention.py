@@ -1,4 +1,4 @@
-"""Attention beyond `narrowbit bench`: errors, padding, batches, passes and FlashAttention-2."""
+"""Attention beyond `narrowbit bench`: errors, padding, packed texts, batches, passes and FlashAttention-2."""
 
 import argparse
 import json
@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from timing import COLD_BYTES, ROUNDS, Call, Contest, capture, compare, normal
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 import narrowbit as nb
@@ -55,19 +56,40 @@ def errors() -> None:
 
 
 def padding() -> None:
-    """A mask that hides the last tenth of the keys, beside the same as `kv_lengths`."""
-    print("| Shape | kv_lengths, us | Boolean mask | Additive mask |\n|---|---|---|---|")
-    for shape in (FLUX, SD3):
-        batch, _, tokens, _ = shape
-        lengths = torch.full((batch,), tokens * 9 // 10, device="cuda", dtype=torch.int32)
-        seen = torch.arange(tokens, device="cuda") < lengths.view(-1, 1, 1, 1)
-        bias = torch.where(seen, 0, -torch.inf).bfloat16()
-        ways = (
-            partial(attend, kv_lengths=lengths),
-            partial(attend, attn_mask=seen),
-            partial(attend, attn_mask=bias),
+    """Masks that hide the padding of two prompts among the keys, beside no mask."""
+    shape = (2, 24, 4352, 128)
+    seen = torch.ones(2, 1, 1, 4352, dtype=torch.bool, device="cuda")
+    seen[0, ..., 77:256] = seen[1, ..., 200:256] = False
+    least = torch.where(seen, 0, torch.finfo(torch.bfloat16).min).bfloat16()
+    masks = {"No mask": None, "Boolean": seen, "Least float": least, "Queries by keys": seen & seen.mT}
+    print("| Recipe |", *(f"{name}, us |" for name in masks), "\n|---|" + "---|" * len(masks))
+    for plain, recipe in (("exact", "exact"), ("int8", "auto")):
+        ways = [
+            partial(attend, attn_mask=mask, recipe=plain if mask is None else recipe)
+            for mask in masks.values()
+        ]
+        print(
+            f"| {recipe}, beside {plain} |",
+            *(f"{time:.0f} |" for time in compare(partial(contest, shape, *ways))),
         )
-        print(f"| {shape} |", *(f"{time:.0f} |" for time in compare(partial(contest, shape, *ways))))
+
+
+def packed() -> None:
+    """64 texts of 32 to 2048 tokens, causal, beside PyTorch's `varlen_attn`, which takes no grouped heads."""
+    torch.manual_seed(0)
+    bounds = torch.nn.functional.pad(torch.randint(32, 2049, (64,)).cumsum(0), (1, 0)).int().cuda()
+    tokens, sizes = int(bounds[-1]), (bounds, bounds, 2048, 2048)
+
+    def both() -> Contest:
+        query, key, value = normal(tokens, 32, 128), normal(tokens, 8, 128), normal(tokens, 8, 128)
+        repeated = [each.repeat_interleave(4, 1) for each in (key, value)]
+        calls: list[Call] = [
+            partial(varlen_attn, query, *repeated, *sizes, window_size=(-1, 0)),
+            partial(nb.attention_varlen, query, key, value, *sizes, is_causal=True),
+        ]
+        return calls, query.nbytes + 2 * key.nbytes
+
+    print("| PyTorch, us | narrowbit |\n|---|---|\n|", *(f"{time:.0f} |" for time in compare(both)))
 
 
 def batches() -> None:
@@ -129,7 +151,7 @@ def main() -> None:
     """Prints a Markdown table for each measurement."""
     argparse.ArgumentParser(description=__doc__).parse_args()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    for measure in (errors, padding, batches, passes, any_card):
+    for measure in (errors, padding, packed, batches, passes, any_card):
         print(f"\n{measure.__doc__}\n")
         measure()
 

@@ -7,8 +7,6 @@ import pytest
 import torch
 from measures import error
 
-import narrowbit as nb
-
 PROMISE = 0.06
 
 

@@ -25,6 +25,14 @@ __device__ inline uint32_t load_cached(const uint32_t* from) {
   return value;
 }
 
+__device__ inline uint4 load_cached(const uint4* from) {
+  uint4 value;
+  asm volatile("ld.global.ca.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(from));
+  return value;
+}
+
 // With no branch, which the compiler would put around the value's computation too.
 __device__ inline void store_if(bool wanted, uint32_t* to, uint32_t value) {
   asm volatile(

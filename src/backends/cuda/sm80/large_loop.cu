@@ -234,7 +234,8 @@ __device__ inline void finish(const LargeParams& p, const Block& block, const Te
                        token < block.tokens && column < block.columns && (half == 0 || !p.gated)};
 #pragma unroll
       for (int i = 0; i < FloatChunk::kSize; ++i) {
-        const auto sum = static_cast<float>(warp.sums[0][4 * half + i / 2][chunk % 2 * 2 + i % 2]);
+        const int fragment = 4 * half + i / 2;
+        const auto sum = static_cast<float>(warp.sums[0][fragment][chunk % 2 * 2 + i % 2]);
         chunks[chunk].values[i] =
             fmaf(sum * factors[half].values[i], terms.token_factors[token], biases[half].values[i]);
       }

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "backends/cuda/ptx/control.cuh"
+#include "backends/cuda/ptx/global.cuh"
 #include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/runtime/launch.hpp"
 #include "backends/cuda/sm80/rates.hpp"
@@ -70,7 +71,8 @@ __global__ void __launch_bounds__(32 * kWarps, 1) thin_product(const __grid_cons
     const auto start = [&](int half) { return step + half * kStretch + 16 * member; };
 #pragma unroll
     for (int i = 0; i < 2 * (kRows / 8 + kGroups); ++i)
-      bytes[i % 2][i / 2] = __ldca(reinterpret_cast<const uint4*>(from[i / 2] + min(start(i % 2), p.k - 16)));
+      bytes[i % 2][i / 2] =
+          ptx::load_cached(reinterpret_cast<const uint4*>(from[i / 2] + min(start(i % 2), p.k - 16)));
     // Past the end of K, zeros on one side are enough.
 #pragma unroll
     for (int i = 0; i < 2 * kRows / 8; ++i)

@@ -71,11 +71,11 @@ struct Widening {
       }
 #pragma unroll
       for (int group = 0; group < Tokens / 8; ++group) {
-        if (is_past_last < Tokens == 32 ? 2 : 4 > (group, tokens)) break;
+        if (is_past_last<(Tokens == 32 ? 2 : 4)>(group, tokens)) break;
         const uint4 input = *reinterpret_cast<const uint4*>(inputs + 8 * group * kInputPitch + 64 * block);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          float(&sum)[4] = sums[half][group];
+          float (&sum)[4] = sums[half][group];
           if constexpr (BlockScaled) {
             float part[4] = {};
             multiply(part, rows[2 * half], rows[2 * half + 1], input);

@@ -155,8 +155,6 @@ struct Fp8Survey : Fp8Folder {
 };
 
 template <class Folder>
-concept Surveys = requires {
-  Folder::drop_byte(0);
-};
+concept Surveys = requires { Folder::drop_byte(0); };
 
 }  // namespace nb::gpu::linear
