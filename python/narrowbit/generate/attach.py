@@ -49,6 +49,13 @@ def check_kv_cache(kv_cache: str | None, roots: Iterable[nn.Module], attention: 
         )
 
 
+def kv_cache_of(model: nn.Module) -> str | None:
+    """The `kv_cache` that `optimize` gave a model, or a decoder within it."""
+    own = (vars(module).get("generate") for module in model.modules())
+    shelves = (each.args[1] for each in own if isinstance(each, functools.partial) and each.func is _generate)
+    return next((shelf.kv_cache for shelf in shelves if shelf.kv_cache), None)
+
+
 def install(
     name: str, model: nn.Module, replays: bool, kv_cache: str | None, reasons: dict[str, str]
 ) -> None:
