@@ -22,6 +22,8 @@ def _factors(function: Any) -> list[tuple[str, dict[str, Any]]]:
         function.__qualname__.partition(".")[0],
         dict(inspect.getclosurevars(function).nonlocals),
     )
+    if maker == "remap_positions_for_packed_sequence":  # which keeps the distances within a text
+        return _factors(made_from.get("mask_function"))
     if maker != "and_masks":
         return [(maker, made_from)]
     return [factor for each in made_from.get("mask_functions", [None]) for factor in _factors(each)]
