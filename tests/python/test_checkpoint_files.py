@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import resource
+import shutil
 import signal
 import stat
 import subprocess
@@ -136,7 +137,7 @@ def test_only_the_needed_files_are_downloaded(tmp_path, monkeypatch):
         "consolidated.safetensors",
         "original/model.safetensors",
         "original/config.json",
-        "tokenizer.json",
+        "tokenizer_config.json",
     ):
         (remote / name).write_bytes(b"other")
 
@@ -150,3 +151,7 @@ def test_only_the_needed_files_are_downloaded(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert torch.equal(tiny.run(nb.from_pretrained("someone/model"), inputs), tiny.run(model, inputs))
     assert set(contents(cache)) == needed
+    (remote / "config.json").unlink(), shutil.rmtree(cache)
+    with pytest.raises(FileNotFoundError, match="subfolder="):  # as at the top of a pipeline
+        nb.from_pretrained("someone/pipeline")
+    assert not list(cache.glob("*.safetensors"))

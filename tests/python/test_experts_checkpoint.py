@@ -44,7 +44,7 @@ def test_experts_load_with_the_config_and_round_trip(make, format, native, tmp_p
     model = load(
         tmp_path, quantization_config=nb.NarrowbitConfig(weight_format=format, capture=False), **where
     )
-    assert model.hf_quantizer.report.converted == report.converted
+    assert model.narrowbit_report.converted == report.converted
 
     model.save_pretrained(tmp_path, max_shard_size="200KB")
     loaded, information = load(tmp_path, output_loading_info=True, **where)

@@ -230,8 +230,9 @@ def test_kept_files_give_their_tools_own_weights(tool):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = load_kept(tool)
-    reported = {str(each.message).split()[0] for each in caught if "rounded again" in str(each.message)}
-    assert reported == expected.keys() & ROUNDED_AGAIN
+    warned = {str(each.message).split()[0] for each in caught if "rounded again" in str(each.message)}
+    reported = {each.name for each in model.narrowbit_report.converted if "rounded again" in each.detail}
+    assert warned == reported == expected.keys() & ROUNDED_AGAIN
     for name, layer in model.items():
         found = layer.weight.double() @ torch.linspace(-1, 2, layer.in_features).double()
         assert error(found, expected[name]) < (1e-2 if name in reported else 5e-3), name
@@ -420,7 +421,6 @@ def test_names_that_transformers_converts_are_found_across_shards(tmp_path):
         ("NVFP4", "nvfp4"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*which narrowbit lacks")
 def test_files_that_compressed_tensors_writes(scheme, format, tmp_path):
     library = pytest.importorskip("compressed_tensors")
     from compressed_tensors import quantization

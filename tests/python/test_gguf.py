@@ -47,7 +47,6 @@ COUNTERPARTS = {
 }  # fmt: skip
 
 
-@pytest.mark.filterwarnings("ignore:.*are Q5_0, .* with the same values")
 @pytest.mark.parametrize(("kind", "format"), COUNTERPARTS.items())
 def test_types_with_a_counterpart_keep_their_values(kind, format, native, tmp_path):
     if kind == "Q4_K":
@@ -60,6 +59,7 @@ def test_types_with_a_counterpart_keep_their_values(kind, format, native, tmp_pa
     )
     nb.load(model, write(tmp_path / "a.gguf", "flux", {"0.weight": data}))
     assert model[0].format == format
+    assert ("with the same values from Q5_0" in model.narrowbit_report.entries[0].detail) == (kind == "Q5_0")
     assert torch.equal(model[0].quantized.dequantize().cpu(), values)
     assert error(model(x).cpu(), x.cpu().float() @ values.T) < native.tolerance
 
@@ -71,6 +71,9 @@ def test_other_types_are_widened_and_reported(kind, tmp_path):
     with pytest.warns(UserWarning, match=f"are {kind}, .* int8_group:32, rounded again"):
         nb.load(model, write(tmp_path / "a.gguf", "flux", {"0.weight": data}))
     assert error(model[0].quantized.dequantize(), values) < 0.006
+    (entry,), report = model.narrowbit_report.converted, model.narrowbit_report
+    assert entry.detail == f"int8_group:32 weights, float inputs, rounded again from {kind}"
+    assert (report.converted_share, report.bytes_before) == (1, values.nbytes) and kind in repr(report)
 
 
 def test_a_model_that_is_split_over_files(tmp_path):
@@ -171,6 +174,12 @@ def test_a_language_model_is_built_from_the_file_alone(architecture, kind, optio
     if hasattr(config, "num_experts_per_tok"):
         assert loaded.model.layers[0].mlp.experts.quantized()["gate_up"].format == "int8_group"
     assert error(tiny.run(loaded, inputs), tiny.run(model, inputs)) < 1e-5
+    assert loaded.config.dtype == torch.float32 and loaded.name_or_path == str(tmp_path)
+    assert [each.name for each in loaded.narrowbit_report.left if "floats now" in each.detail] == [
+        "model.embed_tokens.weight"
+    ]
+    nb.load(model, (tmp_path / "a.gguf").rename(tmp_path / "sha256-0"))
+    assert torch.equal(tiny.run(model, inputs), tiny.run(loaded, inputs))
     torch.testing.assert_close(loaded.model.rotary_emb.inv_freq, model.model.rotary_emb.inv_freq)
     loaded.save_pretrained(tmp_path / "ours")
     assert torch.equal(
@@ -193,6 +202,16 @@ def test_a_denoiser_under_its_original_names(tmp_path):
     assert error(tiny.run(model, inputs), tiny.run(expected, inputs)) < 1e-5
 
 
+def test_a_pipeline_takes_its_denoisers_file(tmp_path):
+    pipeline, _ = tiny.flux_pipeline()
+    tensors = {
+        name: stored(each, TYPES.Q8_0 if "to_q.weight" in name else TYPES.F32)[0]
+        for name, each in pipeline.transformer.state_dict().items()
+    }
+    nb.load(pipeline, write(tmp_path / "a.gguf", "flux", tensors))
+    assert len(pipeline.transformer.narrowbit_report.converted) == 2
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_an_empty_model_keeps_its_type(dtype, tmp_path):
     kinds = {"0": TYPES.F16, "1": TYPES.Q8_0, "2": TYPES.F32}
@@ -202,11 +221,26 @@ def test_an_empty_model_keeps_its_type(dtype, tmp_path):
     assert model(torch.ones(1, 32, dtype=dtype)).dtype == dtype
 
 
+@pytest.mark.parametrize(
+    "change", [{"rms_norm_eps": 1e-3}, {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}]
+)
+def test_a_file_is_compared_with_the_model_and_the_configuration_beside_it(change, tmp_path):
+    (model, _), (other, _) = tiny.llama(), tiny.llama(**change)
+    path = write_language_model(tmp_path / "a.gguf", model, "llama")
+    with pytest.raises(ValueError, match=f"another model: {next(iter(change))}"):
+        nb.load(other, path)
+    other.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"beside it is another model's: {next(iter(change))}"):
+        nb.from_pretrained(path)
+    model.save_pretrained(tmp_path)
+    assert nb.from_pretrained(path).config.rope_parameters == model.config.rope_parameters
+
+
 def test_a_bad_file_is_named(tmp_path):
     path = write_language_model(tmp_path / "a.gguf", tiny.llama()[0], "llama")
     whole = path.read_bytes()
     for data, message in (
-        (whole[:-100], "truncated"),
+        (whole[:-100], "truncated or damaged: at output.weight"),
         (whole[:100], "truncated"),
         (b"text", "damaged"),
         (whole.replace(b"llama", b"bloom"), "architecture is 'bloom'"),

@@ -7,6 +7,7 @@ import os
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import safetensors.torch
@@ -49,7 +50,8 @@ def test_loading_with_the_config_is_optimizing(make, native, tmp_path):
     )
     assert quantized(model) and same(model, expected, inputs)
     assert attention_calls(model, inputs) == attention_calls(expected, inputs)
-    assert model.hf_quantizer.report.converted == report.converted
+    assert model.narrowbit_report.converted == report.converted
+    assert model.narrowbit_report.bytes_after == report.bytes_after
 
 
 @pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2, tiny.flux])
@@ -75,7 +77,7 @@ def test_one_float_layer_exists_at_a_time(make, tmp_path):
 def test_save_pretrained_round_trips_in_its_own_folder(make, native, tmp_path):
     original, inputs = tiny.place(make(), native.device, torch.bfloat16)
     original.save_pretrained(tmp_path)
-    nb.optimize(original, attention="fp8")
+    report = nb.optimize(original, attention="fp8")
     original.save_pretrained(tmp_path, max_shard_size="200KB")
     assert (
         json.loads((tmp_path / "config.json").read_text())["quantization_config"]["quant_method"]
@@ -86,7 +88,13 @@ def test_save_pretrained_round_trips_in_its_own_folder(make, native, tmp_path):
     )
     assert same(loaded, original, inputs)
     assert not any(information.values())
-    assert same(nb.from_pretrained(tmp_path, native.device), original, inputs)
+    built = nb.from_pretrained(tmp_path, native.device)
+    assert same(built, original, inputs)
+    for each in (loaded.narrowbit_report, built.narrowbit_report):
+        assert [(entry.name, entry.weights) for entry in each.converted] == [
+            (entry.name, entry.weights) for entry in report.converted
+        ]
+        assert replace(each, entries=()) == replace(report, entries=())
     nb.save(loaded, tmp_path)
     assert same(type(original).from_pretrained(tmp_path, device_map=native.device), original, inputs)
 
@@ -107,12 +115,13 @@ def test_arguments_about_the_whole_model_reach_it(tmp_path):
     nb.optimize(original, **options)
     model = type(original).from_pretrained(tmp_path, quantization_config=nb.NarrowbitConfig(**options))
     assert quantized(model) == quantized(original)
+    model.save_pretrained(tmp_path)
     problems = []
-    for each in (model, original):
+    for each in (model, original, type(model).from_pretrained(tmp_path), nb.from_pretrained(tmp_path)):
         with nb.trace() as calls:
             each.generate(torch.tensor([[5, 6]]), min_new_tokens=3, max_new_tokens=3)
         problems.append([call.problem for call in calls])
-    assert problems[0] == problems[1] and any("e4m3" in each or "fp8" in each for each in problems[0])
+    assert problems == problems[:1] * 4 and any("e4m3" in each or "fp8" in each for each in problems[0])
 
 
 def test_a_part_that_was_optimized_alone_is_saved_with_its_fused_lora(tmp_path):
@@ -185,6 +194,30 @@ def test_a_pipeline_takes_the_config_and_round_trips(tmp_path):
         assert torch.equal(pipeline(**inputs)[0], original(**inputs)[0])
 
 
+def test_a_pipelines_config_means_what_optimizes_arguments_do(tmp_path):
+    original, inputs = tiny.flux_pipeline()
+    absent = {name: None for name, part in original.components.items() if part is None}
+    original.save_pretrained(tmp_path)
+    for options in ({"skip": "transformer.single_transformer_blocks"}, {"example_inputs": inputs}):
+        report = nb.optimize(expected := copy.deepcopy(original), **options)
+        config = nb.NarrowbitConfig(**options)
+        pipeline = type(original).from_pretrained(tmp_path, quantization_config=config, **absent)
+        assert quantized(pipeline.transformer) == quantized(expected.transformer)
+        assert (pipeline.transformer.narrowbit_report.output_error is None) == (report.output_error is None)
+        assert type(original).from_pipe(pipeline).to(torch.bfloat16).transformer.dtype == torch.bfloat16
+
+
+def test_a_pipeline_that_cannot_be_saved_writes_nothing(tmp_path):
+    pipeline, _ = tiny.flux_pipeline()
+    nb.optimize(pipeline)
+    with pytest.raises(ValueError, match="safe_serialization"):
+        pipeline.save_pretrained(tmp_path, False)
+    pipeline.transformer.fuse_qkv_projections()
+    with pytest.raises(ValueError, match="not what its configuration builds"):
+        pipeline.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
 def test_layers_that_a_device_map_leaves_on_the_cpu_run(cuda, tmp_path):
     original, inputs = tiny.place(tiny.llama(), "cuda", torch.bfloat16)
     original.save_pretrained(tmp_path / "floats")
@@ -231,6 +264,15 @@ def test_a_damaged_folder_is_refused(make, lost, tmp_path):
         del tensors[name := next(name for name in tensors if name.endswith(lost))]
     safetensors.torch.save_file(tensors, path, None if lost == "metadata" else metadata)
     with pytest.raises(ValueError, match="lost narrowbit's metadata" if lost == "metadata" else name):
+        type(model).from_pretrained(tmp_path)
+
+
+def test_a_state_dict_beside_the_configuration_is_refused(tmp_path):
+    tiny.flux()[0].save_pretrained(tmp_path)
+    model = type(tiny.flux()[0]).from_pretrained(tmp_path, quantization_config=nb.NarrowbitConfig())
+    model.save_config(tmp_path)
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "diffusion_pytorch_model.safetensors")
+    with pytest.raises(ValueError, match="an optimized model's state dict"):
         type(model).from_pretrained(tmp_path)
 
 

@@ -1,5 +1,6 @@
 """`from_pretrained`: builds a transformers or diffusers model around a checkpoint's tensors."""
 
+import os
 from typing import Any
 
 import torch
@@ -51,6 +52,8 @@ def _empty_model(checkpoint: files.Checkpoint) -> Any:
 def _to_one_dtype(model: Any, contents: Contents, dtype: torch.dtype) -> None:
     """Casts the floats, but for those that the model keeps in f32."""
     contents.dtype = dtype
+    if configuration.is_transformers(model):
+        model.config.dtype = dtype
     for layer in contents.layers.values():
         layer.dtype = layer.dtype and dtype
     kept = private.kept_in_f32(model, strictly=True)
@@ -86,6 +89,8 @@ def from_pretrained(
 ) -> Any:
     """A transformers or diffusers model from a quantized checkpoint. Its 16-bit weights never exist.
 
+    The model's `narrowbit_report` says what each layer has become.
+
     Args:
         name_or_folder: What `save` or another tool wrote, or its name on the Hugging Face Hub.
         device: Where the model goes. None is the CPU, unless `backend` needs a GPU.
@@ -103,6 +108,8 @@ def from_pretrained(
     checkpoint = open_checkpoint(locate(name_or_folder, subfolder, revision, file))
     with torch.inference_mode(False):  # the model may be used outside that mode
         model = _empty_model(checkpoint)
+        if configuration.is_transformers(model):  # PEFT notes it as an adapter's base
+            model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
         with checkpoint.named_in_errors():
             contents = read_contents(checkpoint, model, input_scales, dtype)
             remove_modules(model, contents.absent)

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import json
+import math
 import re
 import sys
 import threading
@@ -102,14 +103,24 @@ def empty_model(model_class: Any, config: Mapping[str, Any]) -> Any:
         return model_class.from_config(unquantized(config))
 
 
-def _differences(stored: Mapping[str, Any], own: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+def _is_same(first: object, second: object) -> bool:
+    """GGUF keeps its numbers in f32."""
+    if isinstance(first, float) and isinstance(second, int | float):
+        return math.isclose(first, second, rel_tol=1e-6)
+    return first == second
+
+
+def differences(
+    stored: Mapping[str, Any], own: Mapping[str, Any], owner: str = "the model", prefix: str = ""
+) -> Iterator[str]:
+    """A phrase for each entry that both configurations have, that matters, and that differs."""
     for key in sorted(stored.keys() & own.keys()):
         if _INCIDENTAL.search(key):
             continue
         if isinstance(stored[key], dict) and isinstance(own[key], dict):
-            yield from _differences(stored[key], own[key], f"{prefix}{key}.")
-        elif stored[key] != own[key]:
-            yield f"{prefix}{key} is {stored[key]!r} in the checkpoint and {own[key]!r} in the model"
+            yield from differences(stored[key], own[key], owner, f"{prefix}{key}.")
+        elif not _is_same(stored[key], own[key]):
+            yield f"{prefix}{key} is {stored[key]!r} in the checkpoint and {own[key]!r} in {owner}"
 
 
 def _comparable(model: Any, config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -128,7 +139,7 @@ def _comparable(model: Any, config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def require_same(model: Any, config: Mapping[str, Any]) -> None:
     """Refuses another model's checkpoint. Shapes alone do not tell, for one, the number of heads."""
-    if found := list(_differences(_comparable(model, config), describe(model))):
+    if found := list(differences(_comparable(model, config), describe(model))):
         raise ValueError(
             f"it was saved from another model: {'; '.join(found[:3])}."
             " If you changed that on purpose, pass check_config=False"

@@ -87,7 +87,9 @@ class Contents:
     stacks: dict[str, Stack] = field(default_factory=dict)
     """By their parameters' names, until they are matched with the model's modules."""
     floats_from: list[str] = field(default_factory=list)
-    """Tensors of experts and the like that were stored quantized, and are floats now."""
+    """Tensors of embeddings and the like that were stored quantized, and are floats now."""
+    kv_cache: str | None = None
+    """As in `optimize`."""
 
 
 def commonest_dtype(tensors: Mapping[str, Tensor]) -> torch.dtype:

@@ -42,6 +42,8 @@ class Checkpoint:
     """Stands for `tensors` in a file of another kind than safetensors."""
     config: dict[str, Any] = field(default_factory=dict)
     """The model's configuration, as transformers or diffusers has it."""
+    stated: dict[str, Any] = field(default_factory=dict)
+    """If `config` was made up around a few entries that the file has, those."""
 
     @property
     def folder(self) -> Path:
@@ -207,6 +209,8 @@ def read(location: Location) -> Checkpoint:
     """Reads a folder, or one safetensors file."""
     path = Path(location).expanduser()
     files = [path] if path.is_file() else _tensor_files(path)
+    if not files and (path / "model_index.json").is_file():
+        raise FileNotFoundError(f"{path} holds a pipeline; name one of its subfolders")
     if not files:
         raise FileNotFoundError(f"{path} is neither a safetensors file nor a folder that holds one")
     return read_files(path, files)

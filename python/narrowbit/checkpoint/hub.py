@@ -4,7 +4,9 @@ import glob
 from pathlib import Path
 
 from narrowbit.checkpoint import files
-from narrowbit.checkpoint.layouts import gguf
+from narrowbit.checkpoint.layouts import gguf, schemes
+
+_DESCRIPTIONS = ("config.json", "generation_config.json", *schemes.SEPARATE_FILES)
 
 
 def _download(name: str, subfolder: str, revision: str | None, file: str | None) -> Path:
@@ -20,10 +22,15 @@ def _download(name: str, subfolder: str, revision: str | None, file: str | None)
         )
 
     if file is not None:
-        return fetch(*map(glob.escape, gguf.parts_named(file)), "*config.json") / file
-    folder = fetch(files.OWN_NAME, "*config.json", "*.safetensors.index.json")
+        return fetch(*map(glob.escape, gguf.parts_named(file)), *_DESCRIPTIONS) / file
+    folder = fetch(files.OWN_NAME, *_DESCRIPTIONS, "*.safetensors.index.json")
     if (folder / files.OWN_NAME).is_file():
         return folder / files.OWN_NAME
+    if not (folder / "config.json").is_file():
+        raise FileNotFoundError(
+            f"{name} has no config.json in {subfolder or '.'}; name a pipeline's part as subfolder=,"
+            " or a GGUF file as file="
+        )
     for single in files.LIBRARY_NAMES:
         if (fetch(single) / single).is_file():
             return folder

@@ -1,7 +1,6 @@
 """`load`: check a checkpoint against a model, build its layers beside it, then change it in one step."""
 
 import functools
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,10 +19,11 @@ from narrowbit.checkpoint.names import as_named_in
 from narrowbit.checkpoint.placing import (
     LayerBuilder,
     attention_sites,
-    capture_loaded,
+    finish_loading,
     fitting_module,
     route_attention,
 )
+from narrowbit.checkpoint.reporting import ATTRIBUTE, warn_of_rounding
 from narrowbit.convert.rewire import Changes
 from narrowbit.errors import require_choice
 from narrowbit.layers.experts import STACKS, QuantizedExperts
@@ -55,28 +55,12 @@ def open_checkpoint(path: Path) -> files.Checkpoint:
         if len(found) > 1:
             raise ValueError(f"{path} holds {found[0]} and {found[1]}; name the file to load")
         path = path.joinpath(*found)
-    if path.suffix != ".gguf" or not path.is_file():
+    if not gguf.is_gguf(path):
         return files.read(path)
     checkpoint = files.Checkpoint(path, "the GGUF")
     with checkpoint.named_in_errors():
         checkpoint.decode = gguf.File(checkpoint).decode
     return checkpoint
-
-
-def _report_widening(contents: Contents) -> None:
-    """Says what takes more memory than in the file, and whether its values have changed."""
-    names = defaultdict(list)
-    stacks = [(name, stack) for name, each in contents.experts.items() for stack in each.stacks]
-    for name, layer in (*contents.layers.items(), *stacks):
-        if layer.origin is not None:
-            how = "with the same values" if layer.exact_values is None else "rounded again"
-            names[
-                f"are {layer.origin}, which narrowbit lacks, and became {layer.weight.spelling}, {how}"
-            ].append(name)
-    if contents.floats_from:
-        names["belong to no layer that narrowbit runs, and are kept as floats"] = contents.floats_from
-    for change, changed in names.items():
-        warnings.warn(f"{changed[0]} and its like ({len(changed)} in all) {change}", stacklevel=4)
 
 
 def read_contents(
@@ -97,7 +81,7 @@ def read_contents(
         if input_scales == "measured" and layer.is_static:
             layer.input_format, layer.input_scale, layer.amax_limit = AUTO, None, None
     if checkpoint.manifest is None:
-        _report_widening(contents := as_named_in(model, contents))
+        warn_of_rounding(contents := as_named_in(model, contents))
     return contents
 
 
@@ -213,9 +197,9 @@ class Installation:
         changes.adapt_parents(self._model)
         route_attention(changes, sites, self._contents.attention, self._backend)
 
-    def capture(self, wanted: bool | str) -> None:
-        """Makes the loaded model's blocks run as graphs."""
-        capture_loaded(self._model, wanted, self._backend)
+    def finish(self, capture: bool | str) -> None:
+        """Makes the loaded model's blocks run as graphs, and leaves its report."""
+        finish_loading(self._model, self._contents, capture, self._backend)
 
 
 def commit(installations: list[Installation], capture: bool | str) -> None:
@@ -225,7 +209,7 @@ def commit(installations: list[Installation], capture: bool | str) -> None:
             installation.rewire(changes)
         run_to_the_end([changes.keep, *(step for each in installations for step in each.writes)])
     for installation in installations:
-        installation.capture(capture)
+        installation.finish(capture)
 
 
 def _cast_as_built(model: nn.Module, contents: Contents, checkpoint: files.Checkpoint) -> None:
@@ -241,10 +225,14 @@ def _cast_as_built(model: nn.Module, contents: Contents, checkpoint: files.Check
 
 
 def _sources(model: Any, path: Path) -> list[tuple[nn.Module, Path]]:
-    """A pipeline's denoisers have a subfolder each, or else one file under their names."""
+    """A pipeline's denoisers have a subfolder each, or in version 1 a file with all under their names."""
     parts = parts_of(model)
-    if "" not in parts and (path.is_file() or (path / files.OWN_NAME).is_file()):
+    if "" not in parts and (files.is_ours(path) or (path / files.OWN_NAME).is_file()):
         return [(nn.ModuleDict(parts), path)]
+    if path.is_file():
+        if len(parts) > 1:
+            raise ValueError(f"{path} is one denoiser's file; load it into one of {', '.join(parts)}")
+        return [(part, path) for part in parts.values()]
     return [(part, path / name) for name, part in parts.items()]
 
 
@@ -261,7 +249,7 @@ def load(
     """Puts a checkpoint's weights into a model, in place, converting the layers that it has quantized.
 
     A truncated or mismatched checkpoint raises a ValueError that names the tensor, and leaves the model
-    as it was.
+    as it was. Afterwards the `narrowbit_report` of the model, or of each denoiser, says what it holds.
 
     Args:
         model: An `nn.Module` or a diffusers pipeline, optimized or not. It may be on the meta device.
@@ -275,12 +263,15 @@ def load(
     """
     target, installations = target_device(device, backend, input_scales, capture), []
     with torch.inference_mode(False):  # the model may be used outside that mode
-        for module, path in _sources(model, Path(folder).expanduser()):
+        for module, path in (sources := _sources(model, Path(folder).expanduser())):
             checkpoint = open_checkpoint(path)
             with checkpoint.named_in_errors():
                 contents = read_contents(checkpoint, module, input_scales, commonest_dtype(state_of(module)))
                 _cast_as_built(module, contents, checkpoint)
                 if check_config:
-                    configuration.require_same(module, checkpoint.config)
+                    configuration.require_same(module, checkpoint.stated or checkpoint.config)
                 installations.append(Installation(module, contents, target, backend))
         commit(installations, capture)
+    if not isinstance(model, nn.Module) and isinstance(joint := sources[0][0], nn.ModuleDict):
+        for part in joint.values():  # denoisers from one file share its report
+            vars(part)[ATTRIBUTE] = vars(joint)[ATTRIBUTE]

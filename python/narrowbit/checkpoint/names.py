@@ -163,6 +163,7 @@ def as_named_in(model: Any, contents: Contents) -> Contents:
         is_linear = isinstance(module, nn.Linear) and not why_not_plain(module)
         if prefix + "weight" in state and not is_linear and not is_conv1d(module):
             contents.tensors[prefix + "weight"] = contents.layers.pop(name).floats(contents.dtype)
+            contents.floats_from.append(prefix + "weight")
     return contents
 
 

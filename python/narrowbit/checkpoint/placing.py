@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from narrowbit.checkpoint.contents import StoredExperts, StoredLayer, prefix_of
+from narrowbit.checkpoint.contents import Contents, StoredExperts, StoredLayer, prefix_of
 from narrowbit.checkpoint.modules import is_optimized, modules_of, recipe_of
+from narrowbit.checkpoint.reporting import leave_report
 from narrowbit.convert.finish import start_capture
 from narrowbit.convert.rewire import Changes
 from narrowbit.convert.stacks import Source
@@ -152,11 +153,14 @@ def route_attention(
         changes.route_attention(sites[name], AttentionSettings(recipe, backend))
 
 
-def capture_loaded(model: nn.Module, capture: bool | str, backend: str | None) -> None:
-    """Captures blocks as `optimize` did. Attention that has no recipe stays as it is."""
+def finish_loading(model: nn.Module, contents: Contents, capture: bool | str, backend: str | None) -> None:
+    """Captures blocks as `optimize` did, and leaves the report. Attention without a recipe stays."""
+    uncaptured = {}
     if is_optimized(model):
         sites = attention_sites(model).values()
         skipped = {site.module for site in sites if site.route and not recipe_of(site.module)}
-        start_capture(
-            {"": model}, capture, skipped if any(map(recipe_of, model.modules())) else None, backend
-        )
+        if any(map(recipe_of, model.modules())):
+            uncaptured = start_capture({"": model}, capture, skipped, backend, contents.kv_cache)
+        else:
+            uncaptured = start_capture({"": model}, capture, None, backend)
+    leave_report(model, contents, uncaptured)

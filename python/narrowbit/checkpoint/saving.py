@@ -79,8 +79,8 @@ def _absent_modules(model: Any) -> list[str]:
     return absent
 
 
-def encode_checked(model: nn.Module) -> native.Encoded:
-    """The model in our layout. Raises if that would not load."""
+def require_loadable(model: nn.Module) -> list[str]:
+    """Raises if the model, once saved, would not load. Gives the optional modules that it lacks."""
     require_whole(model, writing=False)
     for name, tensor in state_of(model).items():
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta or tensor.layout != torch.strided:
@@ -88,7 +88,12 @@ def encode_checked(model: nn.Module) -> native.Encoded:
     for name, module in modules_of(model).items():
         if private.casts_layerwise(module):
             raise ValueError(f"{name} runs only with its hook for layerwise casting; save before enabling it")
-    return native.encode(model, _absent_modules(model))
+    return _absent_modules(model)
+
+
+def encode_checked(model: nn.Module) -> native.Encoded:
+    """The model in our layout. Raises if that would not load."""
+    return native.encode(model, require_loadable(model))
 
 
 def _file_name(model: nn.Module, folder: Path) -> str:

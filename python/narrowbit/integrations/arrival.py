@@ -23,13 +23,13 @@ from narrowbit.checkpoint.names import as_renamed_in
 from narrowbit.checkpoint.placing import (
     LayerBuilder,
     attention_sites,
-    capture_loaded,
+    finish_loading,
     fitting_module,
     route_attention,
 )
+from narrowbit.checkpoint.reporting import ATTRIBUTE
 from narrowbit.convert.offloading import offloading_of
 from narrowbit.convert.optimize import optimize
-from narrowbit.convert.report import Report
 from narrowbit.convert.rewire import Changes
 from narrowbit.integrations.config import NarrowbitConfig
 from narrowbit.layers.experts import QuantizedExperts
@@ -63,7 +63,6 @@ class Arrival:
         """The weights that `place` takes, with the bytes that each element will need."""
         self.own_keys: set[str] = set()
         """Stored tensors that the library should pass over."""
-        self.report: Report | None = None
 
     def place(self, key: str, tensor: Tensor, device: torch.device) -> None:
         """Converts the layer whose weight the loader has just read."""
@@ -104,11 +103,11 @@ class FloatArrival(Arrival):
     def __init__(self, model: nn.Module, options: dict[str, Any], ties: Mapping[str, str]) -> None:
         """Layers whose weights are in `ties` wait for `finish`."""
         super().__init__()
-        self._model, self._options = model, options
+        self._model, self._options, self._plan = model, options, None
         if options.get("example_inputs") is not None:
             return
         with _with_stand_ins(model, ties):
-            self.report = report = optimize(model, **options, dry_run=True)
+            self._plan = report = optimize(model, **options, dry_run=True)
         state = state_of(model)
         self._awaited = {
             each.name: _weights_of(each.name, model.get_submodule(each.name))
@@ -133,7 +132,12 @@ class FloatArrival(Arrival):
 
     def finish(self) -> None:
         report = optimize(self._model, **self._options)
-        self.report = replace(self.report or report, uncaptured=report.uncaptured, dry_run=False)
+        if plan := self._plan:  # the library may have kept some floats wider than they were planned
+            before = plan.bytes_before + report.bytes_after - plan.bytes_after
+            report = replace(
+                report, entries=plan.entries, bytes_before=before, total_weights=plan.total_weights
+            )
+        vars(self._model)[ATTRIBUTE] = report
 
 
 class StoredArrival(Arrival):
@@ -229,7 +233,7 @@ class StoredArrival(Arrival):
                 changes.adapt_parents(self._model)
                 route_attention(changes, sites, recipes, None)
                 changes.keep()
-        capture_loaded(self._model, AUTO, None)
+        finish_loading(self._model, self.contents, AUTO, None)
 
 
 def begin(
@@ -254,10 +258,6 @@ def begin(
             if keep_attention:
                 arrival.contents.attention.clear()
             return arrival
-        if config.saved and (
-            lost := [name for name in checkpoint.tensors if name.endswith((".codes", ".down_codes"))]
-        ):
-            raise ValueError(f"{paths[0]} holds {lost[0]}, but has lost narrowbit's metadata")
         checkpoint.layout = "a float model's"
         with checkpoint.named_in_errors():
             require_floats(sorted(checkpoint.tensors.keys() - state_of(model).keys()))

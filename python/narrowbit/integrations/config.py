@@ -1,5 +1,6 @@
 """`NarrowbitConfig`: what transformers and diffusers take as a `quantization_config`."""
 
+import copy
 import enum
 import inspect
 import json
@@ -59,6 +60,15 @@ class NarrowbitConfig:
         return dict(
             json.loads(json.dumps({"quant_method": MANIFEST_KEY, **options, **self.saved}, default=str))
         )
+
+    def for_component(self, name: str) -> Self:
+        """For a pipeline's denoiser, whose name the globs may start with, as in `optimize`."""
+        own = copy.copy(self)
+        own.options = self.options | {
+            key: ["*" if glob == name else glob.removeprefix(f"{name}.") for glob in self.options[key]]
+            for key in self.options.keys() & _GLOBS
+        }
+        return own
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self.to_dict().items())

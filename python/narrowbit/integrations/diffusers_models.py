@@ -10,7 +10,7 @@ from narrowbit.checkpoint.files import DIFFUSERS_NAME
 from narrowbit.checkpoint.layouts.native import Encoded
 from narrowbit.integrations import diffusers_quantizer
 from narrowbit.integrations.config import NarrowbitConfig
-from narrowbit.integrations.saving import holding, wrap_save_pretrained
+from narrowbit.integrations.saving import DIFFUSERS_FIXED, holding, wrap_save_pretrained
 
 
 def _dressed(
@@ -23,6 +23,4 @@ def _dressed(
     )
 
 
-wrap_save_pretrained(
-    ModelMixin, DIFFUSERS_NAME, _dressed, {"safe_serialization": True, "use_flashpack": False}
-)
+wrap_save_pretrained(ModelMixin, DIFFUSERS_NAME, _dressed, DIFFUSERS_FIXED)

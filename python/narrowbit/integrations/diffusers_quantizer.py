@@ -10,7 +10,6 @@ from torch import Tensor
 
 from narrowbit.checkpoint.layouts.native import Encoded, dtype_named
 from narrowbit.checkpoint.layouts.reading import require_floats
-from narrowbit.convert.report import Report
 from narrowbit.integrations import arrival
 from narrowbit.integrations.config import Method, NarrowbitConfig
 
@@ -20,8 +19,6 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
 
     is_serializable = is_compileable = use_keep_in_fp32_modules = True
     is_trainable = supports_parallel_loading = False
-    report: Report | None = None
-    """What was converted, if the checkpoint held floats."""
     encoded: Encoded | None = None
     """What `save_pretrained` is to write."""
 
@@ -81,7 +78,9 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         loading, self._arrival = self._arrival, arrival.Arrival()  # lets go of the files
         loading.finish()
-        self.report = loading.report
+        model.is_quantized = (
+            False  # diffusers would refuse `to(dtype)` and `from_pipe`, which our layers take
+        )
         return model
 
 

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from narrowbit import private
 from narrowbit.checkpoint import files
 from narrowbit.checkpoint.atomic import staged
@@ -19,6 +21,7 @@ from narrowbit.checkpoint.modules import is_optimized
 from narrowbit.checkpoint.saving import encode_checked
 from narrowbit.integrations.config import NarrowbitConfig
 
+DIFFUSERS_FIXED = {"safe_serialization": True, "use_flashpack": False}
 Dressing = Callable[[Any, NarrowbitConfig, Encoded, dict[str, Any]], contextlib.AbstractContextManager[Any]]
 
 
@@ -33,6 +36,18 @@ def holding(target: object, **attributes: object) -> Iterator[None]:
         for name in attributes:
             vars(target).pop(name, None)
         vars(target).update(before)
+
+
+def saves_our_layout(model: object) -> bool:
+    """Whether this is a model whose `save_pretrained` has more to write than its library knows of."""
+    return isinstance(model, nn.Module) and not private.saves_only_adapters(model) and is_optimized(model)
+
+
+def require_fixed(arguments: Mapping[str, object], fixed: Mapping[str, object]) -> None:
+    """Refuses an argument of `save_pretrained` that can have only the value in `fixed`."""
+    for name in fixed.keys() & arguments.keys():
+        if arguments[name] != fixed[name]:
+            raise ValueError(f"{name} is {arguments[name]!r}, but an optimized model needs {fixed[name]!r}")
 
 
 def wrap_save_pretrained(
@@ -51,15 +66,12 @@ def wrap_save_pretrained(
 
     @functools.wraps(original)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if private.saves_only_adapters(self) or not is_optimized(self):
+        if not saves_our_layout(self):
             return original(self, *args, **kwargs)
         arguments = dict(signature.bind(self, *args, **kwargs).arguments)
         arguments.update(arguments.pop("kwargs", {}))
-        for name in fixed.keys() & signature.parameters.keys():
-            if arguments.setdefault(name, fixed[name]) != fixed[name]:
-                raise ValueError(
-                    f"{name} is {arguments[name]!r}, but an optimized model needs {fixed[name]!r}"
-                )
+        known: dict[str, Any] = {name: value for name, value in fixed.items() if name in signature.parameters}
+        require_fixed(arguments := known | arguments, known)
         encoded, folder = encode_checked(self), Path(arguments["save_directory"])
         if arguments.get("push_to_hub"):
             arguments.setdefault("repo_id", folder.name)

@@ -12,7 +12,6 @@ from transformers.quantizers.base import HfQuantizer
 from narrowbit import private
 from narrowbit.checkpoint.layouts.native import Encoded
 from narrowbit.checkpoint.modules import is_sharded
-from narrowbit.convert.report import Report
 from narrowbit.integrations import arrival
 from narrowbit.integrations.config import Method, NarrowbitConfig
 
@@ -26,8 +25,6 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 
     is_trainable = False
     is_compileable = True
-    report: Report | None = None
-    """What was converted, if the checkpoint held floats."""
     encoded: Encoded | None = None
     """What `save_pretrained` is to write."""
     _has_set_variable = False
@@ -105,7 +102,6 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
                     f"{name} has shape {list(each.shape)} in the checkpoint; expected {list(shapes[name])}"
                 )
         loading.finish()
-        self.report = loading.report
         return model
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowbit.checkpoint.configuration import differences
 from narrowbit.checkpoint.contents import Contents, Stack
 from narrowbit.checkpoint.files import Checkpoint, read_json
 from narrowbit.checkpoint.layouts.gguf_types import PLAIN, Array, layer_of, values_of
@@ -34,6 +35,8 @@ _SIZES = {
     "attention.key_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
 }
+# What the tensors' shapes do not tell, and a model of the same shapes may have otherwise.
+_TELLING = ("num_attention_heads", "num_key_value_heads", "num_experts_per_tok", "rms_norm_eps")
 _MODULES = {
     "token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head",
     "attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm",
@@ -44,6 +47,14 @@ _MODULES = {
 }  # fmt: skip
 _ROPE_FACTORS = "rope_freqs.weight"
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+
+
+def is_gguf(path: Path) -> bool:
+    """Whether this is such a file. In Ollama's and the Hub's caches, its name does not say so."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.suffix == ".gguf" or file.read(4) == b"GGUF"
 
 
 def parts_named(name: str) -> list[str]:
@@ -58,8 +69,19 @@ def _open(path: Path) -> Any:
         import gguf
     except ImportError as error:
         raise ImportError("GGUF files need the gguf package: pip install gguf") from error
+
+    class Reader(gguf.GGUFReader):  # type: ignore[misc]
+        def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
+            """The package's own errors do not name the tensor."""
+            for field in fields:
+                try:
+                    super()._build_tensors(start_offs, [field])
+                except ValueError as error:
+                    raise ValueError(f"at {field.name}: {error}") from None
+            super()._build_tensors(start_offs, fields)
+
     try:
-        reader = gguf.GGUFReader(path, "c")
+        reader = Reader(path, "c")
     except (ValueError, LookupError, OverflowError) as error:
         raise ValueError(f"{path.name} is truncated or damaged: {error}") from None
     if reader.byte_order != "I":
@@ -96,8 +118,17 @@ class File:
                 known = sorted({name for name, _ in _CLASSES})
                 raise ValueError(f"its architecture is {self._architecture!r}; expected one of {known}")
         checkpoint.config = read_json(checkpoint.folder / "config.json")
-        if self._is_language and "architectures" not in checkpoint.config:
+        if not self._is_language:
+            return
+        telling = {key: value for key, value in self._sizes().items() if key in _TELLING}
+        if "architectures" not in checkpoint.config:
             checkpoint.config = self._config()
+            checkpoint.stated = telling | {"rope_parameters": checkpoint.config["rope_parameters"]}
+            return
+        if theta := self._size("rope.freq_base"):  # where either version of transformers puts it
+            telling |= {"rope_theta": theta, "rope_parameters": {"rope_theta": theta}}
+        if found := next(differences(telling, checkpoint.config, "config.json"), None):
+            raise ValueError(f"the config.json beside it is another model's: {found}")
 
     def _field(self, key: str) -> Any:
         field = self._reader.get_field(key)
@@ -105,6 +136,9 @@ class File:
 
     def _size(self, key: str) -> Any:
         return self._field(f"{self._architecture}.{key}")
+
+    def _sizes(self) -> dict[str, Any]:
+        return {ours: value for key, ours in _SIZES.items() if (value := self._size(key)) is not None}
 
     def _rope(self) -> dict[str, Any]:
         rope: dict[str, Any] = {"rope_type": "default", "rope_theta": self._size("rope.freq_base") or 10000.0}
@@ -120,7 +154,7 @@ class File:
 
     def _config(self) -> dict[str, Any]:
         assert self._class is not None
-        config = {ours: value for key, ours in _SIZES.items() if (value := self._size(key)) is not None}
+        config = self._sizes()
         config.setdefault("num_key_value_heads", config.get("num_attention_heads"))
         if self._architecture == "qwen3moe":
             config |= {"num_experts": config.pop("num_local_experts"), "norm_topk_prob": True}

@@ -23,6 +23,8 @@ from narrowbit.checkpoint.contents import (
 from narrowbit.checkpoint.experts import source_in
 from narrowbit.checkpoint.files import MANIFEST_KEY, VERSION
 from narrowbit.checkpoint.modules import modules_of, plain_name, recipe_of, state_of
+from narrowbit.errors import require_choice
+from narrowbit.generate.attach import kv_cache_of
 from narrowbit.layers.experts import STACKS, QuantizedExperts
 from narrowbit.layers.linear import CORRECTION, QuantizedLinear
 from narrowbit.layers.mapped_linear import INPUT_MAP
@@ -151,6 +153,7 @@ def encode(model: Any, absent: list[str]) -> Encoded:
         "layers": layers,
         "experts": experts,
         "attention": {name: recipe for name, each in modules.items() if (recipe := recipe_of(each))},
+        "kv_cache": kv_cache_of(model),
         "aliases": aliases,
         "absent": absent,
         # A model computes these buffers itself, but may have been cast since.
@@ -233,7 +236,8 @@ def decode(stored: Mapping[str, Tensor], manifest: Mapping[str, Any]) -> Content
         return {plain_name(name): each for name, each in named.items()}
 
     absent = [str(name) for name in manifest.get("absent", ())]
+    require_choice("its kv_cache", kv_cache := manifest.get("kv_cache"), (None, "fp8"))
     return Contents(
         plain(layers), plain(tensors), plain(manifest["attention"]), plain(buffer_dtypes), absent,
-        commonest_dtype(tensors), plain(experts),
+        commonest_dtype(tensors), plain(experts), kv_cache=kv_cache,
     )  # fmt: skip

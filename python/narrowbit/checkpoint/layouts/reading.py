@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import torch
@@ -21,16 +21,24 @@ _MARKER = re.compile(
 _INPUT_SCALES = ("input_scale", "activation_scale")
 # These describe a quantized KV cache or attention. Ours stay in the model's type.
 _CACHE_SCALES = ("output_scale", "q_scale", "k_scale", "v_scale", "kv_scale", "prob_output_scale")
+_OUR_CODES = re.compile(r"(.*\.)?(down_)?codes")
 _REFUSED = {
     "pre_quant_scale": "narrowbit's layers do not rescale their inputs' channels",
     "down_proj_scale_inv": "narrowbit reads FP8 experts only if they are stored one by one",
-    "codes": "the file has lost narrowbit's metadata, or is an optimized model's state dict, which"
-    " load_state_dict takes on a model that was optimized in the same way",
 }
 
 
-def require_floats(names: Iterable[str]) -> None:
-    """For a loader that would take another tool's codes for floats, and pass over their scales."""
+def _refuse_our_codes(names: Iterable[str]) -> None:
+    if found := next(filter(_OUR_CODES.fullmatch, names), None):
+        raise ValueError(
+            f"{found}: the file has lost narrowbit's metadata, or is an optimized model's state dict, which"
+            " load_state_dict takes on a model that was optimized in the same way"
+        )
+
+
+def require_floats(names: Collection[str]) -> None:
+    """For a loader that would take codes for floats, and pass over their scales."""
+    _refuse_our_codes(names)
     if found := next(filter(_MARKER.fullmatch, names), None):
         raise ValueError(
             f"the checkpoint holds {found}, so it is quantized already; use narrowbit.from_pretrained"
@@ -86,6 +94,7 @@ def decode(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Contents:
     noted = comfyui.normalize(tensors, checkpoint.metadata, configured=configured.method is not None)
     if noted or configured.method:
         checkpoint.layout = f"the {'ComfyUI' if noted else configured.method}"
+    _refuse_our_codes(tensors)
     for name in tensors:
         if reason := _REFUSED.get(name.rpartition(".")[2]):
             raise ValueError(f"{name}: {reason}")

@@ -12,7 +12,7 @@ from narrowbit.layers.settings import AUTO
 
 _QUARK_KINDS = {"fp8_e4m3": "fp8", "fp4": "fp4", "int8": "int8"}
 _QUARK_AXES = {"per_tensor": (None, 0, 1, -1), "per_channel": (0, -2), "per_group": (1, -1)}
-_SEPARATE_FILES = {
+SEPARATE_FILES = {
     "hf_quant_config.json": "modelopt",
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
@@ -200,7 +200,7 @@ def _within(config: Mapping[str, Any]) -> Mapping[str, Any] | None:
 def read(checkpoint: files.Checkpoint) -> Schemes:
     """Finds the configuration wherever its writer puts it."""
     config = _within(checkpoint.config)
-    for name, method in _SEPARATE_FILES.items():
+    for name, method in SEPARATE_FILES.items():
         if config is None and (alone := files.read_json(checkpoint.folder / name)):
             config = {"quant_method": method, **alone.get("quantization", alone)}
     if config is None or config.get("quant_method") == files.MANIFEST_KEY:
