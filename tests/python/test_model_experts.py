@@ -3,6 +3,7 @@
 import copy
 import io
 
+import peft
 import pytest
 import tiny
 import torch
@@ -152,6 +153,41 @@ def test_a_layer_survives_copies_types_and_state_dicts(native, weight_format):
     copies = model, other, copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     first, *others = (tiny.run(*tiny.place((each, inputs), native.device, torch.bfloat16)) for each in copies)
     assert all(torch.equal(first, each) for each in others)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss", "llama4_text"])
+def test_a_float_state_dict_is_quantized_as_it_loads(architecture):
+    (model, inputs), (other, _) = make(architecture), make(architecture)
+    nb.optimize(model)
+    model.load_state_dict(other.state_dict())
+    nb.optimize(other)
+    assert torch.equal(tiny.run(model, inputs), tiny.run(other, inputs))
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss", "llama4_text"])
+def test_a_lora_on_experts_applies_before_and_after_optimize(architecture, tmp_path):
+    model, inputs = make(architecture)
+    twin, options = copy.deepcopy(model), {"input_format": None}
+    first = next(name for name, _ in model.named_modules() if name.endswith("experts"))
+    config = peft.LoraConfig(
+        r=4, target_modules=["o_proj"], target_parameters=[f"{first}.gate_up_proj", f"{first}.down_proj"],
+        init_lora_weights=False,
+    )  # fmt: skip
+    adapted = peft.get_peft_model(twin, config).eval()
+    adapted.save_pretrained(tmp_path)
+    expected = tiny.run(adapted, inputs)
+    report = nb.optimize(adapted, **options)
+    assert ["adapter" in each.detail for each in report.left if each.kind == "experts"] == [True]
+    assert token_errors(tiny.run(adapted, inputs), expected).median() < 0.05
+
+    nb.optimize(model, **options)
+    with pytest.warns(UserWarning, match="experts back into floats"):
+        adapted = peft.PeftModel.from_pretrained(model, tmp_path)
+    assert len(layers_of(model)) == 1
+    assert token_errors(tiny.run(adapted, inputs), expected).median() < 0.05
+    nb.optimize(adapted.merge_and_unload(), **options)
+    assert len(layers_of(model)) == 2
+    assert token_errors(tiny.run(model, inputs), expected).median() < 0.05
 
 
 def test_offloading_moves_the_stacks(native):

@@ -12,12 +12,11 @@ from torch import Tensor, nn
 
 from narrowbit import private
 from narrowbit.convert.known_code import KnownCode
-from narrowbit.layers.experts import ExpertsSettings, Kind, QuantizedExperts
+from narrowbit.layers.experts import OWN_NAMES, ExpertsSettings, Kind, QuantizedExperts
 from narrowbit.layers.settings import AUTO
 from narrowbit.ops.quantized import QuantizedTensor, pack
 
 _INTERFACE = frozenset({"has_gate", "has_bias", "is_transposed"})
-_OWN_NAMES = frozenset({"by_expert", "gate_limit", "kind", "layouts", "settings", "vulkan_buffers"})
 # It is outside transformers' interface: its caller gives every expert every token, scaled or zeroed.
 _BY_EXPERT = KnownCode(
     "transformers.models.llama4.modeling_llama4.Llama4TextExperts",
@@ -60,11 +59,20 @@ class Source:
             else tensor
         )
 
+    def as_taken(self, tensor: Tensor, index: int) -> Tensor:
+        """The weight or the bias of the module's gate_up (0) or down (1), as `narrowbit.experts` takes it."""
+        tensor = tensor.mT if self.is_transposed and tensor.ndim == 3 else tensor
+        return tensor if index else self.gate_first(tensor)
+
+    def as_kept(self, tensor: Tensor, index: int) -> Tensor:
+        """The inverse of `as_taken`."""
+        if self.is_interleaved and not index:
+            tensor = torch.stack(tensor.chunk(2, 1), 2).flatten(1, 2)
+        return (tensor.mT if self.is_transposed and tensor.ndim == 3 else tensor).contiguous()
+
     def weight(self, module: nn.Module, index: int, some: Any = slice(None)) -> Tensor:
         """Some experts of the module's gate_up (0) or down (1), as `narrowbit.experts` takes them."""
-        weight = module.get_parameter(self.names[index]).detach()[some]
-        weight = weight.mT if self.is_transposed else weight
-        return weight if index else self.gate_first(weight)
+        return self.as_taken(module.get_parameter(self.names[index]).detach()[some], index)
 
     def biases(self, module: nn.Module) -> tuple[Tensor | None, Tensor | None]:
         """Likewise."""
@@ -105,10 +113,12 @@ class Source:
         settings.planned_input(self.kind(gate_up.spelling, down.spelling), device, dtype)
         if device.type != "cuda" and gate_up.data.is_cpu:
             gate_up, down = pack(gate_up, backend or "cpu"), pack(down, backend or "cpu")
-        return QuantizedExperts(
+        layer = QuantizedExperts(
             gate_up, down, gate_up_bias, down_bias, activation=self.activation, limit=self.limit,
             by_expert=self.by_expert, settings=settings,
         )  # fmt: skip
+        layer.source = self
+        return layer
 
 
 def expert_count(module: nn.Module) -> int:
@@ -135,7 +145,7 @@ def source_of(module: Any) -> Source | str:
     names = "gate_up_proj" if has_gate else "up_proj", "down_proj"
     biases = [f"{name}_bias" for name in names if not by_expert and module.has_bias]
     held = {name for name, _ in itertools.chain(module.named_parameters(), module.named_buffers())}
-    if other := (held ^ {*names, *biases}) | (_OWN_NAMES & vars(module).keys()):
+    if other := (held ^ {*names, *biases}) | (OWN_NAMES & vars(module).keys()):
         return (
             f"it has a {min(other)} of its own"
             if min(other) not in (*names, *biases)

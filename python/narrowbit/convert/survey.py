@@ -33,6 +33,7 @@ _DISPENSABLE = re.compile(r"__(?!call__|getattr)\w+__|_abc_impl|_?(reset|init)\w
 # transformers' attention implementations whose calls carry all that they mean in a mask and known options.
 _REPLACEABLE = (None, "eager", "sdpa", "narrowbit", "narrowbit_optimized")
 SKIPPED = "named in skip"
+_ADAPTED = "an adapter is added to its weight at each call; merge that first"
 _BY_HAND = "no call of SDPA found; capturing and compiling fuse attention that is written out"
 _NEEDS_SDPA = "it is converted only if the model's attn_implementation is sdpa"
 
@@ -117,7 +118,8 @@ class Survey:
                 reason = skipped or next(filter(None, reasons), None)
                 yield Site(name, module, "linear", reason, module.weight.numel())  # type: ignore[operator]
             elif experts := _expert_weights(module):
-                yield Site(name, module, "experts", skipped or self._experts_obstacle(module), experts)
+                reason = skipped or self._experts_obstacle(module, paths[0])
+                yield Site(name, module, "experts", reason, experts)
             elif site := self._attention_site(name, module, paths[0]):
                 yield Site(name, module, "attention", skipped) if skipped else site
 
@@ -158,6 +160,8 @@ class Survey:
             return "nn.MultiheadAttention runs inside PyTorch"
         if "lora_" in path or getattr(parent, "fan_in_fan_out", False):
             return "part of a LoRA adapter"
+        if _adapts_parameter(parent):
+            return _ADAPTED
         if style_and_mesh(layer) is not None:
             return why_not_plain(layer)
         weight = layer._parameters.get("weight")
@@ -167,7 +171,9 @@ class Survey:
             return reason
         return self._why_out_of_reach(layer, weight)
 
-    def _experts_obstacle(self, module: nn.Module) -> str | None:
+    def _experts_obstacle(self, module: nn.Module, path: str) -> str | None:
+        if path and _adapts_parameter(self._ancestors(path)[-1]):
+            return _ADAPTED
         source = source_of(module)
         if isinstance(source, str):
             return source
@@ -230,6 +236,11 @@ def _expert_weights(module: nn.Module) -> int:
     if not re.search(r"(?i)expert|moe", name) or re.search(r"Router|Gat(e|ing)$", name):
         return 0
     return sum(weight.numel() for weight in own.values() if weight.ndim >= 2)
+
+
+def _adapts_parameter(module: nn.Module | None) -> bool:
+    """Whether it is the wrapper that PEFT makes for `target_parameters`."""
+    return hasattr(module, "base_layer") and hasattr(module, "parameter_name")
 
 
 def _is_router(layer: Any, ancestors: list[nn.Module]) -> bool:

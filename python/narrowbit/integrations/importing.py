@@ -14,6 +14,7 @@ from typing import Any
 _FOLLOWERS = {
     "transformers.quantizers.auto": "transformers_quantizer",
     "transformers.modeling_utils": "transformers_models",
+    "peft.tuners.tuners_utils": "peft_experts",
     "diffusers.quantizers.auto": "diffusers_quantizer",
     "diffusers.models.modeling_utils": "diffusers_models",
     "diffusers.pipelines.pipeline_utils": "diffusers_pipelines",

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,14 @@ from narrowbit.ops.experts import experts
 from narrowbit.ops.quantized import QuantizedTensor
 from narrowbit.ops.storage import EXTRA_PARTS, FLOATS, PLAIN, RESIDENT, geometry
 
+if TYPE_CHECKING:
+    from narrowbit.convert.stacks import Source
+
 STACKS = ("gate_up", "down")
+OWN_NAMES = frozenset(
+    {"by_expert", "float_class", "gate_limit", "kind", "layouts", "settings", "source", "vulkan_buffers"}
+)
+"""What a module gains when it is quantized."""
 _PARTS = ("codes", "scales", *EXTRA_PARTS)
 _TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 _PROBED_TOKENS = (1, 1024)
@@ -122,6 +129,9 @@ class QuantizedExperts(nn.Module):
 
     gate_up_bias: nn.Parameter | None
     down_bias: nn.Parameter | None
+    source: "Source | None" = None
+    """How the float module that it replaces kept its experts."""
+    float_class: type[nn.Module]
 
     def __init__(
         self,
@@ -160,11 +170,30 @@ class QuantizedExperts(nn.Module):
 
     def install_in(self, module: nn.Module) -> None:
         """Turns `module` into this layer. Its hooks, and every reference to it, stay as they are."""
+        if isinstance(module, QuantizedExperts):
+            self.source = module.source
+        else:
+            vars(module)["float_class"] = type(module)
         _change_class(module, type(self))
         module._parameters.clear()
         module._parameters.update(self._parameters)
         inherited = vars(nn.Module())
         vars(module).update({name: value for name, value in vars(self).items() if name not in inherited})
+
+    def become_float(self, dtype: torch.dtype) -> None:
+        """Turns it back into the module that it was installed in, with the dequantized weights."""
+        source, floats = self.source, dict[str, Tensor]()
+        if source is None or self.get_parameter("down_codes").is_meta:
+            raise RuntimeError("experts that are offloaded, or were built quantized, cannot become floats")
+        for index, (name, stack) in enumerate(self.quantized().items()):
+            floats[source.names[index]] = source.as_kept(stack.dequantize(dtype), index)
+            if (bias := self._parameters[f"{name}_bias"]) is not None:
+                floats[f"{source.names[index]}_bias"] = source.as_kept(bias.detach(), index)
+        self._parameters.clear()
+        self._parameters.update({name: nn.Parameter(each, False) for name, each in floats.items()})
+        _change_class(self, self.float_class)
+        for name in OWN_NAMES:
+            del vars(self)[name]
 
     def arguments(self) -> dict[str, Any]:
         """The constructor's keywords that say what it computes."""
@@ -238,12 +267,13 @@ class QuantizedExperts(nn.Module):
                     destination[f"{prefix}{name}_{part}"] = value
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Takes this layer's own entries from any back end."""
-        for name in STACKS:
+        """Takes this layer's own entries from any back end, or those of the float module."""
+        for index, name in enumerate(STACKS):
             start, layer = f"{prefix}{name}_", self._as_layer(name)
-            if (entry := state_dict.pop(start + "weight", None)) is None:
-                continue
             try:
+                self._rename_floats(state_dict, prefix, index)
+                if (entry := state_dict.pop(start + "weight", None)) is None:
+                    continue
                 layer.set_weight(layer._read_weight(entry, state_dict, start))
             except (KeyError, TypeError, ValueError) as error:
                 rest[-1].append(f"{start}weight does not fit this layer: {error}")
@@ -253,6 +283,18 @@ class QuantizedExperts(nn.Module):
             self.kind = self.kind._replace(**{name: layer.spelling})  # type: ignore[arg-type]
             state_dict.update({start + part: value.data for part, value in layer.named_parameters()})
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _rename_floats(self, state_dict: dict[str, Any], prefix: str, index: int) -> None:
+        """Puts a float stack and its bias under our names, the stack as one matrix."""
+        if (source := self.source) is None:
+            return
+        key, start = prefix + source.names[index], f"{prefix}{STACKS[index]}_"
+        if (weight := state_dict.pop(key, None)) is not None:
+            if (weight := source.as_taken(weight, index)).shape != source.shapes[index]:
+                raise ValueError(f"{key} gives {list(weight.shape)}; expected {list(source.shapes[index])}")
+            state_dict[start + "weight"] = weight.flatten(0, 1)
+        if (bias := state_dict.pop(key + "_bias", None)) is not None:
+            state_dict[start + "bias"] = source.as_taken(bias, index)
 
     def extra_repr(self) -> str:
         """The sizes and the formats."""
