@@ -45,3 +45,31 @@ def test_each_request_gets_the_tokens_of_a_plain_pass(native, make, capture):
     has_tables = make is not tiny.gemma3 and not batching._MODELS_UPDATE
     assert any(call.op == "append" for call in calls) == has_tables
     assert model.generate(tokens, max_new_tokens=2, min_new_tokens=2).shape[1] == tokens.shape[1] + 2
+
+
+@pytest.mark.skipif(batching._MODELS_UPDATE, reason="this version of transformers lacks the options")
+def test_warming_up_reads_no_memory_that_was_never_written(monkeypatch):
+    """On a GPU, sampling from a NaN is an assertion that ends the process."""
+    runner, finite = transformers.generation.continuous_batching.model_runner.ModelRunner, []
+    make, sample, empty = runner.__init__, runner._sample, torch.empty
+
+    def as_with_cuda_graphs(self, *args, **kwargs):
+        make(self, *args, **kwargs)
+        self.pad_inputs = True
+
+    def spoiled(*args, **kwargs):
+        tensor = empty(*args, **kwargs)
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else tensor.new_ones(()) * 127)
+
+    model, _ = tiny.llama()
+    nb.optimize(model)
+    monkeypatch.setattr(runner, "__init__", as_with_cuda_graphs)
+    monkeypatch.setattr(
+        runner, "_sample", lambda it, x, out: finite.append(x.isfinite().all()) or sample(it, x, out)
+    )
+    monkeypatch.setattr(torch, "empty", spoiled)
+    texts = transformers.GenerationConfig(max_new_tokens=3, eos_token_id=-1)
+    sizes = transformers.ContinuousBatchingConfig(block_size=16, num_blocks=32, max_batch_tokens=32)
+    assert len(model.generate_batch([[5, 6, 7], [8] * 20, [9]], texts, sizes)) == 3
+    assert len(finite) > 3
+    assert all(finite)
