@@ -38,12 +38,12 @@ def perplexity(model: Any, tokenizer: Any, windows: int = WINDOWS) -> float:
     return math.exp(statistics.fmean(model(piece, labels=piece).loss.item() for piece in pieces))
 
 
-def _generate(model: Any, prompt: Any) -> tuple[Tensor, float]:
+def _generate(model: Any, prompt: Any, count: int = NEW_TOKENS) -> tuple[Tensor, float]:
     """The new, greedy tokens, and how many came per second."""
     start = time.perf_counter()
-    limits = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    limits = {"min_new_tokens": count, "max_new_tokens": count}
     tokens = model.generate(**prompt, **limits, do_sample=False, pad_token_id=0)[0].cpu()
-    return tokens[-NEW_TOKENS:], NEW_TOKENS / (time.perf_counter() - start)
+    return tokens[-count:], count / (time.perf_counter() - start)
 
 
 def _ask(tokenizer: Any) -> Any:
@@ -83,6 +83,7 @@ def main() -> None:
     prompt = _ask(tokenizer).to(arguments.device)
     with nb.trace() as calls:
         texts = [tokenizer.decode(_generate(model, prompt)[0]) for model in models]
+    _generate(after, prompt, 3 * NEW_TOKENS)  # long enough for the CPU to record its steps
     speeds = [[_generate(model, prompt)[1] for model in models] for _ in range(ROUNDS)]
     figures = {
         "Generation, tokens/s": map(statistics.median, zip(*speeds, strict=True)),

@@ -3,9 +3,11 @@
 import copy
 import gc
 import pickle
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
 import tiny
 import torch
@@ -29,6 +31,7 @@ def recordings(monkeypatch):
         Program, "record", lambda self, model: seen.append(self.signature[1]) or record(self, model)
     )
     monkeypatch.setattr(steps, "_RUN_AHEAD", {"cpu", "cuda"})
+    monkeypatch.setattr(shelf, "_STEPS_FOR_A_TAPE", 0)
     return seen
 
 
@@ -284,6 +287,127 @@ def test_a_step_that_no_replay_repeats_is_not_recorded(native, recordings, how, 
     assert not recordings
 
 
+GAIN, SEEN = 1.0, []
+
+
+class Steered(torch.nn.Module):
+    """A user's wrapper, which keeps its state wherever users do."""
+
+    factor = 1.0
+
+    def __init__(self, norm, steer):
+        super().__init__()
+        self.norm, self.steer, self.own = norm, steer, types.SimpleNamespace(gain=1.0)
+        self.register_buffer("counts", torch.ones(1, device=norm.weight.device, dtype=norm.weight.dtype))
+        self.register_buffer("unused", torch.eye(2).to_sparse())
+
+    def forward(self, hidden):
+        return self.steer(self, self.norm(hidden))
+
+
+def test_what_a_users_code_reads_may_change(native, recordings, monkeypatch):
+    decoder, local = Decoder(native), 1.0
+    for model in (decoder.model, decoder.twin):
+        model.model.norm = Steered(model.model.norm, lambda it, x: x * GAIN * local * it.factor * it.own.gain)
+    prompt = decoder.prompt()
+    decoder.generate(*prompt)
+    monkeypatch.setitem(globals(), "SEEN", [0])  # which it does not read
+    decoder.generate(*prompt)
+    assert len(recordings) == 1
+    local = 2.0
+    decoder.generate(*prompt)
+    monkeypatch.setitem(globals(), "GAIN", 2.0)
+    decoder.generate(*prompt)
+    monkeypatch.setattr(Steered, "factor", 2.0)
+    decoder.generate(*prompt)
+    for model in (decoder.model, decoder.twin):
+        model.model.norm.own.gain = 2.0
+    decoder.generate(*prompt)
+
+    def silence(so_far, scores):
+        nonlocal local
+        local = float(so_far.shape[1] < 15)
+        return scores
+
+    out = decoder.model.generate(prompt[0], max_new_tokens=6, logits_processor=[silence], **DETAILS)
+    assert [bool(logits.any()) for logits in out.logits] == [True] * 4 + [False] * 2
+
+
+@pytest.mark.parametrize("steer", [lambda _, x: SEEN.append(1) or x, lambda it, x: x * it.counts.add_(1)])
+def test_what_a_users_code_writes_is_written_once_a_step(native, monkeypatch, steer):
+    monkeypatch.setitem(globals(), "SEEN", [])
+    decoder = Decoder(native)
+    norm = decoder.model.model.norm = Steered(decoder.model.model.norm, steer)
+    decoder.model.generate(decoder.prompt()[0], max_new_tokens=6, **DETAILS)
+    assert len(SEEN) + norm.counts.item() - 1 == 6
+
+
+def sampled(model, **inputs):
+    torch.manual_seed(1)
+    return torch.stack(model.generate(**inputs, max_new_tokens=5, do_sample=True, top_k=0, **DETAILS).logits)
+
+
+def test_dropout_in_attention_follows_the_seed():
+    model, inputs = tiny.llama(attention_dropout=0.3)
+    nb.optimize(model.train(), capture=False)
+    expected = sampled(model, **inputs)
+    nb.optimize(model)
+    assert torch.equal(sampled(model, **inputs), expected)
+
+
+def test_adapters_are_switched_between_calls(native):
+    decoder, found = Decoder(native), []
+    tokens, mask = decoder.prompt()
+    for model in (decoder.model, decoder.twin):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=4, lora_alpha=32, target_modules=["down_proj"], init_lora_weights=False)
+        adapted = peft.get_peft_model(model, config)
+        adapted.add_adapter("other", config)
+        logits = [sampled(adapted.eval(), input_ids=tokens, attention_mask=mask)]
+        adapted.set_adapter("other")
+        logits.append(sampled(adapted, input_ids=tokens, attention_mask=mask))
+        with adapted.disable_adapter():
+            found.append([*logits, sampled(adapted, input_ids=tokens, attention_mask=mask)])
+    assert max(map(error, *found)) < decoder.tolerance
+    assert "generate" not in decoder.report.uncaptured
+
+
+def qwen2_vl():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
+    config = transformers.Qwen2VLConfig(
+        text_config=tiny._DECODER | {"vocab_size": 96, "rope_parameters": rope, "initializer_range": 0.08},
+        vision_config={"depth": 1, "embed_dim": 32, "hidden_size": 128, "num_heads": 1, "patch_size": 2},
+        image_token_id=95, video_token_id=94, vision_start_token_id=93,
+    )  # fmt: skip
+    return transformers.Qwen2VLForConditionalGeneration(config).eval(), {}
+
+
+@tiny.needs("qwen3_5")  # before that, its steps made their own positions on the host
+def test_steps_after_an_image_have_its_positions(native):
+    decoder = Decoder(native, qwen2_vl)
+    for side in (4, 6):
+        tokens = torch.tensor([[5, 93, *[95] * (side // 2) ** 2, 7, 8]], device=native.device)
+        inputs = {"input_ids": tokens, "mm_token_type_ids": (tokens == 95).long()}
+        inputs |= {
+            "pixel_values": native.normal(side**2, 24),
+            "image_grid_thw": tokens.new([[1, side, side]]),
+        }
+        assert error(sampled(decoder.model, **inputs), sampled(decoder.twin, **inputs)) < decoder.tolerance
+        assert "generate" not in decoder.report.uncaptured
+
+
+def test_the_cpu_records_only_once_that_repays(monkeypatch, recordings):
+    monkeypatch.setattr(shelf, "_STEPS_FOR_A_TAPE", 8)
+    decoder = Decoder(types.SimpleNamespace(device="cpu", dtype=torch.float32, tolerance=1e-4))
+    tokens, mask = decoder.prompt()
+    decoder.generate(tokens, mask, replayed=False)
+    assert not recordings
+    decoder.generate(tokens, mask)  # from its third step
+    decoder.generate(tokens, mask, 2)
+    decoder.generate(tokens[:1], mask[:1], 2, replayed=False)
+    assert len(recordings) == 1
+
+
 def test_a_block_that_picks_another_layer_of_the_cache_gets_it(native):
     class Reversed(torch.nn.Module):
         def __init__(self, number):
@@ -319,8 +443,22 @@ def test_an_fp8_cache_is_used_and_is_close(native, small_caches, monkeypatch, ca
     mask = torch.cat([mask, mask.new_ones(2, 30)], 1)
     decoder.generate(out.sequences, mask, past_key_values=out.past_key_values)
     assert types == {torch.float8_e4m3fn}
-    with pytest.warns(UserWarning, match="not in fp8: it uses beams"):
-        decoder.model.generate(tokens, attention_mask=mask[:, :12], max_new_tokens=2, num_beams=2, **DETAILS)
+    with nb.trace() as calls, decoder.model.model.norm.register_forward_hook(lambda *_: None):
+        decoder.model.generate(tokens, max_new_tokens=2, **DETAILS)
+    assert any("e4m3" in call.problem or "fp8" in call.problem for call in calls)
+
+
+def test_a_call_that_cannot_keep_an_fp8_cache_is_refused(native):
+    decoder = Decoder(native, tiny.gemma2, kv_cache="fp8")
+    tokens, mask = decoder.prompt()
+    others = {"num_beams": 2}, {"use_cache": False}, {"attention_mask": mask.flip(1)}
+    for options in others:
+        options = {"attention_mask": mask, "max_new_tokens": 3} | DETAILS | options
+        with pytest.raises(nb.UnsupportedError, match="kv_cache is 'fp8', which this call cannot keep"):
+            decoder.model.generate(tokens, **options)
+        assert decoder.model.generate(tokens, kv_cache=None, **options).sequences.shape == (2, 15)
+    with pytest.raises(nb.UnsupportedError, match="continuous batching"):
+        decoder.model.init_continuous_batching()
 
 
 def test_a_cache_that_cannot_be_had_is_refused():

@@ -33,7 +33,7 @@ def start_capture(
     for prefix, root in roots.items():
         for name, module in root.named_modules(prefix=prefix):
             if attach.can_step(module):
-                attach.install(name, module, wanted is not False, kv_cache, reasons)
+                attach.install(name, module, wanted, kv_cache, reasons)
     return reasons
 
 

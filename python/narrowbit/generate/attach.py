@@ -5,7 +5,6 @@ compiled, and for the function that runs them. Within a call of `generate` we an
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -57,10 +56,10 @@ def kv_cache_of(model: nn.Module) -> str | None:
 
 
 def install(
-    name: str, model: nn.Module, replays: bool, kv_cache: str | None, reasons: dict[str, str]
+    name: str, model: nn.Module, capture: bool | str, kv_cache: str | None, reasons: dict[str, str]
 ) -> None:
     """Applies to a module that `can_step`. `reasons` learns why its steps were not replayed."""
-    shelf = Shelf(f"{name}.generate".lstrip("."), replays, kv_cache, reasons)
+    shelf = Shelf(f"{name}.generate".lstrip("."), capture, kv_cache, reasons)
     methods = {
         "generate": functools.partial(_generate, model, shelf),
         "init_continuous_batching": functools.partial(_manager, model, shelf),
@@ -70,19 +69,23 @@ def install(
     }
     for method, function in methods.items():
         vars(function)["__wrapped__"] = getattr(type(model), method).__get__(model)  # for inspect.signature
-        if replays or kv_cache or method == "init_continuous_batching":
+        if shelf.replays or kv_cache or method == "init_continuous_batching":
             vars(model)[method] = function
         else:
             vars(model).pop(method, None)
 
 
 def _generate(model: Any, shelf: Shelf, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
+    kv_cache = kwargs.pop("kv_cache", shelf.kv_cache)
+    require_choice("kv_cache", kv_cache, (None, "fp8"))
+    if torch.compiler.is_compiling() or not (shelf.replays or kv_cache):
         return type(model).generate(model, *args, **kwargs)
     from narrowbit.generate.steps import Steps  # it imports transformers
 
     has_callbacks = len(args) > 2 or any(kwargs.get(name) is not None for name in _CALLBACKS)
-    steps = Steps(model, shelf, has_callbacks)
+    steps = Steps(model, shelf, has_callbacks, in_fp8=kv_cache is not None)
+    if kwargs.get("custom_generate"):
+        steps.require_steps("it has a loop of its own")
     outer = _current.get()
     try:
         _current.set(None if kwargs.get("custom_generate") else steps)
@@ -94,8 +97,6 @@ def _generate(model: Any, shelf: Shelf, /, *args: Any, **kwargs: Any) -> Any:
     finally:
         _current.set(outer)
         steps.close()
-    if shelf.kv_cache and (reason := steps.why_unpaged):
-        warnings.warn(f"generate kept its cache in the model's type, and not in fp8: {reason}", stacklevel=2)
     return result
 
 
@@ -103,7 +104,10 @@ def _manager(model: Any, shelf: Shelf, /, *args: Any, **kwargs: Any) -> Any:
     from narrowbit.generate.batching import make_manager  # it imports transformers
 
     if shelf.kv_cache:
-        warnings.warn("continuous batching keeps its cache in the model's type, and not in fp8", stacklevel=2)
+        raise UnsupportedError(
+            f"kv_cache is {shelf.kv_cache!r}, but continuous batching has a cache of its own."
+            " Call optimize(model, weight_format=None, kv_cache=None) first"
+        )
     return make_manager(model, shelf.replays, args, kwargs)
 
 

@@ -1,7 +1,7 @@
 """Finds whether a step can be replayed, by watching it run."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from narrowbit import private
 
 aten = torch.ops.aten
+_TENSORS = (Tensor, torch.nn.Parameter)
 _NEED_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 # On the CPU these read a tensor without calling any operator.
 _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__}
@@ -19,10 +20,13 @@ _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tens
 class Audit(private.TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Notes an operation that a replay cannot repeat."""
 
-    def __init__(self) -> None:
+    def __init__(self, kept: Collection[int]) -> None:
+        """`kept` has the addresses of the model's memory."""
         super().__init__()  # type: ignore[no-untyped-call]
+        self._kept = kept
         self.objection: str | None = None
-        self.draws_numbers = False
+        self.has_effects = False
+        """Whether the step draws random numbers or writes into the model, and so must run only once."""
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -36,7 +40,11 @@ class Audit(private.TorchDispatchMode):  # type: ignore[no-untyped-call]
             self.objection = f"its step waits for the host, in {func}"
         # Attention has this tag for its dropout, which only training turns on.
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in str(func):
-            self.draws_numbers = True
+            self.has_effects = True
+        if private.is_mutating(func):
+            target = (kwargs or {}).get("out", args[0])
+            if type(target) in _TENSORS and target.untyped_storage().data_ptr() in self._kept:
+                self.has_effects = True
         return result
 
 

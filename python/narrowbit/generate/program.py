@@ -30,11 +30,23 @@ def stepping() -> Iterator[None]:
         torch.set_autocast_cache_enabled(cached_casts)
 
 
+class _Unread:
+    """Stands for an input that `grows`. A step that looks into it fails, and is not replayed."""
+
+
+def grows(name: str, inputs: dict[str, Any]) -> bool:
+    """Whether an input other than the mask has an entry for each token so far."""
+    value, tokens = inputs[name], inputs[CACHE].get_seq_length() + 1
+    return name != MASK and isinstance(value, Tensor) and value.shape[1:] == (tokens,)
+
+
 class Program:
     """Serves one call at a time. Running a step twice does the same as running it once."""
 
     def __init__(self, signature: object, inputs: dict[str, Any], fixed: FixedCache, nbytes: int) -> None:
         self.signature, self.fixed, self.capacity, self.nbytes = signature, fixed, fixed.capacity, nbytes
+        self._unread = {name: _Unread() for name in inputs if grows(name, inputs)}
+        inputs = inputs | self._unread
         self._tensors = {name: it.clone() for name, it in inputs.items() if isinstance(it, Tensor)}
         if (mask := inputs.get(MASK)) is not None:
             self._tensors[MASK] = mask.new_zeros(len(mask), self.capacity)
@@ -59,6 +71,7 @@ class Program:
             if name in self._tensors
             else name == CACHE or (not isinstance(value, Tensor) and value == self._inputs[name])
             for name, value in inputs.items()
+            if name not in self._unread
         )
 
     def has(self, inputs: dict[str, Any], name: str | None = None) -> bool:

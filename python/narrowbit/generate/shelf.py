@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 MOST_PROGRAMS = 4
 _MOST_VERDICTS = 64
+# A tape costs about ten steps to make, and saves a seventh of each.
+_STEPS_FOR_A_TAPE = 64
 # As shares of the weights' bytes: the room that a new cache is given beyond its need, and all that is kept.
 _SPARE, _KEPT = 8, 2
 _SMALL_MODEL_BYTES = 1 << 29
@@ -21,20 +23,23 @@ _SMALL_MODEL_BYTES = 1 << 29
 class Shelf:
     """The options of `optimize`, and the programs that no call is using, the latest last."""
 
-    def __init__(self, name: str, replays: bool, kv_cache: str | None, reasons: dict[str, str]) -> None:
-        self.name, self.replays, self.kv_cache, self.reasons = name, replays, kv_cache, reasons
+    def __init__(self, name: str, capture: bool | str, kv_cache: str | None, reasons: dict[str, str]) -> None:
+        self.name, self._capture, self.kv_cache, self.reasons = name, capture, kv_cache, reasons
+        self.replays = capture is not False
+        self.steps = 0
+        """Those taken since the last program was made."""
         self._lock = threading.RLock()
         self._weight_bytes = 0
         self.clear()
 
     def __reduce__(self) -> Any:
-        return type(self), (self.name, self.replays, self.kv_cache, self.reasons)
+        return type(self), (self.name, self._capture, self.kv_cache, self.reasons)
 
     def clear(self, *_: Any) -> None:
         """Forgets all that was learned of the model."""
         self.programs: list[Program] = []
         self.verdicts: dict[object, str | None] = {}
-        """By a kind of step: why it cannot be replayed, or None."""
+        """By a kind of step: its form of cache, or why it cannot be replayed."""
         self._marks: list[object] = []
         self._witness: object = None
 
@@ -49,6 +54,10 @@ class Shelf:
                 largest = max(model.tensors, key=lambda tensor: tensor.nbytes)
                 self._witness = weakref.ref(largest.untyped_storage(), self.clear)
             return self._marks
+
+    def is_too_soon(self, device: torch.device) -> bool:
+        """Whether a new program would only slow down a short generation."""
+        return device.type == "cpu" and self._capture is not True and self.steps < _STEPS_FOR_A_TAPE
 
     def take(self, signature: object, tokens: int) -> "Program | None":
         """The smallest program for such steps whose cache holds so many tokens."""

@@ -1,5 +1,6 @@
 """A call's first decoding step, which finds a program for the rest or makes one."""
 
+import contextlib
 import sys
 from typing import Any
 
@@ -13,7 +14,7 @@ from narrowbit.generate.fingerprint import Fingerprint
 from narrowbit.generate.fixed_cache import DENSE, FP8, PAGED, FixedCache, bytes_of
 from narrowbit.generate.lending import Shape
 from narrowbit.generate.paged import GAPS_IN_A_WINDOW
-from narrowbit.generate.program import CACHE, MASK, TOKENS, Program
+from narrowbit.generate.program import CACHE, MASK, TOKENS, Program, grows
 from narrowbit.generate.shelf import Shelf
 from narrowbit.graph.obstacles import ObstacleError, why_observed
 from narrowbit.graph.variant import summary
@@ -29,11 +30,17 @@ class _UnfitError(ObstacleError):
     """The model's code fails on a form of cache."""
 
 
+class TooSoonError(ObstacleError):
+    """No program fits, and one is not yet worth making."""
+
+
 class Start:
     """Making it raises an `ObstacleError` if the steps must run as they would without us."""
 
-    def __init__(self, model: Any, shelf: Shelf, inputs: dict[str, Any], steps_left: float) -> None:
-        self._model, self._shelf, self._steps_left = model, shelf, steps_left
+    def __init__(
+        self, model: Any, shelf: Shelf, inputs: dict[str, Any], steps_left: float, in_fp8: bool
+    ) -> None:
+        self._model, self._shelf, self._steps_left, self._in_fp8 = model, shelf, steps_left, in_fp8
         self.longest: int = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
         """The positions that the model was made for."""
         self._device, self._length = inputs[TOKENS].device, inputs[CACHE].get_seq_length()
@@ -51,24 +58,25 @@ class Start:
         kind = self._device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         self._signature = sizes, self._shapes, self._has_gaps, autocast, current_recipe()
-        self.why_unpaged: str | None = None
+        self._is_too_soon = not in_fp8 and shelf.is_too_soon(self._device)
         self.why_unrecorded: str | None = None
 
     def first_step(self, inputs: dict[str, Any]) -> tuple[Program, Any]:
         """The program, which has taken the cache's tokens, and the step's output."""
-        verdicts, key = self._shelf.verdicts, ("pages", self._signature)
+        verdicts, key = self._shelf.verdicts, ("form", self._signature)
         has_windows = any(shape.window for shape in self._shapes)
-        if has_windows and self._has_gaps:
-            verdicts[key] = GAPS_IN_A_WINDOW
-        if key not in verdicts:
-            try:
-                return self._step(inputs, FP8 if self._shelf.kv_cache else PAGED)
-            except _UnfitError as error:
-                verdicts[key] = str(error)
-        self.why_unpaged = verdicts[key]
+        if self._in_fp8:
+            if has_windows and self._has_gaps:
+                raise ObstacleError(GAPS_IN_A_WINDOW)
+            return self._step(inputs, FP8)
+        if verdicts.get(key) != DENSE and not (has_windows and self._has_gaps):
+            with contextlib.suppress(_UnfitError):
+                return self._step(inputs, PAGED)
         if has_windows and not _has_window_masks(self.fingerprint.modules):
             raise ObstacleError("its cache has a sliding window, and its masks have none")
-        return self._step(inputs, DENSE)
+        result = self._step(inputs, DENSE)
+        verdicts[key] = DENSE  # only now is it known that the pages were at fault
+        return result
 
     def shelve(self, program: Program) -> None:
         """Keeps the program for later calls."""
@@ -79,7 +87,11 @@ class Start:
         program = self._shelf.take(signature, self._length + int(min(self._steps_left, _FEWEST_STEPS)))
         try:
             if program is None:
-                _check_modules(self.fingerprint.modules)
+                # Only a program has an 8-bit cache, so that is made even if it cannot be recorded.
+                if not self._in_fp8 and (reason := _why_unfit(self.fingerprint.modules)):
+                    raise ObstacleError(reason)
+                if self._is_too_soon:
+                    raise TooSoonError("it has taken too few steps to repay a recording")
                 program = self._new_program(signature, inputs, form)
             program.start(inputs)
             program.load(inputs)
@@ -89,6 +101,8 @@ class Start:
             return program, self._run_and_record(program)
         except torch.OutOfMemoryError:
             self._shelf.clear()
+            if self._in_fp8:
+                raise
             raise ObstacleError("there was no memory for a cache with room to grow") from None
         except ObstacleError:
             raise
@@ -104,18 +118,22 @@ class Start:
                 capacity *= 2
         nbytes = bytes_of(self._shapes, capacity, page, form)
         self._shelf.make_room(nbytes)
+        self._shelf.steps = 0
         fixed = FixedCache(self._shapes, capacity, page, form, takes_windows=not self._has_gaps)
         return Program(signature, inputs, fixed, nbytes)
 
     def _run_and_record(self, program: Program) -> Any:
         verdicts, key = self._shelf.verdicts, ("audit", program.signature)
-        if not self._shelf.replays or tracing.is_open():
-            self.why_unrecorded = "a trace must see each call" if self._shelf.replays else None
-            return _checked(program.call(self._model))
+        if self._shelf.replays and tracing.is_open():
+            self.why_unrecorded = "a trace must see each call"
+        elif self._shelf.replays and self._in_fp8:
+            self.why_unrecorded = _why_unfit(self.fingerprint.modules)
+        if self.why_unrecorded or not self._shelf.replays:
+            return self._checked(program.call(self._model))
         if key not in verdicts:
-            with (audit := Audit()).watching():
-                output = _checked(program.call(self._model))
-            if audit.draws_numbers or Fingerprint(self._model).marks != self.fingerprint.marks:
+            with (audit := Audit({each.data_ptr() for each in self._weights} - {0})).watching():
+                output = self._checked(program.call(self._model))
+            if audit.has_effects or Fingerprint(self._model).marks != self.fingerprint.marks:
                 self.why_unrecorded = "its step draws random numbers, or changes the model"
                 return output  # such a step must not run twice
             verdicts[key] = audit.objection
@@ -128,11 +146,12 @@ class Start:
         self.why_unrecorded = self.why_unrecorded or verdicts[key]
         return output
 
-
-def _checked(output: Any) -> Any:
-    if others := output.keys() - {"logits", CACHE}:
-        raise ObstacleError(f"its steps return {min(others)}")
-    return output
+    def _checked(self, output: Any) -> Any:
+        """Beside the logits, a step may hand on only what the model holds: a replay overwrites the rest."""
+        for name in sorted(output.keys() - {"logits", CACHE}):
+            if not any(output[name] is tensor for tensor in self.fingerprint.tensors):
+                raise ObstacleError(f"its steps return {name}")
+        return output
 
 
 def _check_surroundings(device: torch.device) -> None:
@@ -144,14 +163,17 @@ def _check_surroundings(device: torch.device) -> None:
         raise ObstacleError("it runs within torch.compile")
 
 
-def _check_modules(modules: list[nn.Module]) -> None:
+def _why_unfit(modules: list[nn.Module]) -> str | None:
     for module in modules:
         if reason := why_observed(module):
-            raise ObstacleError(reason)
+            return reason
         if any(type(each) not in (Tensor, nn.Parameter) for each in module.parameters(recurse=False)):
-            raise ObstacleError("a weight is of a subclass of Tensor")
+            return "a weight is of a subclass of Tensor"
         if private.is_compiled(module):
-            raise ObstacleError("a module within it is compiled")
+            return "a module within it is compiled"
+        if module.training and vars(module).get("attention_dropout"):
+            return "it is in training mode, and its attention has dropout"
+    return None
 
 
 def _has_window_masks(modules: list[nn.Module]) -> bool:
@@ -175,7 +197,9 @@ def _read_inputs(inputs: dict[str, Any], device: torch.device, length: int) -> t
     """What a program's inputs must have in common."""
     sizes: list[object] = []
     for name, value in inputs.items():
-        if isinstance(value, Tensor) and value.device == device and name != MASK:
+        if grows(name, inputs):
+            sizes.append(name)
+        elif isinstance(value, Tensor) and value.device == device and name != MASK:
             sizes.append((name, value.shape, value.dtype))
         elif isinstance(value, Tensor) and value.device == device and value.shape[1:] == (length + 1,):
             sizes.append((name, value.dtype))

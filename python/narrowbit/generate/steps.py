@@ -13,11 +13,12 @@ from torch import Tensor
 from transformers import StoppingCriteriaList
 
 from narrowbit import private
+from narrowbit.errors import UnsupportedError
 from narrowbit.generate import lending
 from narrowbit.generate.fingerprint import Snapshot
 from narrowbit.generate.program import CACHE, MASK, TOKENS, Program, stepping
 from narrowbit.generate.shelf import Shelf
-from narrowbit.generate.start import Start
+from narrowbit.generate.start import Start, TooSoonError
 from narrowbit.graph.caches import is_plain_cache
 from narrowbit.graph.obstacles import ObstacleError
 
@@ -48,10 +49,9 @@ class _Criteria(StoppingCriteriaList):  # type: ignore[misc]
 class Steps:
     """Called as the model is. A call that is no step, or that it cannot take, goes to the model."""
 
-    def __init__(self, model: Any, shelf: Shelf, has_callbacks: bool) -> None:
-        self.model, self._shelf, self._has_callbacks = model, shelf, has_callbacks
-        self.is_accepted = False
-        self.why_unpaged: str | None = "it uses beams, an assistant, a static cache or a loop of its own"
+    def __init__(self, model: Any, shelf: Shelf, has_callbacks: bool, in_fp8: bool) -> None:
+        self.model, self._shelf, self._has_callbacks, self._in_fp8 = model, shelf, has_callbacks, in_fp8
+        self.is_accepted = self._is_too_soon = False
         self._has_common_inputs = private.has_common_inputs(model)
         self._left: float | None = None
         """The most steps that are still to come. None before the first token."""
@@ -64,6 +64,7 @@ class Steps:
     def watch(self, criteria: Any) -> Any:
         """The criteria, which now tell us of each new token."""
         if type(criteria) is not StoppingCriteriaList:
+            self.require_steps("its stopping criteria are of its own class")
             return criteria
         watched = _Criteria(criteria)
         watched.tell = self._on_token
@@ -72,7 +73,7 @@ class Steps:
     def accept(self, inputs: dict[str, Any], generation_config: Any) -> bool:
         """Whether the loop should run its steps through this object."""
         self._shelf.reasons.pop(self._shelf.name, None)
-        self.is_accepted, self.why_unpaged = True, None
+        self.is_accepted = True
         if generation_config.disable_compile:
             self._give_up("disable_compile is set")
         elif not generation_config.use_cache or not _is_dynamic(inputs.get(CACHE), or_none=True):
@@ -87,9 +88,20 @@ class Steps:
         self.close()
         self._restore()
         self.is_accepted = False
-        self.why_unpaged = self._shelf.reasons[self._shelf.name] = reason
+        self._shelf.reasons[self._shelf.name] = reason
+        self.require_steps(reason)
+
+    def require_steps(self, reason: str) -> None:
+        """Raises if the call cannot do without our steps, which it will not have for this reason."""
+        if self._in_fp8:
+            raise UnsupportedError(
+                f"kv_cache is 'fp8', which this call cannot keep: {reason}."
+                " With generate(..., kv_cache=None) its cache has the model's type"
+            ) from None
 
     def _on_token(self, input_ids: Tensor, max_length: int | None) -> None:
+        if not self.is_accepted:
+            self.require_steps("it uses beams, an assistant or a static cache")
         self._left = float("inf") if max_length is None else max_length - input_ids.shape[1]
         program, start = self._program, self._start
         if program is None or start is None or not program.is_recorded or self._is_ahead or self._left <= 0:
@@ -105,9 +117,14 @@ class Steps:
         """The model's output."""
         tokens = inputs.get(TOKENS)
         if self.is_accepted and self._left is not None and tokens is not None and tokens.shape[1:] == (1,):
+            self._shelf.steps += 1
             try:
-                with stepping():
-                    return self._step(inputs)
+                if not (self._is_too_soon and self._shelf.is_too_soon(tokens.device)):
+                    with stepping():
+                        return self._step(inputs)
+            except TooSoonError as obstacle:
+                self._give_up(str(obstacle))
+                self.is_accepted = self._is_too_soon = True
             except ObstacleError as obstacle:  # the dynamic cache has not gained the token
                 self._give_up(str(obstacle))
         return self.model(**inputs)
@@ -131,9 +148,10 @@ class Steps:
 
     def _begin(self, inputs: dict[str, Any]) -> tuple[Program, Any]:
         self._dynamic = weakref.ref(inputs[CACHE])
-        start = self._start = Start(self.model, self._shelf, inputs, self._left or 1)
+        start = self._start = Start(self.model, self._shelf, inputs, self._left or 1, self._in_fp8)
         self._program, output = start.first_step(inputs)
-        self.why_unpaged = start.why_unpaged
+        self._is_too_soon = False
+        self._shelf.reasons.pop(self._shelf.name, None)
         if start.why_unrecorded is not None:
             self._shelf.reasons[self._shelf.name] = start.why_unrecorded
         self._snapshot = Snapshot(start.fingerprint) if self._has_callbacks else None
