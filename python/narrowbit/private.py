@@ -397,6 +397,11 @@ def saves_only_adapters(model: Any) -> bool:
     return hasattr(model, "base_model_prefix") and model._hf_peft_config_loaded
 
 
+def has_own_code(model: Any) -> bool:
+    """Whether a transformers model's class came with its checkpoint."""
+    return model._auto_class is not None
+
+
 SAVE_EVERY_TENSOR = {"_keys_to_ignore_on_save": None}
 """The attributes with which a transformers model leaves nothing out of its files."""
 

@@ -379,6 +379,15 @@ def test_a_comfyui_file_becomes_a_diffusers_model(tmp_path):
     assert error(tiny.run(built, inputs), tiny.run(model, inputs)) < 1e-5
 
 
+@pytest.mark.parametrize("scale", ["scale", "weight.scale"])
+def test_a_scale_under_an_unknown_name_is_not_lost_in_converting_names(scale, tmp_path):
+    model, state, layer = tiny.sd3()[0], original_sd3(), "joint_blocks.0.x_block.mlp.fc1"
+    state |= {f"{layer}.weight": state[f"{layer}.weight"].to(E4M3), f"{layer}.{scale}": torch.tensor(0.01)}
+    safetensors.torch.save_file(state, tmp_path / "a.safetensors")
+    with pytest.raises(ValueError, match=f"{layer}.{scale} belongs to a quantized weight"):
+        nb.load(type(model).from_config(model.config, num_layers=1, qk_norm=None), tmp_path)
+
+
 def test_a_folder_as_users_keep_it(tmp_path):
     """Beside the weights: a variant, an adapter and macOS's notes. Within them: a retired buffer."""
     model, inputs = tiny.llama()

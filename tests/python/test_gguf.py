@@ -248,3 +248,6 @@ def test_a_bad_file_is_named(tmp_path):
         path.write_bytes(data)
         with pytest.raises(ValueError, match=rf"a\.gguf, read in the GGUF layout: .*{message}"):
             nb.from_pretrained(path)
+    path.write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(ValueError, match="git lfs pull"):
+        nb.from_pretrained(path)

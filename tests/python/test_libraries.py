@@ -172,6 +172,30 @@ def test_weights_that_transformers_splits_as_it_loads(tmp_path):
     assert same(transformers.AutoModel.from_pretrained(tmp_path), original, inputs)
 
 
+OWN_CODE = """
+import transformers
+class Config(transformers.LlamaConfig):
+    model_type = "own"
+class Model(transformers.LlamaForCausalLM):
+    config_class = Config
+"""
+
+
+def test_a_models_own_code_is_saved_with_it(tmp_path, monkeypatch):
+    from transformers import AutoModelForCausalLM, dynamic_module_utils
+
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "cache"))
+    monkeypatch.syspath_prepend(tmp_path / "cache")
+    original, inputs = tiny.llama()
+    original.config.auto_map = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    original.save_pretrained(tmp_path / "floats")
+    (path := tmp_path / "floats/config.json").write_text(path.read_text().replace('"llama"', '"own"'))
+    (tmp_path / "floats/own.py").write_text(OWN_CODE)
+    load = functools.partial(AutoModelForCausalLM.from_pretrained, trust_remote_code=True)
+    nb.save(model := load(tmp_path / "floats", quantization_config=nb.NarrowbitConfig()), tmp_path / "ours")
+    assert same(load(tmp_path / "ours"), model, inputs)
+
+
 def test_a_pipeline_takes_the_config_and_round_trips(tmp_path):
     import diffusers
 

@@ -20,7 +20,7 @@ LIBRARY_NAMES = TRANSFORMERS_NAME, DIFFUSERS_NAME = "model.safetensors", "diffus
 MANIFEST_KEY = "narrowbit"
 VERSION = 2
 _LARGEST_JSON = 100 << 20  # safetensors' own limit for a header
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 
 Location = str | os.PathLike[str]
 
@@ -90,8 +90,8 @@ def read_json(path: Path) -> dict[str, Any]:
 def _fault(path: Path) -> str | None:
     """Names the common causes of an unreadable file, which safetensors does not."""
     with path.open("rb") as file:
-        start = file.read(len(_LFS_POINTER))
-        if start == _LFS_POINTER:
+        start = file.read(len(LFS_POINTER))
+        if start == LFS_POINTER:
             return "is a Git LFS pointer: run git lfs pull"
         length, size = int.from_bytes(start[:8], "little"), path.stat().st_size
         if size == 0 or (start[8:9] == b"{" and size < 8 + length):

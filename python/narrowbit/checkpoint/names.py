@@ -129,6 +129,16 @@ def _is_marker(name: str, tensor: Tensor) -> bool:
     return tensor.numel() == 0 or (tensor.ndim == 1 and tensor.dtype == torch.uint8) or name.endswith("__")
 
 
+def _require_known_parts(contents: Contents, state: Tensors) -> None:
+    """diffusers' converters drop what they do not know, which may be a scale under another tool's name."""
+    for name in sorted(contents.tensors.keys() - state.keys()):
+        owner, _, part = name.rpartition(".")
+        if part != "bias" and owner.removesuffix(".weight") in contents.layers:
+            raise ValueError(
+                f"{name} belongs to a quantized weight, but is in no layout that narrowbit reads"
+            )
+
+
 def as_named_in(model: Any, contents: Contents) -> Contents:
     """Another tool's layers and tensors under the model's names, without those that are no weights."""
     state, modules = state_of(model), modules_of(model)
@@ -141,6 +151,7 @@ def as_named_in(model: Any, contents: Contents) -> Contents:
     if is_transformers(model):
         contents = _converted(contents, functools.partial(_by_transformers, model))
     elif is_diffusers(model) and hasattr(model, "from_single_file"):
+        _require_known_parts(contents, state)
         contents = _converted(contents, functools.partial(_by_diffusers, model))
     ignored = (*_RETIRED, *private.ignored_keys(model))
 

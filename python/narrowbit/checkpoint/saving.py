@@ -120,6 +120,11 @@ def _write(model: nn.Module, encoded: native.Encoded, folder: Path) -> None:
         config = dict(manifest["config"])
         if name == files.TRANSFORMERS_NAME:
             config["dtype"] = manifest["dtype"]
+            if private.has_own_code(model):
+                from transformers.dynamic_module_utils import custom_object_save
+
+                custom_object_save(model.config, stage, config)
+                custom_object_save(model, stage, config)
         if is_optimized(model):
             config["quantization_config"] = encoded.quantization_config
         for file, content in (("config", config), ("generation_config", manifest["generation_config"])):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from narrowbit.checkpoint.configuration import differences
 from narrowbit.checkpoint.contents import Contents, Stack
-from narrowbit.checkpoint.files import Checkpoint, read_json
+from narrowbit.checkpoint.files import LFS_POINTER, Checkpoint, read_json
 from narrowbit.checkpoint.layouts.gguf_types import PLAIN, Array, layer_of, values_of
 from narrowbit.checkpoint.rows import joined, rows_of
 
@@ -54,7 +54,8 @@ def is_gguf(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return path.suffix == ".gguf" or file.read(4) == b"GGUF"
+        start = file.read(len(LFS_POINTER))
+    return start.startswith(b"GGUF") or (path.suffix == ".gguf" and start != LFS_POINTER)
 
 
 def parts_named(name: str) -> list[str]:
