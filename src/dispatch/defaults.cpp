@@ -12,7 +12,7 @@ constexpr int64_t kWeightOnlyRows = 16;
 constexpr int64_t kRowsTurnedInBlocks = 4;
 // Off Hopper, four-bit weights meet an INT8 input only after a pass over them, which takes this many rows to
 // repay.
-constexpr int64_t kRowsBeforeRewriting = 128;
+constexpr int64_t kRowsBeforeRewriting = 64;
 
 // An input is quantized where the card then has a faster product, and if it is f32, which no kernel takes.
 std::optional<Format> cuda_input_for(const Format& weight, DType dtype, const Device& device) {

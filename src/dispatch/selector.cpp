@@ -1,6 +1,7 @@
 #include "dispatch/selector.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <ranges>
 #include <type_traits>
 
@@ -108,6 +109,8 @@ void Selector::ask_group(Group group, const typename Op::Problem& key, Survey<Op
     const bool member = group == Group::all || backend->vendor == (group == Group::vendors);
     if (member && eligible(*backend)) ask(*backend, key, survey);
   }
+  // A configuration with an infinite estimate runs only where a table names it.
+  std::erase_if(survey.candidates, [](const auto& each) { return std::isinf(each.config.seconds); });
   std::stable_sort(survey.candidates.begin() + first, survey.candidates.end(),
                    [](const auto& a, const auto& b) { return a.config.seconds < b.config.seconds; });
 }

@@ -26,7 +26,8 @@ std::optional<LinearProblem> stand_in(LinearProblem problem) {
 }
 
 std::optional<AttentionProblem> stand_in(AttentionProblem problem) {
-  if (problem.queries < kLeastRacedQueries || problem.keys <= 16) return {};
+  // A language model's prompts differ in length, and a race cannot see what each new one costs cuDNN.
+  if (problem.queries < kLeastRacedQueries || problem.keys <= 16 || problem.visibility.causal) return {};
   problem.queries = typical_tokens(problem.queries);
   problem.keys = typical_tokens(problem.keys);
   return key_of(problem);

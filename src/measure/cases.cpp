@@ -1,6 +1,7 @@
 #include "measure/cases.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <set>
 #include <utility>
@@ -12,6 +13,14 @@
 
 namespace nb::measure {
 namespace {
+
+// Without those that only a tuning table chooses, which the tuner has checked.
+template <class Op>
+std::vector<Config> offered(const Kernel<Op>& kernel, const typename Op::Problem& key, const Device& device) {
+  std::vector<Config> configs = kernel.configs(key, device);
+  std::erase_if(configs, [](const Config& config) { return std::isinf(config.seconds); });
+  return configs;
+}
 
 constexpr size_t kQuickCases = 4;
 constexpr size_t kVariantsPerConfig = 48;
@@ -80,7 +89,7 @@ bool Draft<Op>::change(const std::function<void(Problem&)>& edit) {
   }
   const Problem key = key_of(problem);
   if (kernel_.refusal(key, device)) return false;
-  if (std::ranges::count(kernel_.configs(key, device), config_, &Config::name) == 0) return false;
+  if (std::ranges::count(offered(kernel_, key, device), config_, &Config::name) == 0) return false;
   test.problem = problem;
   return true;
 }
@@ -139,7 +148,7 @@ std::vector<Seeds<Op>> find_seeds(const Space<Op>& space, const Kernel<Op>& kern
       auto problem = space.variants[variant];
       probe(problem);
       if (kernel.refusal(key_of(problem), device)) continue;
-      for (Config& config : kernel.configs(key_of(problem), device)) {
+      for (Config& config : offered(kernel, key_of(problem), device)) {
         // A configuration whose tile changes with the problem is tried at each.
         const auto seeds = std::ranges::find_if(found, [&](const Seeds<Op>& known) {
           return known.config.name == config.name && known.config.tile == config.tile;

@@ -72,6 +72,13 @@ TEST(ShippedTables, EveryFileIsEmbeddedAndEveryEntryIsReachable) {
   EXPECT_THAT(unreachable(all_backends(), shipped_files()), testing::IsEmpty());
 }
 
+// The file keeps 0.1.0's names of kernels and configurations. Never edit it.
+TEST(ShippedTables, ATableOfTheFirstReleaseAppliesWhole) {
+  const std::string json = to_json(read_tables(SOURCE_FOLDER "/tests/dispatch/table_0.1.0.json"));
+  const ShippedFile files[] = {{"table_0.1.0.json", json}};
+  EXPECT_THAT(unreachable(all_backends(), files), testing::IsEmpty());
+}
+
 TEST(ShippedTables, TheCheckCatchesAWrongDeviceOrConfiguration) {
   const auto faults = [](int processors, const char* config) {
     const Table table{{"linear m=1 n=1 k=1 input=fp8_row", {"own", "tiled", config}}};

@@ -71,8 +71,8 @@ void expect_fit(const LinearProblem& problem, const Device& device) {
     EXPECT_LT(tiling.shared_bytes(problem), device.shared_memory);
     EXPECT_GE(32 * tiling.warps, std::max(tiling.rows, tiling.tokens));  // a thread loads each one's scale
     EXPECT_GT(config.seconds, 0);
-    EXPECT_LT(config.seconds, 1);
   }
+  EXPECT_LT(configs.front().seconds, 1);
 }
 
 TEST(Sm80Linear, HasATilingThatFitsForEveryPairSizeAndCard) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
+#include <ranges>
 
 #include "backends/cuda/sm80/linear_stream.hpp"
 #include "backends/cuda/sm80/rates.hpp"
@@ -142,14 +144,14 @@ std::vector<LinearTiling> staged_tilings(int tokens, const LinearProblem& proble
 std::vector<Candidate> candidates(const LinearProblem& problem, const Device& device) {
   std::vector<Candidate> found;
   const auto add_best = [&](const std::vector<LinearTiling>& tilings, size_t count) {
-    const size_t limit = found.size() + count;
+    const size_t first = found.size();
     for (const LinearTiling& tiling : tilings) {
       if (tiling.shared_bytes(problem) + kStaticSharedBytes > device.shared_memory) continue;
       found.push_back({tiling, estimate(tiling, problem, device)});
     }
-    std::stable_sort(found.begin() + static_cast<ptrdiff_t>(limit - count), found.end(),
+    std::stable_sort(found.begin() + static_cast<ptrdiff_t>(first), found.end(),
                      [](const Candidate& a, const Candidate& b) { return a.seconds < b.seconds; });
-    found.resize(std::min(found.size(), limit));
+    for (Candidate& other : found | std::views::drop(first + count)) other.seconds = INFINITY;
   };
   if (can_stream(problem)) add_best(streaming_tilings(problem, device), 6);
   const Format& weight = *problem.weight.format;

@@ -36,7 +36,7 @@ struct LinearTiling {
   int shared_bytes(const LinearProblem& problem) const;
 };
 
-// The most promising few, best first.
+// The most promising few, best first. The rest follow with infinite estimates, for tuning tables to name.
 std::vector<Config> linear_configs(const LinearProblem& problem, const Device& device);
 // The best with this many tokens that stages its operands and does not split K, and its estimate.
 std::optional<std::pair<LinearTiling, double>> whole_tiling(const LinearProblem& problem,
