@@ -171,6 +171,98 @@ struct QuantizeCall : Call {
   nb_quantize_args args{.size = sizeof args, .input = &x.raw, .out = &out};
 };
 
+// A weight of four bits with offsets, turned, under a norm and beside a branch of rank 2.
+struct BranchCall : LinearCall {
+  BranchCall() {
+    x.reshape({2, 32});
+    codes.reshape({4, 16});
+    codes.raw.dtype = narrowbit::kU8;
+    weight.format = "uint4_group:32+h32";
+    weight.columns = 32;
+    weight.offsets = &offsets.raw;
+    all.insert(all.end(), {&offsets, &down, &up, &gain});
+    args.branch_down = &down.raw;
+    args.branch_up = &up.raw;
+    args.norm = "rms";
+    args.norm_scale = &gain.raw;
+  }
+
+  Slot offsets{{4, 1}};
+  Slot down{{2, 32}};
+  Slot up{{4, 2}};
+  Slot gain{{2, 32}};
+};
+
+// Three tokens, each for one of two ungated experts whose matrices are 8 x 8.
+struct ExpertsCall : Call {
+  nb_status run() const { return nb_experts(&args, &context); }
+  nb_status query(size_t* bytes) const { return nb_experts_workspace(&args, &context, bytes); }
+  std::vector<Slot*> slots() { return {&x, &codes, &scales, &tensor_scale, &indices, &weights, &bias, &out}; }
+
+  Slot x{{3, 8}};
+  Slot codes{{16, 4}, 0, narrowbit::kU8};
+  Slot scales{{16, 1}, 0, narrowbit::kE4M3};
+  Slot tensor_scale{{16, 1}};
+  Slot indices{{3, 1}, 0, narrowbit::kI32};
+  Slot weights{{3, 1}};
+  Slot bias{{2, 8}};
+  Slot out{{3, 8}};
+  nb_matrix stack{.size = sizeof stack,
+                  .data = &codes.raw,
+                  .scales = &scales.raw,
+                  .format = "nvfp4",
+                  .rows = 16,
+                  .columns = 8,
+                  .tensor_scale = &tensor_scale.raw};
+  nb_experts_args args{.size = sizeof args,
+                       .input = &x.raw,
+                       .gate_up = &stack,
+                       .down = &stack,
+                       .indices = &indices.raw,
+                       .weights = &weights.raw,
+                       .out = &out.raw,
+                       .down_bias = &bias.raw,
+                       .activation = "ungated_relu"};
+};
+
+// One token of two heads, into caches of two pages.
+struct AppendCall : Call {
+  nb_status run() const { return nb_append(&args, &context); }
+  nb_status query(size_t* bytes) const { return nb_append_workspace(&args, &context, bytes); }
+  std::vector<Slot*> slots() { return {&token, &keys, &values, &places, &query_out}; }
+
+  Slot token{{1, 2, 1, 4}};
+  Slot keys{{2, 2, 16, 4}};
+  Slot values{{2, 2, 16, 4}};
+  Slot places{{1, 1}, 0, narrowbit::kI32};
+  Slot query_out{{1, 2, 1, 4}};
+  nb_append_args args{.size = sizeof args,
+                      .key = &token.raw,
+                      .value = &token.raw,
+                      .key_cache = &keys.raw,
+                      .value_cache = &values.raw,
+                      .slots = &places.raw,
+                      .query = &token.raw,
+                      .query_out = &query_out.raw};
+};
+
+// The attention call with its queries packed, over one page.
+struct PagedCall : AttentionCall {
+  PagedCall() {
+    key.reshape({1, 2, 16, 4});
+    value.reshape({1, 2, 16, 1});
+    args.mask = nullptr;
+    args.cu_seqlens_q = &bounds.raw;
+    args.block_table = &table.raw;
+    args.kv_lengths = &lengths.raw;
+  }
+  std::vector<Slot*> slots() { return {&q, &key, &value, &out, &bounds, &table, &lengths}; }
+
+  Slot bounds{{2}, 0, narrowbit::kI32};
+  Slot table{{1, 1}, 0, narrowbit::kI32};
+  Slot lengths{{1}, 0, narrowbit::kI32};
+};
+
 inline auto close_to(const std::vector<float>& values) {
   return testing::Pointwise(testing::FloatNear(1e-5), values);
 }

@@ -36,9 +36,9 @@ class Fuzz : public testing::Test {
 
   // A query reads no tensor, so it is safe with any descriptor.
   template <class SomeCall>
-  void query_wild_descriptors() {
+  void query_wild_descriptors(int rounds = 4000) {
     std::set<nb_status> seen;
-    for (int round = 0; round < 4000; ++round) {
+    for (int round = 0; round < rounds; ++round) {
       SomeCall call;
       const std::vector<Slot*> slots = call.slots();
       for (int64_t count = below(3); count >= 0; --count) mutate(*slots[below(std::ssize(slots))]);
@@ -63,6 +63,10 @@ TEST_F(Fuzz, WildDescriptorsGetAStatus) {
   query_wild_descriptors<GatedCall>();
   query_wild_descriptors<TransformCall>();
   query_wild_descriptors<RotateCall>();
+  query_wild_descriptors<BranchCall>(1000);
+  query_wild_descriptors<ExpertsCall>(1000);
+  query_wild_descriptors<AppendCall>(1000);
+  query_wild_descriptors<PagedCall>(1000);
 }
 
 TEST_F(Fuzz, AnOutputInTheInputsBufferIsRightOrRefused) {

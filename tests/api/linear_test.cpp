@@ -147,6 +147,19 @@ TEST(CLinear, StructsAreReadByTheirSize) {
   EXPECT_EQ(nb_linear(&newer.known, &call.context), NB_UNSUPPORTED);
 }
 
+TEST(CLinear, StructsOfTheFirstReleaseKeepTheirSizesAndMeaning) {
+  static_assert(offsetof(nb_matrix, hadamard) == 64 && offsetof(nb_linear_args, branch_down) == 88);
+  static_assert(offsetof(nb_attention_args, cu_seqlens_q) == 136);
+  static_assert(sizeof(nb_storage) == 56 && sizeof(nb_layer_defaults) == 32 && sizeof(nb_call_info) == 40);
+  LinearCall call;
+  call.input.size = call.weight.size = 64;
+  call.args.size = 88;
+  call.weight.hadamard = 7;  // whatever follows such a struct
+  call.args.branch_down = &call.x.raw;
+  ASSERT_EQ(call.run(), NB_OK) << nb_error_message();
+  EXPECT_THAT(call.out.first(8), Each(17));
+}
+
 TEST(CLinear, EachThreadHasItsOwnResultsAndMessage) {
   const auto work = [](int64_t rows, const char* epilogue) {
     LinearCall call;

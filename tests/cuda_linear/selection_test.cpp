@@ -4,25 +4,18 @@
 #include <string>
 
 #include "core/backend.hpp"
+#include "support/cards.hpp"
 
 namespace nb {
 namespace {
 
 using enum FormatId;
+using test::h100;
 using testing::AllOf;
 using testing::EndsWith;
 using testing::HasSubstr;
 using testing::Not;
 using testing::StartsWith;
-
-Device h100() {
-  return {.kind = DeviceKind::cuda,
-          .name = "NVIDIA H100 80GB HBM3",
-          .architecture = 90,
-          .processors = 132,
-          .shared_memory = 227 << 10,
-          .cache_bytes = 50 << 20};
-}
 
 Operand operand(std::optional<FormatId> id) {
   return id ? Operand{format_of(*id).data_dtype(), format_of(*id)} : Operand();

@@ -2,12 +2,12 @@
 #include <gmock/gmock.h>
 
 #include "backends/cuda/sm90/linear/swapped_tiling.hpp"
+#include "support/cards.hpp"
 
 namespace nb::gpu::linear {
 namespace {
 
-const Device kH100{
-    .kind = DeviceKind::cuda, .architecture = 90, .processors = 132, .shared_memory = 227 << 10};
+const Device kH100 = test::h100();
 
 void expect_fit(const SwappedWork& work) {
   const std::vector<SwappedEstimate> ranked = rank_swapped(work, kH100);

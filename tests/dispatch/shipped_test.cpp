@@ -2,6 +2,7 @@
 #include "dispatch/backends.hpp"
 #include "dispatch/dispatcher.hpp"
 #include "dispatch/made_up.hpp"
+#include "support/cards.hpp"
 #include "support/errors.hpp"
 #include "support/tuning_folder.hpp"
 
@@ -9,18 +10,7 @@ namespace nb {
 namespace {
 
 // Add a card here when a table ships for it.
-std::vector<Device> known_cards() {
-  const auto hopper = [](const char* name, int64_t gigabytes) {
-    return Device{.kind = DeviceKind::cuda,
-                  .name = name,
-                  .architecture = 90,
-                  .processors = 132,
-                  .shared_memory = 232448,
-                  .cache_bytes = 50 << 20,
-                  .memory_bytes = gigabytes << 30};
-  };
-  return {hopper("NVIDIA H100 80GB HBM3", 80), hopper("NVIDIA H200", 140), made_up::card()};
-}
+std::vector<Device> known_cards() { return {test::h100(), made_up::card()}; }
 
 // Listing a vendor's configurations needs its library and the card, so only its kernel's name is checked.
 template <class Problem>
