@@ -322,7 +322,8 @@ def dispatches_experts(module: nn.Module) -> bool:
 
 def activate_experts(module: Any, products: torch.Tensor) -> torch.Tensor:
     """What transformers' experts interface does between a module's two products."""
-    activated: torch.Tensor = (module._apply_gate if module.has_gate else module.act_fn)(products)
+    has_gate = getattr(module, "has_gate", True)  # early versions know no others
+    activated: torch.Tensor = (module._apply_gate if has_gate else module.act_fn)(products)
     return activated
 
 

@@ -48,7 +48,7 @@ def dequantize_into(twin, model):
             own.weight.data = module.dense_weight()
         if isinstance(module, nb.QuantizedExperts):
             gate_up, down = (stack.dequantize(own.down_proj.dtype) for stack in module.quantized().values())
-            if not getattr(own, "is_concatenated", True):
+            if source_of(own).is_interleaved:
                 gate_up = torch.stack(gate_up.chunk(2, 1), 2).flatten(1, 2)
             if getattr(own, "is_transposed", True):
                 gate_up, down = gate_up.mT, down.mT

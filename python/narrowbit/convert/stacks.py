@@ -16,7 +16,7 @@ from narrowbit.layers.experts import OWN_NAMES, ExpertsSettings, Kind, Quantized
 from narrowbit.layers.settings import AUTO
 from narrowbit.ops.quantized import QuantizedTensor, pack
 
-_INTERFACE = frozenset({"has_gate", "has_bias", "is_transposed"})
+_INTERFACE = frozenset({"has_bias", "is_transposed"})
 # It is outside transformers' interface: its caller gives every expert every token, scaled or zeroed.
 _BY_EXPERT = KnownCode(
     "transformers.models.llama4.modeling_llama4.Llama4TextExperts",
@@ -141,7 +141,7 @@ def source_of(module: Any) -> Source | str:
         return f"{type(module).__name__} has its own forward"
     if getattr(module, "has_post_expert_norm", False):
         return "each expert's result is normalized"
-    has_gate, is_transposed = by_expert or module.has_gate, by_expert or module.is_transposed
+    has_gate, is_transposed = getattr(module, "has_gate", True), by_expert or module.is_transposed
     names = "gate_up_proj" if has_gate else "up_proj", "down_proj"
     biases = [f"{name}_bias" for name in names if not by_expert and module.has_bias]
     held = {name for name, _ in itertools.chain(module.named_parameters(), module.named_buffers())}
@@ -163,9 +163,9 @@ def source_of(module: Any) -> Source | str:
         or (gate_up.mT if is_transposed else gate_up).shape != shapes[0]
     ):
         return "its second product does not bring the tokens back to their width"
-    is_interleaved = has_gate and not getattr(module, "is_concatenated", True)
     limits = {abs(value) for value in vars(module).values() if type(value) in (int, float) and value != 0}
-    for limit, activation in itertools.product((None, *sorted(limits)), _GATED if has_gate else _UNGATED):
+    orders, activations = ((False, True), _GATED) if has_gate else ((False,), _UNGATED)
+    for is_interleaved, limit, activation in itertools.product(orders, (None, *sorted(limits)), activations):
         if limit is None and activation == "clamped":
             limit = math.inf  # None would be its default
         source = Source(
