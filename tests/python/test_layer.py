@@ -29,10 +29,11 @@ def layer(**options):
     return module
 
 
-def test_a_change_of_type_keeps_the_bits():
+@pytest.mark.parametrize("method", ["to", "type"])
+def test_a_change_of_type_keeps_the_bits(method):
     module, input = layer(), torch.randn(3, 64)
     values, expected = module.quantized.dequantize(), module(input)
-    module.to(torch.bfloat16)
+    getattr(module, method)(torch.bfloat16)
     assert torch.equal(module.quantized.dequantize(), values)
     assert module.weight.dtype == torch.bfloat16
     assert error(module(input.bfloat16()), expected) < 0.02
@@ -89,14 +90,74 @@ def test_a_model_that_is_moved_runs_as_one_that_was_optimized_there(cuda):
     )
 
 
-def test_a_float_state_dict_is_quantized_and_another_format_refused():
+def test_a_float_state_dict_is_quantized():
     module, source = layer(), nn.Linear(64, 48)
     module.load_state_dict(source.state_dict())
     assert error(module.weight, source.weight) < 0.01
-    with pytest.raises(RuntimeError, match="fp8_row"):
-        module.load_state_dict(layer(weight_format="fp8_row").state_dict())
     with pytest.raises(RuntimeError, match="weight"):
         source.load_state_dict(module.state_dict(), strict=False)
+
+
+def test_gpt2s_float_weights_are_not_taken_transposed():
+    (model, inputs), (other, _) = tiny.gpt2(), tiny.gpt2()
+    nb.optimize(model)
+    model.load_state_dict(other.state_dict())
+    assert error(tiny.run(model, inputs), tiny.run(other, inputs)) < 0.02
+
+
+def test_gpt2s_layer_keeps_a_change_of_any_rank_beside_its_codes(monkeypatch, tmp_path):
+    monkeypatch.setattr("narrowbit.layers.weight._RANK_LIMIT", 16)
+    model, inputs = tiny.gpt2()
+    nb.optimize(model)
+    square, weight = model.transformer.h[0].attn.c_proj, torch.randn(128, 128)
+    square.weight.data = weight
+    assert error(square.weight, weight) < 1e-6
+    nb.save(model, tmp_path)
+    assert error(tiny.run(nb.from_pretrained(tmp_path), inputs), tiny.run(model, inputs)) < 1e-5
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_layer_takes_the_format_of_a_state_dict(target, assign):
+    def placed(**options):
+        module = nn.Linear(64, 48).to(target.device, target.dtype)
+        nb.optimize(module, backend=target.backend, **options)
+        return module
+
+    module, input = placed(), target.normal(40, 64)
+    for format in ("fp8_row", "4bit", "nvfp4", "int4_group:32", "auto"):
+        source = placed(weight_format=format)
+        module.load_state_dict(source.state_dict(), assign=assign)
+        assert (module.spelling, module.settings) == (source.spelling, source.settings)
+        assert module.state_dict().keys() == source.state_dict().keys()
+        assert torch.equal(module(input), source(input))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda state: state.pop("weight"),
+        lambda state: state.pop("scales"),
+        lambda state: state.update(codes=state["codes"][:-1]),
+        lambda state: state.update(scales=state["scales"].float()),
+        lambda state: state.update(input_order=torch.randperm(64, dtype=torch.int32)),
+    ],
+)
+def test_codes_whose_meaning_is_in_doubt_are_refused(change):
+    module, state, input = layer(), layer(hadamard=False).state_dict(), torch.randn(3, 64)
+    expected = module(input)
+    change(state)
+    with pytest.raises(RuntimeError, match="does not fit"):
+        module.load_state_dict(state, strict=False)
+    assert torch.equal(module(input), expected)
+
+
+def test_an_offloaded_layer_refuses_a_state_dict():
+    module, input = layer(), torch.randn(3, 64)
+    expected = module(input)
+    accelerate.cpu_offload(module, torch.device("cpu"))
+    with pytest.raises(RuntimeError, match="before offloading"):
+        module.load_state_dict(layer(hadamard=False).state_dict())
+    assert torch.equal(module(input), expected)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -129,6 +190,23 @@ def test_a_low_rank_change_is_kept_and_undone(dtype):
     assert error(module.correction_up.float() @ module.correction_down.float(), change) < 0.01
     module.weight.data -= change
     assert module.correction_up is None
+
+
+def test_data_that_was_kept_restores_the_weight():
+    module, input, change = layer(), torch.randn(3, 64), torch.randn(48, 1) * torch.randn(64)
+    expected, weight, kept = module(input), module.weight, module.weight.data
+    module.weight.data = kept + change
+    assert error(weight - kept, change) < 1e-4
+    module.weight.data = kept
+    assert torch.equal(module(input), expected)
+
+
+def test_a_change_under_autocast():
+    module, change = layer(), torch.randn(48, 2) @ torch.randn(2, 64)
+    expected = module.weight + change
+    with torch.autocast("cpu"):
+        module.weight.data += change
+        assert error(module.weight, expected) < 1e-5
 
 
 @pytest.mark.parametrize("rank", [5, 16])

@@ -87,12 +87,16 @@ def test_an_unturned_state_dict_loads_into_a_turned_layer(kept):
     assert_same(layer(kept["input"]), kept["int8_row_output"])
 
 
-def test_a_state_dict_of_another_format_is_refused(kept):
-    with pytest.raises(RuntimeError, match=r"it is \['fp8_row'.*expected \['int8_row'"):
-        _default_layer().load_state_dict(kept["fp8_row"], strict=False)
+def test_a_state_dict_of_the_old_fp8_default_loads_into_todays(kept):
+    layer, named = _default_layer(), _default_layer(weight_format="fp8_row")
+    for each in (layer, named):
+        each.load_state_dict(kept["fp8_row"])
+    assert (layer.spelling, layer.settings) == ("fp8_row", named.settings)
+    assert all(torch.equal(value, kept["fp8_row"][name]) for name, value in layer.state_dict().items())
+    assert torch.equal(layer(kept["input"]), named(kept["input"]))
 
 
-def _default_layer():
+def _default_layer(**options):
     model = nn.Sequential(Attention(), Attention())
-    nb.optimize(model)
+    nb.optimize(model, **options)
     return model[0].proj

@@ -190,6 +190,15 @@ def test_a_lora_on_experts_applies_before_and_after_optimize(architecture, tmp_p
     assert token_errors(tiny.run(model, inputs), expected).median() < 0.05
 
 
+def test_experts_take_the_format_of_a_state_dict_and_keep_it_under_a_cast():
+    (model, inputs), (other, _) = make("gpt_oss"), make("gpt_oss")
+    nb.optimize(model)
+    for format in ("uint4_group", "int8_group"):
+        nb.optimize(twin := copy.deepcopy(other), weight_format=format, rounding="nearest")
+        model.load_state_dict(twin.state_dict())
+        assert torch.equal(tiny.run(model.type(torch.float32), inputs), tiny.run(twin, inputs))
+
+
 def test_offloading_moves_the_stacks(native):
     import accelerate
 

@@ -256,6 +256,11 @@ def test_a_subclass_is_converted_only_if_it_loses_nothing(member, tmp_path):
         nb.load(model, tmp_path)
 
 
+def test_a_forward_that_is_replaced_for_all_layers_is_kept(monkeypatch):
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, input: 2 * F.linear(input, self.weight))
+    assert [entry.detail for entry in nb.optimize(nn.Linear(32, 32)).left] == ["Linear.forward is replaced"]
+
+
 def test_the_report_says_which_attention_reaches_our_kernels():
     from diffusers.models.attention_processor import MochiAttention, MochiAttnProcessor2_0
 
@@ -414,7 +419,9 @@ def test_max_error_can_leave_attention():
         ({"max_error": 0.1}, ValueError),
         ({"skip": [3]}, TypeError),
         ({"include": 3}, TypeError),
+        ({"weight_format": False}, TypeError),
         ({"hadamard": 48}, ValueError),
+        ({"hadamard": 64.0}, ValueError),
         ({"hadamard": 128}, ValueError),
         ({"capture": "yes"}, ValueError),
         ({"example_inputs": (torch.ones(64),)}, TypeError),

@@ -89,8 +89,8 @@ def optimize(
         kv_cache: "fp8" keeps the keys and values of `generate`'s steps in 8 bits.
     """
     layers = _LayerOptions(
-        weight_format or AUTO, group_size, hadamard, rounding, example_inputs is not None, input_format,
-        accumulate, backend,
+        AUTO if weight_format is None else weight_format, group_size, hadamard, rounding,
+        example_inputs is not None, input_format, accumulate, backend,
     )  # fmt: skip
     require_choice("attention", attention, (*RECIPES, None))
     if not isinstance(capture, bool) and capture != AUTO:

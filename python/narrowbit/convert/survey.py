@@ -73,6 +73,9 @@ def why_not_plain(layer: nn.Module) -> str | None:
         added.discard("forward")
     if not is_conv1d(layer) and (lost := sorted(name for name in added if not _DISPENSABLE.fullmatch(name))):
         return f"{kind.__name__} has its own {'forward' if 'forward' in lost else lost[0]}"
+    base = kind if is_conv1d(layer) else nn.Linear
+    if getattr(base.forward, "__globals__", {}).get("__name__") != base.__module__:
+        return f"{base.__name__}.forward is replaced"
     if layer.bias is not None and "bias" not in layer._parameters:
         return "its bias is not a parameter"
     held = {*layer._parameters, *layer._buffers, *layer._modules} - {"weight", "bias"}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from narrowbit import _C, private
 from narrowbit.errors import UnsupportedError
-from narrowbit.layers.linear import QuantizedLinear, _change_class
+from narrowbit.layers.linear import MISFITS, QuantizedLinear, _change_class, keeping_integers, running_device
 from narrowbit.layers.settings import AUTO, _automatic_input, _place
 from narrowbit.ops.experts import experts
 from narrowbit.ops.quantized import QuantizedTensor
@@ -222,6 +222,8 @@ class QuantizedExperts(nn.Module):
         self.kind = self.kind._replace(**{name: layer.spelling})  # type: ignore[arg-type]
         self.layouts = self.layouts | {name: layer.layout}
         self.vulkan_buffers = self.vulkan_buffers | {name: layer.vulkan_buffers}
+        for part in EXTRA_PARTS:
+            self._parameters.pop(f"{name}_{part}", None)
         self._parameters.update({f"{name}_{part}": value for part, value in layer.named_parameters()})
 
     def forward(self, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
@@ -256,7 +258,7 @@ class QuantizedExperts(nn.Module):
             codes = self.get_parameter(f"{name}_codes")
             if self.layouts[name] != PLAIN and not codes.is_meta and fn(codes.new_empty(0)).is_cuda:
                 self._keep(name, QuantizedLinear(self._as_layer(name).quantized.unpack()))
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call,no-any-return]
+        return super()._apply(keeping_integers(fn), recurse)  # type: ignore[no-untyped-call,no-any-return]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """Adds what a linear layer does: an entry that describes each stack's bytes."""
@@ -267,21 +269,22 @@ class QuantizedExperts(nn.Module):
                     destination[f"{prefix}{name}_{part}"] = value
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Takes this layer's own entries from any back end, or those of the float module."""
+        """Takes codes in the format that they have, from any back end, or the float module's weights."""
         for index, name in enumerate(STACKS):
             start, layer = f"{prefix}{name}_", self._as_layer(name)
             try:
                 self._rename_floats(state_dict, prefix, index)
-                if (entry := state_dict.pop(start + "weight", None)) is None:
+                if (weight := layer._read_weight(state_dict, start)) is None:
                     continue
-                layer.set_weight(layer._read_weight(entry, state_dict, start))
-            except (KeyError, TypeError, ValueError) as error:
+                if weight.spelling != layer.spelling:
+                    kind = self.kind._replace(**{name: weight.spelling})  # type: ignore[arg-type]
+                    device = running_device(layer.codes, self.settings.backend)
+                    self.settings.planned_input(kind, device, torch.bfloat16)
+                if layer._prepare_for(weight, state_dict, start, rest[0]):
+                    self._keep(name, layer)
+            except MISFITS as error:
                 rest[-1].append(f"{start}weight does not fit this layer: {error}")
                 return
-            if layer.layout == RESIDENT:
-                self._keep(name, layer)
-            self.kind = self.kind._replace(**{name: layer.spelling})  # type: ignore[arg-type]
-            state_dict.update({start + part: value.data for part, value in layer.named_parameters()})
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _rename_floats(self, state_dict: dict[str, Any], prefix: str, index: int) -> None:

@@ -11,19 +11,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from narrowbit import _C, private
-from narrowbit.layers.settings import LinearSettings
+from narrowbit.layers.settings import AUTO, LinearSettings, choose_settings
 from narrowbit.layers.weight import WeightView, factorize
 from narrowbit.ops.formats import DEFAULT_GROUP_SIZE, parse
 from narrowbit.ops.functional import linear
-from narrowbit.ops.quantized import QuantizedTensor, pack, quantize
+from narrowbit.ops.quantized import CUDA_BACKENDS, QuantizedTensor, pack, quantize
 from narrowbit.ops.storage import EXTRA_PARTS, PLAIN, RESIDENT, geometry
 
 CORRECTION = ("correction_up", "correction_down")
+INPUT_MAP = ("input_order", "input_signs")
+"""A `MappedLinear`'s codes multiply `input[..., input_order] * input_signs`. Either may be absent."""
 _STATE = ("layout", "settings", "spelling", "vulkan_buffers", "weight_dtype")
 OWN_NAMES = frozenset(
     {*_STATE, *CORRECTION, *EXTRA_PARTS, "codes", "scales", "format", "group_size", "hadamard"}
 )
 """What a layer gains when it is quantized."""
+MISFITS = (KeyError, RuntimeError, TypeError, ValueError)
+"""What reading a state dict raises for entries that a layer cannot take."""
 _BRANCH_RANKS = range(8, 257, 8)
 _is_compiling = torch.compiler.is_dynamo_compiling
 
@@ -43,6 +47,11 @@ def _change_class(module: nn.Module, kind: type[nn.Module]) -> None:
         vars(holder)[name] = kind.forward.__get__(module)
 
 
+def running_device(codes: Tensor, backend: str | None) -> torch.device:
+    """Where a layer with these codes runs, as far as it can tell."""
+    return codes.device if codes.is_cuda else torch.device("cuda" if backend in CUDA_BACKENDS else "cpu")
+
+
 def _frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
 
@@ -56,6 +65,27 @@ def _as_integers(tensor: Tensor) -> Tensor:
 def _stored_parts(weight: QuantizedTensor) -> dict[str, Tensor]:
     """A weight's parts as a layer keeps them."""
     return {"codes" if name == "data" else name: _as_integers(part) for name, part in weight.parts.items()}
+
+
+def _typed(bits: QuantizedTensor) -> QuantizedTensor:
+    """A weight whose parts are as a layer keeps them, with their own types again."""
+    parts = {name: part.detach() for name, part in bits.parts.items()}
+    if bits.layout != RESIDENT:
+        types = geometry(bits.spelling)
+        typed = list(parts) if bits.layout == PLAIN else parts.keys() & {"tensor_scale"}
+        parts |= {name: parts[name].view(types.part_dtype(name)) for name in typed}
+    return QuantizedTensor.of_parts(parts, bits.spelling, torch.Size(bits.shape), bits.layout, bits.buffers)
+
+
+def keeping_integers(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """What `Module._apply` may do to codes and scales. `Module.type` would cast them as numbers."""
+
+    def apply(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point() and (moved := fn(tensor.new_empty(0))).dtype != tensor.dtype:
+            return tensor.to(moved.device)
+        return fn(tensor)
+
+    return apply
 
 
 def _fits_the_product(input: Tensor, down: Tensor) -> bool:
@@ -108,18 +138,13 @@ class QuantizedLinear(nn.Linear):
 
     def set_weight(self, weight: QuantizedTensor) -> None:
         """Replaces the codes and scales."""
-        self.layout, self.vulkan_buffers = weight.layout, weight.buffers
-        self._set_spelling(weight.spelling)
+        self.spelling, self.layout, self.vulkan_buffers = weight.spelling, weight.layout, weight.buffers
+        if self.settings.automatic and self.settings.automatic_for != weight.spelling:
+            self.settings = replace(self.settings, automatic_for=weight.spelling)
         for name in EXTRA_PARTS:
             self._parameters.pop(name, None)
         for name, part in _stored_parts(weight).items():
             setattr(self, name, _frozen(part))
-
-    def _set_spelling(self, spelling: str) -> None:
-        """An input's format that is ours to choose depends on whether the weight is turned."""
-        self.spelling = spelling
-        if self.settings.automatic and self.settings.automatic_for != spelling:
-            self.settings = replace(self.settings, automatic_for=spelling)
 
     def share_weight(self, other: "QuantizedLinear") -> None:
         """Takes the very parameters of a layer with the same weight."""
@@ -141,6 +166,11 @@ class QuantizedLinear(nn.Linear):
         """The length of the runs that were turned before rounding, or None."""
         return parse(self.spelling).hadamard
 
+    @property
+    def _was_conv1d(self) -> bool:
+        """Whether the model's own class has GPT-2's layer here, whose float weight is [inputs, outputs]."""
+        return (vars(self).get("nf"), vars(self).get("nx")) == (self.out_features, self.in_features)
+
     def _bits(self) -> QuantizedTensor:
         """The weight with integer-typed parts, which the operators accept. Offloading swaps them."""
         parts: dict[str, Any] = self._parameters
@@ -160,13 +190,7 @@ class QuantizedLinear(nn.Linear):
     @property
     def quantized(self) -> QuantizedTensor:
         """The weight, without any correction."""
-        parts = {name: part.detach() for name, part in self._bits().parts.items()}
-        if self.layout != RESIDENT:
-            types = geometry(self.spelling)
-            typed = list(parts) if self.layout == PLAIN else parts.keys() & {"tensor_scale"}
-            parts |= {name: parts[name].view(types.part_dtype(name)) for name in typed}
-        shape = torch.Size((self.out_features, self.in_features))
-        return QuantizedTensor.of_parts(parts, self.spelling, shape, self.layout, self.vulkan_buffers)
+        return _typed(self._bits())
 
     def forward(self, input: Tensor) -> Tensor:
         """`F.linear` with the quantized weight."""
@@ -252,7 +276,7 @@ class QuantizedLinear(nn.Linear):
             return
         if value.shape != (self.out_features, self.in_features):
             raise ValueError(f"weight has shape {list(value.shape)}; expected {list(self.weight.shape)}")
-        if type(value) is nn.Parameter:  # it may be tied to another module's
+        if type(value) is nn.Parameter and not self._was_conv1d:  # it may be tied to another module's
             self._become_float(value)
             return
         target = self._as_floats(value)
@@ -288,13 +312,15 @@ class QuantizedLinear(nn.Linear):
     def _with_correction(self, matrix: Tensor) -> Tensor:
         if self.correction_up is None or self.correction_down is None:
             return matrix
-        return matrix.addmm(self.correction_up.float(), self.correction_down.float())
+        with torch.autocast("cuda" if matrix.is_cuda else "cpu", enabled=False):
+            return matrix.addmm(self.correction_up.float(), self.correction_down.float())
 
     def _correct(self, change: Tensor, given: Tensor) -> bool:
         """Adds to the correction, as precisely as the weight's type holds `given`. False: it cannot."""
-        factors = factorize(
-            self._with_correction(change), given, self.weight_dtype, faint=given is not change
-        )
+        with torch.autocast(change.device.type, enabled=False):
+            factors = factorize(
+                self._with_correction(change), given, self.weight_dtype, faint=given is not change
+            )
         if factors is not None:
             self._set_correction(factors if len(factors[1]) else None)
         return factors is not None
@@ -304,6 +330,10 @@ class QuantizedLinear(nn.Linear):
             self.register_parameter(name, None if factor is None else _frozen(factor))
 
     def _leave_codes(self, weight: Tensor) -> None:
+        if self._was_conv1d:  # an `nn.Linear`'s floats would be saved, and load transposed
+            up = (weight - self._bits().dequantize()).to(self.weight_dtype)
+            self._set_correction((up, torch.eye(self.in_features, dtype=up.dtype, device=up.device)))
+            return
         warnings.warn(
             "a change that is not of low rank has turned a quantized layer back into floats;"
             " call narrowbit.optimize again to quantize it",
@@ -323,7 +353,7 @@ class QuantizedLinear(nn.Linear):
         moved = fn(torch.empty(0, dtype=self.weight_dtype, device=self.codes.device))
         if self.layout != PLAIN and moved.is_cuda and not self.codes.is_meta:
             self.set_weight(self._bits().unpack())
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(keeping_integers(fn), recurse)  # type: ignore[no-untyped-call]
         self.weight_dtype = moved.dtype
         return self
 
@@ -361,43 +391,76 @@ class QuantizedLinear(nn.Linear):
         destination[prefix + "weight"] = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Takes this layer's own entries from any back end, or a float weight."""
-        if (entry := state_dict.pop(prefix + "weight", None)) is not None:
-            try:
-                weight = self._read_weight(entry, state_dict, prefix)
-            except (KeyError, TypeError, ValueError) as error:
-                rest[-1].append(f"{prefix}weight does not fit this layer: {error}")
-                return
-            if self.layout == RESIDENT:
-                self.set_weight(weight)
-            self._set_spelling(weight.spelling)
-            _store(weight, state_dict, prefix)
+        """Takes codes in the format that they have, from any back end, or quantizes a float weight."""
+        try:
+            weight = self._read_weight(state_dict, prefix)
+            settings = self.settings if weight is None else self._settings_for(weight)
+            if weight is not None:
+                self._prepare_for(weight, state_dict, prefix, rest[0])
+        except MISFITS as error:
+            rest[-1].append(f"{prefix}weight does not fit this layer: {error}")
+            return
+        if weight is not None:
+            self.settings = settings
             up, down = (state_dict.get(prefix + name) for name in CORRECTION)
             target = self.codes.device, self.weight_dtype
             whole = up is not None and down is not None
             self._set_correction((up.to(*target, copy=True), down.to(*target, copy=True)) if whole else None)  # type: ignore[union-attr]
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
-    def _read_weight(self, entry: Tensor, state_dict: dict[str, Any], prefix: str) -> QuantizedTensor:
-        """A state dict's weight, in this layer's layout."""
+    def _read_weight(self, state_dict: dict[str, Any], prefix: str) -> QuantizedTensor | None:
+        """Takes the weight out of a state dict, in this layer's layout. None: it has none."""
         shape = torch.Size((self.out_features, self.in_features))
+        if (entry := state_dict.pop(prefix + "weight", None)) is None:
+            if prefix + "codes" in state_dict:
+                raise ValueError("that entry, which says what the codes mean, is missing")
+            return None
         if entry.is_floating_point():
-            if entry.shape != shape:
-                raise ValueError(f"it has shape {list(entry.shape)}; expected {list(shape)}")
-            weight = quantize(entry, self.spelling)
-        else:
-            format, group_size, *sizes, layout = json.loads(bytes(entry.tolist()))
-            stored = parse(format, group_size)  # it may be turned otherwise
-            description = [stored.name, stored.group_size, *sizes]
-            expected = [self.format, self.group_size, *shape]
-            if stored.scale_type != (own_type := parse(self.spelling).scale_type):
-                raise ValueError(f"its scales are {stored.scale_type or 'f32'}; expected {own_type or 'f32'}")
-            if description != expected:
-                raise ValueError(f"it is {description}; expected {expected}")
-            parts = {name: state_dict[prefix + name] for name in ("scales", *geometry(format).extra_parts)}
-            parts["data"] = state_dict[prefix + "codes"]
-            weight = QuantizedTensor.of_parts(parts, stored.spelling, shape, layout)
+            if entry.shape != (expected := shape[::-1] if self._was_conv1d else shape):
+                raise ValueError(f"it has shape {list(entry.shape)}; expected {list(expected)}")
+            return pack_as(quantize(entry.T if self._was_conv1d else entry, self.spelling), self.layout)
+        format, group_size, *sizes, layout = json.loads(bytes(entry.tolist()))
+        if sizes != list(shape):
+            raise ValueError(f"it has shape {sizes}; expected {list(shape)}")
+        for name in INPUT_MAP:
+            if (prefix + name in state_dict) != (self._parameters.get(name) is not None):
+                raise ValueError(f"only one of the two has an {name}")
+        parts = {name: state_dict[prefix + name] for name in ("scales", *geometry(format).extra_parts)}
+        parts["data"] = state_dict[prefix + "codes"]
+        if any(part.is_floating_point() or part.is_meta for part in parts.values()):
+            raise ValueError("its codes and scales must be the integers that state_dict gave")
+        weight = _typed(QuantizedTensor.of_parts(parts, parse(format, group_size).spelling, shape, layout))
+        _C.validate(*weight.operands(), weight.offsets, weight.tensor_scale)
         return pack_as(weight, self.layout)
+
+    def _settings_for(self, weight: QuantizedTensor) -> LinearSettings:
+        """A named input format and back end stay. Raises an UnsupportedError if they cannot."""
+        old = self.settings
+        if weight.spelling == self.spelling:
+            return old
+        return choose_settings(
+            weight.operands()[3:], self.weight_dtype, running_device(self.codes, old.backend),
+            bias=self.bias is not None, input_format=AUTO if old.automatic else old.input_format,
+            accumulate=old.accumulate, backend=old.backend,
+        )  # fmt: skip
+
+    def _prepare_for(
+        self, weight: QuantizedTensor, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any]
+    ) -> bool:
+        """Puts the weight where `nn.Module` will copy it from. True: it took new parameters to hold it."""
+        if self.codes.is_meta and not metadata.get("assign_to_params_buffers"):
+            raise ValueError("the layer is offloaded or has no data; load before offloading, or with assign")
+        _store(weight, state_dict, prefix)
+        own, given = (
+            (each.spelling, each.layout, [part.shape for part in each.parts.values()])
+            for each in (self._bits(), weight)
+        )
+        if own == given and self.layout != RESIDENT:
+            return False
+        with torch.inference_mode(self.codes.is_inference()):
+            copies = [part.to(self.codes.device, copy=True) for part in weight.parts.values()]
+            self.set_weight(weight._holding(copies, weight.layout, weight.buffers))
+        return True
 
     def extra_repr(self) -> str:
         """Adds the formats to `nn.Linear`'s description."""

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from narrowbit.layers.linear import INPUT_MAP as INPUT_MAP
 from narrowbit.layers.linear import QuantizedLinear
 from narrowbit.ops.quantized import QuantizedTensor
 
-INPUT_MAP = ORDER, SIGNS = "input_order", "input_signs"
-"""The codes multiply `input[..., input_order] * input_signs`. Either may be absent."""
+ORDER, SIGNS = INPUT_MAP
 
 
 def _mapped(rows: Tensor, input_map: Mapping[str, Tensor | None]) -> Tensor:

@@ -90,7 +90,8 @@ def check_weight_format(weight_format: str, group_size: int, hadamard: int | str
             geometry(weight_format, group_size)
         except (TypeError, ValueError) as error:
             raise type(error)(f"weight_format: {error}") from None
-    if hadamard not in (AUTO, True, False, None, 32, 64, 128, 256):
+    is_known = hadamard in (AUTO, True, False, None, 32, 64, 128, 256)
+    if not (is_known and isinstance(hadamard, int | str | None)):
         raise ValueError(f"hadamard is {hadamard!r}; expected 'auto', True, False, None, 32, 64, 128 or 256")
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from narrowbit.layers.linear import QuantizedLinear
+from narrowbit.layers.settings import LinearSettings
 from narrowbit.ops.quantized import QuantizedTensor, quantize
 
 
@@ -32,6 +33,11 @@ class StaticLinear(QuantizedLinear):
         if given is not None and format.endswith("_row"):
             given = given.repeat(math.prod(input.shape[:-1]), 1)
         return quantize(input, format, amax_limit=self.amax_limit, scales=given)
+
+    def _settings_for(self, weight: QuantizedTensor) -> LinearSettings:
+        if weight.hadamard != self.hadamard:
+            raise ValueError(f"it is {weight.spelling}, and the layer's input scales are for {self.spelling}")
+        return super()._settings_for(weight)
 
     def multiply(self, input: Tensor, bias: Tensor | None, codes: QuantizedTensor | None = None) -> Tensor:
         """The product."""

@@ -1,6 +1,7 @@
 """What code that knows only `nn.Linear` sees as a quantized layer's `weight`."""
 
 import math
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 _RANK_LIMIT = 512
 _ADVICE = "Make the change before narrowbit.optimize, or name the layer in skip."
+_aliases = weakref.WeakValueDictionary[int, "WeightView"]()
+"""What `data` and `detach` gave. As in PyTorch, assigning a weight's `data` leaves them the old values."""
 
 
 def factorize(
@@ -34,7 +37,9 @@ def factorize(
     generator = torch.Generator(matrix.device).manual_seed(0)
     for rank in (_RANK_LIMIT // 8, _RANK_LIMIT):
         width = min(2 * rank, *matrix.shape)
-        probe = torch.randn(matrix.shape[1], width, generator=generator, device=matrix.device)
+        probe = torch.randn(
+            matrix.shape[1], width, generator=generator, dtype=matrix.dtype, device=matrix.device
+        )
         basis = torch.linalg.qr(matrix @ torch.linalg.qr(matrix.T @ torch.linalg.qr(matrix @ probe).Q).Q).Q
         projected = basis.T @ matrix
         left, singular, right = torch.linalg.svd(projected, full_matrices=False)
@@ -77,15 +82,28 @@ class WeightView(Tensor):
             raise RuntimeError(f"part of a quantized weight cannot be written. {_ADVICE}")
         return self.layer
 
+    def _alias(self) -> "WeightView":
+        if self.layer is None:
+            return WeightView(self._read())
+        alias = WeightView(self.layer)
+        _aliases[id(alias)] = alias
+        return alias
+
     @property
     def data(self) -> Tensor:
-        """The view itself, so that `weight.data += change` reaches the layer."""
-        return self
+        """Another view, so that `weight.data += change` reaches the layer."""
+        return self._alias()
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if value is not self:
-            self._writable_layer().weight = value
+        layer = self._writable_layer()
+        if isinstance(value, WeightView) and value.layer is layer:
+            return
+        if aliases := [each for each in _aliases.values() if each.layer is layer]:
+            before = self._read()
+            for alias in aliases:
+                alias.layer, alias._read = None, lambda: before
+        layer.weight = value
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -104,7 +122,7 @@ class WeightView(Tensor):
         kwargs = kwargs or {}
         target = args[0]
         if func in (aten.detach.default, aten.alias.default) and target.layer is not None:
-            return cls(target.layer)
+            return target._alias()
         if func in (aten.add_.Tensor, aten.sub_.Tensor) and isinstance(target, cls):
             sign = 1 if func is aten.add_.Tensor else -1
             target._writable_layer().add_to_weight(torch.as_tensor(args[1]) * sign * kwargs.get("alpha", 1))
