@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import types
 
 import accelerate
 import pytest
@@ -88,6 +89,18 @@ def test_a_model_that_is_moved_runs_as_one_that_was_optimized_there(cuda):
         for _, problem in kernels[1]
         if "weight=" in problem
     )
+
+
+def test_inputs_stay_floats_on_a_card_that_takes_no_others_at_a_layers_sizes(monkeypatch):
+    def check_linear(device, code, bits, tokens, format, group_size, rows, *rest):
+        if rows % 8:
+            raise nb.UnsupportedError("N is no multiple of 8")
+
+    settings = layer(weight_format="4bit").settings
+    monkeypatch.setattr("narrowbit.layers.settings._automatic_input", lambda *_: ("int8_row", 0))
+    monkeypatch.setattr("narrowbit._C.check_linear", check_linear)
+    on_a_card = types.SimpleNamespace(dtype=torch.bfloat16, is_cuda=True, get_device=lambda: 99)
+    assert [settings.input_format_for(on_a_card, rows, 64) for rows in (48, 49)] == ["int8_row", None]
 
 
 def test_a_float_state_dict_is_quantized():

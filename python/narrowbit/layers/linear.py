@@ -208,7 +208,8 @@ class QuantizedLinear(nn.Linear):
                     product = _C.plain_linear(
                         input, bias, parts["codes"], parts["scales"], layout, self.spelling,
                         DEFAULT_GROUP_SIZE, self.out_features, self.in_features,
-                        settings.input_format_for(input), None, settings.accumulate, settings.backend,
+                        settings.input_format_for(input, self.out_features, self.in_features), None,
+                        settings.accumulate, settings.backend,
                         parts.get("offsets"), parts.get("tensor_scale"),
                     )  # fmt: skip
                     if product is not None:
@@ -238,7 +239,8 @@ class QuantizedLinear(nn.Linear):
         return torch.nested.nested_tensor_from_jagged(values, input.offsets(), input.lengths(), ragged)
 
     def _product(self, input: Tensor, bias: Tensor | None, codes: QuantizedTensor | None) -> Tensor:
-        settings, input_format = self.settings, self.settings.input_format_for(input)
+        settings = self.settings
+        input_format = settings.input_format_for(input, self.out_features, self.in_features)
         up, down = self._parameters["correction_up"], self._parameters["correction_down"]
         branch = term = None
         if up is not None and down is not None:

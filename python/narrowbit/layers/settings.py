@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -35,13 +36,15 @@ class LinearSettings:
         """Whether the input's format follows each call's device, type and size."""
         return self.automatic_for is not None
 
-    def input_format_for(self, input: torch.Tensor) -> str | None:
-        """The format that this input is quantized to."""
+    def input_format_for(self, input: torch.Tensor, rows: int, columns: int) -> str | None:
+        """The format that this input is quantized to, for a weight of these sizes."""
         dtype, is_cuda = input.dtype, input.is_cuda
         if self.automatic_for is None or dtype not in FLOATS or (not is_cuda and input.is_meta):
             return self.input_format
         device = input.get_device() if is_cuda else -1
-        format, weight_only_rows = _automatic_input(self.automatic_for, device, dtype, self.backend)
+        format, weight_only_rows = _layer_input(
+            self.automatic_for, device, dtype, self.backend, rows, columns
+        )
         return None if weight_only_rows and input.numel() <= weight_only_rows * input.shape[-1] else format
 
 
@@ -71,6 +74,35 @@ def _automatic_input(
     weight_format: str, device: int, dtype: torch.dtype, backend: str | None
 ) -> tuple[str | None, int]:
     _, format, _, weight_only_rows = _default_layer(device, *_DLPACK_TYPES[dtype], weight_format, backend)
+    return format, weight_only_rows
+
+
+@private.constant_under_dynamo
+def _layer_input(*layer: Any) -> tuple[str | None, int]:
+    return _taken_input(*layer)
+
+
+@functools.cache
+def _taken_input(
+    weight_format: str, device: int, dtype: torch.dtype, backend: str | None, rows: int, columns: int
+) -> tuple[str | None, int]:
+    """As `_automatic_input`, but floats where a card has no kernel for that format at this layer's sizes."""
+    format, weight_only_rows = _automatic_input(weight_format, device, dtype, backend)
+    if format is not None and device >= 0:
+        description = weight_format, DEFAULT_GROUP_SIZE, rows, columns
+        try:
+            _C.check_linear(
+                device,
+                *_DLPACK_TYPES[dtype],
+                _PROBED_ROWS[-1],
+                *description,
+                False,
+                format,
+                "precise",
+                backend,
+            )
+        except UnsupportedError:
+            return None, 0
     return format, weight_only_rows
 
 

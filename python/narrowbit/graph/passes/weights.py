@@ -63,7 +63,9 @@ def fuse_dequantization(node: Node) -> str | None:
         raise LeftAloneError("its result has another memory order, or its weight may be written")
     nodes.require_no_write(steps, node)
     settings = LinearSettings(**found[0].meta.get("custom", {}).get("narrowbit_settings", {}))
-    input_format = settings.input_format_for(fake) if kind(node) == "linear" else None  # as without a graph
+    input_format = None
+    if kind(node) == "linear":  # as without a graph
+        input_format = settings.input_format_for(fake, *map(int, value(found[0]).shape))
     backend = "vulkan" if given["layout"] == RESIDENT else settings.backend
     weight = {name: operand for name, operand in given.items() if name != "dtype"}
     call = nodes.emit_linear(

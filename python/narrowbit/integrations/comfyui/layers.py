@@ -117,6 +117,5 @@ def _product(input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     spelling = weight.params.spelling
     settings = settings_for(spelling, tuple(weight.shape), input.dtype, input.device)
     ours = QuantizedTensor.unchecked(*Layout.get_plain_tensors(weight), spelling, weight.shape)
-    return linear(
-        input, ours, bias, input_format=settings.input_format_for(input), accumulate=settings.accumulate
-    )
+    input_format = settings.input_format_for(input, *weight.shape)
+    return linear(input, ours, bias, input_format=input_format, accumulate=settings.accumulate)
