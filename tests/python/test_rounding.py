@@ -1,4 +1,4 @@
-"""Searched, balanced and compensated rounding."""
+"""Pinned, searched, balanced and compensated rounding."""
 
 import contextlib
 import copy
@@ -13,6 +13,7 @@ from measures import error
 from torch import nn
 
 import narrowbit as nb
+from narrowbit.convert.pinning import pin_columns
 from narrowbit.convert.rounding import round_weight
 from narrowbit.convert.statistics import Statistics
 
@@ -61,6 +62,29 @@ def test_products_that_rounding_has_left_indefinite():
     weight, products = torch.randn(8, 64), torch.eye(64)
     products[0, 1] = products[1, 0] = 1.1
     assert error(round_weight(weight, "int4_group:32", products).dequantize(), weight) < 0.1
+
+
+@pytest.mark.parametrize("columns", [96, 384])
+def test_the_default_keeps_the_columns_of_the_largest_weights(native, columns):
+    layers = [nn.Linear(columns, 200).to(native.device, native.dtype) for _ in range(2)]
+    weight, large = native.normal(200, columns), [5, columns - 9]
+    weight[[7, 150], large] = 20
+    for layer, rounding in zip(layers, ("auto", "nearest"), strict=True):
+        layer.weight.data = weight
+        nb.optimize(layer, rounding=rounding)
+    pinned, nearest = (layer.quantized.dequantize() - weight for layer in layers)
+    assert error(pinned + weight, weight) < 1.04 * error(nearest + weight, weight)
+    assert pinned[:, large].norm() < 0.3 * nearest[:, large].norm()
+
+
+def test_pinning_leaves_even_weights_zeros_and_rows_that_are_not_finite(native):
+    stack = native.normal(4, 64, 128)
+    stack[1] = 0
+    stack[2, 3, 9], stack[3, 3, 9], stack[3, 4, 70] = torch.nan, torch.inf, 30
+    pinned, nearest = (nb.quantize(stack, "int8_row+h64") for _ in range(2))
+    pin_columns(pinned, stack)
+    moves = (pinned.data.int() - nearest.data).abs()
+    assert moves.amax((1, 2)).tolist() == [0, 0, 0, 1] and not moves[3, 3].any()
 
 
 def test_balancing_spares_the_weak_columns(native):
@@ -203,6 +227,7 @@ def test_a_layer_that_no_example_reaches_is_reported():
     ("options", "named"),
     [
         ({"rounding": "best"}, "rounding"),
+        ({"rounding": "pinned"}, "rounding"),
         ({"rounding": "compensated"}, "example_inputs"),
         ({"rounding": "searched", "weight_format": "fp8_row"}, "rounding"),
         ({"example_inputs": {}}, "example_inputs"),

@@ -10,7 +10,15 @@ from torch import Tensor, nn
 from narrowbit import _C
 from narrowbit.convert.blocks import is_conv1d
 from narrowbit.convert.distributed import local
-from narrowbit.convert.rounding import BALANCED, COMPENSATED, NEAREST, best_without_examples, round_weight
+from narrowbit.convert.pinning import pin_columns
+from narrowbit.convert.rounding import (
+    BALANCED,
+    COMPENSATED,
+    NEAREST,
+    PINNED,
+    best_without_examples,
+    round_weight,
+)
 from narrowbit.convert.statistics import Statistics
 from narrowbit.convert.survey import Site
 from narrowbit.layers.linear import QuantizedLinear
@@ -59,6 +67,8 @@ class Conversion(ABC):
         """A matrix, or a stack of them, by this conversion's rounding. Compensating needs the products."""
         if self.rounding == NEAREST or weight.numel() == 0:
             return quantize(weight, spelling)
+        if self.rounding == PINNED:
+            return pin_columns(quantize(weight, spelling), weight)
         rounding = self.rounding
         if rounding == COMPENSATED and products is None:
             rounding = best_without_examples(spelling)

@@ -17,7 +17,7 @@ from narrowbit.convert.offloading import offloading_of
 from narrowbit.convert.plan import Plan
 from narrowbit.convert.report import Report
 from narrowbit.convert.rewire import Changes
-from narrowbit.convert.rounding import COMPENSATED, NEAREST, ROUNDINGS, best_without_examples
+from narrowbit.convert.rounding import COMPENSATED, NEAREST, PINNED, ROUNDINGS, best_without_examples
 from narrowbit.convert.stacks import Source, source_of
 from narrowbit.convert.survey import SKIPPED, Site, Survey, roots_of
 from narrowbit.errors import UnsupportedError, require_choice
@@ -81,8 +81,9 @@ def optimize(
         group_size: For int8_group and int4_group weights.
         hadamard: Whether weights and inputs are turned before rounding, or the length of the turned runs.
             "auto" turns the formats "auto" and "4bit".
-        rounding: "nearest"; "searched" picks each scale by its error; "balanced" also spares weak columns;
-            "compensated" makes up for each error on `example_inputs`. "auto" is the best for four bits.
+        rounding: "nearest"; "pinned" also keeps the columns of the largest weights exact; "searched" picks
+            each scale by its error; "balanced" also spares weak columns; "compensated" makes up for each
+            error on `example_inputs`. "auto" pins turned int8_row, and is the best for four bits.
         include: Globs that name layers to convert although they would keep their precision.
         capture: Whether the repeated blocks run as rewritten graphs, which "auto" does on CUDA, and whether
             `generate` replays its steps.
@@ -173,7 +174,10 @@ class _LayerOptions:
         assert isinstance(source, Source)
         first, second = (self._spelling(shape[-1], device) for shape in source.shapes)
         settings = ExpertsSettings(self.input_format, self.backend)
-        return ExpertsConversion(site, device, self.rounding_of(first), source, (first, second), settings)
+        rounding, _ = self.rounding_of(first), self.rounding_of(second)
+        if self.rounding == AUTO and rounding == PINNED:
+            rounding = NEAREST  # many narrow matrices would take several times as long
+        return ExpertsConversion(site, device, rounding, source, (first, second), settings)
 
     def _spelling(self, columns: int, device: torch.device) -> str:
         wants_fp8 = self.weight_format == AUTO and self.input_format in ("fp8_row", "fp8_tensor")
@@ -182,8 +186,13 @@ class _LayerOptions:
 
     def rounding_of(self, spelling: str) -> str:
         """What `rounding` stands for in this format."""
-        has_grid = parse(spelling).name in GRIDS
+        format = parse(spelling)
+        has_grid, can_pin = format.name in GRIDS, format.name == "int8_row" and format.hadamard is not None
+        if self.rounding == PINNED and not can_pin:
+            raise ValueError(f"rounding is {PINNED!r}, which takes turned int8_row and not {spelling}")
         if self.rounding == AUTO:
+            if can_pin:
+                return PINNED
             if not has_grid or geometry(spelling).codes_per_byte == 1:
                 return NEAREST
             return COMPENSATED if self.has_examples else best_without_examples(spelling)

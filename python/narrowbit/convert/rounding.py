@@ -19,7 +19,8 @@ from narrowbit.ops.formats import parse
 from narrowbit.ops.quantized import QuantizedTensor
 from narrowbit.ops.storage import geometry
 
-NEAREST, SEARCHED, BALANCED, COMPENSATED = ROUNDINGS = "nearest", "searched", "balanced", "compensated"
+ROUNDINGS = "nearest", "pinned", "searched", "balanced", "compensated"
+NEAREST, PINNED, SEARCHED, BALANCED, COMPENSATED = ROUNDINGS
 
 _DAMPING = 0.05
 _WEAKEST = 0.01  # a column weaker than this share of the median counts as that strong
@@ -108,13 +109,18 @@ def _guess_products(matrices: Tensor, run: int) -> Tensor:
     return torch.diag_embed(_in_runs(least / torch.maximum(squares, least), run).flatten(0, 1))
 
 
+def hadamard_signs(size: int, like: Tensor) -> Tensor:
+    """Sylvester's matrix of ones and minus ones, with `like`'s type and device."""
+    signs = like.new_ones(1, 1)
+    while len(signs) < size:
+        signs = torch.cat([torch.cat([signs, signs], 1), torch.cat([signs, -signs], 1)])
+    return signs
+
+
 def _turned(matrix: Tensor, size: int) -> Tensor:
     if size == 1:
         return matrix
-    hadamard = matrix.new_ones(1, 1)
-    while len(hadamard) < size:
-        hadamard = torch.cat([torch.cat([hadamard, hadamard], 1), torch.cat([hadamard, -hadamard], 1)])
-    turned: Tensor = _in_runs(matrix, size) @ (hadamard * size**-0.5)
+    turned: Tensor = _in_runs(matrix, size) @ (hadamard_signs(size, matrix) * size**-0.5)
     return turned.flatten(-2)[..., : matrix.shape[-1]]
 
 
