@@ -111,6 +111,20 @@ def test_a_float_state_dict_is_quantized():
         source.load_state_dict(module.state_dict(), strict=False)
 
 
+def test_a_layer_that_keeps_its_floats_loads_codes_unless_it_is_tied():
+    (model, inputs), (other, _) = tiny.llama(), tiny.llama()
+    nb.optimize(other, weight_format="fp8_row", include="lm_head")
+    other.lm_head.weight.data += torch.randn(96, 1) * torch.randn(128)
+    nb.optimize(model)
+    model = copy.deepcopy(model)
+    model.load_state_dict(other.state_dict())
+    assert type(model.lm_head) is nn.Linear
+    assert error(tiny.run(model, inputs), tiny.run(other, inputs)) < 1e-5
+    nb.optimize(tied := tiny.llama(tie_word_embeddings=True)[0])
+    with pytest.raises(RuntimeError, match="lm_head"):
+        tied.load_state_dict(other.state_dict())
+
+
 def test_gpt2s_float_weights_are_not_taken_transposed():
     (model, inputs), (other, _) = tiny.gpt2(), tiny.gpt2()
     nb.optimize(model)

@@ -21,7 +21,7 @@ from narrowbit.convert.report import Entry, Report
 from narrowbit.convert.rewire import Changes
 from narrowbit.convert.rounding import COMPENSATED, NEAREST
 from narrowbit.convert.statistics import Statistics
-from narrowbit.convert.survey import Site
+from narrowbit.convert.survey import SKIPPED, Site
 from narrowbit.layers.settings import AttentionSettings
 
 _Result = TypeVar("_Result")
@@ -148,6 +148,10 @@ class Plan:
         self._install(changes, self._conversions[leaving:])
         for site in self._sites:
             changes.route_attention(site, self._attention)
+            # Loading into a tied weight would round the embedding too.
+            is_own = self._uses[id(site.module._parameters.get("weight"))] == 1
+            if self._conversions and type(site.module) is nn.Linear and is_own and site.reason != SKIPPED:
+                changes.accept_codes(site.module)
 
     def _install(self, changes: Changes, conversions: list[Conversion]) -> None:
         for conversion in conversions:

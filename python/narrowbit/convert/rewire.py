@@ -16,6 +16,7 @@ from narrowbit.convert.survey import Site
 from narrowbit.layers.attention import run_within
 from narrowbit.layers.linear import QuantizedLinear
 from narrowbit.layers.settings import AttentionSettings
+from narrowbit.layers.stored import load_codes_as_floats
 
 
 class Changes(ExitStack):
@@ -52,6 +53,12 @@ class Changes(ExitStack):
         layer.install_in(module)
         if parallel is not None:
             wrap_again(module, *parallel)
+
+    def accept_codes(self, layer: nn.Module) -> None:
+        """Lets a float layer load the state dict of a model in which it was converted."""
+        if "narrowbit_accepts_codes" not in vars(layer):
+            self._set(layer, narrowbit_accepts_codes=True)
+            self.enter_context(layer.register_load_state_dict_pre_hook(load_codes_as_floats))  # type: ignore[no-untyped-call]
 
     def adapt_parents(self, model: nn.Module) -> None:
         """Fits the modules around quantized layers to them. Call it after installing the layers."""

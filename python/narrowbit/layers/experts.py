@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from narrowbit import _C, private
 from narrowbit.errors import UnsupportedError
-from narrowbit.layers.linear import MISFITS, QuantizedLinear, _change_class, keeping_integers, running_device
+from narrowbit.layers.linear import QuantizedLinear, _change_class, keeping_integers, running_device
 from narrowbit.layers.settings import AUTO, _automatic_input, _place
+from narrowbit.layers.stored import MISFITS
 from narrowbit.ops.experts import experts
 from narrowbit.ops.quantized import QuantizedTensor
 from narrowbit.ops.storage import EXTRA_PARTS, FLOATS, PLAIN, RESIDENT, geometry

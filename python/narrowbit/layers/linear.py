@@ -1,6 +1,5 @@
 """The linear layer with a quantized weight."""
 
-import json
 import warnings
 from collections.abc import Callable
 from dataclasses import fields, replace
@@ -12,22 +11,19 @@ from torch import Tensor, nn
 
 from narrowbit import _C, private
 from narrowbit.layers.settings import AUTO, LinearSettings, choose_settings
+from narrowbit.layers.stored import CORRECTION as CORRECTION
+from narrowbit.layers.stored import MISFITS, entries_of, read_codes, stored_parts, typed
 from narrowbit.layers.weight import WeightView, factorize
 from narrowbit.ops.formats import DEFAULT_GROUP_SIZE, parse
 from narrowbit.ops.functional import linear
 from narrowbit.ops.quantized import CUDA_BACKENDS, QuantizedTensor, pack, quantize
-from narrowbit.ops.storage import EXTRA_PARTS, PLAIN, RESIDENT, geometry
+from narrowbit.ops.storage import EXTRA_PARTS, PLAIN, RESIDENT
 
-CORRECTION = ("correction_up", "correction_down")
-INPUT_MAP = ("input_order", "input_signs")
-"""A `MappedLinear`'s codes multiply `input[..., input_order] * input_signs`. Either may be absent."""
 _STATE = ("layout", "settings", "spelling", "vulkan_buffers", "weight_dtype")
 OWN_NAMES = frozenset(
     {*_STATE, *CORRECTION, *EXTRA_PARTS, "codes", "scales", "format", "group_size", "hadamard"}
 )
 """What a layer gains when it is quantized."""
-MISFITS = (KeyError, RuntimeError, TypeError, ValueError)
-"""What reading a state dict raises for entries that a layer cannot take."""
 _BRANCH_RANKS = range(8, 257, 8)
 _is_compiling = torch.compiler.is_dynamo_compiling
 
@@ -54,27 +50,6 @@ def running_device(codes: Tensor, backend: str | None) -> torch.device:
 
 def _frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
-
-
-def _as_integers(tensor: Tensor) -> Tensor:
-    if not tensor.is_floating_point():
-        return tensor
-    return tensor.view({4: torch.int32, 2: torch.int16, 1: torch.uint8}[tensor.itemsize])
-
-
-def _stored_parts(weight: QuantizedTensor) -> dict[str, Tensor]:
-    """A weight's parts as a layer keeps them."""
-    return {"codes" if name == "data" else name: _as_integers(part) for name, part in weight.parts.items()}
-
-
-def _typed(bits: QuantizedTensor) -> QuantizedTensor:
-    """A weight whose parts are as a layer keeps them, with their own types again."""
-    parts = {name: part.detach() for name, part in bits.parts.items()}
-    if bits.layout != RESIDENT:
-        types = geometry(bits.spelling)
-        typed = list(parts) if bits.layout == PLAIN else parts.keys() & {"tensor_scale"}
-        parts |= {name: parts[name].view(types.part_dtype(name)) for name in typed}
-    return QuantizedTensor.of_parts(parts, bits.spelling, torch.Size(bits.shape), bits.layout, bits.buffers)
 
 
 def keeping_integers(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -143,12 +118,12 @@ class QuantizedLinear(nn.Linear):
             self.settings = replace(self.settings, automatic_for=weight.spelling)
         for name in EXTRA_PARTS:
             self._parameters.pop(name, None)
-        for name, part in _stored_parts(weight).items():
+        for name, part in stored_parts(weight).items():
             setattr(self, name, _frozen(part))
 
     def share_weight(self, other: "QuantizedLinear") -> None:
         """Takes the very parameters of a layer with the same weight."""
-        for name in _stored_parts(other._bits()):
+        for name in stored_parts(other._bits()):
             setattr(self, name, getattr(other, name))
 
     @property
@@ -190,7 +165,7 @@ class QuantizedLinear(nn.Linear):
     @property
     def quantized(self) -> QuantizedTensor:
         """The weight, without any correction."""
-        return _typed(self._bits())
+        return typed(self._bits())
 
     def forward(self, input: Tensor) -> Tensor:
         """`F.linear` with the quantized weight."""
@@ -385,12 +360,7 @@ class QuantizedLinear(nn.Linear):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if not keep_vars:
             destination.update({prefix + name: part for name, part in self._stacked_parts().items()})
-        layout = self.layout
-        if layout == RESIDENT:
-            layout = PLAIN
-            _store(self._bits().unpack(), destination, prefix)
-        text = json.dumps([self.spelling, self.group_size, self.out_features, self.in_features, layout])
-        destination[prefix + "weight"] = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+        destination.update(entries_of(self._bits(), prefix))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Takes codes in the format that they have, from any back end, or quantizes a float weight."""
@@ -413,27 +383,14 @@ class QuantizedLinear(nn.Linear):
     def _read_weight(self, state_dict: dict[str, Any], prefix: str) -> QuantizedTensor | None:
         """Takes the weight out of a state dict, in this layer's layout. None: it has none."""
         shape = torch.Size((self.out_features, self.in_features))
-        if (entry := state_dict.pop(prefix + "weight", None)) is None:
-            if prefix + "codes" in state_dict:
-                raise ValueError("that entry, which says what the codes mean, is missing")
+        if (entry := state_dict.get(prefix + "weight")) is None and prefix + "codes" not in state_dict:
             return None
-        if entry.is_floating_point():
-            if entry.shape != (expected := shape[::-1] if self._was_conv1d else shape):
-                raise ValueError(f"it has shape {list(entry.shape)}; expected {list(expected)}")
-            return pack_as(quantize(entry.T if self._was_conv1d else entry, self.spelling), self.layout)
-        format, group_size, *sizes, layout = json.loads(bytes(entry.tolist()))
-        if sizes != list(shape):
-            raise ValueError(f"it has shape {sizes}; expected {list(shape)}")
-        for name in INPUT_MAP:
-            if (prefix + name in state_dict) != (self._parameters.get(name) is not None):
-                raise ValueError(f"only one of the two has an {name}")
-        parts = {name: state_dict[prefix + name] for name in ("scales", *geometry(format).extra_parts)}
-        parts["data"] = state_dict[prefix + "codes"]
-        if any(part.is_floating_point() or part.is_meta for part in parts.values()):
-            raise ValueError("its codes and scales must be the integers that state_dict gave")
-        weight = _typed(QuantizedTensor.of_parts(parts, parse(format, group_size).spelling, shape, layout))
-        _C.validate(*weight.operands(), weight.offsets, weight.tensor_scale)
-        return pack_as(weight, self.layout)
+        if entry is None or not entry.is_floating_point():
+            return pack_as(read_codes(self, shape, state_dict, prefix), self.layout)
+        del state_dict[prefix + "weight"]
+        if entry.shape != (expected := shape[::-1] if self._was_conv1d else shape):
+            raise ValueError(f"it has shape {list(entry.shape)}; expected {list(expected)}")
+        return pack_as(quantize(entry.T if self._was_conv1d else entry, self.spelling), self.layout)
 
     def _settings_for(self, weight: QuantizedTensor) -> LinearSettings:
         """A named input format and back end stay. Raises an UnsupportedError if they cannot."""
@@ -452,7 +409,7 @@ class QuantizedLinear(nn.Linear):
         """Puts the weight where `nn.Module` will copy it from. True: it took new parameters to hold it."""
         if self.codes.is_meta and not metadata.get("assign_to_params_buffers"):
             raise ValueError("the layer is offloaded or has no data; load before offloading, or with assign")
-        _store(weight, state_dict, prefix)
+        state_dict.update(stored_parts(weight, prefix))
         own, given = (
             (each.spelling, each.layout, [part.shape for part in each.parts.values()])
             for each in (self._bits(), weight)
@@ -467,7 +424,3 @@ class QuantizedLinear(nn.Linear):
     def extra_repr(self) -> str:
         """Adds the formats to `nn.Linear`'s description."""
         return f"{super().extra_repr()}, weight={self.spelling}, input={self.settings.input_format}"
-
-
-def _store(weight: QuantizedTensor, state_dict: dict[str, Any], prefix: str) -> None:
-    state_dict.update({prefix + name: part for name, part in _stored_parts(weight).items()})

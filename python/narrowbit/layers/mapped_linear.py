@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from narrowbit.layers.linear import INPUT_MAP as INPUT_MAP
 from narrowbit.layers.linear import QuantizedLinear
+from narrowbit.layers.stored import INPUT_MAP as INPUT_MAP
 from narrowbit.ops.quantized import QuantizedTensor
 
 ORDER, SIGNS = INPUT_MAP
