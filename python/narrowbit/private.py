@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -74,6 +74,11 @@ def while_tracing() -> Callable[[Callable[[Any], None]], None]:
     from torch._dynamo.comptime import comptime
 
     return comptime
+
+
+def traced_code() -> list[CodeType]:
+    """The code of each function that Dynamo has gone through in the trace that is under way."""
+    return torch._guards.TracingContext.get().traced_code
 
 
 def was_written(tensor: torch.Tensor) -> bool:

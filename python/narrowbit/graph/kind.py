@@ -78,7 +78,7 @@ class Kind:
                 return result
             captures = [capture for capture in self._captures if capture.variant.is_captured]
             _check_limits([capture.situation for capture in captures], situation)
-            variant = Variant(self._family, call.block, self.policy)
+            variant = Variant(self._family, self.policy)
             try:
                 with race_calls(), _progress(type(call.block).__name__):
                     return variant.capture(call)

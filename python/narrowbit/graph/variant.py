@@ -13,12 +13,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 from torch.fx import GraphModule
 
 from narrowbit import private
 from narrowbit.generate.tape import taped
 from narrowbit.graph.call import Call
+from narrowbit.graph.methods import Methods
 from narrowbit.graph.obstacles import is_ours
 from narrowbit.graph.replay import Replayer, can_replay
 
@@ -101,15 +101,15 @@ def _entry(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
 class Variant:
     """Has a function of its own, on which Dynamo keeps the graph and its guards."""
 
-    def __init__(self, family: str, block: nn.Module, policy: Policy) -> None:
+    def __init__(self, family: str, policy: Policy) -> None:
         """A size or number that differs from those of earlier variants of `family` becomes a variable."""
         code = _entry.__code__.replace(co_name=family)
         # Dynamo keeps the graph among the function's globals.
         self._entry = types.FunctionType(code, {**globals(), "_while_tracing": private.while_tracing()})
         self._policy = policy
         self._writes_inputs = False
-        # Dynamo does not notice when a class is given another forward.
-        self._forwards = [(cls, cls.forward) for cls in {type(module) for module in block.modules()}]
+        self._traced: list[types.CodeType] = []
+        self._methods = Methods((), ())
 
     @property
     def is_captured(self) -> bool:
@@ -118,9 +118,8 @@ class Variant:
 
     def run(self, call: Call) -> Any:
         """The call's result through the graph, or MISS."""
-        for cls, captured in self._forwards:
-            if cls.forward is not captured:
-                return MISS
+        if self._methods.have_changed():
+            return MISS
         return self._finish(call, private.run_without_compiling(self._entry, *call.operands()))
 
     def capture(self, call: Call) -> Any:
@@ -136,7 +135,7 @@ class Variant:
             ):
                 # Advice on torch.compile means nothing to a user who did not call it.
                 warnings.filterwarnings("ignore", module=r"torch\.")
-                options: Any = {"guard_filter_fn": lambda guards: [*map(_is_needed, guards)]}
+                options: Any = {"guard_filter_fn": partial(self._choose_guards, type(call.block))}
                 compiled = torch.compile(self._entry, backend=self._compile, fullgraph=True, options=options)
                 result = compiled(*call.operands())
         except Exception as error:
@@ -150,13 +149,19 @@ class Variant:
     def _finish(self, call: Call, result: Any) -> Any:
         return MISS if result is MISS else call.finish(result, self._writes_inputs)
 
+    def _choose_guards(self, block: type, guards: Sequence[Any]) -> list[bool]:
+        """Each object that the trace has read has a guard."""
+        classes = [guard.value if isinstance(guard.value, type) else type(guard.value) for guard in guards]
+        self._methods = Methods([block, *classes], self._traced)
+        return [*map(_is_needed, guards)]
+
     def _compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         # These take a while to import.
         from narrowbit.graph import backend, lowering
         from narrowbit.graph.passes.nodes import writes_inputs
 
         vars(module.graph).pop("create_node", None)
-        self._writes_inputs = writes_inputs(module.graph)
+        self._traced, self._writes_inputs = private.traced_code(), writes_inputs(module.graph)
         # A call of PyTorch's attention that is still in the graph was left on purpose.
         policy = self._policy
         lowered = lowering.lower(module, sdpa=False, written_out=policy.written_out, backend=policy.backend)
