@@ -167,6 +167,29 @@ def test_a_changed_global_or_class_takes_effect(native, monkeypatch):
     pair.change(lambda _: monkeypatch.setattr(Storey, "forward", lambda self, x: self.mixer(x)))
 
 
+def test_a_patched_method_takes_effect(native, monkeypatch):
+    class Rule:
+        def apply(self, x):
+            return x
+
+    class Plain(nn.Module):
+        def finish(self, x):
+            return x
+
+    class Ruled(Plain):
+        def __init__(self):
+            super().__init__()
+            self.rule, self.layer = Rule(), nn.Linear(WIDTH, WIDTH)
+
+        def forward(self, x):
+            return self.finish(x + self.layer(self.rule.apply(x)))
+
+    pair = Pair(native, (Tower(Ruled), {"x": torch.randn(2, 24, WIDTH)}))
+    pair.change(lambda _: monkeypatch.setattr(Rule, "apply", lambda self, x: -x))
+    pair.change(lambda _: monkeypatch.setattr(Plain, "finish", lambda self, x: -x))
+    pair.change(lambda _: monkeypatch.setattr(Ruled, "finish", lambda self, x: 2 * x))
+
+
 @pytest.mark.parametrize(
     "add",
     [
@@ -380,6 +403,31 @@ def test_a_transposed_input_shares_the_graph_and_is_written(native, graphs):
     outputs = [tiny.run(model, {"x": x}) for model, x in zip((pair.model, pair.twin), inputs, strict=True)]
     assert max(error(*outputs), error(*inputs)) < CLOSE < error(inputs[0], start)
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda state: state.data.mul_(2),
+        lambda state: setattr(state, "data", state * 2),
+        lambda state: torch._foreach_mul_([state], 2),
+    ],
+)
+def test_a_write_that_counts_no_version_is_not_replayed_on_a_copy(native, graphs, write):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.state = nn.Linear(WIDTH, WIDTH), nn.Buffer(torch.ones(WIDTH))
+
+        def forward(self, x):
+            write(self.state)
+            return self.layer(x) * self.state
+
+    pair = Pair(native, (Tower(Counting), {"x": torch.randn(2, 24, WIDTH)}))
+    pair.repeats = 0
+    for _ in range(5):
+        pair.check()
+    assert writes_inputs(graphs[0].graph)
 
 
 def test_stacked_weights_are_not_taken_for_inputs_that_the_block_writes(graphs, monkeypatch):

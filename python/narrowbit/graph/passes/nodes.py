@@ -4,7 +4,7 @@ Neither kind of graph is functional, so a rewrite must look for writes between t
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -107,25 +107,35 @@ def _writes_only_its_source(node: Node) -> bool:
     return name == "setitem" or (name.endswith("_") and not name.startswith("_") and bool(kind(node)))
 
 
-def written_in(graph: Graph) -> Callable[[Node], bool]:
-    """A test of whether any of a graph's nodes may change the memory of a node's tensor."""
-
+def _among_written(writes: Iterable[Node]) -> Callable[[Node], bool]:
     def memory(node: Node) -> set[StorageWeakRef]:
         storages = (each.untyped_storage() for each in private.tree_leaves(value(node)) if is_fake(each))
         return set(map(StorageWeakRef, storages))
 
     written: set[StorageWeakRef] = set()
-    for node in filter(may_write, graph.nodes):
+    for node in writes:
         written.update(*map(memory, node.all_input_nodes[: 1 if _writes_only_its_source(node) else None]))
     return lambda node: not written.isdisjoint(memory(node))
 
 
+def written_in(graph: Graph) -> Callable[[Node], bool]:
+    """A test of whether any of a graph's nodes may change the memory of a node's tensor."""
+    return _among_written(filter(may_write, graph.nodes))
+
+
 def writes_inputs(graph: Graph) -> bool:
     """Whether a traced graph changes any of its inputs in place."""
-    may_be_written, inputs = written_in(graph), filter(is_tensor, graph.find_nodes(op="placeholder"))
     if any(kind(node) == "narrowbit::append" for node in graph.nodes):  # it counts no version of its cache
         return True
-    return any(private.was_written(value(node)) and may_be_written(node) for node in inputs)
+    # Nor does a write through `.data`, or to a list of tensors.
+    writes = [
+        node for node in graph.nodes if _spelling(node).endswith("_") or node.target is torch.Tensor.set_
+    ]
+    is_written, may_be_written = _among_written(writes), written_in(graph)
+    inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
+    return any(
+        is_written(each) or (private.was_written(value(each)) and may_be_written(each)) for each in inputs
+    )
 
 
 def argument(node: Node, index: int, name: str, default: Any = None) -> Any:
