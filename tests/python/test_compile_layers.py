@@ -94,6 +94,11 @@ def gate_reused(y):
     return F.silu(gate) * up + gate
 
 
+def copy_written(y):
+    other, gate, up = y[..., WIDTH:].chunk(3, -1)
+    return other.contiguous().mul_(2) + other + F.silu(gate) * up
+
+
 # The rows of each call, and whether it is gated.
 FUSED = {
     "gate first": (lambda y: F.silu(y[..., : 2 * WIDTH]) * y[..., 2 * WIDTH :], [(2 * WIDTH, True)]),
@@ -101,6 +106,7 @@ FUSED = {
     "beside others": (beside_others, [(2 * WIDTH, False), (WIDTH, True)]),
     "between others": (between_others, None),
     "gate reused": (gate_reused, None),
+    "a copy of the others is written": (copy_written, None),
     "whole reused": (lambda y: F.silu(y[..., :WIDTH]) * y[..., -WIDTH:] * y.amax(), None),
     "overlapping": (lambda y: F.silu(y[..., :WIDTH]) * y[..., 16 : WIDTH + 16], None),
     "interleaved": (lambda y: F.silu(y[..., ::2]) * y[..., 1::2], None),
@@ -311,3 +317,14 @@ def test_what_is_not_a_branch(check, name):
     project = layer()
     lowered = check(lambda x, *low: NO_BRANCH[name](project(x), x, *low), torch.randn(5, WIDTH), *factors())
     assert (len(lowered.nodes("narrowbit::linear")), len(lowered.nodes("linear"))) == (1, 2)
+
+
+def test_an_epilogue_keeps_the_memory_order_that_a_view_needs():
+    project = layer()
+
+    def block(x):
+        return F.gelu(project(x).contiguous(memory_format=torch.channels_last)).permute(0, 2, 3, 1).view(-1)
+
+    assert (
+        lowered_and_equal("dynamo", block, torch.randn(2, 5, 3, WIDTH)).only("linear")["epilogue"] == "gelu"
+    )

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from narrowbit.graph.passes import nodes
+from narrowbit.graph.passes import nodes, views
 from narrowbit.graph.passes.nodes import LeftAloneError, emit, kind, same_sizes, source, value
 
 _OWN = ("data", "scales", "offsets", "tensor_scale", "bias")  # what an up projection has a second of
@@ -37,7 +37,7 @@ def absorb(chain: list[Node], **changes: object) -> None:
     require_movable(chain)
     call, last = chain[0], chain[-1]
     fused = nodes.emit_linear(last, **nodes.operands(call) | changes)
-    nodes.replace(last, fused)
+    nodes.replace(last, views.like(last, fused))
     nodes.erase(chain)
 
 

@@ -93,6 +93,8 @@ def split_at_gate(call: Node) -> str | None:
         raise LeftAloneError("its other columns overlap its gate, or lie on both sides of it")
     if given["layout"] != PLAIN or any(run.start % max(block, _ALIGNED_ROWS) for run in runs):
         raise LeftAloneError("its weight is packed, or cannot be cut where its gate starts")
+    if not all(map(views.takes_other_gaps, columns)):
+        raise LeftAloneError("its other columns are written or handed out, which depends on how they lie")
 
     gate, up, *rest = (_on_rows(call, run, block) for run in runs)
     for old, new in zip(pair, (gate, up), strict=True):

@@ -11,32 +11,11 @@ from narrowbit.graph.passes.nodes import emit, kind, same_sizes, source, value
 
 aten = torch.ops.aten
 _PARTS = ("data", "scales", "offsets", "bias")
-_VIEWS = nodes.RESHAPES | nodes.EXPANDS | views.SPLITS | {
-    "unflatten", "getitem", "slice", "select", "narrow", "unbind", "transpose", "permute",
-}  # fmt: skip
 
 
 def _shared(call: Node) -> list[Any]:
     given = nodes.operands(call)
     return [given[name] for name in given if name not in (*_PARTS, "rows")] + [given["bias"] is None]
-
-
-def _takes_wider_rows(node: Node) -> bool:
-    """Whether no user would mind a gap after each of a tensor's rows, or keep the memory around them."""
-    for user in nodes.readers(node):
-        if user.op == "output" or kind(user) in ("", "as_strided", "view_as", "view_as_complex", "stride"):
-            return False
-        if nodes.may_write(user) and source(user) is node:
-            return False
-        if kind(user) in ("view", "_unsafe_view"):
-            rows = value(node).shape[:-1]
-            if not (
-                same_sizes(value(user).shape[: len(rows)], rows) and value(user).dtype == value(node).dtype
-            ):
-                return False
-        if (kind(user) in _VIEWS or nodes.is_identity(user)) and not _takes_wider_rows(user):
-            return False
-    return True
 
 
 def _follows(first: Node, second: Node) -> bool:
@@ -57,7 +36,7 @@ def _run_with(call: Node) -> list[Node]:
     like = [
         user
         for user in source(call).users
-        if kind(user) == nodes.LINEAR and _shared(user) == _shared(call) and _takes_wider_rows(user)
+        if kind(user) == nodes.LINEAR and _shared(user) == _shared(call) and views.takes_other_gaps(user)
     ]
     like.sort(key=lambda each: nodes.example_size(value(nodes.operands(each)["data"]).storage_offset()))
     runs = [like[:1]]

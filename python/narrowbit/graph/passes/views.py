@@ -12,6 +12,9 @@ from narrowbit.graph.passes.nodes import argument, emit, kind, same_sizes, sourc
 aten = torch.ops.aten
 CATS = frozenset({"cat", "concat", "concatenate"})
 SPLITS = frozenset({"chunk", "split", "split_with_sizes", "tensor_split"})
+_VIEWS = nodes.RESHAPES | nodes.EXPANDS | SPLITS | {
+    "unflatten", "getitem", "slice", "select", "narrow", "unbind", "transpose", "permute",
+}  # fmt: skip
 HEADS_FIRST = [0, 1, 2]
 HEADS_LAST = [0, 2, 1]
 """Places of the batch, the heads and the tokens among a tensor's first three axes."""
@@ -73,6 +76,24 @@ def like(old: Node, new: Node) -> Node:
     order = list(fake.dim_order())
     dense = emit(old, aten.contiguous.default, permuted(old, new, order))
     return permuted(old, dense, [order.index(axis) for axis in range(fake.ndim)])
+
+
+def takes_other_gaps(node: Node) -> bool:
+    """Whether no user would mind another gap after a tensor's rows, or keep the memory around them."""
+    for user in nodes.readers(node):
+        if user.op == "output" or kind(user) in ("", "as_strided", "view_as", "view_as_complex", "stride"):
+            return False
+        if nodes.may_write(user) and source(user) is node:
+            return False
+        if kind(user) in ("view", "_unsafe_view"):
+            rows = value(node).shape[:-1]
+            if not (
+                same_sizes(value(user).shape[: len(rows)], rows) and value(user).dtype == value(node).dtype
+            ):
+                return False
+        if (kind(user) in _VIEWS or nodes.is_identity(user)) and not takes_other_gaps(user):
+            return False
+    return True
 
 
 def sliced_from(node: Node) -> tuple[Node, list[Node]] | None:
