@@ -1,6 +1,7 @@
 """The private names of PyTorch and transformers that we use. None is resolved at import."""
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -265,6 +266,33 @@ def is_observed() -> bool:
 # The operators that an attention scope catches. It compares every call with them.
 SDPA = torch._C._nn.scaled_dot_product_attention
 SDPA_WITH_LSE = torch.ops.aten._scaled_dot_product_cudnn_attention
+
+
+class Detour:
+    """Sends some ATen operators to functions of ours, on the threads that ask. Others pay nothing.
+
+    It takes the one dispatch key that comes before autocast and has no use in PyTorch.
+    """
+
+    def __init__(self, functions: Mapping[str, Callable[..., Any]]) -> None:
+        name = "TESTING_ONLY_GenericMode"
+        key = torch._C._dispatch_key_parse(name)
+        self._libraries: Any = [torch.library.Library(space, "IMPL", name) for space in ("_", "aten")]  # type: ignore[no-untyped-call]
+        self._libraries[0].fallback(torch.library.fallthrough_kernel)
+        for operator, function in functions.items():
+            self._libraries[1].impl(operator, function)
+        # FlexAttention and its like have a dispatcher of their own.
+        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+        for other in torch._ops._higher_order_ops.values():
+            other.fallthrough(key)  # type: ignore[no-untyped-call]
+        # These two make contexts that also end when they are freed, wherever Ctrl-C comes.
+        self.taken = functools.partial(torch._C._IncludeDispatchKeyGuard, key)
+        self.closed = functools.partial(torch._C._ExcludeDispatchKeyGuard, torch._C.DispatchKeySet(key))
+
+
+def is_being_traced() -> bool:
+    """Whether a compiler is running operators on this thread, to see what they give."""
+    return torch._guards.TracingContext.try_get() is not None
 
 
 def mode_stack() -> list[Any]:

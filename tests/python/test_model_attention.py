@@ -1,9 +1,11 @@
 """An optimized model's attention does all that the model asks for, or is left."""
 
+import contextlib
 import copy
 import gc
 import itertools
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
@@ -182,7 +184,45 @@ def test_forward_derivatives():
             )
 
 
-def test_an_interrupt_at_any_point_leaves_no_scope():
+class Beside(Mixer):
+    def forward(self, heads, other):
+        return super().forward(heads), other(heads)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda x: torch.tensor(float(torch.overrides.has_torch_function((x,))) + 1),
+        lambda x: ThreadPoolExecutor(1).submit(F.scaled_dot_product_attention, x, x, x).result(),
+        lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
+        lambda x: torch.compile(lambda y: F.scaled_dot_product_attention(y, y, y), backend="aot_eager")(x),
+    ],
+    ids=["no mode", "another thread", "a higher-order operator", "compiled apart"],
+)
+@pytest.mark.filterwarnings("ignore:narrowbit left")
+def test_what_else_an_attention_module_does_is_left_as_it_is(other):
+    model, ours, heads = with_optimized((Beside(), torch.randn(1, 2, 9, 32)))
+    with nb.trace() as calls:
+        found, expected = ours(heads, other), model(heads, other)
+    assert error(found[0], expected[0]) < 1e-5
+    assert torch.equal(found[1], expected[1])
+    assert len(calls) == 1
+
+
+@torch.no_grad()
+def test_the_operator_of_ring_attention_gives_its_lse():
+    def ring(x):
+        return torch.ops.aten._scaled_dot_product_cudnn_attention(x, x, x, None, True, scale=0.1)
+
+    _, ours, heads = with_optimized((Beside(), torch.randn(1, 2, 9, 32)))
+    out, lse, *_ = ours(heads, ring)[1]
+    assert error(out, F.scaled_dot_product_attention(heads, heads, heads, scale=0.1)) < 1e-5
+    assert error(lse, (heads @ heads.mT * 0.1).logsumexp(-1, keepdim=True)) < 1e-5
+
+
+@pytest.mark.parametrize("mode", [Doubling, contextlib.nullcontext])
+def test_an_interrupt_at_any_point_leaves_no_scope(mode):
     _, ours, heads = with_optimized((Mixer(), torch.randn(1, 2, 9, 32)))
 
     def interrupt_after(events):
@@ -197,7 +237,7 @@ def test_an_interrupt_at_any_point_leaves_no_scope():
 
     previous = sys.gettrace()
     for events in itertools.count():
-        with Doubling() as outer:
+        with mode() as outer:
             sys.settrace(interrupt_after(events))
             try:
                 ours.forward(heads)
@@ -207,5 +247,8 @@ def test_an_interrupt_at_any_point_leaves_no_scope():
             finally:
                 sys.settrace(previous)
             gc.collect(0)
-            assert torch.overrides._get_current_function_mode_stack() == [outer]
+            assert torch.overrides._get_current_function_mode_stack() == [outer] * bool(outer)
+            with nb.trace() as calls:
+                F.scaled_dot_product_attention(heads, heads, heads)
+            assert calls == []
     assert events > 100

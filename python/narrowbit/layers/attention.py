@@ -1,6 +1,7 @@
 """Sending a module's calls of PyTorch's attention to ours."""
 
 import contextlib
+import functools
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +28,7 @@ class _Override(threading.local):
 
     def __init__(self) -> None:
         self.recipe: str | None = None
+        self.settings: AttentionSettings | None = None  # of the innermost module that takes the detour
 
 
 _override = _Override()
@@ -154,10 +156,40 @@ def _beneath(modes: list[Any], scope: AttentionScope) -> list[Any]:
     return [*devices, scope, *others]
 
 
+def _on_detour(theirs: Callable[..., Any], ours: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _detour.closed():
+        settings, result = _override.settings, None
+        if settings is not None and private.is_being_traced():
+            leave_call(settings, "it is compiled apart from its module")
+        elif settings is not None:
+            result = ours(settings, *args, **kwargs)
+        return theirs(*args, **kwargs) if result is None else result
+
+
+_detour = private.Detour({
+    "scaled_dot_product_attention": functools.partial(_on_detour, SDPA, attend_with),
+    "_scaled_dot_product_cudnn_attention": functools.partial(_on_detour, SDPA_WITH_LSE, _attend_with_lse),
+})  # fmt: skip
+
+
 def run_within(
     settings: AttentionSettings, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    """Calls a function within an `AttentionScope`. Other modes see each call before the scope does."""
+    """Calls a function, and sends its calls of PyTorch's attention to ours. Modes see each call first."""
+    if torch.compiler.is_compiling() or private.is_within_compiled_call() or private.mode_stack():
+        return _run_in_scope(settings, function, args, kwargs)
+    # A mode, which is all that Dynamo can follow, would see every operation and take half as long again.
+    previous, _override.settings = _override.settings, settings
+    try:
+        with _detour.taken():
+            return function(*args, **kwargs)
+    finally:
+        _override.settings = previous
+
+
+def _run_in_scope(
+    settings: AttentionSettings, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     scope, outer = AttentionScope(settings), private.mode_stack()
     if not outer and torch.compiler.is_compiling():
         with scope:
