@@ -87,6 +87,11 @@ def was_written(tensor: torch.Tensor) -> bool:
     return tensor._version > 0
 
 
+def writes_unseen(target: object) -> bool:
+    """Whether a node's target is Dynamo's for `tensor.data = ...`, or for a model's own Triton kernel."""
+    return target is torch.Tensor.set_ or getattr(target, "__name__", "") == "triton_kernel_wrapper_mutation"
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     """Whether a tensor remembers another, whose memory it shares."""
     return tensor._base is not None

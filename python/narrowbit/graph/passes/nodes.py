@@ -127,10 +127,8 @@ def writes_inputs(graph: Graph) -> bool:
     """Whether a traced graph changes any of its inputs in place."""
     if any(kind(node) == "narrowbit::append" for node in graph.nodes):  # it counts no version of its cache
         return True
-    # Nor does a write through `.data`, or to a list of tensors.
-    writes = [
-        node for node in graph.nodes if _spelling(node).endswith("_") or node.target is torch.Tensor.set_
-    ]
+    # Nor need these: a method in place may be called on `.data`.
+    writes = [n for n in graph.nodes if _spelling(n).endswith("_") or private.writes_unseen(n.target)]
     is_written, may_be_written = _among_written(writes), written_in(graph)
     inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
     return any(
