@@ -128,13 +128,7 @@ class Variant:
             _, args, kwargs = call.operands()
             call.loan.expect_other_lengths((*args, *kwargs.values()))
         try:
-            with (
-                warnings.catch_warnings(),
-                _without_collecting(),
-                private.compiler_settings(_DYNAMO, _INDUCTOR),
-            ):
-                # Advice on torch.compile means nothing to a user who did not call it.
-                warnings.filterwarnings("ignore", module=r"torch\.")
+            with _without_advice(), _without_collecting(), private.compiler_settings(_DYNAMO, _INDUCTOR):
                 options: Any = {"guard_filter_fn": partial(self._choose_guards, type(call.block))}
                 compiled = torch.compile(self._entry, backend=self._compile, fullgraph=True, options=options)
                 result = compiled(*call.operands())
@@ -168,6 +162,14 @@ class Variant:
         replayable = not self._writes_inputs and can_replay(lowered)
         run = backend.generate(lowered, example_inputs)
         return Replayer(run, example_inputs) if replayable else taped(run)
+
+
+@contextlib.contextmanager
+def _without_advice() -> Iterator[None]:
+    """Warnings on torch.compile and on its settings mean nothing to a user who did not call it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"torch\.|narrowbit\.private")
+        yield
 
 
 @contextlib.contextmanager
