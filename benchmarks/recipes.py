@@ -24,9 +24,10 @@ Layer = tuple[list[Tensor], bool]
 
 
 class Capture(TorchFunctionMode):
-    """Keeps the first sequence of every attention call."""
+    """Keeps the first sequence of every attention call, up to a number of tokens."""
 
-    def __init__(self) -> None:
+    def __init__(self, tokens: int | None = TOKENS) -> None:
+        self.tokens = tokens
         self.layers: list[Layer] = []
 
     def __torch_function__(
@@ -34,7 +35,7 @@ class Capture(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is scaled_dot_product_attention:
-            tensors = [tensor[:1, :, :TOKENS].bfloat16() for tensor in args[:3]]
+            tensors = [tensor[:1, :, : self.tokens].bfloat16() for tensor in args[:3]]
             self.layers.append((tensors, kwargs["is_causal"]))
         return func(*args, **kwargs)
 

@@ -261,6 +261,8 @@ typedef struct nb_attention_args {
   const DLTensor* key_scales; /* for e4m3: f32 that broadcasts to [pages, heads, page size]; 1 by default */
   const DLTensor* value_scales;
   const nb_block_mask* block_mask;
+  /* The relative L2 error, below 1, that approximating the keys that matter least may add to each head. */
+  const float* sparse_error;
 } nb_attention_args;
 
 /* Writes new keys and values, [batch, heads, tokens, dim], into caches as nb_attention_args has them. */

@@ -1,4 +1,5 @@
 // Attention, the rotation and caching of its operands, and the merging of its parts.
+#include <charconv>
 #include <deque>
 #include <vector>
 
@@ -69,6 +70,28 @@ class BlockMask {
   std::deque<Tensor> tensors_;
 };
 
+// Takes a recipe's name, which may be followed by a `sparse_error`: "auto+sparse:0.1".
+class Recipe {
+ public:
+  Recipe(Arguments& arguments, nb_attention_args& args) {
+    constexpr std::string_view kMark = "+sparse:";
+    args.recipe = arguments.text("recipe");
+    const std::string_view given = args.recipe != nullptr ? args.recipe : "";
+    const size_t mark = given.find(kMark);
+    if (mark == std::string_view::npos) return;
+    const char* end = given.data() + given.size();
+    const auto [stop, failure] = std::from_chars(given.data() + mark + kMark.size(), end, sparse_error_);
+    if (stop != end || failure != std::errc()) return;  // and the library refuses the name
+    name_ = given.substr(0, mark);
+    args.recipe = name_.c_str();
+    args.sparse_error = &sparse_error_;
+  }
+
+ private:
+  std::string name_;
+  float sparse_error_ = 0;
+};
+
 }  // namespace
 
 Object attention(Arguments& arguments) {
@@ -84,7 +107,7 @@ Object attention(Arguments& arguments) {
   args.is_causal = arguments.flag("is_causal") ? 1 : 0;
   const std::optional<float> scale = arguments.number("scale");
   args.enable_gqa = arguments.flag("enable_gqa") ? 1 : 0;
-  args.recipe = arguments.text("recipe");
+  const Recipe recipe(arguments, args);
   args.causal_align = arguments.text("causal_align");
   const std::array<int64_t, 2> window{arguments.integer("window"), arguments.integer("window")};
   const std::optional<float> softcap = arguments.number("softcap");
@@ -136,7 +159,7 @@ Object attention_of_texts(Arguments& arguments) {
   const Tensor sinks("sinks", arguments.object(), Form::contiguous);
   args.is_causal = arguments.flag("is_causal") ? 1 : 0;
   const std::optional<float> scale = arguments.number("scale");
-  args.recipe = arguments.text("recipe");
+  const Recipe recipe(arguments, args);
   const std::array<int64_t, 2> window{arguments.integer("window"), arguments.integer("window")};
   const std::optional<float> softcap = arguments.number("softcap");
   for (Tensor* tensor : {&query, &out}) tensor->put_heads_first(4, query_bounds.get() != nullptr);

@@ -227,6 +227,12 @@ AttentionArgs read_args(const nb_attention_args& given, Descriptors& descriptors
   if (given.softcap && args.softcap == 0)
     fail(NB_INVALID_VALUE, "attention: softcap is 0; expected a positive number");
   args.visibility = read_visibility(given, args);
+  if (given.sparse_error && !(*given.sparse_error >= 0 && *given.sparse_error < 1))
+    fail(NB_INVALID_VALUE, "attention: sparse_error is {}; expected at least 0, and less than 1",
+         *given.sparse_error);
+  // No CUDA kernel approximates, and a dense result is within any budget.
+  if (given.sparse_error && descriptors.device_kind() != DeviceKind::cuda)
+    args.sparse_error = *given.sparse_error;
 
   const int64_t heads = args.query.sizes[1];
   const int64_t kv_heads = args.key.sizes[1];

@@ -204,7 +204,8 @@ AttentionProblem describe(const AttentionArgs& args) {
                            .page = args.paging ? args.key.sizes[2] : 0,
                            .e4m3_cache = args.paging && args.key.dtype == DType::e4m3,
                            .query_block = args.block_mask ? args.block_mask->query_block : 0,
-                           .key_block = args.block_mask ? args.block_mask->key_block : 0};
+                           .key_block = args.block_mask ? args.block_mask->key_block : 0,
+                           .sparse = args.sparse_error > 0};
   expect_tensors(args, problem);
   expect_block_mask(args, problem);
   problem.query_rotation = describe(label("query_rotation"), args.query_rotation, args.query);

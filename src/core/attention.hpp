@@ -93,6 +93,8 @@ struct AttentionArgs {
   std::optional<Packing> packed_keys;
   std::optional<Paging> paging;  // needs kv_lengths
   std::optional<BlockMask> block_mask;
+  // The relative L2 error that approximating keys may add to each head. 0 allows none.
+  float sparse_error = 0;
 
   int64_t batch() const { return packed_queries ? packed_queries->bounds.sizes[0] - 1 : query.sizes[0]; }
   // The most keys that a batch entry can have.
@@ -127,6 +129,7 @@ struct AttentionProblem {
   bool e4m3_cache = false;
   int64_t query_block = 0;  // both are 0 without a block mask
   int64_t key_block = 0;
+  bool sparse = false;
 
   bool operator==(const AttentionProblem&) const = default;
 };

@@ -143,6 +143,7 @@ void fields(AttentionProblem& p, Field& field) {
   field("softcap", p.softcap, false);
   field("lse", p.lse, false);
   field("packed", p.packed, false);
+  field("sparse", p.sparse, false);
   field("page", p.page, int64_t{0});
   field("e4m3_cache", p.e4m3_cache, false);
   field("query_block", p.query_block, int64_t{0});

@@ -56,6 +56,7 @@ enum class Option : uint8_t {
   packed,
   paged,
   block_mask,
+  sparse,
   // Attention and append.
   query_rotation,
   key_rotation,

@@ -12,7 +12,8 @@
 namespace nb::measure {
 namespace {
 
-constexpr float kSoftcap = 3;  // bends the logits of normal data
+constexpr float kSoftcap = 3;         // bends the logits of normal data
+constexpr float kSparseError = 0.1F;  // which normal data cannot use
 constexpr double kFlatLogit = -100;
 constexpr double kDecodeEffort = 6;
 constexpr double kCompareEffort = 200;
@@ -237,7 +238,8 @@ Fixture<Attention> make_fixture(Tensors& tensors, const Case<Attention>& test) {
                        .recipe = p.recipe,
                        .audited = p.audited,
                        .query_rotation = of_query.view(copy),
-                       .key_rotation = of_key.view(copy)};
+                       .key_rotation = of_key.view(copy),
+                       .sparse_error = p.sparse ? kSparseError : 0};
     if (p.mask) call.mask = broadcast(view_of(*parts.mask, copy), p);
     views.add_to(call, copy);
     return call;

@@ -50,6 +50,26 @@ class CpuAttention : public CpuTest {
   }
 };
 
+TEST_F(CpuAttention, SparseErrorIsUsedAndKept) {
+  constexpr int64_t kQueries = 4100;
+  constexpr int64_t kKeys = 4131;
+  AttentionArgs args{.query = tensor(DType::f32, {1, 1, kQueries, 2}),
+                     .key = tensor(DType::f32, {1, 1, kKeys, 2}),
+                     .value = tensor(DType::f32, {1, 1, kKeys, 2}),
+                     .out = tensor(DType::f32, {1, 1, kQueries, 2}),
+                     .sparse_error = 0.05F};
+  // Tokens lie on a circle, and each attends to its neighbours there.
+  for (const TensorView& tokens : {args.query, args.key, args.value})
+    fill(tokens, [](int64_t i) { return 8 * (i % 2 == 0 ? std::cos(i) : std::sin(i - 1)); });
+  constexpr int64_t kRows = 100;
+  const auto expected = reference::attention(args, reference::all_rows(kRows));
+  on_every_kernel<Attention>(args, [&] {
+    EXPECT_LT(relative_error(args.out, expected.out), args.sparse_error);
+    EXPECT_GT(relative_error(args.out, expected.out), 1e-5);
+    poison(args.out);
+  });
+}
+
 TEST_F(CpuAttention, EveryRecipeTakesEveryArgumentAtOnce) {
   for (const DType mask_type : {DType::boolean, DType::f32}) {
     AttentionArgs args = call(141, 203, 40, 23);

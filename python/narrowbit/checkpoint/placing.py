@@ -13,13 +13,14 @@ from narrowbit.convert.finish import start_capture
 from narrowbit.convert.rewire import Changes
 from narrowbit.convert.stacks import Source
 from narrowbit.convert.survey import Site, Survey, is_conv1d, why_not_plain
-from narrowbit.errors import UnsupportedError, require_choice
+from narrowbit.errors import UnsupportedError
 from narrowbit.layers.experts import QuantizedExperts
 from narrowbit.layers.linear import QuantizedLinear
 from narrowbit.layers.mapped_linear import MappedLinear, check_input_map
-from narrowbit.layers.settings import RECIPES, AttentionSettings, LinearSettings, choose_settings
+from narrowbit.layers.settings import AttentionSettings, LinearSettings, choose_settings
 from narrowbit.layers.static_linear import StaticLinear
 from narrowbit.ops.quantized import QuantizedTensor, pack
+from narrowbit.ops.recipes import check_spelling
 
 
 def _check_static(prefix: str, layer: StoredLayer) -> None:
@@ -145,7 +146,7 @@ def route_attention(
 ) -> None:
     """Gives attention modules their stored recipes, where `optimize` would take them over."""
     for name, recipe in recipes.items():
-        require_choice(f"the recipe of {name}", recipe, RECIPES)
+        check_spelling(f"the recipe of {name}", recipe)
         if name not in sites:
             raise ValueError(
                 f"the checkpoint has a recipe for {name}, which is no attention module of the model"

@@ -25,7 +25,6 @@ from narrowbit.generate.attach import check_kv_cache
 from narrowbit.layers.experts import ExpertsSettings
 from narrowbit.layers.settings import (
     AUTO,
-    RECIPES,
     AttentionSettings,
     check_weight_format,
     choose_settings,
@@ -34,6 +33,7 @@ from narrowbit.layers.settings import (
 from narrowbit.ops import operators
 from narrowbit.ops.formats import DEFAULT_GROUP_SIZE, parse
 from narrowbit.ops.quantized import BACKENDS, CUDA_BACKENDS
+from narrowbit.ops.recipes import RECIPES, spell_recipe
 from narrowbit.ops.storage import geometry
 
 _WEIGHTED = ("linear", "experts")
@@ -59,6 +59,7 @@ def optimize(
     include: Iterable[str] = (),
     capture: bool | str = AUTO,
     kv_cache: str | None = None,
+    sparse_error: float | None = None,
 ) -> Report:
     """Puts a model's linear layers, experts and attention on narrowbit's kernels, in place.
 
@@ -88,12 +89,16 @@ def optimize(
         capture: Whether the repeated blocks run as rewritten graphs, which "auto" does on CUDA, and whether
             `generate` replays its steps.
         kv_cache: "fp8" keeps the keys and values of `generate`'s steps in 8 bits.
+        sparse_error: The error that long attention may add to each head, by approximating what matters least.
     """
     layers = _LayerOptions(
         AUTO if weight_format is None else weight_format, group_size, hadamard, rounding,
         example_inputs is not None, input_format, accumulate, backend,
     )  # fmt: skip
     require_choice("attention", attention, (*RECIPES, None))
+    if attention is None and sparse_error is not None:
+        raise ValueError("sparse_error needs narrowbit's attention, but attention is None")
+    recipe = spell_recipe(attention or AUTO, sparse_error)
     if not isinstance(capture, bool) and capture != AUTO:
         raise ValueError(f"capture is {capture!r}; expected True, False or 'auto'")
     if max_error is not None and (example_inputs is None or not max_error >= 0):
@@ -110,7 +115,7 @@ def optimize(
             site.reason, site.route = "attention is None", None
     conversions = _conversions(roots.values(), sites, layers, target, strict)
     settings, may_free = (
-        AttentionSettings(attention or AUTO, backend, strict),
+        AttentionSettings(recipe, backend, strict),
         not dry_run and max_error is None,
     )
     plan = Plan(list(roots.values()), sites, conversions, settings, may_free=may_free)

@@ -36,7 +36,9 @@ from narrowbit.layers.experts import QuantizedExperts
 from narrowbit.layers.settings import AUTO
 
 # The arguments of `optimize` that are about a whole model, as they are for one layer of it.
-_ONE_LAYER: dict[str, Any] = dict(attention=None, skip=(), include="*", capture=False, kv_cache=None)
+_ONE_LAYER: dict[str, Any] = dict(
+    attention=None, skip=(), include="*", capture=False, kv_cache=None, sparse_error=None
+)
 # PyTorch's own. The libraries leave tensors where the file maps them, and a BLAS rounds otherwise there.
 _ALIGNMENT = 64
 

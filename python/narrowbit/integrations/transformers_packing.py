@@ -9,6 +9,7 @@ from torch import Tensor
 from narrowbit import private
 from narrowbit.layers.attention import current_recipe, pytorch_alone_handles
 from narrowbit.layers.settings import AUTO, AttentionSettings
+from narrowbit.ops.recipes import recipe_name
 from narrowbit.ops.texts import attention_varlen
 
 _WIDEST_HEAD = 256
@@ -100,7 +101,7 @@ def _has_kernel(settings: AttentionSettings, query: Tensor, key: Tensor, value: 
         return False
     if settings.backend not in (None, query.device.type) or torch.is_autocast_enabled(query.device.type):
         return False
-    exact = (current_recipe() or settings.recipe) in (AUTO, "exact")
+    exact = recipe_name(current_recipe() or settings.recipe) in (AUTO, "exact")
     return query.is_cpu or (exact and query.dtype != torch.float32)
 
 

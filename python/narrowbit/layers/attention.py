@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from narrowbit import private
-from narrowbit.errors import UnsupportedError, require_choice
-from narrowbit.layers.settings import RECIPES, AttentionSettings
+from narrowbit.errors import UnsupportedError
+from narrowbit.layers.settings import AttentionSettings
 from narrowbit.ops import operators
 from narrowbit.ops.functional import attend
+from narrowbit.ops.recipes import spell_recipe
 from narrowbit.ops.storage import FLOATS
 from narrowbit.private import SDPA, SDPA_WITH_LSE
 
@@ -35,10 +36,9 @@ _override = _Override()
 
 
 @contextlib.contextmanager
-def recipe(name: str) -> Iterator[None]:
-    """Makes optimized models' attention use this recipe within the block, on this thread."""
-    require_choice("recipe", name, RECIPES)
-    previous, _override.recipe = _override.recipe, name
+def recipe(name: str, sparse_error: float | None = None) -> Iterator[None]:
+    """Makes optimized models' attention use this recipe and budget within the block, on this thread."""
+    previous, _override.recipe = _override.recipe, spell_recipe(name, sparse_error)
     try:
         yield
     finally:

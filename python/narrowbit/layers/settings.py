@@ -13,7 +13,6 @@ from narrowbit.ops.storage import FLOATS, geometry
 
 AUTO = "auto"
 FOUR_BITS = "4bit"
-RECIPES = ("exact", "int8", "fp8", "mxfp8", AUTO)
 
 _DLPACK_TYPES = {torch.bfloat16: (4, 16), torch.float16: (2, 16), torch.float32: (2, 32)}
 _FOUR_BIT_FORMAT = "uint4_group:64+bf16"
@@ -52,7 +51,7 @@ class LinearSettings:
 class AttentionSettings:
     """An attention module's arguments to `narrowbit.attention`."""
 
-    recipe: str
+    recipe: str  # as `spell_recipe` gives it
     backend: str | None = None
     strict: bool = False
 

@@ -12,6 +12,7 @@ from narrowbit.errors import UnsupportedError, allow_tensors, require_tensors
 from narrowbit.ops import operators
 from narrowbit.ops.formats import DEFAULT_GROUP_SIZE, parse
 from narrowbit.ops.quantized import QuantizedTensor
+from narrowbit.ops.recipes import spell_recipe
 from narrowbit.ops.storage import FLOATS, PLAIN, RESIDENT
 
 _OPEN = -1  # a window's side
@@ -231,6 +232,7 @@ def attention(  # type: ignore[misc]
     sinks: Tensor | None = None,
     softcap: float | None = None,
     block_mask: Any = None,
+    sparse_error: float | None = None,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -252,9 +254,13 @@ def attention(  # type: ignore[misc]
         sinks: f32, one unscaled logit per head that joins only the denominator.
         softcap: Turns a score s into softcap * tanh(s / softcap).
         block_mask: FlexAttention's `BlockMask`, of whole blocks. Those that it skips are never read.
+        sparse_error: The relative L2 error that approximating the keys that matter least may add to each
+            head. Only long calls on the CPU use it.
         return_lse: Also returns the f32 log-sum-exp of each query's scores.
         backend: The back end that must run the call. None takes the best.
     """
+    if sparse_error is not None:
+        recipe = spell_recipe(recipe, sparse_error)
     if dropout_p != 0:
         raise ValueError(f"dropout_p is {dropout_p!r}; expected 0, since narrowbit is for inference")
     out, lse = attend(

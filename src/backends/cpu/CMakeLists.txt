@@ -1,8 +1,10 @@
 narrowbit_component(cpu
-  attention.cpp attention_query.cpp attention_recipe.cpp backend.cpp experts.cpp linear.cpp linear_input.cpp merge.cpp panels.cpp
-  quantize.cpp rotate.cpp runtime.cpp transform.cpp)
+  attention.cpp attention_grouping.cpp attention_query.cpp attention_recipe.cpp attention_sparse.cpp backend.cpp experts.cpp
+  linear.cpp linear_input.cpp merge.cpp panels.cpp quantize.cpp rotate.cpp runtime.cpp transform.cpp)
 # GCC leaves these files' plain loops scalar at -O2.
-set_source_files_properties(experts.cpp quantize.cpp rotate.cpp transform.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+set_source_files_properties(attention_grouping.cpp attention_sparse.cpp experts.cpp quantize.cpp rotate.cpp transform.cpp
+  PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+set_property(SOURCE attention.cpp attention_sparse.cpp APPEND PROPERTY COMPILE_OPTIONS -fopenmp-simd)
 
 # Compiles vector/ for one instruction set. No -m flag is passed: Highway enables the instructions
 # for vector/'s own functions only, so none reaches an inline function that other files share.

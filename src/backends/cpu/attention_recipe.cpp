@@ -126,6 +126,7 @@ void RecipeOperands::read_row(const std::byte* from, int64_t dim, float* to) con
 // `tensor` is the call's key or its value.
 void RecipeOperands::read_token(const TensorView& tensor, const Head& head, int64_t key, float* to) const {
   const int64_t dim = tensor.sizes[3];
+  if (head.key_order != nullptr) key = head.key_order[key].token;
   const auto [outer, token] = locate_key(args_, head.text, key);
   const bool zeros = outer < 0 || is_padding(head, key);
   if (!zeros && tensor.dtype != DType::e4m3)
@@ -140,6 +141,9 @@ void RecipeOperands::read_token(const TensorView& tensor, const Head& head, int6
 
 void RecipeOperands::read_tokens(const TensorView& tensor, const Head& head, int64_t first, int count,
                                  FloatRows to) const {
+  for (int key = 0; head.key_order != nullptr && key < count; ++key)
+    prefetch(row_of(tensor, head.text.entry, head.kv_head, head.key_order[first + key].token),
+             tensor.sizes[3]);
   for (int key = 0; key < count; ++key) read_token(tensor, head, first + key, to[key]);
 }
 

@@ -20,11 +20,20 @@ namespace nb::cpu {
 inline constexpr int kKeyBlock = 96;  // a multiple of 32, for mxfp8, and of the wide steps' 6 rows
 inline constexpr int kMaxRecipeDim = 256;
 
+using Channels = std::array<float, kMaxRecipeDim>;
+
+// A token in an order that is not its tensor's, with the number that it was last sorted by.
+struct Ranked {
+  float rank;
+  int32_t token;
+};
+
 // One KV head of one text.
 struct Head {
   Text text;
   int64_t kv_head;
-  int64_t index;  // among the call's
+  int64_t index;                      // among the call's
+  const Ranked* key_order = nullptr;  // in which its keys are numbered, if not as they lie
 
   // A row of the queries, the output or the LSE.
   std::byte* row(const TensorView& tensor, int64_t head, int64_t token) const {
@@ -51,12 +60,18 @@ class RecipeOperands {
   // Writes one padded query times the softmax scale. Returns what its scores lack for K's mean.
   float read_query(const Head& head, const std::byte* query, float* to) const;
 
+  // Starts loading a row, for reads in an order that the hardware cannot follow.
+  void prefetch(const std::byte* row, int64_t dim) const {
+    const int64_t bytes = dim * size_of(args_.query.dtype);
+    for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(row + byte);
+    asm volatile("");  // or GCC finds that the function has no effect, and drops its calls
+  }
+
   // Up to kKeyBlock keys, which share their scales.
   void read_keys(const Head& head, int64_t first, int count, FloatRows to) const;
   void read_values(const Head& head, int64_t first, int count, FloatRows to) const;
 
  private:
-  using Channels = std::array<float, kMaxRecipeDim>;
   struct Statistics {
     Channels key_mean;
     Channels key_spread;

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from narrowbit.errors import require_choice
 from narrowbit.layers.attention import attend_with
-from narrowbit.layers.settings import RECIPES, AttentionSettings
+from narrowbit.layers.settings import AttentionSettings
+from narrowbit.ops.recipes import RECIPES
 
 _KNOWN = {"scale", "enable_gqa", "low_precision_attention", "transformer_options", "_inside_attn_wrapper"}
 

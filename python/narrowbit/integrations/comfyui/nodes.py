@@ -3,7 +3,8 @@
 from typing import Any
 
 from narrowbit.integrations.comfyui.attention import route_attention
-from narrowbit.layers.settings import AUTO, RECIPES
+from narrowbit.layers.settings import AUTO
+from narrowbit.ops.recipes import RECIPES
 
 _RECIPES = [AUTO, *(each for each in RECIPES if each != AUTO)]
 _UNCHANGED = "unchanged"

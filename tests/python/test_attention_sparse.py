@@ -1,0 +1,140 @@
+"""`sparse_error`: its budget, what it leaves dense, and how it reaches a model."""
+
+import math
+import random
+
+import pytest
+import torch
+from measures import error
+from test_attention_promise import HARDSHIPS, Head, stacked
+
+import narrowbit as nb
+
+
+def smooth(heads, tokens, dim, shuffled=True):
+    """Tokens that lie along a curve, as a picture's do. Their order hides that."""
+    knots = torch.randn(2 * heads, dim, 12)
+    places, contents = torch.nn.functional.interpolate(knots, tokens, mode="linear").mT.chunk(2)
+    order = torch.randperm(tokens) if shuffled else slice(None)
+    return [(each + 0.1 * torch.randn(each.shape))[None, :, order] for each in (places, places, contents)]
+
+
+def errors(found, expected):
+    return [error(*pair) for pair in zip(found.flatten(0, 1), expected.flatten(0, 1), strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dtype"), [("exact", torch.float32), ("exact", torch.float16), ("int8", torch.bfloat16)]
+)
+def test_a_larger_budget_is_used_and_kept(recipe, dtype):
+    tensors = [each.to(dtype) for each in smooth(1, 4200, 24)]
+    dense = nb.attention(*tensors, recipe=recipe)
+    small, large = (
+        error(nb.attention(*tensors, recipe=recipe, sparse_error=budget), dense) for budget in (0.002, 0.1)
+    )
+    assert 0 < large < 0.1
+    assert recipe == "int8" or small < min(0.002, large)
+
+
+def test_each_head_and_entry_chooses_for_itself():
+    query, key, value = (each.view(2, 2, 4300, 16) for each in smooth(4, 4300, 16))
+    query, value = query.repeat_interleave(2, 1)[:, :, :4133], value[..., :9].clone()
+    value[0, 1] = torch.randn(4300, 9)
+    value[0, 1] -= value[0, 1].mean(0)
+    key[0, 1], lengths = torch.randn(4300, 16), torch.tensor([4101, 100], dtype=torch.int32)
+    key[:, :, 4101:] = value[:, :, 4101:] = math.nan
+    options = {"enable_gqa": True, "kv_lengths": lengths}
+    out = nb.attention(query, key, value, sparse_error=0.05, **options)
+    found = errors(out, nb.attention(query, key, value, **options))
+    assert all(0 < each < 0.05 for each in found[:2])
+    assert found[2:] == [0] * 6
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        assert torch.equal(nb.attention(query, key, value, sparse_error=0.05, **options), out)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_budget_holds_on_hard_data(seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    head = Head(draw, 4096, 4096, 32, "cpu")
+    if seed % 4:
+        head.q, head.k, head.v = (each[0, 0] for each in smooth(1, 4096, 32))
+    for hardship in (HARDSHIPS[seed % len(HARDSHIPS)], draw.choice(HARDSHIPS)):
+        hardship(head)
+    tensors, budget = stacked([head], torch.float32), draw.choice([0.02, 0.1, 0.3])
+    assert error(nb.attention(*tensors, sparse_error=budget), nb.attention(*tensors)) <= budget
+
+
+@pytest.mark.parametrize(("which", "value"), [(0, math.nan), (1, math.nan), (2, math.nan), (2, math.inf)])
+def test_nan_goes_where_it_goes_in_a_dense_call(which, value):
+    tensors = smooth(1, 4096, 8)
+    tensors[which][0, 0, 1234, 3] = value
+    out, dense = nb.attention(*tensors, sparse_error=0.1), nb.attention(*tensors)
+    assert torch.equal(out.isfinite(), dense.isfinite())
+    assert (out - dense).nan_to_num(0, 0, 0).norm() <= 0.1 * dense.nan_to_num(0, 0, 0).norm()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"is_causal": True}, {"softcap": 5.0}, {"attn_mask": torch.arange(4096) > 9}, {"window": (9, 9)}],
+)
+def test_other_calls_run_dense(options):
+    tensors = smooth(1, 4096, 8)
+    assert torch.equal(nb.attention(*tensors, sparse_error=0.1, **options), nb.attention(*tensors, **options))
+
+
+def test_cuda_runs_dense(cuda):
+    tensors = [cuda.put(each) for each in smooth(1, 4096, 64)]
+    assert torch.equal(nb.attention(*tensors, sparse_error=0.1), nb.attention(*tensors))
+
+
+def test_vulkan_refuses(vulkan):
+    with pytest.raises(nb.UnsupportedError, match="takes no sparse_error"):
+        vulkan.attention(*[vulkan.normal(1, 1, 8, 16)] * 3, sparse_error=0.1)
+
+
+@pytest.mark.parametrize("budget", [-0.1, 1, math.nan, "0.1", True])
+def test_a_bad_budget_is_refused(budget):
+    for call in (
+        lambda: nb.attention(*[torch.ones(1, 1, 4, 8)] * 3, sparse_error=budget),
+        lambda: nb.optimize(Model(), sparse_error=budget),
+        lambda: nb.recipe("auto", sparse_error=budget).__enter__(),
+    ):
+        with pytest.raises((ValueError, TypeError), match="sparse_error"):
+            call()
+
+
+class Attention(torch.nn.Module):
+    def forward(self, query, key, value):
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value)
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = Attention()
+
+    def forward(self, *tensors):
+        return self.attention(*tensors)
+
+
+def test_a_model_takes_a_budget_and_keeps_it(tmp_path):
+    model, loaded, tensors = Model(), Model(), smooth(1, 4096, 8)
+    with pytest.raises(ValueError, match="sparse_error"):
+        nb.optimize(model, attention=None, sparse_error=0.1)
+    nb.optimize(model, sparse_error=0.1)
+    nb.save(model, tmp_path)
+    nb.load(loaded, tmp_path)
+    dense, sparse, closer = (nb.attention(*tensors, sparse_error=each) for each in (None, 0.1, 0.001))
+    assert not torch.equal(sparse, dense)
+    assert not torch.equal(sparse, closer)
+    for each in (model, loaded, torch.compile(model, backend="eager", fullgraph=True)):
+        assert torch.equal(each(*tensors), sparse)
+        with nb.recipe("exact"):
+            assert torch.equal(each(*tensors), dense)
+        with nb.recipe("exact", sparse_error=0.001):
+            assert torch.equal(each(*tensors), closer)
