@@ -137,7 +137,7 @@ struct AttentionCall : Call {
   }
   nb_status run() const { return nb_attention(&args, &context); }
   nb_status query(size_t* bytes) const { return nb_attention_workspace(&args, &context, bytes); }
-  std::vector<Slot*> slots() { return {&q, &key, &value, &out, &lse, &mask}; }
+  std::vector<Slot*> slots() const { return used; }
 
   Slot q{{1, 2, 2, 4}};
   Slot key{{1, 2, 5, 4}, 1};
@@ -145,6 +145,7 @@ struct AttentionCall : Call {
   Slot out{{1, 2, 2, 1}, -1};
   Slot lse{{1, 2, 2}};
   Slot mask{{5}};
+  std::vector<Slot*> used{&q, &key, &value, &out, &lse, &mask};
   nb_attention_args args{.size = sizeof args,
                          .query = &q.raw,
                          .key = &key.raw,
@@ -255,8 +256,8 @@ struct PagedCall : AttentionCall {
     args.cu_seqlens_q = &bounds.raw;
     args.block_table = &table.raw;
     args.kv_lengths = &lengths.raw;
+    used = {&q, &key, &value, &out, &bounds, &table, &lengths};
   }
-  std::vector<Slot*> slots() { return {&q, &key, &value, &out, &bounds, &table, &lengths}; }
 
   Slot bounds{{2}, 0, narrowbit::kI32};
   Slot table{{1, 1}, 0, narrowbit::kI32};

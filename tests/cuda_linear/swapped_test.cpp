@@ -7,15 +7,13 @@
 namespace nb::gpu::linear {
 namespace {
 
-const Device kH100 = test::h100();
-
 void expect_fit(const SwappedWork& work) {
-  const std::vector<SwappedEstimate> ranked = rank_swapped(work, kH100);
+  const std::vector<SwappedEstimate> ranked = rank_swapped(work, test::h100());
   ASSERT_FALSE(ranked.empty()) << name(work.weight) << " m=" << work.m << " k=" << work.k;
   for (const auto& [name, tiling, seconds] : ranked) {
     SCOPED_TRACE(name);
-    const SwappedLayout layout = lay_out(tiling, work, kH100);
-    const int room = tiling.shared_bytes(kH100) - kSwappedHeader;
+    const SwappedLayout layout = lay_out(tiling, work, test::h100());
+    const int room = tiling.shared_bytes(test::h100()) - kSwappedHeader;
     EXPECT_GT(layout.stages, layout.teams);
     EXPECT_EQ(kSwappedStages % layout.teams, 0);
     EXPECT_LE(layout.stages * (layout.weight_stage + layout.input_stage) + tiling.table_bytes(work), room);
@@ -72,7 +70,9 @@ TEST(SwappedTiling, LeavesRoomForTheLargestTableOfScales) {
 
 TEST(SwappedTiling, SplitsKOnlyWhenTilesAreFew) {
   const auto best = [](int64_t m, int64_t n, int64_t k) {
-    return rank_swapped({{DType::bf16}, format_of(FormatId::int4_group), m, n, k, 1}, kH100).front().tiling;
+    return rank_swapped({{DType::bf16}, format_of(FormatId::int4_group), m, n, k, 1}, test::h100())
+        .front()
+        .tiling;
   };
   EXPECT_GT(best(16, 1024, 8192).splits, 1);
   EXPECT_EQ(best(128, 32768, 4096).splits, 1);
