@@ -26,10 +26,12 @@ enum class Data : uint8_t {
   flat,            // attention: every logit -100 and V = 1; experts: all tokens on one
   peaked,          // attention, merge: far wider logits; experts: uneven routing, some of it out of range
   negative_scale,  // attention
+  clustered,       // attention: tokens near a few points, which `sparse_error` can use
 };
-inline constexpr std::array<std::string_view, 15> kDataNames{
-    "normal", "nan",     "integers", "positive",      "any_code", "wide_scales", "ties",          "edges",
-    "tiny",   "limited", "outliers", "wide_channels", "flat",     "peaked",      "negative_scale"};
+inline constexpr std::array<std::string_view, 16> kDataNames{
+    "normal", "nan",    "integers",       "positive", "any_code", "wide_scales",
+    "ties",   "edges",  "tiny",           "limited",  "outliers", "wide_channels",
+    "flat",   "peaked", "negative_scale", "clustered"};
 
 enum class Strides : uint8_t {
   dense,

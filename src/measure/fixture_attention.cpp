@@ -40,6 +40,17 @@ void fill_constant(Array& array, double value) {
   array.fill(float_pool(array.host().dtype, Distribution::constant, value, 0));
 }
 
+// Moves each token close to a point of its own among a few, which are the same for every tensor.
+void cluster(Array& array) {
+  constexpr int64_t kPoints = 16;
+  constexpr double kSpread = 0.1;
+  int64_t element = 0;
+  transform(array, [&](double value, int64_t channel) {
+    const int64_t point = element++ / array.columns() % kPoints;
+    return (channel % kPoints == point ? 5 : 0) + kSpread * value;
+  });
+}
+
 void fill_operands(const Parts& parts, const Case<Attention>& test) {
   const AttentionProblem& p = test.problem;
   if (test.data == Data::flat) {
@@ -58,6 +69,9 @@ void fill_operands(const Parts& parts, const Case<Attention>& test) {
     std::vector<double> offsets(p.dim);
     for (double& offset : offsets) offset = std::normal_distribution<>(0, 4)(random);
     transform(*parts.key, [&](double value, int64_t channel) { return value + offsets[channel]; });
+  }
+  if (test.data == Data::clustered) {
+    for (Array* array : {parts.query, parts.key, parts.value}) cluster(*array);
   }
   if (test.data == Data::wide_channels) {
     const auto factor = [&](int64_t channel) { return channel % ceil_div(p.dim, 4) == 1 ? 30 : 1; };
@@ -109,7 +123,9 @@ Tolerance tolerance_of(const Case<Attention>& test) {
   const AttentionProblem& p = test.problem;
   const bool uneven = test.data == Data::outliers || test.data == Data::wide_channels;
   Tolerance tolerance{.element = uneven ? std::numeric_limits<double>::infinity() : 12};
-  if (p.recipe == Recipe::exact) {
+  if (test.data == Data::clustered) {
+    tolerance.error = kSparseError;
+  } else if (p.recipe == Recipe::exact) {
     const DType weights = p.e4m3_cache ? DType::bf16 : p.dtype;  // which carry the values' scales
     const double logit_size = test.data == Data::normal ? 1 : 10;
     tolerance.error = std::max(2 * kPyTorchBf16 * rounding_error(weights) / rounding_error(DType::bf16),

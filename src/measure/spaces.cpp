@@ -156,6 +156,25 @@ Edit<Attention> uneven_attention(Data data) {
   };
 }
 
+// The shortest call that `sparse_error` approximates, for the kernels that take it.
+void sparse_attention(Draft<Attention>& draft) {
+  const bool taken = draft.change([](AttentionProblem& p) {
+    p = {.heads = 1,
+         .kv_heads = 1,
+         .queries = 4100,
+         .keys = 4131,
+         .dim = 32,
+         .value_dim = 32,
+         .dtype = p.dtype,
+         .sparse = true};
+  });
+  if (taken) {
+    draft.test.data = Data::clustered;
+  } else {
+    attention_shape({1}, {1})(draft);
+  }
+}
+
 void wrap_attention(Draft<Attention>& draft) {
   attention_shape({2, 9}, {2, 5})(draft);
   const int64_t heads = tiles_to_wrap(draft.device, draft.tile) / ceil_div(draft->queries, draft.tile[0]);
@@ -338,9 +357,12 @@ Space<Attention> space_of(Attention /*op*/, const Backend& /*backend*/) {
                   attention_shape({0, 4}, {0, 333}, Data::flat),
                   attention_shape({1, 9}, {4, 3}, Data::peaked),
                   attention_shape({0.5, 1}, {2, 7}, Data::negative_scale)};
-  space.large_shapes = {wrap_attention, attention_shape({0, 3}, {0, 9001}),
-                        attention_shape({0, 1}, {0, 131072}, Data::flat), uneven_attention(Data::outliers),
-                        uneven_attention(Data::wide_channels)};
+  space.large_shapes = {wrap_attention,
+                        attention_shape({0, 3}, {0, 9001}),
+                        attention_shape({0, 1}, {0, 131072}, Data::flat),
+                        uneven_attention(Data::outliers),
+                        uneven_attention(Data::wide_channels),
+                        sparse_attention};
   constexpr CausalAlign kEnd = CausalAlign::bottom_right;
   const auto same = unchanged<Attention>;
   space.options = {{heads(2, 3, 3), heads(1, 4, 1), heads(3, 6, 2), heads(1, 16, 2)},
