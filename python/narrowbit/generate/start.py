@@ -44,6 +44,9 @@ class Start:
         self.longest: int = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
         """The positions that the model was made for."""
         self._device, self._length = inputs[TOKENS].device, inputs[CACHE].get_seq_length()
+        self._is_too_soon = not in_fp8 and shelf.is_too_soon(self._device)
+        if self._is_too_soon and not shelf.programs:
+            raise TooSoonError
         _check_surroundings(self._device)
         self._shapes = _read_cache(inputs[CACHE], self._device)
         sizes = _read_inputs(inputs, self._device, self._length)
@@ -58,7 +61,6 @@ class Start:
         kind = self._device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         self._signature = sizes, self._shapes, self._has_gaps, autocast, current_recipe()
-        self._is_too_soon = not in_fp8 and shelf.is_too_soon(self._device)
         self.why_unrecorded: str | None = None
 
     def first_step(self, inputs: dict[str, Any]) -> tuple[Program, Any]:
@@ -91,7 +93,7 @@ class Start:
                 if not self._in_fp8 and (reason := _why_unfit(self.fingerprint.modules)):
                     raise ObstacleError(reason)
                 if self._is_too_soon:
-                    raise TooSoonError("it has taken too few steps to repay a recording")
+                    raise TooSoonError
                 program = self._new_program(signature, inputs, form)
             program.start(inputs)
             program.load(inputs)

@@ -122,8 +122,8 @@ class Steps:
                 if not (self._is_too_soon and self._shelf.is_too_soon(tokens.device)):
                     with stepping():
                         return self._step(inputs)
-            except TooSoonError as obstacle:
-                self._give_up(str(obstacle))
+            except TooSoonError:
+                self._give_up("it has taken too few steps to repay a recording")
                 self.is_accepted = self._is_too_soon = True
             except ObstacleError as obstacle:  # the dynamic cache has not gained the token
                 self._give_up(str(obstacle))
