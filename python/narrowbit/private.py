@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -293,6 +293,11 @@ class Detour:
         # These two make contexts that also end when they are freed, wherever Ctrl-C comes.
         self.taken = functools.partial(torch._C._IncludeDispatchKeyGuard, key)
         self.closed = functools.partial(torch._C._ExcludeDispatchKeyGuard, torch._C.DispatchKeySet(key))
+
+
+def names_no_overload(caller: FrameType) -> bool:
+    """Whether this frame calls `torch.ops.aten.name`, as people write it. Compiled code adds `.default`."""
+    return caller.f_code is torch._ops.OpOverloadPacket.__call__.__code__
 
 
 def is_being_traced() -> bool:

@@ -221,6 +221,18 @@ def test_the_operator_of_ring_attention_gives_its_lse():
     assert error(lse, (heads @ heads.mT * 0.1).logsumexp(-1, keepdim=True)) < 1e-5
 
 
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:narrowbit left")
+def test_compiled_attention_that_has_become_cudnns_operator_is_left():
+    apart = torch.compile(
+        lambda x: torch.ops.aten._scaled_dot_product_cudnn_attention(x, x, x, None, False)[0],
+        backend="aot_eager",
+    )
+    _, ours, heads = with_optimized((Beside(), torch.randn(1, 2, 9, 32)))
+    with pytest.raises(NotImplementedError, match="'CPU' backend"):  # PyTorch has it only for CUDA
+        ours(heads, apart)
+
+
 @pytest.mark.parametrize("mode", [Doubling, contextlib.nullcontext])
 def test_an_interrupt_at_any_point_leaves_no_scope(mode):
     _, ours, heads = with_optimized((Mixer(), torch.randn(1, 2, 9, 32)))

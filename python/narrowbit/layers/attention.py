@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -161,7 +162,8 @@ def _on_detour(theirs: Callable[..., Any], ours: Callable[..., Any], /, *args: A
         settings, result = _override.settings, None
         if settings is not None and private.is_being_traced():
             leave_call(settings, "it is compiled apart from its module")
-        elif settings is not None:
+        # On CUDA, attention that a compiler was left with may have become cuDNN's operator.
+        elif settings is not None and (theirs is SDPA or private.names_no_overload(sys._getframe(1))):
             result = ours(settings, *args, **kwargs)
         return theirs(*args, **kwargs) if result is None else result
 
