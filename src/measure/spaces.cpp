@@ -38,6 +38,13 @@ void wrap_linear(Draft<Linear>& draft) {
   draft.resize(&LinearProblem::n, columns * std::max(draft.tile[1], 8) + 8);
 }
 
+// A narrow layer of a vision model: many tiles down, each of which starts and ends in one step of K.
+void narrow_linear(Draft<Linear>& draft) {
+  linear_shape({}, {0, 96}, {0, 96})(draft);
+  if (std::max(draft->n, draft->k) > 256) return;  // the configuration is only for wide layers
+  draft.resize(&LinearProblem::m, tiles_to_wrap(draft.device, draft.tile) * draft.tile[0] + 5);
+}
+
 std::vector<LinearProblem> linear_variants(const Backend& backend) {
   std::vector<Operand> operands;
   operands.reserve(kFloats.size());
@@ -182,6 +189,15 @@ void wrap_attention(Draft<Attention>& draft) {
   set_heads(draft, 2 * ceil_div(heads, 6), ceil_div(heads, 6));
 }
 
+// Attention within windows: many heads that lie inside the tokens, each with one block of keys.
+void window_attention(Draft<Attention>& draft) {
+  constexpr int64_t kWindows = 49;
+  attention_shape({0, 16}, {0.5, 1})(draft);
+  draft.set(&AttentionProblem::batch, ceil_div(tiles_to_wrap(draft.device, draft.tile), kWindows));
+  set_heads(draft, kWindows, kWindows);
+  draft.test.strides = Strides::transposed;
+}
+
 Edit<Attention> visibility(Visibility seen) {
   return [=](Draft<Attention>& draft) { draft.set(&AttentionProblem::visibility, seen); };
 }
@@ -274,7 +290,7 @@ Space<Linear> space_of(Linear /*op*/, const Backend& backend) {
                   linear_shape({1, 2}, {1, 16}, {0, 640}, Data::wide_scales),
                   linear_shape({1, 4}, {0, 272}, {0, 384}, Data::nan)};
   space.large_shapes = {wrap_linear, linear_shape({0, 150}, {0, 2736}, {0, 1056}),
-                        linear_shape({0.5}, {0.5}, {0, 66048})};
+                        linear_shape({0.5}, {0.5}, {0, 66048}), narrow_linear};
   space.options = {each<Linear>(&P::out, {DType::bf16, DType::f16, DType::f32}),
                    each<Linear>(&P::bias, {std::nullopt, DType::bf16, DType::f16, DType::f32}),
                    {unchanged<Linear>, unchanged<Linear>, gate},
@@ -362,7 +378,8 @@ Space<Attention> space_of(Attention /*op*/, const Backend& /*backend*/) {
                         attention_shape({0, 1}, {0, 131072}, Data::flat),
                         uneven_attention(Data::outliers),
                         uneven_attention(Data::wide_channels),
-                        sparse_attention};
+                        sparse_attention,
+                        window_attention};
   constexpr CausalAlign kEnd = CausalAlign::bottom_right;
   const auto same = unchanged<Attention>;
   space.options = {{heads(2, 3, 3), heads(1, 4, 1), heads(3, 6, 2), heads(1, 16, 2)},

@@ -71,7 +71,8 @@ Space<Transform> space_of(Transform /*op*/, const Backend& /*backend*/) {
                   transform_shape(2, 3),
                   transform_shape(3, 0),
                   transform_shape(270, 1025),
-                  transform_shape(4, 14336, Data::nan)};
+                  transform_shape(4, 14336, Data::nan),
+                  transform_shape(141, 96)};
   space.large_shapes = {transform_shape(5004, 200), transform_shape(3, 71720), transform_shape(300, 15360)};
   space.options = {each<Transform>(&TransformProblem::alignment, {16, 16, 16, 8, 4, 2}),
                    each<Transform>({Strides::dense, Strides::padded})};
