@@ -77,6 +77,18 @@ def while_tracing() -> Callable[[Callable[[Any], None]], None]:
     return comptime
 
 
+def is_attribute(context: Any, local: str, name: str) -> bool:
+    """Whether a local variable of the traced frame is some object's attribute `name`. Adds no guard."""
+    source = context.get_local(local)._i_will_not_complain_if_bc_breaks_VariableTracker().source
+    return source is not None and source.name.endswith(f".{name}")
+
+
+def guarded_int(context: Any, local: str) -> int:
+    """The value of a local variable of the traced frame. The graph will serve no other value."""
+    variable = context.get_local(local)
+    return int(variable.as_python_constant() if variable.is_python_constant() else variable.as_fake())
+
+
 def traced_code() -> list[CodeType]:
     """The code of each function that Dynamo has gone through in the trace that is under way."""
     return torch._guards.TracingContext.get().traced_code

@@ -428,6 +428,31 @@ def test_a_block_that_picks_another_layer_of_the_cache_gets_it(native):
     assert len(report.uncaptured) == 2
 
 
+@pytest.mark.parametrize("by", ["sum", "argument"])
+def test_a_block_that_is_called_again_for_another_layer_of_the_cache_gets_it(native, by):
+    class Looped(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer_idx, self.keys = 0, torch.nn.Linear(64, 64)
+
+        def forward(self, x, cache, turn):
+            keys = self.keys(x)
+            keys, values = cache.update(keys, keys, turn if by == "argument" else self.layer_idx + turn)
+            return torch.nn.functional.scaled_dot_product_attention(x, keys, values, x[..., :4])
+
+    blocks = torch.nn.ModuleList([Looped(), Looped()]).to(native.device, native.dtype)
+    twin = copy.deepcopy(blocks)
+    report = nb.optimize(blocks, capture=True)
+    nb.optimize(twin, capture=False)
+    caches = transformers.DynamicCache(), transformers.DynamicCache()
+    with torch.no_grad():
+        for turn in range(3):
+            x = native.normal(1, 1, 4, 64)
+            assert error(blocks[0](x, caches[0], turn), twin[0](x, caches[1], turn)) < native.tolerance
+            assert ("layer_idx" in report.uncaptured.get("0", "")) == (turn > 0)
+    assert [layer.keys.shape[2] for layer in caches[0].layers] == [4, 4, 4]
+
+
 @pytest.mark.parametrize("capture", ["auto", False])
 def test_an_fp8_cache_is_used_and_is_close(native, small_caches, monkeypatch, capture):
     types, write = set(), fixed_cache._RowLayer.write

@@ -1,8 +1,9 @@
 """Stands in for a transformers cache within a graph.
 
 A block is passed the whole cache, and picks its layer by a number of its own, so each block would need a
-graph. The stand-in holds only that layer, and leaves the number unread. The cache changes after the graph
-has run, once the number is seen to be the expected one.
+graph. The stand-in holds only that layer, and leaves the number unread if it is a module's `layer_idx`. Any
+other number is checked in the trace. The cache changes after the graph has run, once the number is seen to
+be the expected one.
 """
 
 import functools
@@ -16,15 +17,21 @@ from torch import Tensor, nn
 from narrowbit import private
 from narrowbit.generate.paged import NewTokens, Pages
 
+ANOTHER_LAYER = "it does not use the layer of its cache that layer_idx names"
+
 
 class StandIn:
     """Has a cache's `update`. Any other use stops the capture."""
 
     def __init__(
-        self, past: tuple[Tensor, Tensor] | None, position: Tensor | None, pages: Pages | None = None
+        self,
+        number: int,
+        past: tuple[Tensor, Tensor] | None = None,
+        position: Tensor | None = None,
+        pages: Pages | None = None,
     ) -> None:
         """With a `position`, new tokens are written into `past` from there on. Without, they follow it."""
-        self.past, self.position, self.pages = past, position, pages
+        self.number, self.past, self.position, self.pages = number, past, position, pages
         self.updated: tuple[Tensor, Tensor, int, int] | None = None
 
     def update(
@@ -33,6 +40,8 @@ class StandIn:
         """All of the layer's keys and values, with the new ones. Pages give what only attention can use."""
         if self.updated is not None:
             raise RuntimeError("it updates its cache twice")
+        expected = self.number  # noqa: F841
+        private.while_tracing()(_check_number)
         if self.pages is not None:
             self.updated = self.pages.keys, self.pages.values, 1, layer_idx
             tokens = NewTokens(self.pages, key_states, value_states)
@@ -49,6 +58,14 @@ class StandIn:
     def __getattr__(self, name: str) -> NoReturn:
         # Not an AttributeError, which the block might take for an answer.
         raise (AttributeError if name.startswith("_") else RuntimeError)(f"it reads its cache's {name}")
+
+
+def _check_number(context: Any) -> None:
+    """Keeps a graph from reading or writing a layer that the block did not mean."""
+    if private.is_attribute(context, "layer_idx", "layer_idx"):
+        return
+    if private.guarded_int(context, "layer_idx") != private.guarded_int(context, "expected"):
+        raise RuntimeError(ANOTHER_LAYER)
 
 
 def write_at(
@@ -97,8 +114,8 @@ def _stand_in_class(cache: Any) -> type[StandIn]:
 class Loan:
     """One layer of a cache, lent to a graph for one call."""
 
-    def __init__(self, cache: Any, number: int, stand_in: StandIn) -> None:
-        self.cache, self._number, self.stand_in = cache, number, stand_in
+    def __init__(self, cache: Any, stand_in: StandIn) -> None:
+        self.cache, self.stand_in = cache, stand_in
 
     @classmethod
     def of(cls, cache: Any, number: int) -> "Loan | None":
@@ -111,7 +128,7 @@ class Loan:
             if layer.is_initialized and layer.keys.numel():
                 past = layer.keys, layer.values
         elif (pages := vars(layer).get("narrowbit_pages")) is not None:
-            return cls(cache, number, _stand_in_class(cache.__class__)(None, None, pages))
+            return cls(cache, _stand_in_class(cache.__class__)(number, pages=pages))
         elif (position := _position(layer)) is not None:
             past = layer.keys, layer.values
         else:
@@ -119,7 +136,7 @@ class Loan:
         # The aliases shed transformers' marks, which would tie the graph to one layer's addresses.
         past = past and (past[0].detach(), past[1].detach())
         position = None if position is None else position.detach()
-        return cls(cache, number, _stand_in_class(cache.__class__)(past, position))
+        return cls(cache, _stand_in_class(cache.__class__)(number, past, position))
 
     def expect_other_lengths(self, arguments: Iterable[Any]) -> None:
         """Makes the layer's length a variable from the first capture on, and a mask's with it."""
@@ -140,7 +157,7 @@ class Loan:
         if self.stand_in.updated is None:
             return True
         keys, values, count, number = self.stand_in.updated
-        if number != self._number:
+        if number != self.stand_in.number:
             return False
         if self.stand_in.pages is not None:
             return True

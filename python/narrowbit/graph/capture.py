@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from narrowbit import private
-from narrowbit.graph.caches import numbered_module
+from narrowbit.graph.caches import ANOTHER_LAYER, numbered_module
 from narrowbit.graph.call import Call
 from narrowbit.graph.kind import Kind
 from narrowbit.graph.obstacles import is_ours
@@ -138,7 +138,7 @@ def _forward(
     else:
         result, reason = site.kind.run(call)
     if call.used_another_layer:
-        site.numbered, reason = None, "it does not use the layer of its cache that layer_idx names"
+        site.numbered, reason = None, ANOTHER_LAYER
     if reason is None:
         site.reasons.pop(site.name, None)
     else:
