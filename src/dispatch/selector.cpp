@@ -92,12 +92,16 @@ void Selector::ask_staged(Candidate<Op> shape, const typename Op::Problem& key, 
 template <class Op>
 std::shared_ptr<const Stage<Op>> Selector::stage_for(const Split<Op>& part) const {
   const auto find = [&]<class Problem>(const Problem& helper) -> std::shared_ptr<const Stage<Op>> {
-    const auto choice = Selector(backends_, tuning_, device_, nullptr).choose<OpOf<Problem>>(helper);
+    const Selector any(backends_, tuning_, device_, nullptr);
+    const auto choice = any.choose<OpOf<Problem>>(helper);
     if (!choice) return nullptr;
+    // A table's winner that has no estimate is at least as fast as the best that has one.
+    double seconds = choice->candidate.config.seconds;
+    if (std::isinf(seconds)) seconds = any.survey<OpOf<Problem>>(helper).candidates.at(0).config.seconds;
     const auto plan = [candidate = choice->candidate, helper](const Device& device) {
       return HelperPlan(make_plan(candidate, helper, device));
     };
-    return std::make_shared<const Stage<Op>>(Stage<Op>{part, choice->candidate.config.seconds, plan});
+    return std::make_shared<const Stage<Op>>(Stage<Op>{part, seconds, plan});
   };
   return std::visit(find, part.helper);
 }
