@@ -69,6 +69,18 @@ def test_the_budget_holds_on_hard_data(seed):
     assert error(nb.attention(*tensors, sparse_error=budget), nb.attention(*tensors)) <= budget
 
 
+@pytest.mark.parametrize("queries", [slice(None), slice(4200), slice(200, None)])
+def test_the_budget_holds_where_a_few_tokens_attend_to_themselves(queries):
+    query, key, value = smooth(1, 4400, 16)
+    marks = torch.randn(1, 1, 4400, 112).sign() * 0.5
+    rare = (torch.arange(4400) % 1000 == 300)[:, None]
+    others = torch.randn(marks.shape).sign() * 0.5
+    query, key = torch.cat([query.flip(2), marks.where(rare, others)], 3), torch.cat([key, marks], 3)
+    tensors = query[:, :, queries], key, value + 3 * rare
+    sparse, dense = (nb.attention(*tensors, scale=0.7, sparse_error=each) for each in (0.05, None))
+    assert 0 < error(sparse, dense) < 0.05
+
+
 @pytest.mark.parametrize(("which", "value"), [(0, math.nan), (1, math.nan), (2, math.nan), (2, math.inf)])
 def test_nan_goes_where_it_goes_in_a_dense_call(which, value):
     tensors = smooth(1, 4096, 8)

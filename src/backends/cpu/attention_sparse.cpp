@@ -92,6 +92,7 @@ SparseHead::SparseHead(const AttentionArgs& args, const AttentionRoutines& routi
       grouped_(head),
       queries_(take<Ranked>(workspace, args.query.sizes[2]), head.text.queries),
       keys_(take<Ranked>(workspace, args.key.sizes[2]), head.text.keys),
+      pool_of_key_(take<int32_t>(workspace, args.key.sizes[2])),
       mean_keys_(take_rows(workspace, most_pools(args), dim_)),
       mean_values_(take_rows(workspace, most_pools(args), value_dim_)),
       pools_(take<Pool>(workspace, most_pools(args))) {
@@ -190,6 +191,8 @@ void SparseHead::group_keys(const SparseScratch& scratch) const {
   const Channels weights = query_squares(scratch);
   Grouping(routines_.single, dim_, weights, std::bind_front(&SparseHead::read_keys, this), scratch.keys)
       .arrange(keys_, kPool);
+  for (int32_t place = 0; place < std::ssize(keys_); ++place)
+    pool_of_key_[keys_[place].token] = place / kPool;
   pool_keys(weights, scratch);
 }
 
@@ -246,8 +249,10 @@ void SparseHead::weigh_pools(std::span<const Ranked> tile, const SparseScratch& 
   wide.soften(scratch.weights, pools(), false, limit.data(), sum.data(), share.data());
   for (int lane = 0; lane < lanes; ++lane) {
     share[lane] = lane < count ? 1 / sum[lane] : 0;
-    limit[lane] += std::log(sum[lane] * kPool * kMuch);
+    limit[lane] += std::log(sum[lane] * kPool);
   }
+  keep_own_keys(tile, limit.data(), scratch);
+  for (int lane = 0; lane < lanes; ++lane) limit[lane] += std::log(kMuch);
   for (int64_t pool = 0; pool < pools(); ++pool) {
     const float radius = pools_[pool].radius;
     const float* scores = scratch.scores + pool * lanes;
@@ -259,6 +264,27 @@ void SparseHead::weigh_pools(std::span<const Ranked> tile, const SparseScratch& 
       added += weight * weight + (scores[lane] + reach[lane] * radius < limit[lane] ? 0 : kInfinity);
     }
     scratch.squares[pool] += added;
+  }
+}
+
+// A token's own key can match it far better than a pool's radius suggests, so its pool gets infinity once
+// its weight passes the budget. Queries that are fewer than the keys may be the first tokens or the last.
+void SparseHead::keep_own_keys(std::span<const Ranked> tile, const float* log_sums,
+                               const SparseScratch& scratch) const {
+  const int lanes = routines_.wide.lanes;
+  const int count = std::ssize(tile);
+  for (const int shift : {0, head_.text.keys - head_.text.queries}) {
+    std::array<Ranked, kMostLanes> own;
+    for (int lane = 0; lane < count; ++lane)
+      own[lane].token = std::clamp<int64_t>(tile[lane].token + shift, 0, head_.text.keys - 1);
+    read_keys(std::span(own).first(count), scratch.keys);
+    for (int lane = 0; lane < count; ++lane) {
+      float score = 0;
+      for (int64_t i = 0; i < dim_; ++i) score += scratch.queries[i * lanes + lane] * scratch.keys[lane][i];
+      if (score > log_sums[lane] + std::log(args_.sparse_error))
+        scratch.squares[pool_of_key_[own[lane].token]] = kInfinity;
+    }
+    if (head_.text.keys == head_.text.queries) break;
   }
 }
 

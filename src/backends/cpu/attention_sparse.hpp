@@ -83,6 +83,7 @@ class SparseHead {
   void find_reaches(const SparseScratch& scratch) const;
   void pool_keys(const Channels& weights, const SparseScratch& scratch) const;
   void weigh_pools(std::span<const Ranked> tile, const SparseScratch& scratch) const;
+  void keep_own_keys(std::span<const Ranked> tile, const float* log_sums, const SparseScratch& scratch) const;
   void find_levels(int64_t block, const SparseScratch& scratch, uint8_t* levels) const;
   void sum_by_level(int lanes, const SparseScratch& scratch) const;
   void find_errors(const float* sums, Sample& sample) const;
@@ -98,6 +99,7 @@ class SparseHead {
   Head grouped_;
   std::span<Ranked> queries_;
   std::span<Ranked> keys_;
+  int32_t* pool_of_key_;
   FloatRows mean_keys_;
   FloatRows mean_values_;
   Pool* pools_;
