@@ -202,11 +202,21 @@ def test_parents_may_read_the_weight(mode):
 
 @pytest.mark.parametrize(
     "write",
-    [lambda weight: weight.mul_(2), lambda weight: weight[0].zero_(), lambda weight: weight.data.normal_()],
+    [lambda weight: weight.abs_(), lambda weight: weight[0].zero_(), lambda weight: weight.data.normal_()],
 )
 def test_a_write_that_cannot_be_kept_raises(write):
     with pytest.raises(RuntimeError, match="quantized weight"):
         write(layer().weight)
+
+
+def test_a_weight_is_scaled_in_place_as_rwkv_does():
+    module, input = layer(), torch.randn(3, 64)
+    values, expected = module.quantized.dequantize(), module(input)
+    assert torch.equal(module.weight.div_(1), values)
+    assert torch.equal(module(input), expected)
+    module.weight.data *= 4
+    module.weight.div_(2)
+    assert error(module(input), F.linear(input, 2 * values, module.bias)) < 0.01
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

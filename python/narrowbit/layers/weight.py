@@ -127,6 +127,9 @@ class WeightView(Tensor):
             sign = 1 if func is aten.add_.Tensor else -1
             target._writable_layer().add_to_weight(torch.as_tensor(args[1]) * sign * kwargs.get("alpha", 1))
             return target
+        if func in (aten.mul_.Tensor, aten.div_.Tensor) and isinstance(target, cls):
+            target._writable_layer().weight = func(target._read(), args[1])
+            return target
         if func is aten.copy_.default and isinstance(target, cls):
             target._writable_layer().weight = args[1].expand(target.shape)
             return target
