@@ -79,7 +79,8 @@ def while_tracing() -> Callable[[Callable[[Any], None]], None]:
 
 def is_attribute(context: Any, local: str, name: str) -> bool:
     """Whether a local variable of the traced frame is some object's attribute `name`. Adds no guard."""
-    source = context.get_local(local)._i_will_not_complain_if_bc_breaks_VariableTracker().source
+    # The context's own `get_local` reads the value.
+    source = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().symbolic_locals[local].source
     return source is not None and source.name.endswith(f".{name}")
 
 
