@@ -5,6 +5,7 @@ and the input's quantization is included. Contenders take turns; a time is the m
 """
 
 import argparse
+import copy
 import itertools
 import statistics
 import time
@@ -80,9 +81,31 @@ def time_attention(rounds: int) -> None:
         )
 
 
+def time_generation(name: str, rounds: int) -> None:
+    """A token of a trained model's plain `generate`, after a prompt of 120."""
+    import transformers
+    from generation import measure, seconds
+
+    floats = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    floats.generation_config.update(eos_token_id=None, pad_token_id=0)
+    models = {"torch": floats, "default": copy.deepcopy(floats), "captured": copy.deepcopy(floats)}
+    nb.optimize(models["default"], include=["lm_head"])
+    nb.optimize(models["captured"], include=["lm_head"], capture=True)
+    prompt, speeds = torch.randint(1, 1000, (1, 120)), []
+    for title, model in models.items():
+        seconds(model, prompt, 128)
+        speeds.append(measure(model, prompt, 128, rounds)[0])
+        print(
+            f"{'generate':<32}{title:<12}{1e3 / speeds[-1]:9.3f} ms{speeds[-1] / speeds[0]:7.2f}x", flush=True
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["linear", "attention"])
+    parser.add_argument(
+        "--generate", metavar="MODEL", help="time only this model of the Hub, its head included"
+    )
     parser.add_argument("--weight", type=int, nargs=2, default=[4096, 14336], metavar=("N", "K"))
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 16, 256], metavar="M")
     parser.add_argument("--formats", nargs="+", default=["int8_row", "int4_group", "mxfp4"])
@@ -93,6 +116,9 @@ def main() -> None:
 
     torch.set_num_threads(options.threads)
     print(f"torch {torch.__version__}, {options.threads} threads, {torch.backends.cpu.get_cpu_capability()}")
+    if options.generate:
+        time_generation(options.generate, options.rounds)
+        return
     with torch.inference_mode():
         if options.only != "attention":
             time_linear(options)

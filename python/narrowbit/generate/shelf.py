@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 MOST_PROGRAMS = 4
 _MOST_VERDICTS = 64
-# A tape costs about ten steps to make, and saves a seventh of each.
+# A tape costs about ten steps to make, and saves a third of each.
 _STEPS_FOR_A_TAPE = 64
 # As shares of the weights' bytes: the room that a new cache is given beyond its need, and all that is kept.
 _SPARE, _KEPT = 8, 2

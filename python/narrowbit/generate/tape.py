@@ -71,7 +71,9 @@ class Tape:
             self._calls.append(functools.partial(result.detach().copy_, result.clone()))
             return
         namespace, name = str(private.operator_name(func)).split("::")
-        if namespace == "narrowbit":
+        if func is torch.ops.narrowbit.linear.default:
+            self._keep(functools.partial(operators.linear_into, result.detach(), *_frozen(args)), [result])
+        elif namespace == "narrowbit":
             self.add(operators.FUNCTIONS[name], args, kwargs, result, private.is_mutating(func))
         elif private.is_mutating(func) or not self._add_with_out(func, name, args, kwargs, result):
             self.add(func, args, kwargs, result, private.is_mutating(func))

@@ -134,7 +134,8 @@ def linear(*operands: Any) -> Tensor:
     return out
 
 
-def _linear_into(out: Tensor, *operands: Any) -> None:
+def linear_into(out: Tensor, *operands: Any) -> None:
+    """Runs `narrowbit::linear` into a tensor that exists."""
     if not write_linear(out, *operands[:-1]):
         out.copy_(linear(*operands))
 
@@ -163,7 +164,7 @@ def _linear_among(before: Sequence[Tensor], after: Sequence[Tensor], axis: int, 
     own = places.pop(len(before))
     for place, part in zip(places, (*before, *after), strict=True):
         _copy_rows(part, place)
-    _linear_into(own, *operands)
+    linear_into(own, *operands)
     return out
 
 
@@ -204,7 +205,7 @@ def _linear_stacked(
     for place, up, *weight in itertools.zip_longest(out.split_with_sizes(sizes, -1), ups, *parts):
         own = _with_weight(operands, *weight)
         own[_BRANCH_UP] = up
-        _linear_into(place, *own)
+        linear_into(place, *own)
     return out
 
 
