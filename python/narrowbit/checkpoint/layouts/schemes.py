@@ -83,7 +83,7 @@ def _compressed_kind(arguments: Mapping[str, Any]) -> str:
 def _group_size(config: Mapping[str, Any]) -> int | None:
     size = config.get("group_size", config.get("q_group_size"))
     if size not in (None, -1) and not (isinstance(size, int) and size > 0):
-        raise ValueError(f"quantization_config has group_size {size!r}; expected a positive number")
+        raise ValueError(f"quantization_config has group_size {size!r}; expected a positive integer")
     return None if size == -1 else size
 
 
