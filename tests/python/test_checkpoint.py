@@ -238,7 +238,29 @@ def test_a_changed_model_is_saved_within_a_plain_module(tmp_path):
     assert torch.equal(tiny.run(model, inputs), tiny.run(original, inputs))
 
 
-def test_offloaded_weights_are_neither_saved_nor_overwritten(tmp_path):
+@pytest.mark.parametrize("make", [tiny.flux, tiny.gpt2, tiny.llama, tiny.gpt_oss])
+@pytest.mark.parametrize("whole_blocks", [False, True])
+def test_a_model_that_is_offloaded_to_memory_is_saved_whole(make, whole_blocks, tmp_path):
+    import accelerate
+
+    model, inputs = optimized(make)
+    expected = tiny.run(model, inputs)
+    model.save_pretrained(tmp_path / "before")
+    blocks = list(model._no_split_modules) if whole_blocks else None
+    accelerate.cpu_offload(
+        model, torch.device("cpu"), offload_buffers=whole_blocks, preload_module_classes=blocks
+    )
+    model.save_pretrained(tmp_path / "after")
+    nb.save(model, tmp_path / "ours")
+    assert all(each.is_meta for each in model.parameters())
+    assert torch.equal(tiny.run(model, inputs), expected)
+    files = (next((tmp_path / name).glob("*.safetensors")) for name in ("before", "after"))
+    torch.testing.assert_close(*map(safetensors.torch.load_file, files), rtol=0, atol=0)
+    for name in ("after", "ours"):
+        assert torch.equal(tiny.run(type(model).from_pretrained(tmp_path / name), inputs), expected)
+
+
+def test_offloaded_weights_are_not_overwritten_nor_saved_from_disk(tmp_path):
     import accelerate
 
     (on_disk, _), (sequential, _), cpu = tiny.flux(), tiny.flux(), torch.device("cpu")
@@ -247,9 +269,9 @@ def test_offloaded_weights_are_neither_saved_nor_overwritten(tmp_path):
         cpu, cpu, num_blocks_per_group=1, offload_to_disk_path=str(tmp_path / "disk")
     )
     accelerate.cpu_offload(sequential, cpu)
+    with pytest.raises(ValueError, match="save before offloading"):
+        nb.save(on_disk, tmp_path / "saved")
     for model in (on_disk, sequential):
-        with pytest.raises(ValueError, match="save before offloading"):
-            nb.save(model, tmp_path / "saved")
         with pytest.raises(ValueError, match="load before offloading"):
             nb.load(model, tmp_path / "saved")
 

@@ -72,7 +72,7 @@ def require_whole(model: nn.Module, *, writing: bool) -> None:
     action = "load" if writing else "save"
     if is_sharded(model):
         raise ValueError(f"model holds only this rank's share; {action} before sharding")
-    # A stream's copies equal the tensors, but would undo a write to them.
-    harmless = ("memory",) if writing else ("memory", "stream")
+    # The hooks' copies equal the tensors, but would undo a write to them.
+    harmless = ("memory",) if writing else ("memory", "stream", "sequential")
     if any(how.kind not in harmless for how in offloading_of(model).values()):
         raise ValueError(f"model is offloaded; {action} before offloading")

@@ -23,6 +23,7 @@ from narrowbit.checkpoint.modules import (
     require_whole,
     state_of,
 )
+from narrowbit.convert.offloading import offloaded_values
 from narrowbit.convert.survey import is_conv1d
 from narrowbit.layers.experts import STACKS
 from narrowbit.layers.linear import QuantizedLinear
@@ -82,7 +83,9 @@ def _absent_modules(model: Any) -> list[str]:
 def require_loadable(model: nn.Module) -> list[str]:
     """Raises if the model, once saved, would not load. Gives the optional modules that it lacks."""
     require_whole(model, writing=False)
-    for name, tensor in state_of(model).items():
+    with offloaded_values(model):
+        state = state_of(model)
+    for name, tensor in state.items():
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta or tensor.layout != torch.strided:
             raise ValueError(f"{name} is not a plain tensor with data; save before offloading or sharding")
     for name, module in modules_of(model).items():
@@ -93,7 +96,9 @@ def require_loadable(model: nn.Module) -> list[str]:
 
 def encode_checked(model: nn.Module) -> native.Encoded:
     """The model in our layout. Raises if that would not load."""
-    return native.encode(model, require_loadable(model))
+    absent = require_loadable(model)
+    with offloaded_values(model):
+        return native.encode(model, absent)
 
 
 def _file_name(model: nn.Module, folder: Path) -> str:

@@ -1,7 +1,8 @@
 """What offloading has done to a model's weights, and lending weights to a device for a while."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -58,17 +59,46 @@ def weights_at_hand(model: nn.Module) -> Iterator[None]:
 @contextlib.contextmanager
 def lent_to(device: torch.device, module: nn.Module) -> Iterator[None]:
     """Within the block, the module has copies on `device` of the tensors that are on the CPU."""
-    tables: list[Any] = [table for each in module.modules() for table in (each._parameters, each._buffers)]
-    places = [
-        (table, name, tensor)
-        for table in tables
-        for name, tensor in table.items()
-        if tensor is not None and tensor.is_cpu and device.type != "cpu"
-    ]
+    is_due = device.type != "cpu"
+    with _replacing(
+        module, lambda _, tensor: tensor.detach().to(device) if is_due and tensor.is_cpu else None
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def offloaded_values(model: nn.Module) -> Iterator[None]:
+    """Within the block, modules hold the tensors that accelerate's hooks have taken away."""
+    kinds = offloading_of(model)
+    with contextlib.ExitStack() as later:
+        for module in model.modules():
+            for hook in private.accelerate_hooks(module):
+                if getattr(hook, "offload", False) and kinds[module].kind == "sequential":
+                    later.enter_context(_replacing(module, functools.partial(_kept_by, hook)))
+        yield
+
+
+def _kept_by(hook: Any, name: str, tensor: Tensor) -> Tensor | None:
+    value = hook.weights_map.get(name) if tensor.is_meta else None
+    return None if value is None else value.detach().to(tensor.dtype)  # the model may have been cast since
+
+
+@contextlib.contextmanager
+def _replacing(module: nn.Module, value_of: Callable[[str, Tensor], Tensor | None]) -> Iterator[None]:
+    """Within the block, each parameter and buffer has the value that its name gives, unless that is None."""
+    places: list[tuple[Any, str, Tensor]] = []
     try:
-        for table, name, tensor in places:
-            copy = tensor.detach().to(device)
-            table[name] = nn.Parameter(copy, False) if isinstance(tensor, nn.Parameter) else copy
+        for path, owner in module.named_modules():
+            for table in (owner._parameters, owner._buffers):
+                for name, tensor in table.items():
+                    if (
+                        tensor is not None
+                        and (value := value_of(f"{path}.{name}".lstrip("."), tensor)) is not None
+                    ):
+                        places.append((table, name, tensor))
+                        table[name] = (
+                            nn.Parameter(value, False) if isinstance(tensor, nn.Parameter) else value
+                        )
         yield
     finally:
         for table, name, tensor in places:
