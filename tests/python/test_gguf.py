@@ -106,6 +106,8 @@ def write_language_model(path, model, architecture, kind=TYPES.Q8_0):
                 values.contiguous(), kind if values.ndim > 1 and "gate.w" not in name else TYPES.F32
             )
             values.copy_(rounded)
+            if architecture == "gemma3" and name.endswith("norm.weight"):
+                data = data + 1
             if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
                 data = (
                     data.reshape(-1, 2, config.head_dim // 2, data.shape[1])
@@ -113,7 +115,7 @@ def write_language_model(path, model, architecture, kind=TYPES.Q8_0):
                     .reshape(data.shape)
                 )
             tensors[names.get_name(part, (".weight", ".bias")) or part] = data, used
-    rope = config.rope_parameters
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     if rope["rope_type"] == "llama3":
         plain = rope["rope_theta"] ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
         tensors["rope_freqs.weight"] = (plain / model.model.rotary_emb.inv_freq).numpy(), TYPES.F32
@@ -129,10 +131,15 @@ def write_language_model(path, model, architecture, kind=TYPES.Q8_0):
         experts = model.model.layers[0].mlp.experts.down_proj.shape
         sizes |= {"expert_count": experts[0], "expert_used_count": config.num_experts_per_tok}
         sizes["expert_feed_forward_length"] = experts[2]
+    if architecture == "gemma3":
+        sizes |= {"attention.sliding_window": config.sliding_window}
+        sizes |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
     fields = {f"{architecture}.{key}": value for key, value in sizes.items()}
-    return write(
-        path, architecture, tensors, **fields, **{"tokenizer.ggml.eos_token_id": config.eos_token_id}
-    )
+    tokenizer = {
+        "tokenizer.ggml.eos_token_id": config.eos_token_id,
+        "tokenizer.ggml.tokens": ["<end_of_turn>", "a"],
+    }
+    return write(path, architecture, tensors, **fields, **tokenizer)
 
 
 LLAMA3 = {
@@ -185,6 +192,36 @@ def test_a_language_model_is_built_from_the_file_alone(architecture, kind, optio
     assert torch.equal(
         tiny.run(type(model).from_pretrained(tmp_path / "ours"), inputs), tiny.run(loaded, inputs)
     )
+
+
+@pytest.mark.parametrize(("depth", "scalar"), [(7, 32), (62, 16)])
+def test_gemma_has_its_norms_windows_and_scale(depth, scalar, tmp_path):
+    import transformers
+
+    rope = {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    }
+    config = transformers.Gemma3TextConfig(
+        vocab_size=96, hidden_size=32, intermediate_size=32, num_hidden_layers=depth, num_attention_heads=2,
+        num_key_value_heads=1, head_dim=32, sliding_window=4, query_pre_attn_scalar=scalar,
+        rope_parameters=rope,
+    )  # fmt: skip
+    model, inputs = transformers.Gemma3ForCausalLM(config).eval(), tiny.llama()[1]
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.data.normal_(0, 0.2)
+    path = write_language_model(tmp_path / "a.gguf", model, "gemma3")
+    expected = tiny.run(model, inputs)
+    loaded = nb.from_pretrained(path, dtype=torch.float32)
+    assert error(tiny.run(loaded, inputs), expected) < 1e-4
+    assert loaded.generation_config.eos_token_id == [0, 1]
+    nb.load(model, path)
+    assert torch.equal(tiny.run(model, inputs), tiny.run(loaded, inputs))
+    transformers.Gemma3Config(
+        text_config=config, architectures=["Gemma3ForConditionalGeneration"]
+    ).save_pretrained(tmp_path)
+    assert type(nb.from_pretrained(path)) is type(model)
 
 
 def test_a_denoiser_under_its_original_names(tmp_path):

@@ -16,6 +16,7 @@ from narrowbit.checkpoint.rows import joined, rows_of
 
 # By GGUF's architecture, and whether it has experts. Others store norms or projections in ways of their own.
 _CLASSES = {
+    ("gemma3", False): ("gemma3_text", "Gemma3ForCausalLM"),
     ("llama", False): ("llama", "LlamaForCausalLM"),
     ("llama", True): ("mixtral", "MixtralForCausalLM"),
     ("qwen2", False): ("qwen2", "Qwen2ForCausalLM"),
@@ -45,6 +46,11 @@ _MODULES = {
     "ffn_gate": "mlp.gate_proj", "ffn_up": "mlp.up_proj", "ffn_down": "mlp.down_proj",
     "ffn_gate_inp": "mlp.gate",
 }  # fmt: skip
+_GEMMA_MODULES = _MODULES | {
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
 _ROPE_FACTORS = "rope_freqs.weight"
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
@@ -122,7 +128,8 @@ class File:
         if not self._is_language:
             return
         telling = {key: value for key, value in self._sizes().items() if key in _TELLING}
-        if "architectures" not in checkpoint.config:
+        # The file of a model that also sees holds only its language model.
+        if "architectures" not in checkpoint.config or "vision_config" in checkpoint.config:
             checkpoint.config = self._config()
             checkpoint.stated = telling | {"rope_parameters": checkpoint.config["rope_parameters"]}
             return
@@ -162,7 +169,7 @@ class File:
         if self._architecture != "qwen2":
             config["attention_bias"] = "blk.0.attn_q.bias" in self._tensors
         ends = [self._field(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot")]
-        return config | {
+        config |= {
             "model_type": self._class[0],
             "architectures": [self._class[1]],
             "vocab_size": len(self._tensors["token_embd.weight"].data),
@@ -171,11 +178,37 @@ class File:
             "bos_token_id": self._field("tokenizer.ggml.bos_token_id"),
             "eos_token_id": [each for each in ends if each is not None] or None,
         }
+        return config | self._gemma_config(config) if self._architecture == "gemma3" else config
+
+    def _gemma_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        """What the file does not say is as in llama.cpp, which knows the 27B model by its depth."""
+        window, depth = self._size("attention.sliding_window"), config["num_hidden_layers"]
+        period = (self._size("attention.sliding_window_pattern") or 6) if window else 1
+        local = {"rope_type": "default", "rope_theta": self._size("rope.freq_base_swa") or 10000.0}
+        share = config["hidden_size"] // config["num_attention_heads"]
+        ends, tokens = config["eos_token_id"] or [], self._field("tokenizer.ggml.tokens") or []
+        turn_ends = [number for number, text in enumerate(tokens) if text == "<end_of_turn>"]
+        return {
+            "sliding_window": window or config["max_position_embeddings"],
+            "layer_types": [
+                "sliding_attention" if (block + 1) % period else "full_attention" for block in range(depth)
+            ],
+            "rope_parameters": {"full_attention": config["rope_parameters"], "sliding_attention": local},
+            "query_pre_attn_scalar": share if depth == 62 else config["head_dim"],
+            "final_logit_softcapping": self._size("final_logit_softcapping") or None,
+            "eos_token_id": sorted({*ends, *turn_ends}) or None,
+        }
 
     def _as_in_transformers(self, name: str, data: Array) -> tuple[str, Array]:
         found = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)
-        if found is None or found[2] not in _MODULES:
+        is_gemma = self._architecture == "gemma3"
+        modules = _GEMMA_MODULES if is_gemma else _MODULES
+        if found is None or found[2] not in modules:
             return name, data
+        if is_gemma and found[2].endswith("norm"):
+            if data.dtype.kind != "f":
+                raise ValueError(f"{name} is neither F32 nor F16")
+            data = data - 1  # which the model adds itself
         if self._architecture == "llama" and found[2] in ("attn_q", "attn_k"):
             # Each head's rows are interleaved for a RoPE that turns neighbours.
             heads = (found[2] == "attn_k" and self._size("attention.head_count_kv")) or self._size(
@@ -183,7 +216,7 @@ class File:
             )
             data = data.reshape(heads, -1, 2, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
         block = "" if found[1] is None else f"model.layers.{found[1]}."
-        return f"{block}{_MODULES[found[2]]}.{found[3]}", data
+        return f"{block}{modules[found[2]]}.{found[3]}", data
 
     def _take_experts(self, contents: Contents, tensors: dict[str, Any], block: str) -> None:
         """The model holds each expert's gate and up projections as one matrix."""
