@@ -24,6 +24,10 @@ ROUND_SECONDS = 0.02
 Calls = list[Callable[[], object]]
 
 
+def print_row(title: str, name: str, seconds: float, reference: float) -> None:
+    print(f"{title:<32}{name:<12}{seconds * 1e3:9.3f} ms{reference / seconds:7.2f}x", flush=True)
+
+
 def report(title: str, contenders: dict[str, Calls], rounds: int) -> None:
     """Prints each contender's time, and its speed as a multiple of the first one's."""
     turns = {name: itertools.cycle(calls) for name, calls in contenders.items()}
@@ -38,10 +42,7 @@ def report(title: str, contenders: dict[str, Calls], rounds: int) -> None:
     medians = {name: statistics.median(taken[1:]) for name, taken in times.items()}
     reference = next(iter(medians.values()))
     for name, median in medians.items():
-        print(
-            f"{title:<32}{name:<12}{median * 1e3:9.3f} ms{reference / median:7.2f}x",
-            flush=True,
-        )
+        print_row(title, name, median, reference)
 
 
 def copies(size: int) -> range:
@@ -95,9 +96,7 @@ def time_generation(name: str, rounds: int) -> None:
     for title, model in models.items():
         seconds(model, prompt, 128)
         speeds.append(measure(model, prompt, 128, rounds)[0])
-        print(
-            f"{'generate':<32}{title:<12}{1e3 / speeds[-1]:9.3f} ms{speeds[-1] / speeds[0]:7.2f}x", flush=True
-        )
+        print_row("generate", title, 1 / speeds[-1], 1 / speeds[0])
 
 
 def main() -> None:

@@ -96,9 +96,8 @@ def require_loadable(model: nn.Module) -> list[str]:
 
 def encode_checked(model: nn.Module) -> native.Encoded:
     """The model in our layout. Raises if that would not load."""
-    absent = require_loadable(model)
-    with offloaded_values(model):
-        return native.encode(model, absent)
+    with offloaded_values(model):  # around the check too, so that they are fetched once
+        return native.encode(model, require_loadable(model))
 
 
 def _file_name(model: nn.Module, folder: Path) -> str:

@@ -20,6 +20,11 @@ class Offloading(NamedTuple):
     device: torch.device
 
 
+def _offloading_hooks(module: nn.Module) -> list[Any]:
+    """Those of accelerate's hooks that take the module's weights away between calls."""
+    return [hook for hook in private.accelerate_hooks(module) if getattr(hook, "offload", False)]
+
+
 def offloading_of(model: nn.Module) -> dict[nn.Module, Offloading]:
     """Each module whose weights a hook of diffusers or accelerate moves."""
     found = {}
@@ -29,13 +34,10 @@ def offloading_of(model: nn.Module) -> dict[nn.Module, Offloading]:
             if group.offload_to_disk_path is not None:
                 how = how._replace(kind="disk")
             found.update({inner: how for member in group.modules for inner in member.modules()})
-        for hook in private.accelerate_hooks(module):
-            if getattr(hook, "offload", False):
-                never_loaded = any(device.type == "meta" for device in hook.original_devices.values())
-                how = Offloading(
-                    "disk" if never_loaded else "sequential", torch.device(hook.execution_device)
-                )
-                found.update(dict.fromkeys(module.modules() if hook.place_submodules else [module], how))
+        for hook in _offloading_hooks(module):
+            never_loaded = any(device.type == "meta" for device in hook.original_devices.values())
+            how = Offloading("disk" if never_loaded else "sequential", torch.device(hook.execution_device))
+            found.update(dict.fromkeys(module.modules() if hook.place_submodules else [module], how))
     return found
 
 
@@ -48,11 +50,10 @@ def weights_at_hand(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as later:
         later.callback(private.regroup, model)
         for module in model.modules():
-            for hook in private.accelerate_hooks(module):
-                if getattr(hook, "offload", False):
-                    hook.detach_hook(module)
-                    hook.weights_map = None  # so that the hook makes a new one
-                    later.callback(hook.init_hook, module)
+            for hook in _offloading_hooks(module):
+                hook.detach_hook(module)
+                hook.weights_map = None  # so that the hook makes a new one
+                later.callback(hook.init_hook, module)
         yield
 
 
@@ -72,8 +73,8 @@ def offloaded_values(model: nn.Module) -> Iterator[None]:
     kinds = offloading_of(model)
     with contextlib.ExitStack() as later:
         for module in model.modules():
-            for hook in private.accelerate_hooks(module):
-                if getattr(hook, "offload", False) and kinds[module].kind == "sequential":
+            for hook in _offloading_hooks(module):
+                if kinds[module].kind == "sequential":
                     later.enter_context(_replacing(module, functools.partial(_kept_by, hook)))
         yield
 
@@ -86,22 +87,22 @@ def _kept_by(hook: Any, name: str, tensor: Tensor) -> Tensor | None:
 @contextlib.contextmanager
 def _replacing(module: nn.Module, value_of: Callable[[str, Tensor], Tensor | None]) -> Iterator[None]:
     """Within the block, each parameter and buffer has the value that its name gives, unless that is None."""
-    places: list[tuple[Any, str, Tensor]] = []
+    places: list[tuple[Any, str, Tensor, str]] = [
+        (table, name, tensor, f"{path}.{name}".lstrip("."))
+        for path, owner in module.named_modules()
+        for table in (owner._parameters, owner._buffers)
+        for name, tensor in table.items()
+        if tensor is not None
+    ]
+    replaced = []
     try:
-        for path, owner in module.named_modules():
-            for table in (owner._parameters, owner._buffers):
-                for name, tensor in table.items():
-                    if (
-                        tensor is not None
-                        and (value := value_of(f"{path}.{name}".lstrip("."), tensor)) is not None
-                    ):
-                        places.append((table, name, tensor))
-                        table[name] = (
-                            nn.Parameter(value, False) if isinstance(tensor, nn.Parameter) else value
-                        )
+        for table, name, tensor, path in places:
+            if (value := value_of(path, tensor)) is not None:
+                replaced.append((table, name, tensor))
+                table[name] = nn.Parameter(value, False) if isinstance(tensor, nn.Parameter) else value
         yield
     finally:
-        for table, name, tensor in places:
+        for table, name, tensor in replaced:
             table[name] = tensor
 
 
