@@ -428,6 +428,27 @@ def test_a_block_that_picks_another_layer_of_the_cache_gets_it(native):
     assert len(report.uncaptured) == 2
 
 
+def test_a_block_that_is_renumbered_apart_from_its_modules_gets_its_new_layer(native):
+    class Numbered(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.keys = torch.nn.Linear(64, 64)
+
+        def forward(self, x, cache):
+            return sum(cache.update(self.keys(x), x, self.layer_idx))
+
+    blocks = torch.nn.ModuleList([Numbered(), Numbered()]).to(native.device, native.dtype)
+    for block in blocks:
+        block.inner = torch.nn.Identity()
+        block.layer_idx = block.inner.layer_idx = 0
+    report, cache = nb.optimize(blocks, capture=True), transformers.DynamicCache()
+    blocks[0].layer_idx, x = 1, native.normal(1, 1, 4, 64)
+    with torch.no_grad():
+        blocks[0](x, cache)
+    assert torch.equal(cache.layers[1].values, x) and cache.get_seq_length(0) == 0
+    assert report.uncaptured["0"].startswith("it does not use the layer")
+
+
 @pytest.mark.parametrize("by", ["sum", "argument"])
 def test_a_block_that_is_called_again_for_another_layer_of_the_cache_gets_it(native, by):
     class Looped(torch.nn.Module):
