@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
@@ -199,6 +200,23 @@ def restore_attention_on_stop(manager: Any, name: str) -> None:
     manager._original_attn_impl = name
 
 
+def order_batching_steps(manager: Any) -> None:
+    """Has each step of continuous batching wait for its inputs.
+
+    Unless batching is asynchronous, transformers writes them on the thread's stream and reads them on
+    another, with nothing between. A step whose first kernel reads its lengths could then see zeros.
+    """
+    step, owner = type(manager)._generation_step, weakref.proxy(manager)
+
+    def ordered() -> None:
+        tensors = getattr(owner.batch_processor, "inputs_and_outputs", None)
+        if (stream := getattr(tensors, "compute_stream", None)) is not None:
+            stream.wait_stream(torch.cuda.current_stream(stream.device))
+        step(owner)
+
+    manager._generation_step = ordered
+
+
 def attention_name(model: Any) -> str:
     """The implementation that a transformers model's text is set to."""
     return str(model.config.get_text_config()._attn_implementation)
@@ -306,6 +324,16 @@ class Detour:
         # These two make contexts that also end when they are freed, wherever Ctrl-C comes.
         self.taken = functools.partial(torch._C._IncludeDispatchKeyGuard, key)
         self.closed = functools.partial(torch._C._ExcludeDispatchKeyGuard, torch._C.DispatchKeySet(key))
+
+
+def attention_kernels() -> dict[str, Callable[..., Any]]:
+    """By their operators' names, the kernels that PyTorch's Python may call in place of its attention."""
+    math = "_scaled_dot_product_attention_math"
+    fused = (
+        "_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention",
+        "_flash_attention_forward", "_efficient_attention_forward", "_cudnn_attention_forward",
+    )  # fmt: skip
+    return {math: getattr(torch, math)} | {name: getattr(torch.ops.aten, name) for name in fused}
 
 
 def names_no_overload(caller: FrameType) -> bool:

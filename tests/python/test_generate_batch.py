@@ -47,6 +47,30 @@ def test_each_request_gets_the_tokens_of_a_plain_pass(native, make, capture):
     assert model.generate(tokens, max_new_tokens=2, min_new_tokens=2).shape[1] == tokens.shape[1] + 2
 
 
+def test_a_step_waits_for_its_inputs(cuda, monkeypatch):
+    tensors = transformers.generation.continuous_batching.input_outputs.ContinuousBatchingIOs
+    prepare = tensors.prepare_batch_tensors
+
+    def on_a_busy_gpu(self, *args, **kwargs):
+        prepare(self, *args, **kwargs)
+        tokens = self.input_ids.clone()
+        self.input_ids.zero_()
+        torch.cuda._sleep(50_000_000)
+        self.input_ids.copy_(tokens)
+
+    def run():
+        texts = transformers.GenerationConfig(max_new_tokens=4, eos_token_id=-1)
+        sizes = transformers.ContinuousBatchingConfig(block_size=16, num_blocks=32, return_logprobs=True)
+        return [result.logprobs for result in model.generate_batch([[5, 6, 7]], texts, sizes).values()]
+
+    model, _ = tiny.place(tiny.llama(), cuda.device, cuda.dtype)
+    nb.optimize(model, capture=False)
+    expected = run()
+    monkeypatch.setattr(tensors, "prepare_batch_tensors", on_a_busy_gpu)
+    assert run() == expected
+    assert len(expected[0]) == 4
+
+
 @pytest.mark.skipif(batching._MODELS_UPDATE, reason="this version of transformers lacks the options")
 def test_warming_up_reads_no_memory_that_was_never_written(monkeypatch):
     """On a GPU, sampling from a NaN is an assertion that ends the process."""

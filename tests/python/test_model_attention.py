@@ -15,6 +15,7 @@ import transformers
 from measures import error
 from torch import nn
 from torch.autograd import forward_ad
+from torch.nn.attention.bias import causal_lower_right
 from torch.overrides import TorchFunctionMode
 
 import narrowbit as nb
@@ -264,3 +265,30 @@ def test_an_interrupt_at_any_point_leaves_no_scope(mode):
                 F.scaled_dot_product_attention(heads, heads, heads)
             assert calls == []
     assert events > 100
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("form", ["nested", "lower_right"])
+def test_a_call_that_names_a_kernel_of_pytorchs_is_reported(native, form):
+    class Attention(nn.Module):
+        def forward(self, *tensors):
+            return F.scaled_dot_product_attention(*tensors)
+
+    if form == "nested":
+        texts = torch.nested.nested_tensor([native.normal(n, 2, 64) for n in (5, 9)], layout=torch.jagged)
+        tensors = [texts.transpose(1, 2)] * 3
+    else:
+        tensors = [native.normal(1, 2, n, 64) for n in (5, 9, 9)] + [causal_lower_right(5, 9)]
+    model = Attention()
+    expected = model(*tensors)
+    nb.optimize(model, capture=False)
+    if form == "lower_right" and native.device == "cpu":  # there it becomes a mask
+        with nb.trace() as calls:
+            assert error(model(*tensors), expected) < native.tolerance
+        assert len(calls) == 1
+        return
+    with pytest.warns(UserWarning, match="names a kernel"):
+        assert all(map(torch.equal, model(*tensors).unbind(), expected.unbind()))
+    nb.optimize(model, capture=False, strict=True)
+    with pytest.raises(nb.UnsupportedError, match="names a kernel"):
+        model(*tensors)

@@ -145,6 +145,7 @@ def make_manager(model: Any, replays: bool, args: tuple[Any, ...], kwargs: dict[
         private.switch_attention(model, name)
         raise
     private.restore_attention_on_stop(manager, name)
+    private.order_batching_steps(manager)
     if resolve is not None and manager.model is model:  # and is not one that was kept from an earlier call
         getattr(manager, _CONFIG).max_blocks_per_request = pages
         manager.model = _Decoding(model)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 import threading
 import traceback
@@ -162,13 +163,21 @@ def _on_detour(theirs: Callable[..., Any], ours: Callable[..., Any], /, *args: A
         settings, result = _override.settings, None
         if settings is not None and private.is_being_traced():
             leave_call(settings, "it is compiled apart from its module")
-        # On CUDA, attention that a compiler was left with may have become cuDNN's operator.
-        elif settings is not None and (theirs is SDPA or private.names_no_overload(sys._getframe(1))):
+        # On CUDA, attention that a compiler was left with may have become one of its kernels' operators.
+        elif settings is not None and (
+            inspect.isbuiltin(theirs) or private.names_no_overload(sys._getframe(1))
+        ):
             result = ours(settings, *args, **kwargs)
         return theirs(*args, **kwargs) if result is None else result
 
 
+def _leave_named_kernel(settings: AttentionSettings, *_: Any, **__: Any) -> None:
+    leave_call(settings, "it names a kernel of PyTorch's, as nested tensors and causal_lower_right do")
+
+
 _detour = private.Detour({
+    **{name: functools.partial(_on_detour, kernel, _leave_named_kernel)
+       for name, kernel in private.attention_kernels().items()},
     "scaled_dot_product_attention": functools.partial(_on_detour, SDPA, attend_with),
     "_scaled_dot_product_cudnn_attention": functools.partial(_on_detour, SDPA_WITH_LSE, _attend_with_lse),
 })  # fmt: skip
