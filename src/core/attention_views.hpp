@@ -94,8 +94,24 @@ struct PageTable {
 
   // For a key below its text's length.
   NB_HOST_DEVICE TokenPlace locate(int entry, uint32_t key) const {
-    const int32_t page = numbers[entry * stride + key / page_size];
-    return {static_cast<uint32_t>(page) < pages ? page : -1, static_cast<int>(key % page_size)};
+    TokenPlace place[1];
+    locate_runs(entry, key, place);
+    return place[0];
+  }
+
+  // The same for successive runs of the least page, with one division.
+  template <int Count>
+  NB_HOST_DEVICE void locate_runs(int entry, uint32_t key, TokenPlace (&places)[Count]) const {
+    const int32_t* page = numbers + entry * stride + key / page_size;
+    uint32_t token = key % page_size;
+    for (TokenPlace& place : places) {
+      place = {static_cast<uint32_t>(*page) < pages ? *page : -1, static_cast<int>(token)};
+      token += Paging::kLeastPage;
+      if (token >= page_size) {
+        token = 0;
+        ++page;
+      }
+    }
   }
 };
 

@@ -30,10 +30,14 @@ __device__ inline void bulk_load(void* to, const void* from, uint32_t bytes, Bar
   cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, to, from, bytes, &done.state);
 }
 
-// Both only draw bytes into L2: a box of a matrix, or a run under bulk_load's rules.
+// These only draw bytes into L2: a box of a tensor, or a run under bulk_load's rules.
 __device__ inline void tma_prefetch(const CUtensorMap& map, int32_t column, int32_t row) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column),
                "r"(row));
+}
+__device__ inline void tma_prefetch(const CUtensorMap& map, const int32_t (&at)[4]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at[0]),
+               "r"(at[1]), "r"(at[2]), "r"(at[3]));
 }
 __device__ inline void bulk_prefetch(const void* from, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));

@@ -192,17 +192,28 @@ class ExactMath {
                                     const Params& params, int3 block, ptx::Barrier& done) {
     constexpr int kRun = Paging::kLeastPage;
     const int length = block.x < 0 ? block.x : std::clamp(params.lengths[block.z], 0, params.key_room);
+    const auto load_at = [&](int at, const CUtensorMap& map, TokenPlace place) {
+#pragma unroll
+      for (int panel = 0; panel < Shape.dim / kPanelChannels; ++panel) {
+        ptx::tma_load(to + panel * kPanelBytes + at * 128, map,
+                      {panel * kPanelChannels, place.token, block.y, place.outer}, done);
+      }
+    };
+    // One thread issues all of a block's copies, and has no time to wait for each page's number in turn.
+    if (block.x >= 0 && block.x + Shape.keys <= length) {
+      TokenPlace places[Shape.keys / kRun];
+      params.pages.locate_runs(block.z, block.x, places);
+#pragma unroll
+      for (int run = 0; run < Shape.keys / kRun; ++run) load_at(run * kRun, runs, places[run]);
+      return;
+    }
 #pragma unroll 1
     for (int at = 0; at < Shape.keys;) {
       const int key = block.x + at;
       const bool by_rows =
           length % kRun != 0 && (key ^ length) >= 0 && (key ^ length) < kRun;  // it ends in this run
-      const TokenPlace place = key < length ? params.pages.locate(block.z, key) : TokenPlace{-1, 0};
-#pragma unroll
-      for (int panel = 0; panel < Shape.dim / kPanelChannels; ++panel) {
-        ptx::tma_load(to + panel * kPanelBytes + at * 128, by_rows ? rows : runs,
-                      {panel * kPanelChannels, place.token, block.y, place.outer}, done);
-      }
+      load_at(at, by_rows ? rows : runs,
+              key < length ? params.pages.locate(block.z, key) : TokenPlace{-1, 0});
       at += by_rows ? 1 : kRun;
     }
   }

@@ -150,6 +150,7 @@ class AttentionLoop {
     Ring keys;
     Ring values;
     tile::QueryTile tiles[kShape.consumers][2];  // those in `queries`
+    tile::QueryTile coming[kShape.consumers];    // the next to be loaded
     ptx::Barrier query_loaded[kShape.consumers][2];
     ptx::Barrier out_written[kShape.consumers][2];
     // Where tiles are dealt, `rounds` is the largest int until a claim fails, and `decided` counts claims.
@@ -276,39 +277,47 @@ class AttentionLoop {
   __device__ __forceinline__ void serve(int consumer) {
     constexpr int kLongTile = 8;
     constexpr unsigned kNapNanoseconds = 400;
+    tile::QueryTile& coming = shared_.coming[consumer];
+    const auto for_panels = [&](auto use) {
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const int32_t at[] = {panel * kPanelChannels, coming.first_query + first_row(consumer), coming.head,
+                              coming.batch};
+        use(panel, at);
+      }
+    };
 #pragma unroll 1
     for (int round = -2; round < 0 || has_tile(round); ++round) {
       std::byte* buffer = shared_.queries[consumer][round & 1];
       tile::QueryTile& tile = shared_.tiles[consumer][round & 1];
+      ptx::Barrier& written = shared_.out_written[consumer][round & 1];
+      // A late claim evens out the work. But this tile ends only with the next one's first step, and if that
+      // one is short, the keys and queries of the claimed tile are needed soon after.
+      const bool late = round >= 0 && shared_.tiles[consumer][~round & 1].blocks >= kLongTile;
+      const auto await_output = [&] {
+        if (tile.blocks < kLongTile) return written.wait(round >> 1 & 1);
+        written.wait_asleep(round >> 1 & 1, kNapNanoseconds);
+      };
+      if (late) await_output();
+      if (round >= 0 && consumer == 0 && dealt())
+        decide(round + 2, atomicAdd(&schedule().dealt.counts->claimed, 1));
+      const bool more = has_tile(round + 2);
+      if (more) coming = tile_at(round + 2);
       if (round >= 0) {
-        ptx::Barrier& written = shared_.out_written[consumer][round & 1];
-        const auto claim = [&] {
-          if (consumer == 0 && dealt()) decide(round + 2, atomicAdd(&schedule().dealt.counts->claimed, 1));
-        };
-        // A late claim evens out the work. But this tile ends only with the next one's first step, which
-        // waits for the block after it, and that may belong to the claimed tile.
-        const bool early = shared_.tiles[consumer][~round & 1].blocks < kLongTile;
-        if (early) claim();
-        if (tile.blocks < kLongTile) {
-          written.wait(round >> 1 & 1);
-        } else {
-          written.wait_asleep(round >> 1 & 1, kNapNanoseconds);
-        }
+        if (more)
+          for_panels([&](int /*panel*/, const auto& at) { ptx::tma_prefetch(params_.loop.query, at); });
+        await_output();
         store(tile, first_row(consumer), buffer);
         ptx::commit_stores();
-        if (!early) claim();
         ptx::wait_for_store_reads();
       }
-      if (!has_tile(round + 2)) continue;
-      tile = tile_at(round + 2);
+      if (!more) continue;
+      tile = coming;
       ptx::Barrier& loaded = shared_.query_loaded[consumer][round & 1];
       loaded.arrive_expecting(kQueryBytes);
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        ptx::tma_load(buffer + panel * kQueryPanelBytes, params_.loop.query,
-                      {panel * kPanelChannels, tile.first_query + first_row(consumer), tile.head, tile.batch},
-                      loaded);
-      }
+      for_panels([&](int panel, const auto& at) {
+        ptx::tma_load(buffer + panel * kQueryPanelBytes, params_.loop.query, at, loaded);
+      });
     }
   }
 
