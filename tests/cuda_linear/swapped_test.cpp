@@ -26,8 +26,13 @@ void expect_fit(const SwappedWork& work) {
       EXPECT_LE(layout.teams * tiling.tokens * sum_pitch(tiling.rows) * 16, room);
     }
     EXPECT_EQ(sum_pitch(tiling.rows) % 2, 1);
-    EXPECT_EQ(layout.token_stride * layout.columns,
-              4 * 32 * tiling.warps());                        // each thread finishes one quad
+    // Each thread finishes one quad at a time. The producer's warp finishes all at once.
+    if (layout.producer_finishes) {
+      EXPECT_GE(layout.token_stride, layout.tokens);
+      EXPECT_LE(layout.token_stride * layout.columns, 4 * 32);
+    } else {
+      EXPECT_EQ(layout.token_stride * layout.columns, 4 * 32 * tiling.warps());
+    }
     EXPECT_EQ(layout.columns * layout.weight_step % 1024, 0);  // each half starts a swizzle pattern
     EXPECT_GT(seconds, 0);
     EXPECT_LT(seconds, 1);

@@ -133,3 +133,25 @@ assert os.wait()[1] == 0
 alive = nb.pack(plain, {target.backend!r})
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+@pytest.mark.parametrize("format", ["int8_row+h128", "uint4_group:64+bf16+h128"])
+@pytest.mark.parametrize("tokens", [1, 16, 64])
+def test_a_graph_reads_early_only_the_weights_that_it_does_not_write(cuda, format, tokens):
+    """A product may start on its weights while the kernel before it still runs."""
+    input, floats = cuda.normal(tokens, 2048), cuda.normal(4096, 2048)
+    weight = nb.quantize(cuda.normal(2048, 2048) / 45, format)
+
+    def run():
+        hidden = nb.linear(nb.linear(input, weight), weight)
+        codes = torch.ops.narrowbit.transform(floats, "int8_row+h128", 128, "silu", *[None] * 8)
+        made = nb.QuantizedTensor(*codes[:2], "int8_row+h128", floats.shape)
+        return nb.linear(hidden, made), nb.linear(hidden, nb.quantize(floats, format))
+
+    run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outputs = run()
+    for _ in range(3):
+        input.normal_(), floats.normal_()
+        graph.replay()
+        assert all(map(torch.equal, outputs, run()))

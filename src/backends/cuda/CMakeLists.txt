@@ -1,5 +1,5 @@
 narrowbit_component(cuda backend.cpp
-  runtime/cards.cpp runtime/launch.cpp runtime/rates.cpp runtime/runtime.cpp runtime/status.cpp runtime/tensor_map.cpp)
+  runtime/cards.cpp runtime/in_flight.cpp runtime/launch.cpp runtime/rates.cpp runtime/runtime.cpp runtime/status.cpp runtime/tensor_map.cpp)
 target_sources(narrowbit_cuda PRIVATE sm90/linear/codes.cpp sm90/linear/kernels.cpp sm90/linear/product.cpp
   sm90/linear/swapped_kernel.cpp sm90/linear/swapped_tiling.cpp sm90/linear/tiling.cpp)
 target_sources(narrowbit_cuda PRIVATE sm90/linear/nibbles_kernel.cpp)

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <ranges>
 
+#include "backends/cuda/runtime/in_flight.hpp"
 #include "backends/cuda/sm80/attention_params.hpp"
 #include "backends/cuda/sm80/rates.hpp"
 #include "core/error.hpp"
@@ -146,8 +147,8 @@ std::vector<Candidate> candidates(const AttentionProblem& problem, const Device&
   if (may_stream(problem)) {
     const auto rows = static_cast<int>(std::clamp<int64_t>(rows_per_head(problem), 1, Streaming::kMostRows));
     for (const int warps : {Streaming::kMostWarps, Streaming::kMostWarps / 3}) {
-      for (const int ahead : {2, 4, 0}) {
-        if ((ahead > 0) == problem.e4m3_cache)
+      for (const int ahead : {0, 2}) {
+        if (ahead == 0 || problem.e4m3_cache)
           add({{dim, false, true, problem.e4m3_cache}, rows, ahead, 0, warps});
       }
     }
@@ -248,9 +249,12 @@ class AttentionPlan final : public DevicePlan<Attention> {
 
   void run(const AttentionArgs& args, const Queue& queue, Memory base) const override {
     Workspace workspace(base);
-    const AttentionParams p = prepare(args, workspace, &queue);
+    AttentionParams p = prepare(args, workspace, &queue);
     const auto blocks = static_cast<unsigned>(p.batch * p.kv_heads * p.row_tiles);
     const auto splits = static_cast<unsigned>(p.split.splits);
+    const InFlight earlier(queue);
+    p.pages_are_settled = args.paging && earlier.spares(args.paging->table) &&
+                          (!args.kv_lengths || earlier.spares(*args.kv_lengths));
     queue.launch(kernel_,
                  {.grid = tiling_.warps > 0 ? dim3(blocks, splits) : dim3(blocks * splits),
                   .block = static_cast<unsigned>(tiling_.threads()),
@@ -258,6 +262,8 @@ class AttentionPlan final : public DevicePlan<Attention> {
                   .overlap = true},
                  p);
     if (p.split.splits > 1) merge_splits(p, queue);
+    earlier.note(Release::after_waiting,
+                 {Bytes::of(args.out), Bytes::of(args.lse), {base.as(), workspace.used()}});
   }
 
   Tiling tiling_;

@@ -147,6 +147,16 @@ struct Tile {
   float scale;  // a quad has those of its two keys, and then of their values
   bool seen[2];
 
+  // Into L2. A lane takes one row.
+  __device__ static void draw(const AttentionParams& p, int head, const Source& from) {
+    const auto key = static_cast<int>(threadIdx.x % kTileKeys);
+    const HeadTensor& tensor = threadIdx.x % 32 < kTileKeys ? p.key : p.value;
+    if (!from.reads(key)) return;
+#pragma unroll
+    for (int byte = 0; byte < RowBytes; byte += 128)
+      ptx::prefetch_to_l2(tensor.at(from.place.outer, head, from.place.token + key) + byte);
+  }
+
   __device__ void load_keys(const AttentionParams& p, int head, const Source& from) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -397,18 +407,25 @@ __global__ void __launch_bounds__(32 * Streaming::kMostWarps, 1)
   extern __shared__ __align__(16) float sums[];
   __shared__ Mass masses[Streaming::kMostWarps * Streaming::kMostRows];
   const Block block = Block::of(p);
+  // A short call's time is that of loads in a row: the length, the pages, the keys.
+  if (!p.pages_are_settled) ptx::wait_for_previous_grid();
+  Walk walk(p, block);
+  const int count = walk.tiles();
+  Source firsts[kDepth];
+#pragma unroll
+  for (Source& source : firsts) {
+    source = walk.next(p, block);
+    if (p.pages_are_settled) Warp::Keys::draw(p, block.kv_head, source);
+  }
   ptx::wait_for_previous_grid();
   ptx::release_next_grid();
 
   const auto query = Warp::load_query(p, block);
-  Walk walk(p, block);
-  const int count = walk.tiles();
   typename Warp::Keys tiles[kDepth];
 #pragma unroll
-  for (auto& tile : tiles) {
-    const Source source = walk.next(p, block);
-    tile.load_keys(p, block.kv_head, source);
-    tile.load_values(p, block.kv_head, source);
+  for (int i = 0; i < kDepth; ++i) {
+    tiles[i].load_keys(p, block.kv_head, firsts[i]);
+    tiles[i].load_values(p, block.kv_head, firsts[i]);
   }
   Warp warp(p, query);
 #pragma unroll 1

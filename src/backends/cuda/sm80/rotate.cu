@@ -3,10 +3,11 @@
 // slots.
 //
 // Where every tensor is made of aligned vectors, a thread holds the same 8 channels of four heads, so that
-// it reads their angles once. Any other call goes element by element, with a warp to a head.
+// it reads their angles once; or of one, if there are so few tokens that only latency counts. Any other call
+// goes element by element, with a warp to a head.
 #include <bit>
 
-#include "backends/cuda/runtime/launch.hpp"
+#include "backends/cuda/runtime/in_flight.hpp"
 #include "backends/cuda/sm80/rates.hpp"
 #include "backends/cuda/sm80/row_team.cuh"
 #include "backends/cuda/tile/float_chunk.cuh"
@@ -87,7 +88,7 @@ __device__ inline float rms_factor(const RotateParams& p, float squares) {
   return rsqrtf(__fdividef(squares, count) + p.epsilon);
 }
 
-template <DType Type>
+template <DType Type, int Heads>
 __global__ void __launch_bounds__(kVectorThreads) rotate_vectors(const __grid_constant__ RotateParts all) {
   const RotateParams& p = all.parts[blockIdx.y];
   const unsigned row = blockIdx.x * blockDim.y + threadIdx.y;
@@ -105,9 +106,9 @@ __global__ void __launch_bounds__(kVectorThreads) rotate_vectors(const __grid_co
   enter();
   if (row >= p.rows) return;
 
-  uint4 bits[kHeadsPerThread];
+  uint4 bits[Heads];
 #pragma unroll
-  for (int i = 0; i < kHeadsPerThread; ++i) bits[i] = holds(i) ? *vector(p.input, token, i) : uint4{};
+  for (int i = 0; i < Heads; ++i) bits[i] = holds(i) ? *vector(p.input, token, i) : uint4{};
   FloatChunk cos{};
   FloatChunk sin{};
   if (p.cos.data != nullptr) {
@@ -124,7 +125,7 @@ __global__ void __launch_bounds__(kVectorThreads) rotate_vectors(const __grid_co
   }
 
 #pragma unroll
-  for (int i = 0; i < kHeadsPerThread; ++i) {
+  for (int i = 0; i < Heads; ++i) {
     FloatChunk chunk = FloatChunk::unpack(Type, bits[i]);
     if (p.weight.data != nullptr) {
       const float factor = rms_factor(p, p.across_heads ? squares : lanes_sum(chunk.squares(), p.head_lanes));
@@ -261,17 +262,18 @@ class Pass {
  public:
   RotateParams& add(const Part& part) {
     const RotateParams p = params_of(part);
-    threads_ = std::max<int64_t>(threads_, int64_t{ceil_div(p.heads, kHeadsPerThread)} * p.head_lanes);
+    most_heads_ = std::max(most_heads_, p.heads);
+    head_lanes_ = std::max(head_lanes_, p.head_lanes);
     vectors_ = vectors_ && p.input.dtype != DType::f32 && p.dim % (p.halves ? 2 * kChunk : kChunk) == 0 &&
-               p.head_lanes <= 32 && threads_ <= kVectorThreads && all_aligned(part);
+               p.head_lanes <= 32 && threads(kHeadsPerThread) <= kVectorThreads && all_aligned(part);
     return all_.parts[count_++] = p;
   }
 
   void launch(const Queue& queue) const {
     const RotateParams& p = all_.parts[0];
-    const dim3 block = vectors_ ? team_block(threads_) : dim3(kAnyThreads);
-    const auto of_vectors =
-        p.input.dtype == DType::bf16 ? rotate_vectors<DType::bf16> : rotate_vectors<DType::f16>;
+    const bool spreads = p.rows * count_ <= queue.device().processors && threads(1) <= kVectorThreads;
+    const dim3 block = vectors_ ? team_block(threads(spreads ? 1 : kHeadsPerThread)) : dim3(kAnyThreads);
+    const auto of_vectors = spreads ? vector_kernel<1>(p) : vector_kernel<kHeadsPerThread>(p);
     queue.launch(
         vectors_ ? of_vectors : rotate_any,
         {.grid = {static_cast<unsigned>(ceil_div(p.rows, block.y)), count_}, .block = block, .overlap = true},
@@ -279,9 +281,17 @@ class Pass {
   }
 
  private:
+  template <int Heads>
+  static auto vector_kernel(const RotateParams& p) -> void (*)(RotateParts) {
+    return p.input.dtype == DType::bf16 ? rotate_vectors<DType::bf16, Heads>
+                                        : rotate_vectors<DType::f16, Heads>;
+  }
+  int64_t threads(int heads_each) const { return int64_t{ceil_div(most_heads_, heads_each)} * head_lanes_; }
+
   RotateParts all_{};
   unsigned count_ = 0;
-  int64_t threads_ = 0;
+  int most_heads_ = 0;
+  int head_lanes_ = 0;
   bool vectors_ = true;
 };
 
@@ -311,7 +321,11 @@ class AppendPlan final : public DevicePlan<Append> {
       p.page = static_cast<int>(std::max<int64_t>(part->out.sizes[2], 1));
     }
     if (args.query) pass.add(*args.query);
+    const InFlight earlier(queue);
     pass.launch(queue);
+    earlier.note(Release::after_waiting,
+                 {Bytes::of(args.key.out), Bytes::of(args.key.scales), Bytes::of(args.value.out),
+                  Bytes::of(args.value.scales), args.query ? Bytes::of(args.query->out) : Bytes{}});
   }
 };
 

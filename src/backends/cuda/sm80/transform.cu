@@ -5,7 +5,7 @@
 // it falls behind the memory. `sm80_transform_any` takes every size, type and alignment, and writes floats.
 #include "backends/cuda/ptx/async_copy.cuh"
 #include "backends/cuda/ptx/global.cuh"
-#include "backends/cuda/runtime/launch.hpp"
+#include "backends/cuda/runtime/in_flight.hpp"
 #include "backends/cuda/sm80/quantize_chunks.cuh"
 #include "backends/cuda/sm80/rates.hpp"
 #include "backends/cuda/tile/activation.cuh"
@@ -85,6 +85,7 @@ class Team {
   }
 
   // Waits for the previous grid, and loads the thread's chunks.
+  template <bool Streams>
   __device__ void enter(const TransformParams& p, Bits& bits) const {
     const std::byte* input = matrix.input + row * matrix.input_pitch;
     if (p.releases_early) ptx::release_next_grid();
@@ -92,16 +93,19 @@ class Team {
     const std::byte* own = input + 2 * (column + threadIdx.x % 4 * tile::kStretch);
     if (blockIdx.x < kEarlyBlocks && draws) ptx::prefetch_to_l2(own);
     sm80::enter();
-    load(input, bits);
+    load<Streams>(input, bits);
     if (p.rows_ahead != 0 && row + p.rows_ahead < static_cast<unsigned>(matrix.rows) && draws)
       ptx::prefetch_to_l2(own + p.rows_ahead * matrix.input_pitch);
   }
 
-  // Of 16-bit floats. Chunks past the row's end are zeros.
+  // Of 16-bit floats. Chunks past the row's end are zeros. A row that `Streams` is the first to leave L2,
+  // which keeps the output there for the product.
+  template <bool Streams = false>
   __device__ void load(const void* from, Bits& bits) const {
     const auto* first = reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(from) + column);
 #pragma unroll
-    for (int i = 0; i < kChunksPerThread; ++i) bits[i] = holds(i) ? first[4 * i] : uint4{};
+    for (int i = 0; i < kChunksPerThread; ++i)
+      bits[i] = !holds(i) ? uint4{} : (Streams ? __ldcs(first + 4 * i) : first[4 * i]);
   }
 
   // `join` treats zero as nothing. A kernel makes each `Use` once, since nothing guards its shared memory
@@ -297,7 +301,7 @@ __global__ void __maxnreg__(kNormRegisters) normalize_rows(const __grid_constant
     ptx::prefetch_to_l2(affine.gain.row(0) +
                         (team.column + threadIdx.x % 4 * tile::kStretch) * size_of(affine.gain.dtype));
   Bits bits;
-  team.enter(p, bits);
+  team.enter<false>(p, bits);  // a residual connection will read it again
   Floats chunks;
   const float factor = measure<Type>(p, team, bits, chunks);
   if (affine.gain.data == nullptr || !team.holds(kChunksPerThread - 1)) {
@@ -318,7 +322,7 @@ __global__ void __launch_bounds__(kMaxThreads) activate_rows(const __grid_consta
   const Team team(p);
   Bits bits;
   Bits factors;
-  team.enter(p, bits);
+  team.enter<true>(p, bits);
   const Term& multiplier = p.multiplier;
   if (multiplier.data != nullptr)
     team.load(static_cast<const uint16_t*>(multiplier.data) + team.row * multiplier.stride, factors);
@@ -458,7 +462,10 @@ class RowsPlan final : public DevicePlan<Transform> {
     constexpr int kBlockReserve = 2048;
     const bool spreads = device().architecture >= 90 && share > 1 && share <= kCrowd;
     const size_t unused = spreads ? device().shared_memory / share - kBlockReserve : 0;
+    const InFlight earlier(queue);
     queue.launch(kernel_, {.grid = blocks, .block = block_, .shared_bytes = unused, .overlap = true}, params);
+    earlier.note(params.releases_early ? Release::at_once : Release::after_waiting,
+                 {Bytes::of(args.out.data), args.out.format ? Bytes::of(args.out.scales) : Bytes{}});
   }
 
   RowsKernel kernel_;

@@ -1,5 +1,5 @@
 // Turns rows of floats for a product that does not turn its own input. A thread takes a chunk of 8 elements.
-#include "backends/cuda/runtime/launch.hpp"
+#include "backends/cuda/runtime/in_flight.hpp"
 #include "backends/cuda/sm80/rates.hpp"
 #include "backends/cuda/sm80/row_team.cuh"
 #include "backends/cuda/tile/turn.cuh"
@@ -62,8 +62,10 @@ class TurnPlan final : public DevicePlan<Transform> {
     const auto row_chunks = static_cast<int>(args.out.columns / FloatChunk::kSize);
     if (row_chunks == 0) return;
     const auto blocks = static_cast<unsigned>(ceil_div(args.out.rows * row_chunks, kThreads));
+    const InFlight earlier(queue);
     queue.launch(turn_rows, {.grid = blocks, .block = kThreads, .overlap = true}, rows_of(args.input),
                  rows_of(args.out.data), args.out.rows, row_chunks, args.prologue.hadamard);
+    earlier.note(Release::at_once, {Bytes::of(args.out.data)});
   }
 };
 

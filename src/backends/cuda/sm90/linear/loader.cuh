@@ -108,10 +108,12 @@ struct Loader {
     const uint16_t input_mask = ((1 << schedule.cluster_size()) - 1) / ((1 << height) - 1) << Block::down();
     const int input_slice = schedule.rows / schedule.cluster_columns * Block::across();
 
-    // L2 is coherent, so weights may be drawn into it while the previous kernel still runs.
+    // L2 is coherent, so weights may be drawn into it while the previous kernel still runs. A block seldom
+    // starts much before that one ends, and more steps would hold up the real copies.
+    constexpr int kStepsDrawn = 2;
     const Tile first = block.tile(0);
     ptx::prefetch_map(params.input_map);
-    for (int step = 0; step < min(first.steps, params.stages); ++step) {
+    for (int step = 0; step < min(first.steps, kStepsDrawn); ++step) {
       for_each_box<Gated>(params, params.weight_maps, first,
                           [&](int /*across*/, const CUtensorMap& map, int row) {
                             ptx::tma_prefetch(map, (first.first_step + step) * kStepBytes, row);

@@ -41,8 +41,9 @@ __global__ void __launch_bounds__(32 * kPrepareWarps, 2)
   const Preparation work(input, weight, blockIdx.y, 1, kPrepareWarps);
   ptx::release_next_grid();
   work.wait_for_input();
-  const float factor = work.run(first, min(first + kPrepareWarps, steps), true, shared,
-                                to + int64_t{blockIdx.y} * steps + first);
+  const int end = min(first + kPrepareWarps, steps);
+  const float factor =
+      work.run(first, end, work.measure(first, end, true, shared), to + int64_t{blockIdx.y} * steps + first);
   if (blockIdx.x == 0 && work.leads()) factors[blockIdx.y] = factor;
 }
 
@@ -89,7 +90,7 @@ __device__ __forceinline__ void add_word(LaneSums<Tokens, kRows>& sums, const In
     const uint4 upper = decode(2 * slice), lower = decode(2 * slice + 1);
 #pragma unroll
     for (int group = 0; group < Tokens / 8; ++group) {
-      auto& fragment = reinterpret_cast<float (&)[4]>(sums.slices[slice][4 * group]);
+      auto& fragment = reinterpret_cast<float(&)[4]>(sums.slices[slice][4 * group]);
       ptx::mma<f16>(fragment, {upper.x, lower.x, upper.y, lower.y}, {operands[group].x, operands[group].y});
       ptx::mma<f16>(fragment, {upper.z, lower.z, upper.w, lower.w}, {operands[group].z, operands[group].w});
     }
@@ -104,7 +105,7 @@ __device__ __forceinline__ void add_offsets(LaneSums<Tokens, kRows>& sums, const
   for (int group = 0; group < Tokens / 8; ++group) {
 #pragma unroll
     for (int row = 0; row < kRows; row += 2) {
-      ptx::mma<tile::bf16>(reinterpret_cast<float (&)[4]>(sums.slices[row / 2][4 * group]),
+      ptx::mma<tile::bf16>(reinterpret_cast<float(&)[4]>(sums.slices[row / 2][4 * group]),
                            {pairs[row], pairs[row + 1], pairs[row], pairs[row + 1]}, inputs.sums(group));
     }
   }
@@ -273,15 +274,17 @@ struct OwnTokens {
     return reinterpret_cast<PreparedStep*>(&shared() + 1) + index * block.layout.tokens;
   }
 
-  // By all consumers. `waited` is called as soon as the previous grid has ended.
-  template <class Waited>
-  __device__ __forceinline__ void prepare(const RawInput& input, Waited waited) const {
+  // By all consumers. `measured` is called once the input has arrived.
+  template <class Measured>
+  __device__ __forceinline__ void prepare(const RawInput& input, Measured measured) const {
     const Preparation work(input, block.params.weight.format, block.first_token(), block.layout.tokens,
                            block.consumer_warps());
+    const int first = block.first_step(blockIdx.x);
+    const int end = block.first_step(blockIdx.x + 1);
     work.wait_for_input();
-    waited();
-    const float factor =
-        work.run(block.first_step(blockIdx.x), block.first_step(blockIdx.x + 1), false, shared(), step(0));
+    const float2 size = work.measure(first, end, false, shared());
+    measured();
+    const float factor = work.run(first, end, size, step(0));
     if (work.leads()) shared().factors[work.token()] = factor;
   }
 };
@@ -296,8 +299,15 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
   const Decoder weights(walk.row);
   const Table table(block.quad_weights(walk), scales, block.weights(0), walk.row, first_step * kNibbleStep);
   Inputs<Tokens> inputs(block.layout);
-  table.prefetch(walk.step - first_step, block.layout.teams);
-  const auto copy_table = [&] { table.start_copy(walk.step - first_step, block.layout.teams); };
+  const auto fetch_table = [&](bool copies) {
+    table.fetch(walk.step - first_step, block.layout.teams, copies);
+    if (copies) block.admit_weights();
+  };
+  const auto copy_table = [&] {
+    if (!block.layout.settled) fetch_table(true);
+  };
+  // Unless it can be copied at once, the table comes after the input, which is needed first.
+  fetch_table(block.layout.settled);
   if (own) {
     own.prepare(input, copy_table);
   } else {
@@ -335,14 +345,8 @@ __global__ void __launch_bounds__(32 * (kMmaWarps + 1), Resident)
     nibbles(const __grid_constant__ SwappedParams params, const __grid_constant__ RawInput input,
             const __grid_constant__ ScaleTable table) {
   const Block<Tokens> block(params);
-  if (block.ends_idle()) return;
-  const int warp = ptx::uniform(threadIdx.x / 32);
-  if (warp < block.consumer_warps()) {
-    block.consume(
-        [&](auto walk, auto& sums) { multiply<Decoder, Tokens, Resident>(block, walk, sums, input, table); });
-  } else if (ptx::elect_one()) {
-    block.template produce<false>();
-  }
+  block.template run_mma<true>(
+      [&](auto walk, auto& sums) { multiply<Decoder, Tokens, Resident>(block, walk, sums, input, table); });
 }
 
 template <class Decoder>

@@ -34,14 +34,18 @@ class Preparation {
     ptx::wait_for_previous_grid();
   }
 
-  // Writes steps `first` to `end` from `to` on, with the tokens of a step
-  // together. Returns the factor of this warp's token.
-  __device__ __forceinline__ float run(int first, int end, bool whole_row, PreparedTokens& shared,
-                                       PreparedStep* to) const {
+  // What `run` needs for steps `first` to `end`. With `whole_row` all blocks get the same.
+  __device__ __forceinline__ float2 measure(int first, int end, bool whole_row,
+                                            PreparedTokens& shared) const {
     whole_row |= input_.normalizes;
-    const int first_measured = whole_row ? 0 : first * kNibbleStep;
-    const int end_measured = whole_row ? input_.columns : min(end * kNibbleStep, input_.columns);
-    const auto [squares, most] = measure(first_measured, end_measured, shared);
+    return measure(whole_row ? 0 : first * kNibbleStep,
+                   whole_row ? input_.columns : min(end * kNibbleStep, input_.columns), shared);
+  }
+
+  // Writes those steps from `to` on, with the tokens of a step together. Returns the factor of this warp's
+  // token.
+  __device__ __forceinline__ float run(int first, int end, float2 size, PreparedStep* to) const {
+    const auto [squares, most] = size;
     const float to_unit = input_.normalizes ? rsqrtf(squares / input_.columns + input_.epsilon) : 1.0F;
     const uint32_t growth = weight_.hadamard == 0 ? 0 : 4;
     const uint32_t exponent =

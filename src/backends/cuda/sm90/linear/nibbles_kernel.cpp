@@ -2,6 +2,7 @@
 // those of the product with swapped operands, and are chosen as that one's are.
 #include <algorithm>
 
+#include "backends/cuda/runtime/in_flight.hpp"
 #include "backends/cuda/runtime/tensor_map.hpp"
 #include "backends/cuda/sm90/linear/nibbles.hpp"
 #include "backends/cuda/sm90/linear/product.hpp"
@@ -67,8 +68,9 @@ SwappedLayout lay_out(const SwappedTiling& tiling, bool own_tokens, const Swappe
   return layout;
 }
 
-std::vector<Way> ways(const LinearProblem& problem, const Device& device) {
-  const SwappedWork work = work_of(problem);
+std::vector<Way> ways(const LinearProblem& problem, const Device& device, bool grouped = false) {
+  SwappedWork work = work_of(problem);
+  work.grouped = grouped;
   std::vector<Way> found;
   for (const auto& [name, tiling, seconds] : rank_swapped(work, device)) {
     found.push_back({name, tiling, false, seconds + kLaunchSeconds});
@@ -129,7 +131,16 @@ class NibblesPlan final : public GroupablePlan {
     const auto& [weight, up] = weights;
     SwappedWork work = work_;
     work.m = groups ? groups.tile_rows : input.rows;
-    const SwappedLayout layout = lay_out(tiling_, own_tokens_, work, device());
+    work.grouped = static_cast<bool>(groups);
+    auto* factors = own_tokens_ ? nullptr : (workspace + input.rows * prepared_pitch()).as<float>();
+    if (!own_tokens_) {
+      const InFlight earlier(queue);
+      prepare_input(queue, input, weight.format, workspace.as<PreparedStep>(), factors);
+      earlier.note(Release::at_once, {{workspace.as(), workspace_bytes(args)}});
+    }
+    const InFlight earlier(queue);
+    SwappedLayout layout = lay_out(tiling_, own_tokens_, work, device());
+    settle(layout, tiling_, work, earlier, args);
     const auto weight_map = [&](const Codes& codes) {
       return map_rows(codes, work.weight.row_bytes(work.k), layout.weight_step, layout.columns);
     };
@@ -141,8 +152,6 @@ class NibblesPlan final : public GroupablePlan {
                          .layout = layout,
                          .groups = groups.across(work.n, layout.columns)};
     if (!own_tokens_) {
-      auto* factors = (workspace + input.rows * prepared_pitch()).as<float>();
-      prepare_input(queue, input, weight.format, workspace.as<PreparedStep>(), factors);
       params.output.row_factors = {factors, 1};
       params.input_map = make_tensor_map(
           workspace.as(), 4, 0,
@@ -160,6 +169,7 @@ class NibblesPlan final : public GroupablePlan {
          .cluster = tiling_.splits,
          .overlap = true},
         params, input, table);
+    earlier.note(Release::after_waiting, {Bytes::of(args.out)});
   }
 
   SwappedWork work_;
@@ -185,7 +195,7 @@ std::vector<GroupedWay> nibbles_ways(const GroupedWork& work, const Device& devi
   std::vector<GroupedWay> found;
   for (const int tokens : {Groups::kUnsorted, 8, 16}) {
     if (!work.suits(tokens, 8, 8) || work.product.m > kMostRows) continue;
-    for (const linear::Way& way : linear::ways(work.side_by_side(tokens), device)) {
+    for (const linear::Way& way : linear::ways(work.side_by_side(tokens), device, true)) {
       // Unsorted, the rows of the output are not those of the input, and cannot share their factors.
       if (!way.tiling.has_tile_of(tokens) || way.own_tokens != (tokens == Groups::kUnsorted)) continue;
       found.push_back({way.name, tokens, 1,

@@ -31,14 +31,10 @@ class QuadTable {
     }
   }
 
-  // Both are for the share of one of the teams whose warps have these rows.
-  __device__ __forceinline__ void prefetch(int team, int teams) const {
-    for_each_piece(team, teams,
-                   [](int /*to*/, const uint8_t* from, int /*bytes*/) { ptx::prefetch_to_l2(from); });
-  }
-  __device__ __forceinline__ void start_copy(int team, int teams) const {
+  // Starts to copy the share of one of the teams whose warps have these rows, or only draws it into L2.
+  __device__ __forceinline__ void fetch(int team, int teams, bool copies) const {
     for_each_piece(team, teams, [&](int to, const uint8_t* from, int bytes) {
-      ptx::copy_16_async(ptx::shared_address(memory_) + to, from, bytes);
+      copies ? ptx::copy_16_async(ptx::shared_address(memory_) + to, from, bytes) : ptx::prefetch_to_l2(from);
     });
     ptx::commit_copies();
   }

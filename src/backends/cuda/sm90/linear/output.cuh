@@ -27,18 +27,9 @@ class QuadWriter {
 
   // `first_weight` is the weight's row for column 0.
   __device__ QuadWriter(const Output& output, int column, int first_weight = 0)
-      : output_(output),
-        column_(column),
-        first_weight_(first_weight),
-        whole_(output.aligned && column + 4 <= output.columns) {
-#pragma unroll
-    for (int index = 0; index < 4; ++index)
-      terms_[index] = {output.column_factors[first_weight + within(index)], 0};
-    if (!output.bias) return;
-    float bias[4];
-    load(bias, output.bias, output.bias_dtype, first_weight);
-#pragma unroll
-    for (int index = 0; index < 4; ++index) terms_[index].y = bias[index];
+      : output_(output), column_(column), whole_(output.aligned && column + 4 <= output.columns) {
+    load_terms(terms_, output.column_factors, output.bias, first_weight);
+    if (output.gated) load_terms(up_terms_, output.up_factors, output.up_bias, first_weight);
   }
 
   // Apart from `write`, so that a caller can have several rows' loads in flight.
@@ -62,10 +53,8 @@ class QuadWriter {
     if (up) {
       const float seconds[4] = {up->x, up->y, up->z, up->w};
 #pragma unroll
-      for (int index = 0; index < 4; ++index) {
-        const float2 terms = column_terms(output_, first_weight_ + within(index), true);
-        values[index] *= seconds[index] * terms.x * row.factor + terms.y;
-      }
+      for (int index = 0; index < 4; ++index)
+        values[index] *= seconds[index] * up_terms_[index].x * row.factor + up_terms_[index].y;
     }
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
@@ -102,6 +91,13 @@ class QuadWriter {
  private:
   __device__ int within(int index) const { return min(column_ + index, output_.columns - 1); }
 
+  __device__ void load_terms(float2 (&terms)[4], const Factors& factors, const void* bias, int first) const {
+    float biases[4] = {};
+    if (bias) load(biases, bias, output_.bias_dtype, first);
+#pragma unroll
+    for (int index = 0; index < 4; ++index) terms[index] = {factors[first + within(index)], biases[index]};
+  }
+
   // From the row at `start`. The type is settled first, so that the four loads are in flight together.
   __device__ void load(float (&values)[4], const void* base, DType dtype, int64_t start) const {
     const auto load_as = [&](DType type) {
@@ -115,9 +111,9 @@ class QuadWriter {
 
   const Output& output_;
   int column_;
-  int first_weight_;
   bool whole_;
-  float2 terms_[4];
+  float2 terms_[4];  // a factor and a bias
+  float2 up_terms_[4] = {};
 };
 
 __device__ inline void add_to(float4& sum, float4 term) {

@@ -49,12 +49,16 @@ struct SwappedLayout {
   int weight_stage = 0;  // bytes
   int input_stage = 0;
   int stages = 0;
-  int token_stride = 0;  // tokens that the consumers finish at once
-  int inbox = 0;         // with wgmma, the most fragments that the splits send a row warp
-  int slabs = 0;         // boxes of the input in a stage; none where the block prepares it
-  int prepared = 0;      // the steps that it then holds at once
-  int run_shift = 0;     // log2 of a step's runs of 128 elements
-  int ahead = 0;         // steps drawn into L2 before the previous kernel has ended
+  int token_stride = 0;            // tokens that are finished at once
+  bool producer_finishes = false;  // in place of the consumers
+  int inbox = 0;                   // with wgmma, the most fragments that the splits send a row warp
+  int slabs = 0;                   // boxes of the input in a stage; none where the block prepares it
+  int prepared = 0;                // the steps that it then holds at once
+  int run_shift = 0;               // log2 of a step's runs of 128 elements
+  int ahead = 0;                   // steps drawn into L2 before the previous kernel has ended
+  int later = 0;         // and just after, which keeps the memory busy while the block waits for its input
+  int last_steps = 1;    // the next kernel may start when so many are left to copy
+  bool settled = false;  // whether the weights may be read before the previous kernel has ended
 };
 
 // A block's tile of the output.

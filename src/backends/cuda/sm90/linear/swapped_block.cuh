@@ -8,7 +8,8 @@
 // Warps: consumers of 16 or 32 rows each, in teams that take the steps in turn; then the producer.
 // Barriers: a step's is full when its bytes have landed, and empty when its team's warps have arrived. There
 // are more than there are stages, so that each belongs to one team, which sees its every phase. With wgmma,
-// one more counts the bytes of the sums that the cluster sends.
+// one more counts the bytes of the sums that the cluster sends; with a table of scales, it admits the
+// weights.
 //
 // Limits: operand rows aligned to 16 bytes; K > 0.
 #pragma once
@@ -45,10 +46,8 @@ class SwappedBlock {
     if (threadIdx.x == 0) {
       ring().init(layout.row_warps);
       own_place() = find_place();
-      if constexpr (kWgmma) {
-        landed().init(1);
-        landed().arrive_expecting(FragmentSums<Tokens>(place()).inbox_bytes());
-      }
+      landed().init(kWgmma ? 1 : consumer_warps());
+      if constexpr (kWgmma) landed().arrive_expecting(FragmentSums<Tokens>(place()).inbox_bytes());
       ptx::publish_barriers();
     }
     __syncthreads();
@@ -101,34 +100,23 @@ class SwappedBlock {
   }
 
   // By one thread.
-  template <bool DrawsScales = true>
+  template <bool Tabled>
   __device__ void produce() const {
     const int first = first_step(blockIdx.x);
     const int end = first_step(blockIdx.x + 1);
     const int row = first_row();
     const int token = first_token();
-    // L2 is coherent, so weights may be drawn into it while the previous kernel still runs.
-    if (layout.slabs > 0) ptx::prefetch_map(params.input_map);
-    if constexpr (DrawsScales) {
-      prefetch_scales(params.weight.scales);
-      if (layout.halves == 2) prefetch_scales(params.up_scales);
-      if (params.weight.offsets) prefetch_scales(params.weight.offsets);
-      if (params.up_offsets) prefetch_scales(params.up_offsets);
-    }
-#pragma unroll 1
-    for (int step = first; step < min(first + layout.ahead, end); ++step) {
-#pragma unroll 1
-      for (int half = 0; half < layout.halves; ++half)
-        ptx::tma_prefetch(params.weight_maps[half], step * layout.weight_step, row);
-    }
+    const int filled = min(layout.stages, end - first);
     const uint64_t policy = ptx::evict_first();
-    const auto copy = [&](int step, uint32_t stage, ptx::Barrier& full) {
+    const auto copy_weights = [&](int step, uint32_t stage, ptx::Barrier& full) {
       const int byte = step * layout.weight_step;
       full.arrive_expecting(layout.step_bytes);
       ptx::tma_load(weights(stage), params.weight_maps[0], byte, row, full, policy);
       if (layout.halves == 2)
         ptx::tma_load(weights(stage) + layout.weight_stage / 2, params.weight_maps[1], byte, row, full,
                       policy);
+    };
+    const auto copy_input = [&](int step, uint32_t stage, ptx::Barrier& full) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         if (slab >= layout.slabs) break;
@@ -136,20 +124,47 @@ class SwappedBlock {
                       {step * layout.map_step + slab * kSlabPitch, token}, full);
       }
     };
-    const int filled = min(layout.stages, end - first);
-    ptx::wait_for_previous_grid();
+
+    // While the previous kernel still runs, settled weights fill the ring. Any may be drawn into L2, which is
+    // coherent.
+    if (layout.slabs > 0) ptx::prefetch_map(params.input_map);
+    if constexpr (!Tabled) {
+      prefetch_scales(params.weight.scales);
+      if (layout.halves == 2) prefetch_scales(params.up_scales);
+      if (params.weight.offsets) prefetch_scales(params.weight.offsets);
+      if (params.up_offsets) prefetch_scales(params.up_offsets);
+    }
+    const auto draw = [&](int from, int count) {
 #pragma unroll 1
-    for (int stage = 0; stage < filled; ++stage) copy(first + stage, stage, ring().full[stage]);
+      for (int step = from; step < min(from + count, end); ++step) {
+#pragma unroll 1
+        for (int half = 0; half < layout.halves; ++half)
+          ptx::tma_prefetch(params.weight_maps[half], step * layout.weight_step, row);
+      }
+    };
+    const int early = layout.settled ? filled : 0;
+    if (Tabled && layout.settled) landed().wait(0);
+#pragma unroll 1
+    for (int stage = 0; stage < early; ++stage) copy_weights(first + stage, stage, ring().full[stage]);
+    draw(first + early, layout.ahead);
+    ptx::wait_for_previous_grid();
+    if constexpr (Tabled) landed().wait(0);
+#pragma unroll 1
+    for (int stage = 0; stage < filled; ++stage) {
+      if (stage >= early) copy_weights(first + stage, stage, ring().full[stage]);
+      copy_input(first + stage, stage, ring().full[stage]);
+    }
+    draw(first + early + layout.ahead, layout.later);
     Cursor at;
     at.skip(filled);
     Cursor freed;
     Cursor buffer;
 #pragma unroll 1
     for (int step = first + filled; step < end; ++step) {
-      // Any sooner, and what the next kernel draws into L2 would be evicted before its use.
-      if (step + 1 == end) ptx::release_next_grid();
+      if (step + layout.last_steps >= end) ptx::release_next_grid();
       ring().empty[freed.stage].wait(freed.lap);
-      copy(step, buffer.stage, ring().full[at.stage]);
+      copy_weights(step, buffer.stage, ring().full[at.stage]);
+      copy_input(step, buffer.stage, ring().full[at.stage]);
       at.advance();
       freed.advance();
       buffer.advance(layout.stages);
@@ -157,26 +172,28 @@ class SwappedBlock {
     ptx::release_next_grid();
   }
 
-  // By all consumers. `multiply` takes the warp's Walk and its sums, which start at zero. It sets up all that
-  // it can, then waits for the previous grid.
-  template <class Multiply>
-  __device__ __forceinline__ void consume(Multiply multiply) const {
-    Sums sums;
-    const Role first = role();
-    const auto stage = static_cast<uint32_t>(first.team);
-    const Walk walk{
-        first.row, first_step(blockIdx.x) + first.team, first_step(blockIdx.x + 1), {stage}, stage};
-    multiply(walk, sums);
-    const auto [team, row] = role();  // anew, to spare the main loop its registers
-    if constexpr (kWgmma) {
-      const FragmentSums<Tokens> fragments(place());
-      if (gridDim.x > 1) return fragments.exchange(team, row, sums, landed());
-      if (Tokens > 32 && fragments.is_plain()) return fragments.write_plain(team, row, sums);
+  // The whole of a kernel that multiplies by mma.sync, by all threads. `multiply` takes a consumer warp's
+  // Walk and its sums, which start at zero. It sets up all that it can, then waits for the previous grid.
+  template <bool Tabled, class Multiply>
+  __device__ __forceinline__ void run_mma(Multiply multiply) const {
+    if (ends_idle()) return;
+    const bool consumes = ptx::uniform(threadIdx.x / 32) < consumer_warps();
+    if (consumes) {
+      Sums sums;
+      multiply(first_walk(), sums);
+      const auto [team, row] = role();  // anew, to spare the main loop its registers
+      TileSums<Tokens, Rows>(place()).leave(team, row, sums);
+    } else {
+      if (ptx::elect_one()) produce<Tabled>();
+      __syncwarp();
+      ptx::wait_for_previous_grid();
     }
-    TileSums<Tokens, Rows>(place()).finish(team, row, sums);
+    const TileSums<Tokens, Rows> tile(place());
+    if (consumes == tile.by_producer()) return;
+    tile.finish();
   }
 
-  // The whole of a kernel that multiplies by wgmma, by all threads.
+  // The same by wgmma.
   template <class Multiply>
   __device__ __forceinline__ void run_wgmma(Multiply multiply) const {
     constexpr bool kTradesRegisters = producer_threads(Tokens) == 128;
@@ -184,12 +201,27 @@ class SwappedBlock {
     const int warp = ptx::uniform(threadIdx.x / 32);
     if (warp >= consumer_warps()) {
       if constexpr (kTradesRegisters) ptx::lower_registers<32>();
-      if (warp == consumer_warps() && ptx::elect_one()) produce();
+      if (warp == consumer_warps() && ptx::elect_one()) produce<false>();
     } else {
       if constexpr (kTradesRegisters)
         ptx::raise_registers<(Tokens > 192 ? 232 : (Tokens > 128 ? 160 : 112))>();
-      consume(multiply);
+      Sums sums;
+      multiply(first_walk(), sums);
+      const auto [team, row] = role();
+      const FragmentSums<Tokens> fragments(place());
+      if (gridDim.x > 1) return fragments.exchange(team, row, sums, landed());
+      if (Tokens > 32 && fragments.is_plain()) return fragments.write_plain(team, row, sums);
+      const TileSums<Tokens, Rows> tile(place());
+      tile.leave(team, row, sums);
+      tile.finish();
     }
+  }
+
+  // By each consumer of a block with a table, once its copy is under way. That would otherwise wait behind
+  // the weights.
+  __device__ void admit_weights() const {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) landed().arrive();
   }
 
   const SwappedParams& params;
@@ -207,6 +239,11 @@ class SwappedBlock {
   __device__ Role role() const {
     const int warp = ptx::uniform(threadIdx.x / 32);
     return {warp / layout.row_warps, warp % layout.row_warps * 8 * Rows};
+  }
+  __device__ Walk first_walk() const {
+    const auto [team, row] = role();
+    const auto stage = static_cast<uint32_t>(team);
+    return {row, first_step(blockIdx.x) + team, first_step(blockIdx.x + 1), {stage}, stage};
   }
   __device__ static uint8_t* memory() {
     extern __shared__ __align__(1024) uint8_t swapped_memory[];

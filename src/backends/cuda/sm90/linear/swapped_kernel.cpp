@@ -1,4 +1,5 @@
 // The kernel with swapped operands: what it takes, and its launch.
+#include "backends/cuda/runtime/in_flight.hpp"
 #include "backends/cuda/runtime/tensor_map.hpp"
 #include "backends/cuda/sm90/linear/product.hpp"
 #include "backends/cuda/sm90/linear/swapped_tiling.hpp"
@@ -103,7 +104,10 @@ class SwappedPlan final : public GroupablePlan {
     const auto [weight, up] = weights_of(args);
     SwappedWork work = work_;
     work.m = groups ? groups.tile_rows : input.rows;
-    const SwappedLayout layout = lay_out(tiling_, work, device());
+    work.grouped = static_cast<bool>(groups);
+    const InFlight earlier(queue);
+    SwappedLayout layout = lay_out(tiling_, work, device());
+    settle(layout, tiling_, work, earlier, args);
     const auto weight_map = [&](const Codes& codes) {
       return map_rows(codes, work.weight.row_bytes(work.k), layout.weight_step, layout.columns);
     };
@@ -131,6 +135,7 @@ class SwappedPlan final : public GroupablePlan {
          .cluster = tiling_.splits,
          .overlap = true},
         params);
+    earlier.note(Release::after_waiting, {Bytes::of(args.out)});
   }
 
   SwappedWork work_;
@@ -156,7 +161,9 @@ std::vector<GroupedWay> swapped_ways(const GroupedWork& grouped, const Device& d
   std::vector<GroupedWay> found;
   for (const int tokens : {Groups::kUnsorted, 8, 16, 32, 64, 96, 128, 192, 256}) {
     if (!grouped.suits(tokens, work.suits_mma() ? 8 : 32, most)) continue;
-    for (const auto& estimate : linear::rank_swapped(linear::work_of(grouped.side_by_side(tokens)), device)) {
+    linear::SwappedWork tiles = linear::work_of(grouped.side_by_side(tokens));
+    tiles.grouped = true;
+    for (const auto& estimate : linear::rank_swapped(tiles, device)) {
       if (!estimate.tiling.has_tile_of(tokens)) continue;
       found.push_back({estimate.name, tokens, 1,
                        estimate.seconds * linear::group_factor(estimate.tiling, grouped, tokens, device),

@@ -94,7 +94,8 @@ class Run {
   __device__ static auto scales_of_input(const Block<Tokens>& block) {
     const Codes& input = block.params.input;
     const int token = min(block.first_token() + static_cast<int>(threadIdx.x % 32 / 4), input.rows - 1);
-    return StepScales<kMxInput ? ScaleSpan::mx : ScaleSpan::row, kRuns, kRows>(input, input.scales, token);
+    return StepScales < kMxInput ? ScaleSpan::mx : ScaleSpan::row, kRuns,
+           kRows > (input, input.scales, token);
   }
 
   __device__ void add(Sums& sums) const {
@@ -172,7 +173,7 @@ class Run {
                                    const uint4 (&input)[kGroups]) {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      auto& fragment = reinterpret_cast<float (&)[4]>(sums[4 * group]);
+      auto& fragment = reinterpret_cast<float(&)[4]>(sums[4 * group]);
       ptx::mma<T>(fragment, {upper.x, lower.x, upper.y, lower.y}, {input[group].x, input[group].y});
       if constexpr (kNibbles)
         ptx::mma<T>(fragment, {upper.z, lower.z, upper.w, lower.w}, {input[group].z, input[group].w});
@@ -208,7 +209,7 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
   };
   if constexpr (std::is_same_v<Input, tile::bf16>) {
     if (block.layout.prepared > 0) {
-      InputRuns(block).prepare([](int /*run*/, const uint4(& /*bits*/)[4], bool /*present*/) {});
+      InputRuns(block).prepare([](int /*run*/, const uint4(&/*bits*/)[4], bool /*present*/) {});
       block.sync_consumers();
     }
   }
@@ -228,13 +229,7 @@ template <class Input, int Tokens>
 __global__ void __launch_bounds__(32 * (kMmaWarps + 1), 2)
     swapped_mma(const __grid_constant__ SwappedParams params) {
   const Block<Tokens> block(params);
-  if (block.ends_idle()) return;
-  const int warp = ptx::uniform(threadIdx.x / 32);
-  if (warp < block.consumer_warps()) {
-    block.consume([&](auto walk, auto& sums) { multiply<Input>(block, walk, sums); });
-  } else if (ptx::elect_one()) {
-    block.produce();
-  }
+  block.template run_mma<false>([&](auto walk, auto& sums) { multiply<Input>(block, walk, sums); });
 }
 
 template <class Input>

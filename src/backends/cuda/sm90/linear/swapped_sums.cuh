@@ -5,7 +5,10 @@
 // added in a fixed order, and each total replaces the block's first part. A thread keeps to four columns of
 // the output.
 //
-// Named barrier 1 joins a block's consumers.
+// With a token or two, the producer's warp does all this. It is idle during the last steps, and so has the
+// epilogue's terms ready when the sums are.
+//
+// Named barrier 1 joins a block's consumers, and barrier 2 joins them with that warp.
 #pragma once
 
 #include "backends/cuda/ptx/cluster.cuh"
@@ -47,19 +50,30 @@ class TileSums : SumsPlace {
   __device__ explicit TileSums(const SumsPlace& place) : SumsPlace(place) {}
 
   // By all consumers, each with its team and its warp's first row.
-  __device__ __forceinline__ void finish(int team, int row, Sums& sums) const {
+  __device__ __forceinline__ void leave(int team, int row, Sums& sums) const {
     sync_consumers();
     sums.store(reinterpret_cast<float*>(memory_ + team * Tokens * pitch()) + row, 4 * pitch());
+    if (by_producer()) ptx::barrier_arrive(2, threads());
+  }
 
+  __device__ bool by_producer() const { return Tokens == 8 && layout_.producer_finishes; }
+
+  // By all consumers after `leave`, or else by the producer's warp.
+  __device__ __forceinline__ void finish() const {
     const int quads = layout_.columns / 4;
-    const int quad = threadIdx.x % quads;
-    const Run own{static_cast<int>(threadIdx.x / quads), layout_.token_stride};
+    const int thread = by_producer() ? threadIdx.x % 32 : threadIdx.x;
+    const int quad = thread % quads;
+    const Run own{thread < quads * layout_.token_stride ? thread / quads : tokens_, layout_.token_stride};
     const Run shared{static_cast<int>(blockIdx.x) + own.first * splits(), own.stride * splits()};
     // The epilogue's first terms travel while the parts are added.
     const QuadWriter writer(output_, first_column_ + 4 * quad, first_weight_);
     const QuadWriter::Row terms = writer.read(first_token_ + min(shared.first, tokens_ - 1));
 
-    if (layout_.teams > 1 || splits() == 1) sync_consumers();
+    if (by_producer()) {
+      ptx::barrier_sync(2, threads());
+    } else if (layout_.teams > 1 || splits() == 1) {
+      sync_consumers();
+    }
     if (layout_.teams > 1)
       add(quad, own, layout_.teams, [&](int part, const float4* at) { return at[part * Tokens * pitch()]; });
     if (splits() > 1) {
@@ -85,6 +99,7 @@ class TileSums : SumsPlace {
 
   // A wgmma tile comes here only if it is not split.
   __device__ static int splits() { return Sums::kWgmma ? 1 : gridDim.x; }
+  __device__ int threads() const { return 32 * (layout_.row_warps * layout_.teams + 1); }
   __device__ int pitch() const { return sum_pitch(layout_.columns * layout_.halves); }
   __device__ float4* at(int token, int quad) const { return memory_ + token * pitch() + quad; }
 

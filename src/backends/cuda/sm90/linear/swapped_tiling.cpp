@@ -14,6 +14,7 @@ constexpr int kMostSplits = 8;       // the largest portable cluster
 constexpr int kBlockReserve = 1024;  // shared memory that the driver keeps for each block
 constexpr int kMostTokenTiles = 16;
 constexpr int kAheadBytes = 64 << 10;
+constexpr int kLastColumns = 1024;
 constexpr int kAheadBytesWithTable = 84 << 10;  // which is drawn too
 
 // The SMs that clusters of this size can fill. A cluster stays within a group of SMs, whose sizes are an
@@ -111,11 +112,19 @@ double estimate_seconds(const SwappedTiling& tiling, const SwappedLayout& layout
   // An int8_row input's quantizer lets this kernel start among the last one's blocks, where that is the rule.
   // So does the pass that prepares more tokens than a block with a table can.
   const bool follows_pass = work.input.is(FormatId::int8_row) || (work.tabled && work.m > kMostOwnTokens);
-  const double chance = follows_pass ? 1 : (tiling.splits > 2 ? large_chance * fill : small_chance);
+  // A block that prepares its own tokens is most likely part of a decoding step, among unlike products. There
+  // the last one's blocks leave uneven room, and a second wave repeats the preparation while memory is idle.
+  const bool decodes = (work.prepares || work.tabled) && work.m <= kMostOwnTokens && !work.grouped;
+  const double chance =
+      follows_pass ? 1 : std::max(decodes ? 0.3 : 0, tiling.splits > 2 ? large_chance * fill : small_chance);
+  const double second_wave = decodes && load > tiling.resident ? 3e-6 : 0;
+  // With half of an SM's registers, a table's block cannot unroll the products of 16 tokens.
+  const double cramped =
+      work.tabled && tiling.tokens == 16 && tiling.resident == 2 && !work.grouped ? 1e-6 : 0;
   const double widening = widens ? 0.9e-6 + 1.1e-12 * work.m * work.k : 0;
-  return widening + std::lerp(seconds_at(load, blocks, tiling, layout, work),
-                              seconds_at(2 * load, blocks, tiling, layout, work),
-                              load < tiling.resident ? chance : 0);
+  return widening + second_wave + cramped +
+         std::lerp(seconds_at(load, blocks, tiling, layout, work),
+                   seconds_at(2 * load, blocks, tiling, layout, work), load < tiling.resident ? chance : 0);
 }
 
 // Tiles that the kernels have, and that are not far too large or too small for the tokens.
@@ -258,12 +267,29 @@ SwappedLayout lay_out(const SwappedTiling& tiling, const SwappedWork& work, cons
   }
   layout.stages = static_cast<int>(std::clamp<int64_t>(
       room / (layout.weight_stage + (work.prepares ? 0 : layout.input_stage)), 0, kSwappedStages));
-  layout.token_stride = 32 * tiling.warps() / (layout.columns / 4);
+  layout.producer_finishes = tiling.tokens == 8 && layout.tokens * layout.columns / 4 <= 32;
+  layout.token_stride = 32 * (layout.producer_finishes ? 1 : tiling.warps()) / (layout.columns / 4);
   layout.inbox = tiling.splits > 1 ? round_up(tiling.tokens / kFragmentTokens, tiling.splits) : 0;
   const int ahead = work.tabled ? std::max(kAheadBytesWithTable - tiling.table_bytes(work), 0) : kAheadBytes;
   // With small boxes and a long K, asking ahead only delays the real copies.
   layout.ahead = tiling.rows <= 64 && tiling.splits <= 2 ? 0 : ahead / layout.weight_stage;
   return layout;
+}
+
+void settle(SwappedLayout& layout, const SwappedTiling& tiling, const SwappedWork& work,
+            const InFlight& earlier, const LinearArgs& args) {
+  // Scales that mma.sync's warps load step by step would wait behind the next kernel's weights.
+  const bool loads_scales = !tiling.wgmma && !work.tabled && work.weight.block_columns != Format::kWhole;
+  layout.settled =
+      !loads_scales && !work.grouped && earlier.spares(args.weight) && (!args.up || earlier.spares(*args.up));
+  if (!layout.settled) return;
+  // More bytes in flight delay the small reads and writes that a step waits for, and pay only where the
+  // products can soon catch up with them.
+  const bool catches_up = tiling.tokens == 8 && !work.tabled;
+  layout.ahead = catches_up ? kAheadBytes / 2 / layout.weight_stage : 0;
+  layout.later = catches_up ? kAheadBytes / layout.weight_stage : 0;
+  // The next product is probably settled too, so it need not fear that L2 evicts what it fetches early.
+  if (!tiling.wgmma) layout.last_steps = work.tabled ? layout.steps : kLastColumns / tiling.step(work.weight);
 }
 
 bool fits_somehow(const SwappedWork& work, const Device& device) {

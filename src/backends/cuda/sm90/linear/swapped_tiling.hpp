@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "backends/cuda/runtime/in_flight.hpp"
 #include "backends/cuda/sm90/linear/swapped.hpp"
 
 namespace nb::gpu::linear {
@@ -20,6 +21,7 @@ struct SwappedWork {
   bool prepares = false;  // each block its own input: it turns it, or it `norms` it
   bool norms = false;
   std::optional<Format> tabled = {};  // of the scales, if a block keeps all of its own in shared memory
+  bool grouped = false;               // as experts are
 
   bool is_mx_pair() const { return input.format && weight.scale == ScaleType::e8m0; }
   // Four-bit weights become INT8 in registers.
@@ -78,6 +80,10 @@ Refusal refuses_preparing(const LinearProblem& problem);
 SwappedNorm norm_of(const LinearArgs& args);
 
 SwappedLayout lay_out(const SwappedTiling& tiling, const SwappedWork& work, const Device& device);
+
+// Has the blocks start on their weights early, if no kernel in flight writes those.
+void settle(SwappedLayout& layout, const SwappedTiling& tiling, const SwappedWork& work,
+            const InFlight& earlier, const LinearArgs& args);
 
 // How much longer a grouped product takes than the estimate for its tiles side by side.
 double group_factor(const SwappedTiling& tiling, const GroupedWork& work, int tile_rows,
