@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "functions.hpp"
+#include "tensor.hpp"
 
 namespace nb::python {
 namespace {
@@ -22,6 +23,25 @@ PyObject* observer = nullptr;
 
 // The library warns while the GIL is released, so warnings wait here for the call's end.
 thread_local std::vector<std::string> pending_warnings;
+
+// The slot for calls with these sizes and names. Another kind of call may take it over.
+std::optional<size_t>* remembered(std::initializer_list<int64_t> sizes,
+                                  std::initializer_list<const char*> names) {
+  constexpr size_t kSlots = 256;
+  struct Slot {
+    size_t key = 0;
+    std::optional<size_t> bytes;
+  };
+  thread_local std::array<Slot, kSlots> slots;
+
+  size_t key = 0;
+  const auto mix = [&](size_t value) { key = (key ^ (key >> 29) ^ value) * 0x9e3779b97f4a7c15; };
+  for (const int64_t size : sizes) mix(size);
+  for (const char* name : names) mix(name == nullptr ? 0 : std::hash<std::string_view>()(name));
+  Slot& slot = slots.at((key >> 32) % kSlots);
+  if (slot.key != key) slot = {key, {}};
+  return &slot.bytes;
+}
 
 PyObject* exception_for(nb_status status) {
   switch (status) {
@@ -92,22 +112,15 @@ nb_context make_context(const char* backend, DLDevice device) {
 }
 
 std::optional<size_t>* remembered_workspace(const nb_linear_args& args) {
-  constexpr size_t kSlots = 256;
-  struct Slot {
-    size_t key = 0;
-    std::optional<size_t> bytes;
-  };
-  thread_local std::array<Slot, kSlots> slots;
+  return remembered(
+      {args.input->data->shape[0], args.weight->rows, args.weight->columns, args.up == nullptr ? 0 : 1},
+      {args.input->format, args.input_format, args.weight->format});
+}
 
-  size_t key = 0;
-  const auto mix = [&](size_t value) { key = (key ^ (key >> 29) ^ value) * 0x9e3779b97f4a7c15; };
-  for (const int64_t size : {args.input->data->shape[0], args.weight->rows, args.weight->columns}) mix(size);
-  for (const char* format : {args.input->format, args.input_format, args.weight->format})
-    mix(format == nullptr ? 0 : std::hash<std::string_view>()(format));
-  mix(args.up == nullptr ? 0 : 1);
-  Slot& slot = slots.at((key >> 32) % kSlots);
-  if (slot.key != key) slot = {key, {}};
-  return &slot.bytes;
+std::optional<size_t>* remembered_workspace(const nb_attention_args& args) {
+  if (args.query == nullptr || args.key == nullptr) return nullptr;
+  return remembered({element_count(*args.query), element_count(*args.key), args.mask == nullptr ? 0 : 1},
+                    {args.recipe});
 }
 
 Call::Call(const char* operation, const char* backend, DLDevice device)

@@ -41,6 +41,7 @@ nb_context make_context(const char* backend, DLDevice device);
 // The workspace that the last call like this one needed on this thread, which is only a guess. Null if
 // such calls are not remembered.
 std::optional<size_t>* remembered_workspace(const nb_linear_args& args);
+std::optional<size_t>* remembered_workspace(const nb_attention_args& args);
 std::optional<size_t>* remembered_workspace(const auto& /*args*/) { return nullptr; }
 
 class Call {
