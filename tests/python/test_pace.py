@@ -38,7 +38,7 @@ def test_a_host_that_stalls_now_and_then_is_not_taken_for_a_slow_one(monkeypatch
     assert not any(verdicts(monkeypatch, itertools.islice(stalls, 100)))
 
 
-@pytest.mark.parametrize(("blocks", "device", "waits"), [(2, 3, True), (30, 3, False), (2, 10, False)])
+@pytest.mark.parametrize(("blocks", "device", "waits"), [(2, 1.8, True), (30, 1.8, False), (2, 3, False)])
 def test_a_device_that_is_often_idle_between_calls_waits_too(monkeypatch, blocks, device, waits):
     idle = [True] + [False] * (blocks - 1)
     assert any(verdicts(monkeypatch, [(1, device)] * 200, idle)) == waits

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 # The host keeps up if the device takes this many times its shortest time, which leaves out the guards.
-MARGIN = 2.5
+# Recordings hold memory, so they are not made just in case.
+MARGIN = 1.5
 # Or this many, if the host's work between the calls often leaves the device with nothing to do.
-_WIDE_MARGIN = 4
+_WIDE_MARGIN = 2
 _OFTEN = 1 / 4
 FEWEST_TRIALS = 3
 _FIRST_TRIALS = 8
