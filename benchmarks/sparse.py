@@ -6,9 +6,11 @@ Each error is a head's relative L2 distance from the same recipe's dense result.
 import argparse
 import statistics
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import timing
 import torch
 from recipes import Capture
 from tabulate import tabulate
@@ -21,7 +23,7 @@ PATCH = 14
 PHOTOGRAPHS = ("astronaut", "coffee", "chelsea", "rocket")
 
 
-def capture(picture: str, side: int) -> list[list[Tensor]]:
+def capture(picture: str, side: int, device: str) -> list[list[Tensor]]:
     """Each layer's Q, K and V for a picture of `side` by `side` patches. "mosaic" is four photographs."""
     import skimage
     import transformers
@@ -35,15 +37,22 @@ def capture(picture: str, side: int) -> list[list[Tensor]]:
         batch = torch.cat(batch.chunk(2), 2)
         batch = torch.cat(batch.chunk(2), 3)
     with torch.no_grad(), Capture(tokens=None) as captured:
-        transformers.AutoModel.from_pretrained(MODEL)(pixel_values=batch)
+        transformers.AutoModel.from_pretrained(MODEL, dtype=torch.float32).to(device)(batch.to(device))
     return [tensors for tensors, _ in captured.layers]
 
 
 def timed(tensors: list[Tensor], **options: Any) -> tuple[Tensor, float]:
-    """A call on the CPU, and its seconds."""
+    """A call's result and its microseconds."""
     start = time.perf_counter()
-    out = nb.attention(*tensors, **options)
-    return out.float(), time.perf_counter() - start
+    out = nb.attention(*tensors, **options).float()
+    if not out.is_cuda:
+        return out, 1e6 * (time.perf_counter() - start)
+
+    def contest() -> timing.Contest:
+        copies = [each.clone() for each in tensors]
+        return [partial(nb.attention, *copies, **options)], sum(each.nbytes for each in copies)
+
+    return out, timing.compare(contest)[0]
 
 
 def rows(name: str, layers: list[list[Tensor]], recipe: str, budgets: list[float]) -> list[list[Any]]:
@@ -67,12 +76,13 @@ def main() -> None:
     parser.add_argument("--picture", default="mosaic", help="or the name of one of scikit-image's")
     parser.add_argument("--side", type=int, default=128, help="in patches; even")
     parser.add_argument("--recipe", default="exact")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--tensors", type=Path, help="keeps the capture, and is read if it exists")
     arguments = parser.parse_args()
     if arguments.tensors and arguments.tensors.exists():
-        layers = torch.load(arguments.tensors)
+        layers = torch.load(arguments.tensors, map_location=arguments.device)
     else:
-        layers = capture(arguments.picture, arguments.side)
+        layers = capture(arguments.picture, arguments.side, arguments.device)
         if arguments.tensors:
             torch.save(layers, arguments.tensors)
     torch.manual_seed(0)

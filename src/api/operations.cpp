@@ -230,9 +230,9 @@ AttentionArgs read_args(const nb_attention_args& given, Descriptors& descriptors
   if (given.sparse_error && !(*given.sparse_error >= 0 && *given.sparse_error < 1))
     fail(NB_INVALID_VALUE, "attention: sparse_error is {}; expected at least 0, and less than 1",
          *given.sparse_error);
-  // No CUDA kernel approximates, and a dense result is within any budget.
-  if (given.sparse_error && descriptors.device_kind() != DeviceKind::cuda)
-    args.sparse_error = *given.sparse_error;
+  if (given.sparse_error) args.sparse_error = *given.sparse_error;
+  // A call that must run dense is then tuned and fused as any other.
+  if (descriptors.device_kind() == DeviceKind::cuda && !may_be_sparse(args)) args.sparse_error = 0;
 
   const int64_t heads = args.query.sizes[1];
   const int64_t kv_heads = args.key.sizes[1];

@@ -218,6 +218,13 @@ AttentionProblem describe(const AttentionArgs& args) {
   return problem;
 }
 
+bool may_be_sparse(const AttentionArgs& args) {
+  const bool plain = args.visibility == Visibility() && !args.mask && !args.block_mask && !args.sinks &&
+                     args.softcap == 0 && !args.lse && !args.packed_queries && !args.paging;
+  return args.sparse_error > 0 && plain &&
+         std::min(args.query.sizes[2], args.key.sizes[2]) >= kLeastSparseTokens;
+}
+
 AttentionProblem key_of(AttentionProblem problem) {
   problem.queries = bucket(problem.queries);
   problem.keys = bucket(problem.keys);

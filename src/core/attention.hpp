@@ -146,6 +146,12 @@ void validate(const AttentionProblem& problem);
 // Validates a call and describes it.
 AttentionProblem describe(const AttentionArgs& args);
 
+// With fewer queries or keys, choosing what to leave out costs too much of what it can save.
+inline constexpr int64_t kLeastSparseTokens = 4096;
+
+// Whether a call has a `sparse_error`, and no option that makes it run dense.
+bool may_be_sparse(const AttentionArgs& args);
+
 // False where a valid call has nothing to write.
 inline bool has_output(const AttentionArgs& args) {
   return args.out.elements() > 0 || (args.lse && args.lse->elements() > 0);

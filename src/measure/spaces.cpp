@@ -117,7 +117,7 @@ Edit<Linear> linear_branch(int64_t rank, DType dtype) {
 }
 
 // Every kind of rotation, and as often none.
-std::vector<Edit<Attention>> rotations(RotationKind AttentionProblem::* field) {
+std::vector<Edit<Attention>> rotations(RotationKind AttentionProblem::*field) {
   const size_t kinds = rotation_kinds(DType::bf16).size();
   std::vector<Edit<Attention>> edits;
   edits.reserve(2 * kinds);
@@ -170,9 +170,11 @@ void sparse_attention(Draft<Attention>& draft) {
          .kv_heads = 1,
          .queries = 4100,
          .keys = 4131,
-         .dim = 32,
+         .dim = p.dim > 64 ? 72 : 32,
          .value_dim = 32,
          .dtype = p.dtype,
+         .recipe = p.recipe,
+         .audited = p.audited,
          .sparse = true};
   });
   if (taken) {

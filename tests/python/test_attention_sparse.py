@@ -36,6 +36,32 @@ def test_a_larger_budget_is_used_and_kept(recipe, dtype):
     assert recipe == "int8" or small < min(0.002, large)
 
 
+@pytest.fixture
+def approximating(native):
+    """The CPU, or a card that leaves blocks out."""
+    if native.device == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("this card runs dense")
+    return native
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dtype", "dim"),
+    [("exact", torch.float16, 24), ("int8", torch.bfloat16, 128), ("auto", torch.bfloat16, 64)],
+)
+def test_heads_of_a_batch_keep_the_budget(approximating, recipe, dtype, dim):
+    query, key, value = (
+        each.view(2, 2, 8300, dim).to(approximating.device, dtype) for each in smooth(4, 8300, dim)
+    )
+    key[0, 1], value[0, 1] = torch.randn(2, 8300, dim)
+    tensors = query.repeat_interleave(2, 1)[:, :, :4133], key, value
+    options = {"enable_gqa": True, "scale": 2 / dim}
+    out, again = (nb.attention(*tensors, recipe=recipe, sparse_error=0.1, **options) for _ in range(2))
+    found = errors(out, nb.attention(*tensors, recipe="exact", **options))
+    assert max(found) < 0.1
+    assert recipe != "exact" or min(found[4:]) > 0.003
+    assert torch.equal(out, again)
+
+
 def test_each_head_and_entry_chooses_for_itself():
     query, key, value = (each.view(2, 2, 4300, 16) for each in smooth(4, 4300, 16))
     query, value = query.repeat_interleave(2, 1)[:, :, :4133], value[..., :9].clone()
@@ -57,7 +83,7 @@ def test_each_head_and_entry_chooses_for_itself():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_budget_holds_on_hard_data(seed):
+def test_the_budget_holds_on_hard_data(native, seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     head = Head(draw, 4096, 4096, 32, "cpu")
@@ -65,25 +91,27 @@ def test_the_budget_holds_on_hard_data(seed):
         head.q, head.k, head.v = (each[0, 0] for each in smooth(1, 4096, 32))
     for hardship in (HARDSHIPS[seed % len(HARDSHIPS)], draw.choice(HARDSHIPS)):
         hardship(head)
-    tensors, budget = stacked([head], torch.float32), draw.choice([0.02, 0.1, 0.3])
+    tensors = [each.to(native.device) for each in stacked([head], native.dtype)]
+    budget = draw.choice([0.02, 0.1, 0.3])
     assert error(nb.attention(*tensors, sparse_error=budget), nb.attention(*tensors)) <= budget
 
 
 @pytest.mark.parametrize("queries", [slice(None), slice(4200), slice(200, None)])
-def test_the_budget_holds_where_a_few_tokens_attend_to_themselves(queries):
+def test_the_budget_holds_where_a_few_tokens_attend_to_themselves(native, queries):
     query, key, value = smooth(1, 4400, 16)
     marks = torch.randn(1, 1, 4400, 112).sign() * 0.5
     rare = (torch.arange(4400) % 1000 == 300)[:, None]
     others = torch.randn(marks.shape).sign() * 0.5
     query, key = torch.cat([query.flip(2), marks.where(rare, others)], 3), torch.cat([key, marks], 3)
-    tensors = query[:, :, queries], key, value + 3 * rare
+    tensors = [native.put(each) for each in (query[:, :, queries], key, value + 3 * rare)]
     sparse, dense = (nb.attention(*tensors, scale=0.7, sparse_error=each) for each in (0.05, None))
-    assert 0 < error(sparse, dense) < 0.05
+    assert error(sparse, dense) < 0.05
+    assert native.device == "cuda" or not torch.equal(sparse, dense)
 
 
 @pytest.mark.parametrize(("which", "value"), [(0, math.nan), (1, math.nan), (2, math.nan), (2, math.inf)])
-def test_nan_goes_where_it_goes_in_a_dense_call(which, value):
-    tensors = smooth(1, 4096, 8)
+def test_nan_goes_where_it_goes_in_a_dense_call(native, which, value):
+    tensors = [native.put(each) for each in smooth(1, 4096, 8)]
     tensors[which][0, 0, 1234, 3] = value
     out, dense = nb.attention(*tensors, sparse_error=0.1), nb.attention(*tensors)
     assert torch.equal(out.isfinite(), dense.isfinite())
@@ -94,14 +122,10 @@ def test_nan_goes_where_it_goes_in_a_dense_call(which, value):
     "options",
     [{"is_causal": True}, {"softcap": 5.0}, {"attn_mask": torch.arange(4096) > 9}, {"window": (9, 9)}],
 )
-def test_other_calls_run_dense(options):
-    tensors = smooth(1, 4096, 8)
+def test_other_calls_run_dense(native, options):
+    tensors = [native.put(each) for each in smooth(1, 4096, 8)]
+    options = {name: native.put(each) if torch.is_tensor(each) else each for name, each in options.items()}
     assert torch.equal(nb.attention(*tensors, sparse_error=0.1, **options), nb.attention(*tensors, **options))
-
-
-def test_cuda_runs_dense(cuda):
-    tensors = [cuda.put(each) for each in smooth(1, 4096, 64)]
-    assert torch.equal(nb.attention(*tensors, sparse_error=0.1), nb.attention(*tensors))
 
 
 def test_vulkan_refuses(vulkan):

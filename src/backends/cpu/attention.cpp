@@ -103,7 +103,7 @@ class AttentionPlan final : public Plan<Attention> {
       parallel_for(threads, heads,
                    [&](int64_t head, int /*thread*/) { tables.operands.measure(head_at(head)); });
 
-    if (may_be_sparse(args))
+    if (has_sparse_heads(args))
       return launch_sparse(args, tables, threads, context.workspace + workspace.used());
 
     // Shorter runs where there would be too few to share out, but not so short that conversion dominates.
@@ -130,7 +130,7 @@ class AttentionPlan final : public Plan<Attention> {
  private:
   // The memory of all query heads' choices.
   int64_t sparse_bytes(const AttentionArgs& args, const Tables& tables) const {
-    if (!may_be_sparse(args)) return 0;
+    if (!has_sparse_heads(args)) return 0;
     Workspace workspace;
     const SparseHead measured(args, all_steps_, tables.operands, {}, 0, workspace);
     return workspace.used() * args.query.sizes[0] * args.query.sizes[1];
@@ -186,7 +186,7 @@ class AttentionPlan final : public Plan<Attention> {
   int64_t scratch_bytes(const AttentionArgs& args) const {
     Workspace workspace;
     const Scratch measured(args, scratch_rows(args), workspace);
-    if (may_be_sparse(args)) const SparseScratch more(args, all_steps_.wide.lanes, workspace);
+    if (has_sparse_heads(args)) const SparseScratch more(args, all_steps_.wide.lanes, workspace);
     return workspace.used();
   }
 

@@ -10,7 +10,6 @@
 namespace nb::cpu {
 namespace {
 
-constexpr int64_t kLeastTokens = 4096;  // below which choosing costs too much of what it can save
 constexpr int kMostLanes = 2 * kWidestVector;
 constexpr int kRows = Grouping::kRows;
 constexpr float kLeastWeight = 0x1p-40F;  // whose square is a normal number
@@ -61,11 +60,8 @@ float dot(const Channels& first, const Channels& second, int64_t dim) {
 
 }  // namespace
 
-bool may_be_sparse(const AttentionArgs& args) {
-  const bool plain = args.visibility == Visibility() && !args.mask && !args.block_mask && !args.sinks &&
-                     args.softcap == 0 && !args.lse && !args.packed_queries && !args.paging;
-  return args.sparse_error > 0 && plain && std::min(args.query.sizes[2], args.key.sizes[2]) >= kLeastTokens &&
-         std::max(args.key.sizes[3], args.value.sizes[3]) <= kMaxRecipeDim;
+bool has_sparse_heads(const AttentionArgs& args) {
+  return may_be_sparse(args) && std::max(args.key.sizes[3], args.value.sizes[3]) <= kMaxRecipeDim;
 }
 
 SparseScratch::SparseScratch(const AttentionArgs& args, int lanes, Workspace& workspace)
@@ -102,7 +98,7 @@ SparseHead::SparseHead(const AttentionArgs& args, const AttentionRoutines& routi
   grouped_.key_order = keys_.data();
 }
 
-bool SparseHead::is_long() const { return head_.text.keys >= kLeastTokens; }
+bool SparseHead::is_long() const { return head_.text.keys >= kLeastSparseTokens; }
 
 void SparseHead::read_queries(std::span<const Ranked> tokens, FloatRows to) const {
   const auto query = [&](size_t row) { return head_.row(args_.query, query_head_, tokens[row].token); };

@@ -16,7 +16,7 @@ inline constexpr int kSparseBlock = 128;  // queries
 inline constexpr int kPool = 32;          // keys
 
 // Whether any head of a call may be approximated.
-bool may_be_sparse(const AttentionArgs& args);
+bool has_sparse_heads(const AttentionArgs& args);
 
 // One thread's memory.
 struct SparseScratch {

@@ -28,7 +28,7 @@ inline constexpr int64_t kTileQueries = 128;
 double estimate(const AttentionProblem& problem, const Device& device);
 
 inline constexpr Takes kTakes{{Option::exact_recipe, Option::fp8_recipe, Option::mxfp8_recipe, Option::causal,
-                               Option::kv_lengths, Option::lse}};
+                               Option::kv_lengths, Option::lse, Option::sparse}};
 
 // Whether the 8-bit recipes can write a 16-bit output. Otherwise they write e4m3.
 constexpr bool writes_16_bits(int architecture, vendor::Version version) {

@@ -309,13 +309,13 @@ extern const Kernel<Attention> sm80_attention_exact{
     sm80::refuses,
     sm80::configs,
     sm80::plan,
-    {kShapedScores |
-     Options{Option::exact_recipe, Option::packed, Option::paged, Option::e4m3_cache, Option::block_mask}}};
+    {kShapedScores | Options{Option::exact_recipe, Option::packed, Option::paged, Option::e4m3_cache,
+                             Option::block_mask, Option::sparse}}};
 extern const Kernel<Attention> sm80_attention_int8{
     "sm80_attention_int8",
     sm80::refuses,
     sm80::configs,
     sm80::plan,
-    {kPlainScores | Options{Option::int8_recipe, Option::mask, Option::sinks}}};
+    {kPlainScores | Options{Option::int8_recipe, Option::mask, Option::sinks, Option::sparse}}};
 
 }  // namespace nb::gpu

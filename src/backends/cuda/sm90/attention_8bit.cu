@@ -7,6 +7,7 @@
 #include "backends/cuda/sm90/attention_audit.cuh"
 #include "backends/cuda/sm90/attention_launch.cuh"
 #include "backends/cuda/sm90/attention_sample.cuh"
+#include "backends/cuda/sm90/sparse/sparse.cuh"
 
 namespace nb::gpu {
 namespace {
@@ -28,11 +29,6 @@ sm90::PackedKv<Dim> lay_out(const AttentionArgs& args, Workspace& workspace) {
       .heads = static_cast<int>(args.key.sizes[1]),
       .blocks = static_cast<int>(blocks),
       .power_of_two = args.recipe == Recipe::mxfp8};
-}
-
-sm90::HeadSource source(const TensorView& tensor) {
-  return {
-      tensor.data(), {tensor.pitch(0), tensor.pitch(1), tensor.pitch(2)}, static_cast<int>(tensor.sizes[3])};
 }
 
 // An audit's SMs, calls and memory. The default is no audit.
@@ -78,7 +74,7 @@ Audit lay_out_audit(const AttentionShape& shape, const AttentionArgs& args, cons
 
 template <int Dim>
 void judge(const AttentionArgs& args, const Queue& queue, const sm90::LoopParams& loop,
-           const sm90::PackedKv<Dim>& packed, const Audit& audit) {
+           const sm90::PackedKv<Dim>& packed, const Audit& audit, float sparse_error = 0) {
   // For codes that are spread as normal data's are, a sum's error is this many steps for each root of a
   // channel.
   constexpr float kStepsOfError = 17;
@@ -92,24 +88,25 @@ void judge(const AttentionArgs& args, const Queue& queue, const sm90::LoopParams
                 .packed = packed,
                 .rows = sm90::AuditedRows(schedule.queries),
                 .dtype = args.out.dtype,
-                .out = source(args.out),
-                .exact = source(audit.sample.out),
+                .out = sm90::HeadSource::of(args.out),
+                .exact = sm90::HeadSource::of(audit.sample.out),
                 .lse = loop.lse,
                 .exact_lse = args.lse ? audit.sample.lse->data<float>() : nullptr,
                 .energies = audit.energies,
                 .query_scales = audit.query_scales,
                 .logit_error = kStepsOfError * std::sqrt(static_cast<float>(args.query.sizes[3])) *
                                tile::kLn2 / tile::kExp2Unit,
+                .sparse_error = sparse_error,
                 .doubted = audit.doubted});
 }
 
 template <int Dim, class T, bool Integer>
-void pack(const AttentionArgs& args, const Queue& queue, const sm90::PackedKv<Dim>& packed,
-          const tile::AttentionSchedule& schedule, const BlockBits& used, int* doubted) {
-  const sm90::PackParams<Dim> params{source(args.query),
+void pack_as(const AttentionArgs& args, const Queue& queue, const sm90::PackedKv<Dim>& packed,
+             const tile::AttentionSchedule& schedule, const BlockBits& used, int* doubted) {
+  const sm90::PackParams<Dim> params{sm90::HeadSource::of(args.query),
                                      static_cast<int>(args.query.sizes[1] / args.key.sizes[1]),
-                                     source(args.key),
-                                     source(args.value),
+                                     sm90::HeadSource::of(args.key),
+                                     sm90::HeadSource::of(args.value),
                                      {args.key_rotation, args.key.sizes[3]},
                                      packed,
                                      schedule,
@@ -123,6 +120,11 @@ void pack(const AttentionArgs& args, const Queue& queue, const sm90::PackedKv<Di
                {.grid = 2 * heads * packed.blocks, .block = sm90::kPackThreads, .overlap = true}, params);
 }
 
+constexpr AttentionShape kNarrow{.dim = 64, .consumers = 3, .keys = 128, .stages = 4, .take_turns = false};
+constexpr AttentionShape kNarrowMasked{
+    .dim = 64, .consumers = 2, .keys = 128, .stages = 4, .take_turns = false};
+constexpr AttentionShape kWide{.dim = 128, .consumers = 2, .keys = 128, .stages = 3, .take_turns = false};
+
 template <AttentionShape Shape, bool Integer>
 class EightBitPlan final : public DevicePlan<Attention> {
  public:
@@ -135,34 +137,67 @@ class EightBitPlan final : public DevicePlan<Attention> {
   }
 
  private:
+  using Math = sm90::EightBitMath<Shape, Integer>;
+
   struct Arrangement {
+    sm90::Sparse sparse;
     sm90::PackedKv<Shape.dim> packed;
     Audit audit;
     sm90::LoopSetup loop;
   };
 
   Arrangement arrange(const AttentionArgs& args, Workspace& workspace) const {
-    Arrangement parts{lay_out<Shape.dim>(args, workspace), lay_out_audit(Shape, args, device(), workspace)};
+    Arrangement parts{sm90::Sparse::lay_out(args, workspace), lay_out<Shape.dim>(args, workspace),
+                      lay_out_audit(Shape, args, device(), workspace)};
+    if (parts.sparse && args.audited) parts.sparse.audit(parts.audit.sample.out);
+    if (parts.sparse) return parts;
     parts.loop = sm90::set_up_loop(Shape, args, device().processors - parts.audit.workers, true, workspace);
     parts.loop.energies = parts.audit.energies;
     return parts;
   }
 
+  static void pack(const AttentionArgs& args, const Queue& queue, const Arrangement& parts) {
+    const auto of_type = args.query.dtype == DType::bf16 ? pack_as<Shape.dim, tile::bf16, Integer>
+                                                         : pack_as<Shape.dim, tile::f16, Integer>;
+    of_type(args, queue, parts.packed, parts.loop.schedule(args, 1, 0), parts.loop.deal.used,
+            parts.audit.doubted);
+  }
+
+  // The audit's exact rows are among those that the choice of blocks has measured.
+  static void run_sparse(const Arrangement& parts, const Queue& queue, float sparse_error) {
+    using Listed = sm90::EightBitMath<Shape.dim == 64 ? kNarrowMasked : kWide, true>;
+    const auto& [sparse, packed, audit, unused] = parts;
+    const AttentionArgs& args = sparse.grouped();
+    const int workers = queue.device().processors;
+    sparse.choose(queue);
+    pack(args, queue, parts);
+    sm90::launch_loop<Listed>(sparse.listed(), queue,
+                              {packed, args.scale, args.query.dtype, audit.query_scales},
+                              {.workers = workers, .deal = sparse.deal()});
+    sparse.add_stand_ins(queue, audit.energies);
+    const sm90::LoopParams loop = sm90::launch_loop<Math>(
+        args, queue, {packed, args.scale, args.query.dtype, audit.query_scales},
+        {.workers = workers, .chosen = sparse.dense_heads(), .energies = audit.energies});
+    if (args.audited) {
+      judge(args, queue, loop, packed, audit, sparse_error);
+      sm90::launch_exact_heads(args, queue, {}, audit.doubted);
+    }
+    sparse.restore_order(queue);
+  }
+
   void run(const AttentionArgs& args, const Queue& queue, Memory memory) const override {
     Workspace workspace(memory);
-    const auto [packed, audit, setup] = arrange(args, workspace);
+    const Arrangement parts = arrange(args, workspace);
+    const auto& [sparse, packed, audit, setup] = parts;
+    if (sparse) return run_sparse(parts, queue, args.sparse_error);
     const sm90::Padded& padded = setup.padded;
     if (args.audited && (sm90::needs_shaping(args.scale) || (args.mask && padded.order == nullptr)))
       return sm90::launch_exact_shaped(args, queue, {});
     if (args.mask) padded.prepare(args, queue, sm90::kAuditedBlockKeys);
     setup.deal.prepare(args, queue, setup.workers);
-    const DType dtype = args.query.dtype;
-    (dtype == DType::bf16 ? pack<Shape.dim, tile::bf16, Integer>
-                          : pack<Shape.dim, tile::f16, Integer>)(args, queue, packed,
-                                                                 setup.schedule(args, 1, 0), setup.deal.used,
-                                                                 audit.doubted);
-    const sm90::LoopParams loop = sm90::launch_loop<sm90::EightBitMath<Shape, Integer>>(
-        args, queue, {packed, args.scale, dtype, audit.query_scales}, setup);
+    pack(args, queue, parts);
+    const sm90::LoopParams loop = sm90::launch_loop<Math>(
+        args, queue, {packed, args.scale, args.query.dtype, audit.query_scales}, setup);
     if (args.audited) sm90::launch_exact_beside(audit.sample, queue, padded, audit.workers);
     sm90::merge_parts<Shape>(args, queue, loop, setup);
     if (!args.audited) return;
@@ -186,10 +221,6 @@ constexpr Variant variant(double teraflops) {
           }};
 }
 
-constexpr AttentionShape kNarrow{.dim = 64, .consumers = 3, .keys = 128, .stages = 4, .take_turns = false};
-constexpr AttentionShape kNarrowMasked{
-    .dim = 64, .consumers = 2, .keys = 128, .stages = 4, .take_turns = false};
-constexpr AttentionShape kWide{.dim = 128, .consumers = 2, .keys = 128, .stages = 3, .take_turns = false};
 constexpr Variant kVariants[] = {
     variant<kNarrow, true>(6.2), variant<kNarrow, false>(5.5), variant<kNarrowMasked, true>(5.2),
     variant<kWide, true>(8.4),   variant<kWide, false>(7.5),
@@ -201,6 +232,7 @@ Refusal refuses(const AttentionProblem& problem, const Device& device) {
   if (problem.audited &&
       (problem.visibility != Visibility() || problem.query_block > 0 || !problem.key_rotation.empty()))
     return "audits no call with causality, a window, a block mask or keys that are yet to be rotated";
+  if (problem.sparse && !problem.key_rotation.empty()) return "groups no keys that are yet to be rotated";
   if (!sm90::KeyRotation::takes(problem.key_rotation, problem.dim, sm90::padded_dim(problem)))
     return "takes no norm across heads, and RoPE in halves only of an unpadded head";
   if (problem.query_block > 0 && problem.recipe != Recipe::int8) return "takes a block mask only in int8";
@@ -228,6 +260,6 @@ extern const Kernel<Attention> sm90_attention_8bit{
     configs,
     plan,
     {kPlainScores | Options{Option::int8_recipe, Option::fp8_recipe, Option::mxfp8_recipe, Option::audit,
-                            Option::mask, Option::key_rotation, Option::block_mask}}};
+                            Option::mask, Option::key_rotation, Option::block_mask, Option::sparse}}};
 
 }  // namespace nb::gpu

@@ -15,18 +15,6 @@
 
 namespace nb::gpu::sm90 {
 
-// The rows of each head that are computed both ways.
-struct AuditedRows {
-  int count;
-  int step;  // odd, so that it follows no column of an image
-  int first;
-
-  explicit AuditedRows(int queries)
-      : count(std::min(queries, kAuditedRows)),
-        step((queries / count - 1) | 1),
-        first((queries - 1 - (count - 1) * step) / 2) {}
-};
-
 template <int Dim>
 struct JudgeParams {
   tile::AttentionSchedule schedule;
@@ -42,7 +30,8 @@ struct JudgeParams {
   const float* query_scales;
   // A logit's rounding error, over the product of its query's and its key's scales.
   float logit_error;
-  int* doubted;  // their count, then the heads
+  float sparse_error;  // that the heads may have beyond the promise
+  int* doubted;        // their count, then the heads
 };
 
 constexpr int kJudgeThreads = 1024;
@@ -171,8 +160,8 @@ __global__ void __launch_bounds__(kJudgeThreads)
   const float overdrawn =
       fmaxf(__fdividef(sample_energy, static_cast<float>(params.rows.count) * mean_energy), 1);
   const float error = (measured + 2 * deviation) * overdrawn + __fdividef(totals.error, totals.energy);
-  const bool trusted = error <= kLimit * kLimit && mean_energy >= kLeastEnergy &&
-                       fmaxf(totals.energy, sample_energy) <= kMostEnergy &&
+  const bool trusted = error <= kLimit * kLimit + params.sparse_error * params.sparse_error &&
+                       mean_energy >= kLeastEnergy && fmaxf(totals.energy, sample_energy) <= kMostEnergy &&
                        totals.query_scale * logit_error <= kMostLogitError &&
                        value_factor <= kMostValueFactor;
   if (!trusted) params.doubted[1 + atomicAdd(params.doubted, 1)] = static_cast<int>(blockIdx.x);

@@ -42,6 +42,8 @@ __device__ inline void keep_listed_blocks(const DealParams& params, tile::QueryT
 __device__ inline tile::QueryTile tile_at(const DealParams& params, int index) {
   const tile::AttentionSchedule& schedule = params.schedule;
   const Deal& deal = params.deal;
+  if (const int each = deal.blocks.query_blocks; deal.chosen != nullptr)
+    index = deal.chosen[1 + index / each] * each + index % each;
   const auto& [text, first_tile] = deal.texts.holder(index / schedule.heads);
   const int tiles = ceil_div(text.queries, deal.tile_queries);
   const int within = index - first_tile * schedule.heads;
@@ -88,7 +90,8 @@ __global__ void __launch_bounds__(kThreads) deal_kernel(const __grid_constant__ 
   ptx::release_next_grid();
   if (block >= params.listing_blocks) return join_rows(params, block - params.listing_blocks);
   const tile::Dealt& dealt = params.deal.dealt;
-  const int count = params.deal.texts.tiles() * params.schedule.heads;
+  const int count = params.deal.chosen != nullptr ? *params.deal.chosen * params.deal.blocks.query_blocks
+                                                  : params.deal.texts.tiles() * params.schedule.heads;
   int index = count - (block + 1) * kThreads + thread;
   const bool exists = index >= 0;
   const tile::QueryTile tile = exists ? tile_at(params, index) : tile::QueryTile{};
@@ -104,17 +107,31 @@ __global__ void __launch_bounds__(kThreads) deal_kernel(const __grid_constant__ 
   if (exists) dealt.tiles[index] = tile;
 }
 
-}  // namespace
-
-Deal Deal::lay_out(const AttentionArgs& args, int tile_queries, int block_keys, Workspace& workspace) {
-  if (!args.packed_queries && !args.paging && !args.block_mask) return {};
+Deal lay_out_tiles(const AttentionArgs& args, const BlockBits& bits, int tile_queries, int block_keys,
+                   Workspace& workspace) {
   Deal deal{.texts = TextTable::lay_out(args, 1, tile_queries, workspace),
-            .blocks = lay_out_block_bits(args, block_keys, workspace),
+            .blocks = bits,
             .tile_queries = tile_queries,
             .block_keys = block_keys};
   deal.most_tiles = static_cast<int>(deal.texts.most_tiles * args.query.sizes[1]);
   deal.dealt = {workspace.take(deal.most_tiles * int64_t{sizeof(tile::QueryTile)}).as<tile::QueryTile>(),
                 workspace.take(sizeof(tile::Dealt::Counts)).as<tile::Dealt::Counts>()};
+  return deal;
+}
+
+}  // namespace
+
+Deal Deal::of_bits(const AttentionArgs& args, const BlockBits& bits, const int* chosen,
+                   Workspace& workspace) {
+  Deal deal = lay_out_tiles(args, bits, bits.query_block, bits.query_block, workspace);
+  deal.chosen = chosen;
+  return deal;
+}
+
+Deal Deal::lay_out(const AttentionArgs& args, int tile_queries, int block_keys, Workspace& workspace) {
+  if (!args.packed_queries && !args.paging && !args.block_mask) return {};
+  Deal deal = lay_out_tiles(args, lay_out_block_bits(args, block_keys, workspace), tile_queries, block_keys,
+                            workspace);
   if (!args.block_mask || args.recipe == Recipe::exact) return deal;
   deal.used = deal.blocks;
   deal.used.heads = static_cast<int>(std::min<int64_t>(deal.blocks.heads, args.key.sizes[1]));

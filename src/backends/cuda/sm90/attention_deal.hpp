@@ -20,11 +20,15 @@ struct Deal {
   BlockBits blocks;
   // For 8-bit recipes under a block mask: a row for each KV head, of the blocks that any of its queries sees.
   BlockBits used;
+  const int* chosen = nullptr;  // the heads that have tiles, as in AttentionSchedule; null for all
   int tile_queries = 0;
   int block_keys = 0;
   int most_tiles = 0;
 
   static Deal lay_out(const AttentionArgs& args, int tile_queries, int block_keys, Workspace& workspace);
+  // For a call whose blocks and heads another pass chooses. Its tiles and blocks are those of the bits.
+  static Deal of_bits(const AttentionArgs& args, const BlockBits& bits, const int* chosen,
+                      Workspace& workspace);
 
   // Before a main loop of `workers` blocks.
   void prepare(const AttentionArgs& args, const Queue& queue, int workers) const;

@@ -2,6 +2,7 @@
 #include "backends/cuda/sm90/attention_exact.cuh"
 #include "backends/cuda/sm90/attention_exact.hpp"
 #include "backends/cuda/sm90/attention_launch.cuh"
+#include "backends/cuda/sm90/sparse/sparse.cuh"
 
 namespace nb::gpu {
 namespace {
@@ -91,7 +92,7 @@ class ExactPlan final : public DevicePlan<Attention> {
 
   int64_t workspace_bytes(const AttentionArgs& args) const override {
     Workspace workspace;
-    lay_out(args, workspace);
+    if (!sm90::Sparse::lay_out(args, workspace)) lay_out(args, workspace);
     return workspace.used();
   }
 
@@ -107,12 +108,24 @@ class ExactPlan final : public DevicePlan<Attention> {
 
   void run(const AttentionArgs& args, const Queue& queue, Memory base) const override {
     Workspace workspace(base);
+    if (const auto sparse = sm90::Sparse::lay_out(args, workspace)) return run_sparse(sparse, queue);
     const sm90::LoopSetup setup = lay_out(args, workspace);
     const bool may_only_pad = setup.padded.paddings != nullptr;
     setup.deal.prepare(args, queue, setup.workers);
     if (may_only_pad) setup.padded.prepare(args, queue, unmasked(args).shape.keys);
     if (may_only_pad || !args.mask) unmasked(args).launch(args, queue, setup);
     if (args.mask) sm90::launch_exact_shaped(args, queue, setup.padded);
+  }
+
+  void run_sparse(const sm90::Sparse& sparse, const Queue& queue) const {
+    const Variant& listed = *std::ranges::find_if(kVariants, [&](const Variant& variant) {
+      return variant.shape.dim == chosen_.shape.dim && variant.shape.takes_block_masks();
+    });
+    sparse.choose(queue);
+    listed.launch(sparse.listed(), queue, {.workers = device().processors, .deal = sparse.deal()});
+    sparse.add_stand_ins(queue, nullptr);
+    sm90::launch_exact_heads(sparse.grouped(), queue, {}, sparse.dense_heads());
+    sparse.restore_order(queue);
   }
 
   const Variant& chosen_;
@@ -162,6 +175,7 @@ extern const Kernel<Attention> sm90_attention_exact{
     refuses,
     configs,
     plan,
-    {kShapedScores | Options{Option::exact_recipe, Option::packed, Option::paged, Option::block_mask}}};
+    {kShapedScores |
+     Options{Option::exact_recipe, Option::packed, Option::paged, Option::block_mask, Option::sparse}}};
 
 }  // namespace nb::gpu

@@ -1,6 +1,7 @@
 // The launches of exact attention that an audited 8-bit call makes. See attention_audit.cuh.
 #pragma once
 
+#include <algorithm>
 #include <limits>
 
 #include "backends/cuda/sm90/attention_padding.hpp"
@@ -9,6 +10,18 @@ namespace nb::gpu::sm90 {
 
 constexpr int kAuditedRows = 64;
 constexpr int kAuditedBlockKeys = 128;  // of the next two, which need a positive scale
+
+// The rows of each head that are computed both ways.
+struct AuditedRows {
+  int count;
+  int step;  // odd, so that it follows no column of an image
+  int first;
+
+  explicit AuditedRows(int queries)
+      : count(std::min(queries, kAuditedRows)),
+        step((queries / count - 1) | 1),
+        first((queries - 1 - (count - 1) * step) / 2) {}
+};
 
 constexpr int audits_per_sm(int dim) { return 128 / dim; }
 

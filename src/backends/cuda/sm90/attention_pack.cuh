@@ -15,6 +15,7 @@
 #include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/ptx/matrix_copy.cuh"
 #include "backends/cuda/sm90/attention_rotation.cuh"
+#include "backends/cuda/sm90/attention_source.cuh"
 #include "backends/cuda/tile/element.cuh"
 #include "backends/cuda/tile/softmax.cuh"
 #include "backends/cuda/tile/swizzle.hpp"
@@ -83,18 +84,6 @@ __device__ inline uint32_t encode4(float a, float b, float c, float d, float inv
   }
 }
 
-struct HeadSource {
-  const std::byte* data;
-  int64_t pitches[3];
-  int dim;
-
-  // Eight channels; zeros past the head's dim, and for a negative token.
-  __device__ uint4 load(int batch, int head, int token, int channel) const {
-    const std::byte* at = data + batch * pitches[0] + head * pitches[1] + 2 * channel + token * pitches[2];
-    return (channel < dim) & (token >= 0) ? *reinterpret_cast<const uint4*>(at) : uint4{};
-  }
-};
-
 template <int Dim>
 struct PackParams {
   HeadSource query;
@@ -135,16 +124,6 @@ __device__ inline void unpack8(uint4 bits, float* values) {
     values[2 * i] = pair.x;
     values[2 * i + 1] = pair.y;
   }
-}
-
-__device__ inline float warp_sum(float value, int lanes = 32) {
-  for (int step = lanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(0xffffffffU, value, step);
-  return value;
-}
-
-// Magnitudes order as their bits do, with NaN on top.
-__device__ inline float warp_amax(float amax) {
-  return __uint_as_float(__reduce_max_sync(0xffffffffU, __float_as_uint(amax)));
 }
 
 __device__ inline uint32_t larger_magnitudes(uint32_t magnitudes, uint32_t pair) {

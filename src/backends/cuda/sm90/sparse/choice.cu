@@ -1,0 +1,489 @@
+// Chooses the blocks of keys that stand in for each block of queries, and adds their stand-ins to the result.
+// The grid's rows are the heads.
+#include <cub/block/block_reduce.cuh>
+#include <cub/block/block_scan.cuh>
+
+#include "backends/cuda/sm90/attention_exact.hpp"
+#include "backends/cuda/sm90/sparse/rows.cuh"
+
+namespace nb::gpu::sm90 {
+namespace {
+
+using tile::FloatChunk;
+using tile::kLog2e;
+
+constexpr float kLog2Block = 7;
+static_assert(kSparseBlock == 1 << static_cast<int>(kLog2Block));
+constexpr int kCompareWarps = 4;
+constexpr int kCutThreads = 1024;
+
+__device__ inline Head own_head(const SparseParams& p) {
+  return Head::at(static_cast<int>(blockIdx.y), p.queries.heads);
+}
+__device__ inline int level_pitch(const SparseParams& p) { return 32 * p.exact.row_words(); }
+__device__ inline uint8_t* levels_of(const SparseParams& p, Head head, int block) {
+  return p.levels + (int64_t{head.index} * p.queries.blocks + block) * level_pitch(p);
+}
+
+// By a whole block. The first samples are evenly spaced. A query that is far from its neighbours errs most,
+// so two thirds of the others are drawn by that distance.
+__device__ void draw_samples(const SparseParams& p, Head head) {
+  constexpr int kDrawn = kSparseSamples - kAuditedRows;
+  constexpr uint32_t kUnit = 512;  // every query's chance, as an integer that all of them can add up in
+  using Reduce = cub::BlockReduce<float, kRowsThreads>;
+  using Scan = cub::BlockScan<uint32_t, kRowsThreads>;
+  __shared__ Reduce::TempStorage reducing;
+  __shared__ Scan::TempStorage scanning;
+  __shared__ float per_distance;
+  const int count = p.queries.count;
+  const auto thread = static_cast<int>(threadIdx.x);
+  Sample* samples = p.samples + head.index * kSparseSamples;
+  const int even = p.first_audited + thread * p.audited_step;
+  if (p.is_flat(head)) {
+    samples[thread] = {thread < kAuditedRows ? even : 0, 0};
+    return;
+  }
+
+  const float* distances = p.distances + int64_t{head.index} * count;
+  const auto for_own = [&](auto use) {
+#pragma unroll 8
+    for (int place = thread; place < count; place += kRowsThreads) use(place, distances[place]);
+  };
+  float sum = 0;
+  for_own([&](int /*place*/, float distance) { sum += distance / static_cast<float>(count); });
+  sum = Reduce(reducing).Sum(sum);
+  if (thread == 0) per_distance = sum > 0x1p-100F ? 2 * kUnit / sum : 0;
+  __syncthreads();
+  const auto chance = [factor = per_distance](float distance) {
+    return kUnit + static_cast<uint32_t>(distance * factor);
+  };
+  uint32_t reached = 0;
+  uint32_t total = 0;
+  for_own([&](int /*place*/, float distance) { reached += chance(distance); });
+  Scan(scanning).ExclusiveSum(reached, reached, total);
+
+  const auto sample_at = [&](int place, float distance) {
+    return Sample{place, 1 / (float{kAuditedRows} / static_cast<float>(count) +
+                              kDrawn * static_cast<float>(chance(distance)) / static_cast<float>(total))};
+  };
+  if (thread < kAuditedRows) samples[thread] = sample_at(even, distances[even]);
+  const uint32_t stride = total / kDrawn;
+  const auto point = [&](uint32_t draw) {
+    return draw < kDrawn ? draw * stride + scattered(draw, stride) : ~0U;
+  };
+  uint32_t draw = reached / stride;
+  if (point(draw) < reached) ++draw;
+  uint32_t next = point(draw);
+  for_own([&](int place, float distance) {
+    for (reached += chance(distance); next < reached; next = point(++draw))
+      samples[kAuditedRows + draw] = sample_at(place, distance);
+  });
+}
+
+// A block for each block of queries, after one that draws the samples. From one level to the next, importance
+// halves. No sample finds a rare query that one key takes by surprise, so level 0, which never stands in,
+// has:
+// - the blocks whose farthest key could take much of any query's weight;
+// - that of a token's own key, which can match it far better than a radius suggests;
+// - a last block that is not full, and all whose importance is not finite.
+template <class T, int Dim>
+__global__ void __launch_bounds__(kRowsThreads) find_levels(const __grid_constant__ SparseParams p) {
+  constexpr float kLog2Much = -1;
+  constexpr int kLevelOfOne = 12;
+  extern __shared__ uint32_t importance[];  // the most in any warp, as bits, which order as the floats do
+  const Head head = own_head(p);
+  const Head kv_head = p.kv_head(head);
+  const int block = static_cast<int>(blockIdx.x) - 1;
+  const int pools = p.keys.blocks;
+  enter_pass();
+  if (block < 0) return draw_samples(p, head);
+  if (p.is_flat(head)) return;
+  for (auto pool = static_cast<int>(threadIdx.x); pool < pools; pool += kRowsThreads) importance[pool] = 0;
+  __syncthreads();
+
+  const auto place = [&](int row) {
+    return min(block * kSparseBlock + 16 * warp() + quad() + 8 * row, p.queries.count - 1);
+  };
+  using Rows = WarpRows<T, Dim>;
+  const Rows rows(p.queries.grouped, head, place);
+  const float unit = p.scale * kLog2e;
+  const auto for_pools = [&](auto use) {
+#pragma unroll 2
+    for (int first = 0; first < pools; first += 8) {
+      float logits[4];
+      rows.multiply(logits, p.mean_keys, kv_head, min(first + quad(), pools - 1));
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        logits[i] = first + 2 * member() + i % 2 < pools ? logits[i] * unit : -INFINITY;
+      use(first + 2 * member(), logits);
+    }
+  };
+  float lse[2] = {-FLT_MAX, -FLT_MAX};
+  float mass[2] = {};
+  for_pools([&](int /*pool*/, const float(&logits)[4]) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float top = fmaxf(lse[row], fmaxf(logits[2 * row], logits[2 * row + 1]));
+      mass[row] = mass[row] * ptx::exp2(lse[row] - top) + ptx::exp2(logits[2 * row] - top) +
+                  ptx::exp2(logits[2 * row + 1] - top);
+      lse[row] = top;
+    }
+  });
+
+  // A score passes this many radii in a share of the rows that is far below the budget's square.
+  const float radii = sqrtf(2 * (__logf(32) - 2 * __logf(p.budget))) * kLog2e;
+  float reach[2];
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const float top = tile::quad_max(lse[row]);
+    lse[row] = top + __log2f(tile::quad_sum(mass[row] * ptx::exp2(lse[row] - top)));
+    // The query's size beside a typical one's, in the norm that is dual to a radius's.
+    float size = 0;
+#pragma unroll
+    for (int i = 0; i < Rows::kVectors; ++i) {
+      const FloatChunk weights =
+          FloatChunk::load(p.keys.weights, DType::f32, kv_head.index * Dim + Rows::channel(i));
+      FloatChunk chunk = rows.chunk(row, i);
+      chunk.apply(weights,
+                  [&](float value, float weight) { return value * p.scale * rsqrtf(weight + FLT_MIN); });
+      size += chunk.squares();
+    }
+    reach[row] = radii * sqrtf(tile::quad_sum(size) / static_cast<float>(p.keys.given.dim));
+    // Queries that are fewer than the keys may be the first tokens or the last.
+    const int token = p.queries.token(head.index, place(row));
+#pragma unroll 1
+    for (int end = 0; end < (p.keys.count == p.queries.count ? 1 : 2); ++end) {
+      const int key = min(max(token + end * (p.keys.count - p.queries.count), 0), p.keys.count - 1);
+      float product = 0;
+#pragma unroll
+      for (int i = 0; i < Rows::kVectors; ++i) {
+        const FloatChunk own =
+            floats<T>(p.keys.given.load(kv_head.batch, kv_head.head, key, Rows::channel(i)));
+        const FloatChunk query = rows.chunk(row, i);
+#pragma unroll
+        for (int at = 0; at < 8; ++at) product = fmaf(own.values[at], query.values[at], product);
+      }
+      if (tile::quad_sum(product) * unit > lse[row] + kLog2Block + __log2f(p.budget) && member() == 0)
+        atomicMax(importance + p.key_places[int64_t{kv_head.index} * p.keys.count + key] / kSparseBlock, ~0U);
+    }
+  }
+
+  const Pool* of_pools = p.pools + int64_t{kv_head.index} * pools;
+  for_pools([&](int first, const float(&logits)[4]) {
+#pragma unroll
+    for (int column = 0; column < 2; ++column) {
+      const int pool = min(first + column, pools - 1);
+      const float radius = of_pools[pool].radius;
+      float squares = 0;
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float share = logits[2 * row + column] - lse[row];
+        squares += fmaf(reach[row], radius, share) < kLog2Block + kLog2Much ? ptx::exp2(2 * share) : INFINITY;
+      }
+#pragma unroll
+      for (int lanes = 4; lanes < 32; lanes *= 2) squares += __shfl_xor_sync(~0U, squares, lanes);
+      if (quad() == 0 && first + column < pools) atomicMax(importance + pool, __float_as_uint(squares));
+    }
+  });
+  __syncthreads();
+  for (auto pool = static_cast<int>(threadIdx.x); pool < level_pitch(p); pool += kRowsThreads) {
+    const float weighed =
+        pool < p.keys.count / kSparseBlock ? __uint_as_float(importance[pool]) * of_pools[pool].harm : NAN;
+    const int level =
+        min(max(kLevelOfOne + 127 - static_cast<int>(__float_as_uint(weighed) >> 23), 1), kSparseLevels - 1);
+    levels_of(p, head, block)[pool] = pool >= pools ? UINT8_MAX : (isfinite(weighed) ? level : 0);
+  }
+}
+
+__device__ inline int64_t part_row(const SparseParams& p, Head head, int sample) {
+  return (int64_t{head.index} * kSparseSamples + sample) * p.keys.blocks;
+}
+
+// Flat heads are measured only for an audit.
+__device__ inline bool is_measured(const SparseParams& p, Head head, int sample) {
+  return !p.is_flat(head) || (p.audited.data != nullptr && sample < kAuditedRows);
+}
+
+// A block for each block of keys and run of 128 samples.
+template <class T, int Dim>
+__global__ void __launch_bounds__(kRowsThreads, Dim == 64 ? 2 : 1)
+    attend_samples(const __grid_constant__ SparseParams p) {
+  using Attention = WarpAttention<T, Dim>;
+  const Head head = own_head(p);
+  const Head kv_head = p.kv_head(head);
+  const auto block = static_cast<int>(blockIdx.x);
+  const auto first = static_cast<int>(blockIdx.z) * kSparseBlock;
+  const auto sample = [&](int row) { return first + 16 * warp() + quad() + 8 * row; };
+  enter_pass();
+  if (!is_measured(p, head, first)) return;
+  const WarpRows<T, Dim> rows(p.queries.grouped, head, [&](int row) {
+    return p.samples[head.index * kSparseSamples + sample(row)].place;
+  });
+  const float unit = p.scale * kLog2e;
+  float pooled[4];
+  rows.multiply(pooled, p.mean_keys, kv_head, p.is_flat(head) ? -1 : block);
+  Attention attention;
+#pragma unroll 1
+  for (int key = 0; key < kSparseBlock; key += Attention::kKeys) {
+    attention.add(rows, p.keys.grouped, p.grouped_values, kv_head, block * kSparseBlock + key, p.keys.count,
+                  [=](float product, int /*key*/) { return product * unit; });
+  }
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const float lse = attention.finish(row);
+    attention.store(row, p.parts, head.index, sample(row), block);
+    if (member() == 0)
+      p.part_weights[part_row(p, head, sample(row)) + block] = {lse, fmaf(pooled[2 * row], unit, kLog2Block)};
+  }
+}
+
+// A warp for each sample, whose lanes share out the channels: what its stand-ins change, summed by level,
+// gives its error at each cut.
+template <class T, int Dim>
+__global__ void __launch_bounds__(32 * kCompareWarps)
+    compare_samples(const __grid_constant__ SparseParams p) {
+  constexpr int kPairs = Dim / 64;
+  // A few rows make most of the error, and a sample tends to miss them. So it may show only a share of the
+  // budget.
+  constexpr float kShare = 0.8F;
+  constexpr float kLeastSize = 0x1p-80F;  // whose errors still have squares
+  extern __shared__ float2 changes[];     // [warp][level][pair of channels, then the mass]
+  constexpr int kPitch = Dim / 2 + 1;
+  const Head head = own_head(p);
+  const Head kv_head = p.kv_head(head);
+  const int number = static_cast<int>(blockIdx.x) * kCompareWarps + warp();
+  float2* own = changes + warp() * kSparseLevels * kPitch;
+  enter_pass();
+  if (!is_measured(p, head, number)) return;
+  for (int at = lane(); at < kSparseLevels * kPitch; at += 32) own[at] = {};
+  const bool flat = p.is_flat(head);
+  const Sample sample = p.samples[head.index * kSparseSamples + number];
+  const float2* weights = p.part_weights + part_row(p, head, number);
+  const uint8_t* levels = levels_of(p, head, sample.place / kSparseBlock);
+  float top = -FLT_MAX;
+#pragma unroll 4
+  for (int block = lane(); block < p.keys.blocks; block += 32) top = fmaxf(top, weights[block].x);
+#pragma unroll
+  for (int lanes = 1; lanes < 32; lanes *= 2) top = fmaxf(top, __shfl_xor_sync(~0U, top, lanes));
+  __syncwarp();
+
+  const auto pair_at = [](const HeadSource& source, int batch, int head, int token, int pair) {
+    const int channel = 64 * pair + 2 * lane();
+    return channel < source.dim && token >= 0
+               ? *reinterpret_cast<const uint32_t*>(source.at(batch, head, token, channel))
+               : 0;
+  };
+  float2 whole[kPairs] = {};
+  float mass = 0;
+  constexpr int kBatch = 16;  // blocks whose loads are in flight together
+#pragma unroll 1
+  for (int first = 0; first < p.keys.blocks; first += kBatch) {
+    const auto block = [&](int i) { return first + i < p.keys.blocks ? first + i : -1; };
+    const int mine = block(lane() % kBatch);
+    const float2 logs = mine < 0 ? float2{-INFINITY, -INFINITY} : weights[mine];
+    const int own_level = mine < 0 || flat ? 0 : levels[mine];
+    uint32_t parts[kBatch][kPairs], means[kBatch][kPairs];
+#pragma unroll
+    for (int i = 0; i < kBatch * kPairs; ++i) {
+      parts[i / kPairs][i % kPairs] = pair_at(p.parts, head.index, number, block(i / kPairs), i % kPairs);
+      means[i / kPairs][i % kPairs] =
+          pair_at(p.mean_values, kv_head.batch, kv_head.head, flat ? -1 : block(i / kPairs), i % kPairs);
+    }
+    const float2 both{ptx::exp2(logs.x - top), ptx::exp2(logs.y - top)};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const float exact = __shfl_sync(~0U, both.x, i);
+      const float pooled = __shfl_sync(~0U, both.y, i);
+      float2* change = own + __shfl_sync(~0U, own_level, i) * kPitch;
+      mass += exact;
+      if (lane() == 0) change[Dim / 2].x += pooled - exact;
+#pragma unroll
+      for (int pair = 0; pair < kPairs; ++pair) {
+        const float2 part = tile::unpack2<T>(parts[i][pair]), mean = tile::unpack2<T>(means[i][pair]);
+        float2& sum = change[32 * pair + lane()];
+        whole[pair] = {fmaf(exact, part.x, whole[pair].x), fmaf(exact, part.y, whole[pair].y)};
+        sum = {sum.x + (pooled * mean.x - exact * part.x), sum.y + (pooled * mean.y - exact * part.y)};
+      }
+    }
+  }
+  __syncwarp();
+
+  float2 right[kPairs];
+  float size = 0;
+#pragma unroll
+  for (int pair = 0; pair < kPairs; ++pair) {
+    right[pair] = {whole[pair].x / mass, whole[pair].y / mass};
+    size += right[pair].x * right[pair].x + right[pair].y * right[pair].y;
+    if (const int channel = 64 * pair + 2 * lane();
+        p.audited.data != nullptr && number < kAuditedRows && channel < p.audited.dim)
+      *reinterpret_cast<uint32_t*>(p.audited.at(head.batch, head.head, number, channel)) =
+          tile::pack2<T, true>(right[pair].x, right[pair].y);
+  }
+  if (flat) return;
+  size = warp_sum(size);
+  const float allowed = size >= kLeastSize ? kShare * p.budget * kShare * p.budget * size : NAN;
+#pragma unroll 4
+  for (int cut = kSparseLevels - 1; cut > 0; --cut) {
+    const float2* change = own + cut * kPitch;
+    const float inverse = ptx::reciprocal(mass += change[Dim / 2].x);
+    float error = 0;
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) {
+      whole[pair] = {whole[pair].x + change[32 * pair + lane()].x,
+                     whole[pair].y + change[32 * pair + lane()].y};
+      const float2 away{fmaf(whole[pair].x, inverse, -right[pair].x),
+                        fmaf(whole[pair].y, inverse, -right[pair].y)};
+      error += away.x * away.x + away.y * away.y;
+    }
+    error = warp_sum(error);
+    if (lane() == 0)
+      p.excesses[(head.index * kSparseLevels + cut) * kSparseSamples + number] =
+          (error - allowed) * sample.rows;
+  }
+}
+
+// A block for each head, which lists its blocks below the lowest cut that keeps the budget, and then itself.
+__global__ void __launch_bounds__(kCutThreads) choose_cuts(const __grid_constant__ SparseParams p) {
+  constexpr double kStandardErrors = 3;
+  constexpr double kLeastSaving = 0.25;  // which listed blocks and stand-ins cost
+  __shared__ int cut;
+  __shared__ unsigned long long listed;
+  const Head head = own_head(p);
+  const auto join = [&](int* heads) { heads[1 + atomicAdd(heads, 1)] = head.index; };
+  if (threadIdx.x == 0) cut = 1, listed = 0;
+  __syncthreads();
+  enter_pass();
+  if (p.is_flat(head)) {
+    if (threadIdx.x == 0) join(p.dense_heads);
+    return;
+  }
+  for (int level = 1 + warp(); level < kSparseLevels; level += kCutThreads / 32) {
+    double sum = 0;
+    double squares = 0;
+#pragma unroll
+    for (int sample = lane(); sample < kSparseSamples; sample += 32) {
+      const double excess = p.excesses[(head.index * kSparseLevels + level) * kSparseSamples + sample];
+      sum += excess;
+      squares += excess * excess;
+    }
+#pragma unroll
+    for (int lanes = 1; lanes < 32; lanes *= 2) {
+      sum += __shfl_xor_sync(~0U, sum, lanes);
+      squares += __shfl_xor_sync(~0U, squares, lanes);
+    }
+    const double variance = squares - sum * sum / kSparseSamples;
+    const bool keeps =
+        isfinite(squares) && sum < 0 && kStandardErrors * kStandardErrors * variance < sum * sum;
+    if (!keeps && lane() == 0) atomicMax(&cut, level + 1);
+  }
+  __syncthreads();
+
+  const int64_t words = int64_t{p.queries.blocks} * p.exact.row_words();
+  const auto* levels = reinterpret_cast<const uint4*>(levels_of(p, head, 0));
+  uint32_t count = 0;
+  for (int64_t word = threadIdx.x; word < words; word += kCutThreads) {
+    const uint4 low = levels[2 * word], high = levels[2 * word + 1];
+    const uint32_t fours[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < 32; ++i)
+      bits |= uint32_t{static_cast<int>(fours[i / 4] >> i % 4 * 8 & 255) < cut} << i;
+    p.exact.words[head.index * words + word] = bits;
+    count += __popc(bits);
+  }
+  count = __reduce_add_sync(~0U, count);
+  if (lane() == 0) atomicAdd(&listed, count);
+  __syncthreads();
+  if (threadIdx.x == 0)
+    join(listed <= (1 - kLeastSaving) * p.queries.blocks * p.keys.blocks ? p.sparse_heads : p.dense_heads);
+}
+
+// A block for each block of queries. The grid's rows count the sparse heads.
+template <class T, int Dim>
+__global__ void __launch_bounds__(kRowsThreads, Dim == 64 ? 2 : 1)
+    stand_in(const __grid_constant__ SparseParams p, float* energies) {
+  using Attention = WarpAttention<T, Dim>;
+  enter_pass();
+  if (static_cast<int>(blockIdx.y) >= *p.sparse_heads) return;
+  const Head head = Head::at(p.sparse_heads[1 + blockIdx.y], p.queries.heads);
+  const int first = static_cast<int>(blockIdx.x) * kSparseBlock + 16 * warp() + quad();
+  const auto place = [&](int row) { return first + 8 * row < p.queries.count ? first + 8 * row : -1; };
+  const int64_t first_row = int64_t{head.index} * p.queries.count;
+  const WarpRows<T, Dim> rows(p.queries.grouped, head, place);
+  Attention attention;
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const float lse = place(row) < 0 ? -INFINITY : p.lse[first_row + place(row)];
+    if (lse == -INFINITY) continue;
+    attention.top[row] = lse * kLog2e;
+    attention.mass[row] = 0.25F;
+    attention.for_pairs(row, p.grouped_out, head.batch, head.head, place(row),
+                        [](const uint32_t& pair, float& a, float& b) {
+                          a = tile::unpack2<T>(pair).x;
+                          b = tile::unpack2<T>(pair).y;
+                        });
+  }
+  const uint32_t* exact = p.exact.row(int64_t{head.index} * p.queries.blocks + blockIdx.x);
+  const float unit = p.scale * kLog2e;
+#pragma unroll 1
+  for (int pool = 0; pool < p.keys.count / kSparseBlock; pool += Attention::kKeys) {
+    static_assert(Attention::kKeys == 32);
+    const uint32_t listed = exact[pool / 32];
+    attention.add(rows, p.mean_keys, p.mean_values, p.kv_head(head), pool, p.keys.count / kSparseBlock,
+                  [=](float product, int key) {
+                    return (listed >> (key - pool) & 1) != 0 ? -INFINITY : fmaf(product, unit, kLog2Block);
+                  });
+  }
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    attention.finish(row);
+    float energy = 0;
+#pragma unroll
+    for (int i = 0; i < Dim / 4; ++i)
+      energy += attention.sums[i / 2][2 * row + i % 2] * attention.sums[i / 2][2 * row + i % 2];
+    energy = tile::quad_sum(energy);
+    if (place(row) < 0) continue;
+    attention.store(row, p.grouped_out, head.batch, head.head, place(row));
+    if (energies != nullptr && member() == 0) energies[first_row + place(row)] = energy;
+  }
+}
+
+}  // namespace
+
+void Sparse::choose(const Queue& queue) const {
+  const SparseParams& p = params_;
+  const auto heads = static_cast<unsigned>(p.all_heads());
+  group(queue);
+  with_types([&]<class T, int Dim>() {
+    queue.launch(find_levels<T, Dim>,
+                 {.grid = dim3(p.queries.blocks + 1, heads),
+                  .block = kRowsThreads,
+                  .shared_bytes = p.keys.blocks * sizeof(uint32_t),
+                  .overlap = true},
+                 p);
+    queue.launch(attend_samples<T, Dim>,
+                 {.grid = dim3(p.keys.blocks, heads, kSparseSamples / kSparseBlock),
+                  .block = kRowsThreads,
+                  .overlap = true},
+                 p);
+    queue.launch(compare_samples<T, Dim>,
+                 {.grid = dim3(kSparseSamples / kCompareWarps, heads),
+                  .block = 32 * kCompareWarps,
+                  .shared_bytes = kCompareWarps * kSparseLevels * (Dim / 2 + 1) * sizeof(float2),
+                  .overlap = true},
+                 p);
+  });
+  queue.launch(choose_cuts, {.grid = dim3(1, heads), .block = kCutThreads, .overlap = true}, p);
+  deal_.prepare(grouped_, queue, queue.device().processors);
+}
+
+void Sparse::add_stand_ins(const Queue& queue, float* energies) const {
+  with_types([&]<class T, int Dim>() {
+    queue.launch(
+        stand_in<T, Dim>,
+        {.grid = dim3(params_.queries.blocks, params_.all_heads()), .block = kRowsThreads, .overlap = true},
+        params_, energies);
+  });
+}
+
+}  // namespace nb::gpu::sm90

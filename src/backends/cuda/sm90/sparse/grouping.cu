@@ -1,0 +1,530 @@
+// Orders tokens so that each block holds similar ones, copies them in that order, and puts the results back.
+//
+// A pass sorts segments of tokens by their leaves in a tree of each. The tree halves a sample along the
+// direction in which it spreads most, and then each half. Keys are alike if they give the same scores, so
+// their channels count by the queries', and the reverse. The grid's rows are the heads of Q, and then those
+// of K.
+#include <bit>
+
+#include "backends/cuda/sm90/sparse/rows.cuh"
+
+namespace nb::gpu::sm90 {
+namespace {
+
+using tile::FloatChunk;
+
+constexpr int kMostDepth = std::bit_width(unsigned{kTreeLeaves}) - 1;
+constexpr int kTreeRows = 512;  // and threads, in the first pass. The second has half
+constexpr int kCopyThreads = 256;
+
+// A block's head.
+struct Side {
+  const Tokens& tokens;
+  Head head;
+  bool of_keys;
+
+  __device__ static Side of(const SparseParams& p) {
+    const int row = static_cast<int>(blockIdx.y);
+    const bool of_keys = row >= p.all_heads();
+    const Tokens& tokens = of_keys ? p.keys : p.queries;
+    return {tokens, Head::at(of_keys ? row - p.all_heads() : row, tokens.heads), of_keys};
+  }
+  __device__ bool is_flat() const { return tokens.flat[head.index] != 0; }
+  __device__ int64_t start() const { return int64_t{head.index} * tokens.count; }
+};
+
+// A run of blocks that a pass sorts.
+struct Segment {
+  const Side& side;
+  int pass;
+  int blocks;  // of a whole one
+  int number;
+
+  __device__ static Segment numbered(const Side& side, int pass, int number) {
+    return {side, pass, pass == 0 ? side.tokens.blocks : side.tokens.segment_blocks, number};
+  }
+  __device__ static Segment holding(const Side& side, int pass, int block) {
+    return numbered(side, pass, pass == 0 ? 0 : block / side.tokens.segment_blocks);
+  }
+
+  __device__ int first_block() const { return number * blocks; }
+  __device__ int end_block() const { return min(first_block() + blocks, side.tokens.blocks); }
+  __device__ int depth() const {
+    return min(32 - __clz((pass == 0 ? side.tokens.segments() : blocks) - 1), kMostDepth);
+  }
+  __device__ int64_t first_node() const {
+    return (int64_t{side.head.index} * side.tokens.segments() + number) * kTreeLeaves;
+  }
+  // Before the pass. It is negative past the last.
+  __device__ int token(int place) const {
+    if (place >= side.tokens.count) return -1;
+    return pass == 0 ? place : side.tokens.orders[0][side.start() + place];
+  }
+};
+
+// A channel's mean and variance over some scattered tokens of `heads` from `head` on.
+template <class T>
+__device__ float2 moments(const HeadSource& source, Head head, int heads, int tokens, int channel) {
+  constexpr int kRows = 64;
+  if (channel >= source.dim) return {};
+  const auto at = [&](int row) {
+    return tile::load_float(
+        source.at(head.batch, head.head + row % heads, static_cast<int>(scattered(row, tokens)), channel),
+        tile::kTypeOf<T>, 0);
+  };
+  const float origin = at(0);
+  float2 sums{};
+#pragma unroll 21
+  for (int row = 1; row < kRows; ++row) {
+    const float value = at(row) - origin;
+    sums = {sums.x + value / kRows, sums.y + value * value / kRows};
+  }
+  return {origin + sums.x, fmaxf(sums.y - sums.x * sums.x, 0)};
+}
+
+template <class T, int Dim>
+struct Tree {
+  static constexpr int kChunks = Dim / 8;
+  static constexpr int kLaneChannels = Dim / 32;
+
+  float weights[Dim];
+  float variances[2][Dim];                             // of the tokens, and of the values
+  alignas(16) float directions[kTreeLeaves / 2][Dim];  // of one level's nodes
+  alignas(16) uint32_t ranks[kTreeRows];
+  float projections[kTreeRows];
+  int order[kTreeRows];        // each node has a run of the sample's rows
+  uint4 rows[1][kChunks + 1];  // one for each thread
+
+  __device__ const uint4* row(int index) const { return rows[0] + index * (kChunks + 1); }
+
+  __device__ float project(int index, const float* direction) const {
+    float sums[2] = {};
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      FloatChunk terms = floats<T>(row(index)[chunk]);
+      const FloatChunk along = FloatChunk::load(direction, DType::f32, 8 * chunk);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sums[i % 2] = fmaf(terms.values[i], along.values[i], sums[i % 2]);
+    }
+    return sums[0] + sums[1];
+  }
+
+  // By a warp, with a few steps of the power method on 32 of a node's rows.
+  __device__ void find_direction(int node, int size, uint32_t* to) {
+    constexpr int kSteps = 2;
+    const int own = order[node * size + lane() * size / 32];
+    float along = static_cast<float>(lane());
+    uint32_t pairs[kLaneChannels / 2];
+#pragma unroll 1
+    for (int step = 0; step <= kSteps; ++step) {
+      if (step > 0) along = project(own, directions[node]);
+      along -= warp_sum(along) / 32;
+      float sums[kLaneChannels] = {};
+#pragma unroll 8
+      for (int other = 0; other < 32; ++other) {
+        const float factor = __shfl_sync(~0U, along, other);
+        const auto* words = reinterpret_cast<const uint32_t*>(row(__shfl_sync(~0U, own, other)));
+#pragma unroll
+        for (int i = 0; i < kLaneChannels; i += 2) {
+          const float2 pair = tile::unpack2<T>(words[16 * i + lane()]);
+          sums[i] = fmaf(pair.x, factor, sums[i]);
+          sums[i + 1] = fmaf(pair.y, factor, sums[i + 1]);
+        }
+      }
+      const auto channel = [](int i) { return i / 2 * 64 + 2 * lane() + i % 2; };
+      float most = FLT_MIN;
+#pragma unroll
+      for (int i = 0; i < kLaneChannels; ++i) most = fmaxf(most, fabsf(sums[i] *= weights[channel(i)]));
+      const float inverse = 1 / warp_amax(most);
+#pragma unroll
+      for (int i = 0; i < kLaneChannels; i += 2) {
+        pairs[i / 2] = tile::pack2<T>(sums[i] * inverse, sums[i + 1] * inverse);
+        *reinterpret_cast<float2*>(directions[node] + channel(i)) = tile::unpack2<T>(pairs[i / 2]);
+      }
+      __syncwarp();
+    }
+#pragma unroll
+    for (int i = 0; i < kLaneChannels / 2; ++i) to[32 * i + lane()] = pairs[i];
+  }
+
+  // By a warp: whether the root's direction has little more than a mean channel's share of the spread.
+  __device__ bool is_flat(int dim) const {
+    constexpr float kLeastShares = 2.2F;
+    float total = 0;
+    float length = 0;
+    for (int channel = lane(); channel < Dim; channel += 32) {
+      total += weights[channel] * variances[0][channel];
+      if (weights[channel] > 0) length += directions[0][channel] * directions[0][channel] / weights[channel];
+    }
+    float2 sums{};
+    for (int index = lane(); index < kTreeRows; index += 32) {
+      const float value = projections[index] - projections[0];
+      sums = {sums.x + value / kTreeRows, sums.y + value * value / kTreeRows};
+    }
+    const float mean = warp_sum(sums.x);
+    return !((warp_sum(sums.y) - mean * mean) / warp_sum(length) * static_cast<float>(dim) >
+             kLeastShares * warp_sum(total));
+  }
+
+  // By the whole block, before a barrier. The first pass finds what the later ones need of the channels.
+  __device__ void weigh_channels(const SparseParams& p, const Side& side, int pass) {
+    const int channel = static_cast<int>(threadIdx.x) % Dim;
+    const int job = static_cast<int>(threadIdx.x) / Dim;
+    const Head head = side.head;
+    float& kept = side.tokens.weights[head.index * Dim + channel];
+    if (pass > 0) {
+      if (job == 0) weights[channel] = kept;
+      return;
+    }
+    if (job >= (side.of_keys ? 3 : 2)) return;
+    const int group = p.queries.heads / p.keys.heads;
+    const Tokens& tokens = job == 0 ? (side.of_keys ? p.queries : p.keys) : side.tokens;
+    const Head other = side.of_keys ? Head::at(head.index * group, p.queries.heads) : p.kv_head(head);
+    const auto [mean, variance] = moments<T>(job == 2 ? p.values : tokens.given, job == 0 ? other : head,
+                                             job == 0 && side.of_keys ? group : 1, tokens.count, channel);
+    if (job == 0) kept = weights[channel] = (variance + (side.of_keys ? mean * mean : 0)) * p.scale * p.scale;
+    if (job > 0) variances[job - 1][channel] = variance;
+    if (job == 2) p.value_moments[head.index * 2 * Dim + channel] = mean;
+  }
+};
+
+// A block for each segment.
+template <class T, int Dim>
+__global__ void __launch_bounds__(kTreeRows, Dim == 64 ? 2 : 1)
+    grow_trees(const __grid_constant__ SparseParams p, int pass) {
+  extern __shared__ uint4 tree_memory[];
+  auto& tree = *reinterpret_cast<Tree<T, Dim>*>(tree_memory);
+  const Side side = Side::of(p);
+  const Segment segment = Segment::numbered(side, pass, static_cast<int>(blockIdx.x));
+  const auto thread = static_cast<int>(threadIdx.x);
+  const auto rows = static_cast<int>(blockDim.x);
+  enter_pass();
+  if (pass == 0 && blockIdx.y == 0 && thread == 0) *p.sparse_heads = *p.dense_heads = 0;
+  if (segment.first_block() >= side.tokens.blocks || (pass > 0 && side.is_flat())) return;
+
+  const int first = segment.first_block() * kSparseBlock;
+  const int count = min(segment.end_block() * kSparseBlock, side.tokens.count) - first;
+  const int token =
+      segment.token(first + static_cast<int>((int64_t{thread} * count + scattered(thread, count)) / rows));
+#pragma unroll
+  for (int at = lane(), i = 0; i < Dim / 8; ++i, at += 32) {
+    const int row = at / (Dim / 8);
+    const int chunk = at % (Dim / 8);
+    const_cast<uint4*>(tree.row(32 * warp() + row))[chunk] =
+        side.tokens.given.load(side.head.batch, side.head.head, __shfl_sync(~0U, token, row), 8 * chunk);
+  }
+  tree.order[thread] = thread;
+  tree.weigh_channels(p, side, pass);
+  __syncthreads();
+  if (pass == 0 && side.of_keys && warp() == 1) {
+    float sum = 0;
+    for (int channel = lane(); channel < Dim; channel += 32) sum += tree.variances[1][channel];
+    sum = warp_sum(sum);
+    if (lane() == 0) p.value_moments[(2 * side.head.index + 1) * Dim] = sum;
+  }
+
+#pragma unroll 1
+  for (int level = 0; level < segment.depth(); ++level) {
+    const int64_t first_node = segment.first_node() + (1 << level);
+    const int size = rows >> level;
+    for (int node = warp(); node < 1 << level; node += rows / 32)
+      tree.find_direction(node, size, side.tokens.directions + (first_node + node) * (Dim / 2));
+    __syncthreads();
+    const int node = thread / size;
+    const int own = tree.order[thread];
+    const float projection = tree.projections[thread] = tree.project(own, tree.directions[node]);
+    // In the order of the floats, and all different.
+    const uint32_t bits = __float_as_uint(projection);
+    const uint32_t rank = tree.ranks[thread] =
+        ((bits >> 31 != 0 ? ~bits : bits | 1U << 31) & ~(kTreeRows - 1U)) | thread;
+    __syncthreads();
+    if (pass == 0 && level == 0) {
+      const bool flat = tree.is_flat(side.tokens.given.dim);
+      if (thread == 0) side.tokens.flat[side.head.index] = flat ? 1 : 0;
+      if (flat) return;
+    }
+    int below = 0;
+#pragma unroll 4
+    for (int other = 0; other < size; other += 4) {
+      const uint4 four = *reinterpret_cast<const uint4*>(tree.ranks + node * size + other);
+      below += (four.x < rank) + (four.y < rank) + (four.z < rank) + (four.w < rank);
+    }
+    tree.order[node * size + below] = own;
+    if (below == size / 2) side.tokens.thresholds[first_node + node] = projection;
+    __syncthreads();
+  }
+}
+
+// A thread for each token. The tensor cores try it on all nodes.
+template <class T, int Dim>
+__global__ void __launch_bounds__(kSparseBlock)
+    find_leaves(const __grid_constant__ SparseParams p, int pass) {
+  __shared__ int tallies[kTreeLeaves];
+  const Side side = Side::of(p);
+  const auto block = static_cast<int>(blockIdx.x);
+  const Segment segment = Segment::holding(side, pass, block);
+  if (warp() == 0) tallies[lane()] = 0;
+  __syncthreads();
+  enter_pass();
+  if (block >= side.tokens.blocks || side.is_flat()) return;
+
+  const int first = block * kSparseBlock + 32 * warp() + quad();
+  const auto rows_from = [&](int place) {
+    return WarpRows<T, Dim>(side.tokens.given, side.head,
+                            [&](int row) { return segment.token(place + 8 * row); });
+  };
+  const WarpRows<T, Dim> rows[2] = {rows_from(first), rows_from(first + 16)};
+  uint32_t above[4] = {};  // for each of the quad's tokens, the nodes at which it goes to the upper half
+#pragma unroll 1
+  for (int nodes = 0; nodes < 1 << segment.depth(); nodes += 8) {
+    const auto held = [&](int node) {
+      return segment.first_node() + min(max(nodes + node, 1), (1 << segment.depth()) - 1);
+    };
+    const uint32_t* direction = side.tokens.directions + held(quad()) * (Dim / 2);
+    const float thresholds[2] = {side.tokens.thresholds[held(2 * member())],
+                                 side.tokens.thresholds[held(2 * member() + 1)]};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float products[4];
+      rows[half].multiply(
+          products, [&](int channel) { return *reinterpret_cast<const uint4*>(direction + channel / 2); });
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        above[2 * half + i / 2] |= uint32_t{products[i] >= thresholds[i % 2]}
+                                   << (nodes + 2 * member() + i % 2);
+    }
+  }
+  uint32_t own = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    above[i] |= __shfl_xor_sync(~0U, above[i], 1);
+    above[i] |= __shfl_xor_sync(~0U, above[i], 2);
+    if (i == member()) own = above[i];
+  }
+  uint32_t node = 1;
+  for (int level = 0; level < segment.depth(); ++level) node = 2 * node + (own >> node & 1);
+  const uint32_t leaf = node - (1U << segment.depth());
+  if (const int place = first + 8 * member(); place < side.tokens.count) {
+    side.tokens.leaves[side.start() + place] = leaf;
+    atomicAdd(tallies + leaf, 1);
+  }
+  __syncthreads();
+  if (warp() == 0)
+    side.tokens.tallies[(int64_t{side.head.index} * side.tokens.blocks + block) * kTreeLeaves + lane()] =
+        tallies[lane()];
+}
+
+// A thread for each token. Those of one leaf keep their order.
+__global__ void __launch_bounds__(kSparseBlock)
+    sort_by_leaves(const __grid_constant__ SparseParams p, int pass) {
+  constexpr int kWarps = kSparseBlock / 32;
+  __shared__ int all[kWarps][kTreeLeaves], before[kWarps][kTreeLeaves], own[kWarps][kTreeLeaves];
+  const Side side = Side::of(p);
+  const auto block = static_cast<int>(blockIdx.x);
+  const Segment segment = Segment::holding(side, pass, block);
+  enter_pass();
+  if (block >= side.tokens.blocks || side.is_flat()) return;
+
+  const int place = block * kSparseBlock + static_cast<int>(threadIdx.x);
+  const int token = segment.token(place);
+  const int leaf = token < 0 ? -1 : side.tokens.leaves[side.start() + place];
+  const int* tallies =
+      side.tokens.tallies + int64_t{side.head.index} * side.tokens.blocks * kTreeLeaves + lane();
+  int2 sums{};
+#pragma unroll 8
+  for (int other = segment.first_block() + warp(); other < segment.end_block(); other += kWarps) {
+    const int tally = tallies[other * kTreeLeaves];
+    sums = {sums.x + tally, sums.y + (other < block ? tally : 0)};
+  }
+  all[warp()][lane()] = sums.x;
+  before[warp()][lane()] = sums.y;
+  own[warp()][lane()] = 0;
+  const uint32_t alike = __match_any_sync(~0U, leaf);
+  __syncwarp();
+  if (leaf >= 0) own[warp()][leaf] = __popc(alike);
+  __syncthreads();
+
+  // Lane l finds where the warp's tokens of leaf l start.
+  sums = {};
+#pragma unroll
+  for (int other = 0; other < kWarps; ++other)
+    sums = {sums.x + all[other][lane()],
+            sums.y + before[other][lane()] + (other < warp() ? own[other][lane()] : 0)};
+  int through = sums.x;
+#pragma unroll
+  for (int reach = 1; reach < 32; reach *= 2) {
+    const int earlier = __shfl_up_sync(~0U, through, reach);
+    if (lane() >= reach) through += earlier;
+  }
+  const int start = __shfl_sync(~0U, through - sums.x + sums.y, leaf);
+  if (leaf >= 0)
+    side.tokens.orders[pass][side.start() + segment.first_block() * kSparseBlock + start +
+                             __popc(alike & (1U << lane()) - 1)] = token;
+}
+
+// A block of tokens in the registers of kCopyThreads. Each has one chunk of several rows.
+template <class T, int Dim>
+class BlockRows {
+ public:
+  static constexpr int kChunks = Dim / 8;
+  static constexpr int kRows = kSparseBlock * kChunks / kCopyThreads;
+
+  __device__ static int channel() { return static_cast<int>(threadIdx.x) % kChunks * 8; }
+  __device__ static int place(int i) {
+    return static_cast<int>(blockIdx.x * kSparseBlock + (i * kCopyThreads + threadIdx.x) / kChunks);
+  }
+
+  __device__ explicit BlockRows(const Side& side) : side_(side) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+      tokens[i] = place(i) < side.tokens.count ? side.tokens.token(side.head.index, place(i)) : -1;
+  }
+
+  // From the tokens' order to the places', or back.
+  __device__ void copy(const HeadSource& from, const HeadSource& to, bool back) {
+    const auto [batch, head, index] = side_.head;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+      bits_[i] = from.load(batch, head, back && tokens[i] >= 0 ? place(i) : tokens[i], channel());
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      if (tokens[i] >= 0) to.store(batch, head, back ? tokens[i] : place(i), channel(), bits_[i]);
+    }
+  }
+
+  // Of a whole block. No other stands in.
+  __device__ FloatChunk mean() const {
+    __shared__ __align__(16) float parts[kCopyThreads / 32][Dim];
+    FloatChunk sum{};
+#pragma unroll
+    for (const uint4 bits : bits_)
+      sum.apply(floats<T>(bits), [](float a, float b) { return fmaf(b, 1.0F / kSparseBlock, a); });
+#pragma unroll
+    for (int reach = kChunks; reach < 32; reach *= 2)
+      sum.apply([=](float value) { return value + __shfl_xor_sync(~0U, value, reach); });
+    __syncthreads();
+    if (lane() < kChunks) *reinterpret_cast<FloatChunk*>(parts[warp()] + channel()) = sum;
+    __syncthreads();
+    if (threadIdx.x < Dim) {
+#pragma unroll
+      for (int other = 1; other < kCopyThreads / 32; ++other)
+        parts[0][threadIdx.x] += parts[other][threadIdx.x];
+    }
+    __syncthreads();
+    return FloatChunk::load(parts[0], DType::f32, channel());
+  }
+
+  // A row's squared distance.
+  __device__ float distance(int i, const FloatChunk& centre, const FloatChunk& weights) const {
+    FloatChunk chunk = floats<T>(bits_[i]);
+    float sum = 0;
+#pragma unroll
+    for (int at = 0; at < 8; ++at) {
+      const float away = chunk.values[at] - centre.values[at];
+      sum = fmaf(away * weights.values[at], away, sum);
+    }
+    return warp_sum(sum, kChunks);
+  }
+
+  int tokens[kRows];
+
+ private:
+  const Side& side_;
+  uint4 bits_[kRows];
+};
+
+template <class T, int Dim>
+__global__ void __launch_bounds__(kCopyThreads, Dim == 64 ? 2 : 1)
+    gather(const __grid_constant__ SparseParams p) {
+  using Rows = BlockRows<T, Dim>;
+  __shared__ float2 of_warps[kCopyThreads / 32];
+  const Side side = Side::of(p);
+  const auto [batch, head, index] = side.head;
+  const auto block = static_cast<int>(blockIdx.x);
+  enter_pass();
+  if (block >= side.tokens.blocks) return;
+  Rows rows(side);
+  rows.copy(side.tokens.given, side.tokens.grouped, false);
+  if (side.is_flat()) {
+    if (side.of_keys) rows.copy(p.values, p.grouped_values, false);
+    return;
+  }
+  const FloatChunk weights = FloatChunk::load(side.tokens.weights, DType::f32, index * Dim + Rows::channel());
+  const FloatChunk mean = rows.mean();
+  float farthest = 0;
+#pragma unroll
+  for (int i = 0; i < Rows::kRows; ++i) {
+    const float distance = rows.distance(i, mean, weights);
+    farthest = ptx::max_or_nan(farthest, distance);
+    if (Rows::channel() != 0 || rows.tokens[i] < 0) continue;
+    if (side.of_keys) p.key_places[side.start() + rows.tokens[i]] = Rows::place(i);
+    if (!side.of_keys) p.distances[side.start() + Rows::place(i)] = isfinite(distance) ? distance : 0;
+  }
+  if (!side.of_keys) return;
+
+  rows.copy(p.values, p.grouped_values, false);
+  const FloatChunk mean_value = rows.mean();
+  if (threadIdx.x < Rows::kChunks) {
+    p.mean_keys.store(batch, head, block, Rows::channel(), mean.pack(tile::kTypeOf<T>));
+    p.mean_values.store(batch, head, block, Rows::channel(), mean_value.pack(tile::kTypeOf<T>));
+  }
+  const float* moments = p.value_moments + index * 2 * Dim;
+  const FloatChunk centre = FloatChunk::load(moments, DType::f32, Rows::channel());
+  FloatChunk units;
+  units.apply([unit = 1 / (moments[Dim] + FLT_MIN)](float /*unset*/) { return unit; });
+  float spread = 0;
+#pragma unroll
+  for (int i = 0; i < Rows::kRows; ++i)
+    spread += rows.distance(i, centre, units) / (kSparseBlock * Rows::kChunks);
+  const float2 of_warp{warp_amax(farthest), warp_sum(spread)};
+  if (lane() == 0) of_warps[warp()] = of_warp;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  float2 all{};
+  for (const float2 each : of_warps) all = {ptx::max_or_nan(all.x, each.x), all.y + each.y};
+  // A stand-in errs more than in proportion to the spread of its scores, times that of its values.
+  constexpr float kWidest = 8;  // so that a few wide blocks leave the others some levels
+  const float radius = sqrtf(all.x);
+  p.pools[int64_t{index} * side.tokens.blocks + block] = {radius,
+                                                          all.x * __expf(fminf(radius, kWidest)) * all.y};
+}
+
+template <class T, int Dim>
+__global__ void __launch_bounds__(kCopyThreads) scatter(const __grid_constant__ SparseParams p) {
+  const Side side = Side::of(p);
+  enter_pass();
+  BlockRows<T, Dim>(side).copy(p.grouped_out, p.out, true);
+}
+
+}  // namespace
+
+void Sparse::group(const Queue& queue) const {
+  const SparseParams& p = params_;
+  const auto heads = static_cast<unsigned>(p.batch * (p.queries.heads + p.keys.heads));
+  const dim3 blocks(std::max(p.queries.blocks, p.keys.blocks), heads);
+  with_types([&]<class T, int Dim>() {
+    for (const int pass : {0, 1}) {
+      const int rows = kTreeRows >> pass;
+      queue.launch(grow_trees<T, Dim>,
+                   {.grid = dim3(pass == 0 ? 1 : std::max(p.queries.segments(), p.keys.segments()), heads),
+                    .block = static_cast<unsigned>(rows),
+                    .shared_bytes = sizeof(Tree<T, Dim>) + (rows - 1) * sizeof(Tree<T, Dim>::rows),
+                    .overlap = true},
+                   p, pass);
+      queue.launch(find_leaves<T, Dim>, {.grid = blocks, .block = kSparseBlock, .overlap = true}, p, pass);
+      queue.launch(sort_by_leaves, {.grid = blocks, .block = kSparseBlock, .overlap = true}, p, pass);
+    }
+    queue.launch(gather<T, Dim>, {.grid = blocks, .block = kCopyThreads, .overlap = true}, p);
+  });
+}
+
+void Sparse::restore_order(const Queue& queue) const {
+  with_types([&]<class T, int Dim>() {
+    queue.launch(
+        scatter<T, Dim>,
+        {.grid = dim3(params_.queries.blocks, params_.all_heads()), .block = kCopyThreads, .overlap = true},
+        params_);
+  });
+}
+
+}  // namespace nb::gpu::sm90
