@@ -1,3 +1,5 @@
+#include <cub/block/block_radix_sort.cuh>
+
 #include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/sm90/attention_deal.hpp"
 
@@ -83,7 +85,10 @@ __device__ inline void join_rows(const DealParams& params, int number) {
 
 // A thread per tile, counted back from the last.
 __global__ void __launch_bounds__(kThreads) deal_kernel(const __grid_constant__ DealParams params) {
-  __shared__ __align__(16) int lengths[kThreads];
+  constexpr int kLengthBits = 12;
+  using Sort = cub::BlockRadixSort<uint16_t, kThreads, 1, uint16_t>;
+  __shared__ Sort::TempStorage sorting;
+  __shared__ int ranks[kThreads];
   const int block = static_cast<int>(blockIdx.x);
   const int thread = static_cast<int>(threadIdx.x);
   ptx::wait_for_previous_grid();
@@ -97,12 +102,12 @@ __global__ void __launch_bounds__(kThreads) deal_kernel(const __grid_constant__ 
   const tile::QueryTile tile = exists ? tile_at(params, index) : tile::QueryTile{};
   if (block == 0) {
     if (thread == 0) *dealt.counts = {count, tile::Dealt::kFixedRounds * params.workers};
-    lengths[thread] = tile.blocks;
+    uint16_t length[] = {static_cast<uint16_t>(exists ? min(tile.blocks + 1, (1 << kLengthBits) - 1) : 0)};
+    uint16_t owner[] = {static_cast<uint16_t>(thread)};
+    Sort(sorting).SortDescending(length, owner, 0, kLengthBits);
+    ranks[owner[0]] = thread;
     __syncthreads();
-    index = max(count - kThreads, 0);
-#pragma unroll 16
-    for (int other = 0; other < kThreads; ++other)
-      index += lengths[other] + (other < thread ? 1 : 0) > tile.blocks ? 1 : 0;
+    index = max(count - kThreads, 0) + ranks[thread];
   }
   if (exists) dealt.tiles[index] = tile;
 }

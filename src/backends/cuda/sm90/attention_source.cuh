@@ -1,6 +1,8 @@
 // What the passes around the main loop share: rows of 16-bit heads, and a warp's sums.
 #pragma once
 
+#include "backends/cuda/ptx/matrix_copy.cuh"
+#include "backends/cuda/ptx/optional_copy.cuh"
 #include "backends/cuda/tile/element.cuh"
 
 namespace nb::gpu::sm90 {
@@ -25,6 +27,11 @@ struct HeadSource {
   __device__ uint4 load(int batch, int head, int token, int channel) const {
     const std::byte* from = at(batch, head, token, channel);
     return (channel < dim) & (token >= 0) ? *reinterpret_cast<const uint4*>(from) : uint4{};
+  }
+  // The same into shared memory, without waiting.
+  __device__ void copy(int batch, int head, int token, int channel, uint4* to) const {
+    ptx::copy_16_or_zeros(ptx::shared_address(to), at(batch, head, token, channel),
+                          (channel < dim) & (token >= 0));
   }
   __device__ void store(int batch, int head, int token, int channel, uint4 bits) const {
     if (channel < dim) *reinterpret_cast<uint4*>(at(batch, head, token, channel)) = bits;

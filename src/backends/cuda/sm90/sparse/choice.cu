@@ -87,10 +87,10 @@ __device__ void draw_samples(const SparseParams& p, Head head) {
 // - that of a token's own key, which can match it far better than a radius suggests;
 // - a last block that is not full, and all whose importance is not finite.
 template <class T, int Dim>
-__global__ void __launch_bounds__(kRowsThreads) find_levels(const __grid_constant__ SparseParams p) {
+__global__ void __launch_bounds__(kRowsThreads, Dim == 64 ? 3 : 2)
+    find_levels(const __grid_constant__ SparseParams p) {
   constexpr float kLog2Much = -1;
   constexpr int kLevelOfOne = 12;
-  extern __shared__ uint32_t importance[];  // the most in any warp, as bits, which order as the floats do
   const Head head = own_head(p);
   const Head kv_head = p.kv_head(head);
   const int block = static_cast<int>(blockIdx.x) - 1;
@@ -98,8 +98,15 @@ __global__ void __launch_bounds__(kRowsThreads) find_levels(const __grid_constan
   enter_pass();
   if (block < 0) return draw_samples(p, head);
   if (p.is_flat(head)) return;
-  for (auto pool = static_cast<int>(threadIdx.x); pool < pools; pool += kRowsThreads) importance[pool] = 0;
-  __syncthreads();
+  auto& staged = shared<StagedKeys<Dim>>();
+  // The most in any warp, as bits, which order as the floats do.
+  auto* importance = reinterpret_cast<uint32_t*>(&staged + 1);
+  auto* pool_radii = reinterpret_cast<float*>(importance + level_pitch(p));
+  const Pool* of_pools = p.pools + int64_t{kv_head.index} * pools;
+  for (auto pool = static_cast<int>(threadIdx.x); pool < level_pitch(p); pool += kRowsThreads) {
+    importance[pool] = 0;
+    pool_radii[pool] = of_pools[min(pool, pools - 1)].radius;
+  }
 
   const auto place = [&](int row) {
     return min(block * kSparseBlock + 16 * warp() + quad() + 8 * row, p.queries.count - 1);
@@ -107,25 +114,41 @@ __global__ void __launch_bounds__(kRowsThreads) find_levels(const __grid_constan
   using Rows = WarpRows<T, Dim>;
   const Rows rows(p.queries.grouped, head, place);
   const float unit = p.scale * kLog2e;
+  using Logits = float[2][kStepKeys / 4];  // of each row, with the pools at `column`
+  const auto column = [](int i) { return i / 2 * 8 + 2 * member() + i % 2; };
   const auto for_pools = [&](auto use) {
-#pragma unroll 2
-    for (int first = 0; first < pools; first += 8) {
-      float logits[4];
-      rows.multiply(logits, p.mean_keys, kv_head, min(first + quad(), pools - 1));
+#pragma unroll 1
+    for (int first = 0; first < pools; first += kStepKeys) {
+      if (first % kSparseBlock == 0) {
+        __syncthreads();
+        staged.fetch(p.mean_keys, kv_head, first, pools);
+        await_copies();
+      }
+      Logits logits;
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        logits[i] = first + 2 * member() + i % 2 < pools ? logits[i] * unit : -INFINITY;
-      use(first + 2 * member(), logits);
+      for (int part = 0; part < kStepKeys / 8; ++part) {
+        float products[4];
+        staged.multiply(products, rows, first + 8 * part);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) logits[i / 2][2 * part + i % 2] = products[i] * unit;
+      }
+      use(first, logits);
     }
   };
   float lse[2] = {-FLT_MAX, -FLT_MAX};
   float mass[2] = {};
-  for_pools([&](int /*pool*/, const float(&logits)[4]) {
+  for_pools([&](int first, Logits& logits) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float top = fmaxf(lse[row], fmaxf(logits[2 * row], logits[2 * row + 1]));
-      mass[row] = mass[row] * ptx::exp2(lse[row] - top) + ptx::exp2(logits[2 * row] - top) +
-                  ptx::exp2(logits[2 * row + 1] - top);
+      float top = lse[row];
+#pragma unroll
+      for (int i = 0; i < kStepKeys / 4; ++i) {
+        if (column(i) >= pools - first) logits[row][i] = -INFINITY;
+        top = fmaxf(top, logits[row][i]);
+      }
+      mass[row] *= ptx::exp2(lse[row] - top);
+#pragma unroll
+      for (const float logit : logits[row]) mass[row] += ptx::exp2(logit - top);
       lse[row] = top;
     }
   });
@@ -168,22 +191,26 @@ __global__ void __launch_bounds__(kRowsThreads) find_levels(const __grid_constan
     }
   }
 
-  const Pool* of_pools = p.pools + int64_t{kv_head.index} * pools;
-  for_pools([&](int first, const float(&logits)[4]) {
+  for_pools([&](int first, const Logits& logits) {
+    float squares[kStepKeys / 4] = {};
 #pragma unroll
-    for (int column = 0; column < 2; ++column) {
-      const int pool = min(first + column, pools - 1);
-      const float radius = of_pools[pool].radius;
-      float squares = 0;
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const float share = logits[2 * row + column] - lse[row];
-        squares += fmaf(reach[row], radius, share) < kLog2Block + kLog2Much ? ptx::exp2(2 * share) : INFINITY;
-      }
-#pragma unroll
-      for (int lanes = 4; lanes < 32; lanes *= 2) squares += __shfl_xor_sync(~0U, squares, lanes);
-      if (quad() == 0 && first + column < pools) atomicMax(importance + pool, __float_as_uint(squares));
+    for (int i = 0; i < kStepKeys / 2; ++i) {
+      const int row = i % 2;
+      const float share = logits[row][i / 2] - lse[row];
+      const float most = fmaf(reach[row], pool_radii[first + column(i / 2)], share);
+      squares[i / 2] += most < kLog2Block + kLog2Much ? ptx::exp2(2 * share) : INFINITY;
     }
+    // Each quad ends with the warp's sum of the element that has its number.
+#pragma unroll
+    for (int half = 4; half > 0; half /= 2) {
+      const bool upper = (quad() & half) != 0;
+#pragma unroll
+      for (int i = 0; i < half; ++i) {
+        const float given = __shfl_xor_sync(~0U, upper ? squares[i] : squares[i + half], 4 * half);
+        squares[i] = (upper ? squares[i + half] : squares[i]) + given;
+      }
+    }
+    atomicMax(importance + first + column(quad()), __float_as_uint(squares[0]));
   });
   __syncthreads();
   for (auto pool = static_cast<int>(threadIdx.x); pool < level_pitch(p); pool += kRowsThreads) {
@@ -204,43 +231,50 @@ __device__ inline bool is_measured(const SparseParams& p, Head head, int sample)
   return !p.is_flat(head) || (p.audited.data != nullptr && sample < kAuditedRows);
 }
 
-// A block for each block of keys and run of 128 samples.
+// The bits of those among kStepKeys from `first` that lie from `end` on.
+__device__ inline uint32_t bits_from(int first, int end) { return __funnelshift_lc(0, ~0U, end - first); }
+
+// A block for each block of keys.
 template <class T, int Dim>
 __global__ void __launch_bounds__(kRowsThreads, Dim == 64 ? 2 : 1)
     attend_samples(const __grid_constant__ SparseParams p) {
-  using Attention = WarpAttention<T, Dim>;
   const Head head = own_head(p);
   const Head kv_head = p.kv_head(head);
   const auto block = static_cast<int>(blockIdx.x);
-  const auto first = static_cast<int>(blockIdx.z) * kSparseBlock;
-  const auto sample = [&](int row) { return first + 16 * warp() + quad() + 8 * row; };
+  const int end = min((block + 1) * kSparseBlock, p.keys.count);
+  auto& staged = shared<StagedPairs<Dim>>();
   enter_pass();
-  if (!is_measured(p, head, first)) return;
-  const WarpRows<T, Dim> rows(p.queries.grouped, head, [&](int row) {
-    return p.samples[head.index * kSparseSamples + sample(row)].place;
-  });
+  if (!is_measured(p, head, 0)) return;
+  staged.fetch(p.keys.grouped, p.grouped_values, kv_head, block * kSparseBlock, end);
   const float unit = p.scale * kLog2e;
-  float pooled[4];
-  rows.multiply(pooled, p.mean_keys, kv_head, p.is_flat(head) ? -1 : block);
-  Attention attention;
 #pragma unroll 1
-  for (int key = 0; key < kSparseBlock; key += Attention::kKeys) {
-    attention.add(rows, p.keys.grouped, p.grouped_values, kv_head, block * kSparseBlock + key, p.keys.count,
-                  [=](float product, int /*key*/) { return product * unit; });
-  }
+  for (int first = 0; first < kSparseSamples && is_measured(p, head, first); first += kSparseBlock) {
+    const auto sample = [&](int row) { return first + 16 * warp() + quad() + 8 * row; };
+    const WarpRows<T, Dim> rows(p.queries.grouped, head, [&](int row) {
+      return p.samples[head.index * kSparseSamples + sample(row)].place;
+    });
+    float pooled[4];
+    rows.multiply(pooled, p.mean_keys, kv_head, p.is_flat(head) ? -1 : block);
+    if (first == 0) await_copies();
+    WarpAttention<T, Dim> attention;
+#pragma unroll 1
+    for (int key = block * kSparseBlock; key < end; key += kStepKeys)
+      attention.add(rows, staged, key, bits_from(key, end), unit, 0);
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const float lse = attention.finish(row);
-    attention.store(row, p.parts, head.index, sample(row), block);
-    if (member() == 0)
-      p.part_weights[part_row(p, head, sample(row)) + block] = {lse, fmaf(pooled[2 * row], unit, kLog2Block)};
+    for (int row = 0; row < 2; ++row) {
+      const float lse = attention.finish(row);
+      attention.store(row, p.parts, head.index, sample(row), block);
+      if (member() == 0)
+        p.part_weights[part_row(p, head, sample(row)) + block] = {lse,
+                                                                  fmaf(pooled[2 * row], unit, kLog2Block)};
+    }
   }
 }
 
 // A warp for each sample, whose lanes share out the channels: what its stand-ins change, summed by level,
 // gives its error at each cut.
 template <class T, int Dim>
-__global__ void __launch_bounds__(32 * kCompareWarps)
+__global__ void __launch_bounds__(32 * kCompareWarps, Dim == 64 ? 3 : 2)
     compare_samples(const __grid_constant__ SparseParams p) {
   constexpr int kPairs = Dim / 64;
   // A few rows make most of the error, and a sample tends to miss them. So it may show only a share of the
@@ -267,28 +301,38 @@ __global__ void __launch_bounds__(32 * kCompareWarps)
   for (int lanes = 1; lanes < 32; lanes *= 2) top = fmaxf(top, __shfl_xor_sync(~0U, top, lanes));
   __syncwarp();
 
-  const auto pair_at = [](const HeadSource& source, int batch, int head, int token, int pair) {
+  // Past the last channel or block it reads another, so that no load waits for a branch.
+  const auto pair_at = [&](const HeadSource& source, int batch, int head, int block, int pair) {
     const int channel = 64 * pair + 2 * lane();
-    return channel < source.dim && token >= 0
-               ? *reinterpret_cast<const uint32_t*>(source.at(batch, head, token, channel))
-               : 0;
+    const std::byte* first = source.at(batch, head, 0, min(channel, source.dim - 2));
+    return *reinterpret_cast<const uint32_t*>(first + min(block, p.keys.blocks - 1) *
+                                                          static_cast<int>(source.pitches[2]));
+  };
+  constexpr int kBatch = 16;  // blocks, which are loaded while the last ones are added up
+  struct Batch {
+    float2 logs;  // of the lane's block
+    int level;
+    uint32_t parts[kBatch][kPairs], means[kBatch][kPairs];
+  };
+  const auto load = [&](Batch& batch, int first) {
+    const int mine = first + lane() % kBatch;
+    batch.logs = mine >= p.keys.blocks ? float2{-INFINITY, -INFINITY} : weights[mine];
+    batch.level = mine >= p.keys.blocks || flat ? 0 : levels[mine];
+#pragma unroll
+    for (int i = 0; i < kBatch * kPairs; ++i) {
+      const int block = i / kPairs, pair = i % kPairs;
+      batch.parts[block][pair] = pair_at(p.parts, head.index, number, first + block, pair);
+      batch.means[block][pair] = pair_at(p.mean_values, kv_head.batch, kv_head.head, first + block, pair);
+    }
   };
   float2 whole[kPairs] = {};
   float mass = 0;
-  constexpr int kBatch = 16;  // blocks whose loads are in flight together
+  Batch next;
+  load(next, 0);
 #pragma unroll 1
   for (int first = 0; first < p.keys.blocks; first += kBatch) {
-    const auto block = [&](int i) { return first + i < p.keys.blocks ? first + i : -1; };
-    const int mine = block(lane() % kBatch);
-    const float2 logs = mine < 0 ? float2{-INFINITY, -INFINITY} : weights[mine];
-    const int own_level = mine < 0 || flat ? 0 : levels[mine];
-    uint32_t parts[kBatch][kPairs], means[kBatch][kPairs];
-#pragma unroll
-    for (int i = 0; i < kBatch * kPairs; ++i) {
-      parts[i / kPairs][i % kPairs] = pair_at(p.parts, head.index, number, block(i / kPairs), i % kPairs);
-      means[i / kPairs][i % kPairs] =
-          pair_at(p.mean_values, kv_head.batch, kv_head.head, flat ? -1 : block(i / kPairs), i % kPairs);
-    }
+    const auto [logs, own_level, parts, means] = next;
+    load(next, first + kBatch);
     const float2 both{ptx::exp2(logs.x - top), ptx::exp2(logs.y - top)};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -308,12 +352,13 @@ __global__ void __launch_bounds__(32 * kCompareWarps)
   }
   __syncwarp();
 
+  const auto is_channel = [&](int pair) { return 64 * pair + 2 * lane() < p.parts.dim; };
   float2 right[kPairs];
   float size = 0;
 #pragma unroll
   for (int pair = 0; pair < kPairs; ++pair) {
     right[pair] = {whole[pair].x / mass, whole[pair].y / mass};
-    size += right[pair].x * right[pair].x + right[pair].y * right[pair].y;
+    if (is_channel(pair)) size += right[pair].x * right[pair].x + right[pair].y * right[pair].y;
     if (const int channel = 64 * pair + 2 * lane();
         p.audited.data != nullptr && number < kAuditedRows && channel < p.audited.dim)
       *reinterpret_cast<uint32_t*>(p.audited.at(head.batch, head.head, number, channel)) =
@@ -333,7 +378,7 @@ __global__ void __launch_bounds__(32 * kCompareWarps)
                      whole[pair].y + change[32 * pair + lane()].y};
       const float2 away{fmaf(whole[pair].x, inverse, -right[pair].x),
                         fmaf(whole[pair].y, inverse, -right[pair].y)};
-      error += away.x * away.x + away.y * away.y;
+      if (is_channel(pair)) error += away.x * away.x + away.y * away.y;
     }
     error = warp_sum(error);
     if (lane() == 0)
@@ -402,15 +447,17 @@ __global__ void __launch_bounds__(kCutThreads) choose_cuts(const __grid_constant
 template <class T, int Dim>
 __global__ void __launch_bounds__(kRowsThreads, Dim == 64 ? 2 : 1)
     stand_in(const __grid_constant__ SparseParams p, float* energies) {
-  using Attention = WarpAttention<T, Dim>;
+  auto& staged = shared<StagedPairs<Dim>>();
   enter_pass();
   if (static_cast<int>(blockIdx.y) >= *p.sparse_heads) return;
   const Head head = Head::at(p.sparse_heads[1 + blockIdx.y], p.queries.heads);
+  const int pools = p.keys.count / kSparseBlock;
+  staged.fetch(p.mean_keys, p.mean_values, p.kv_head(head), 0, pools);
   const int first = static_cast<int>(blockIdx.x) * kSparseBlock + 16 * warp() + quad();
   const auto place = [&](int row) { return first + 8 * row < p.queries.count ? first + 8 * row : -1; };
   const int64_t first_row = int64_t{head.index} * p.queries.count;
   const WarpRows<T, Dim> rows(p.queries.grouped, head, place);
-  Attention attention;
+  WarpAttention<T, Dim> attention;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const float lse = place(row) < 0 ? -INFINITY : p.lse[first_row + place(row)];
@@ -426,13 +473,16 @@ __global__ void __launch_bounds__(kRowsThreads, Dim == 64 ? 2 : 1)
   const uint32_t* exact = p.exact.row(int64_t{head.index} * p.queries.blocks + blockIdx.x);
   const float unit = p.scale * kLog2e;
 #pragma unroll 1
-  for (int pool = 0; pool < p.keys.count / kSparseBlock; pool += Attention::kKeys) {
-    static_assert(Attention::kKeys == 32);
-    const uint32_t listed = exact[pool / 32];
-    attention.add(rows, p.mean_keys, p.mean_values, p.kv_head(head), pool, p.keys.count / kSparseBlock,
-                  [=](float product, int key) {
-                    return (listed >> (key - pool) & 1) != 0 ? -INFINITY : fmaf(product, unit, kLog2Block);
-                  });
+  for (int pool = 0; pool < pools; pool += kStepKeys) {
+    const uint32_t listed = exact[pool / kStepKeys];
+    if (pool % kSparseBlock == 0) {
+      if (pool > 0) {
+        __syncthreads();
+        staged.fetch(p.mean_keys, p.mean_values, p.kv_head(head), pool, pools);
+      }
+      await_copies();
+    }
+    attention.add(rows, staged, pool, listed | bits_from(pool, pools), unit, kLog2Block);
   }
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
@@ -458,12 +508,13 @@ void Sparse::choose(const Queue& queue) const {
     queue.launch(find_levels<T, Dim>,
                  {.grid = dim3(p.queries.blocks + 1, heads),
                   .block = kRowsThreads,
-                  .shared_bytes = p.keys.blocks * sizeof(uint32_t),
+                  .shared_bytes = sizeof(StagedKeys<Dim>) + 64 * p.exact.row_words() * sizeof(float),
                   .overlap = true},
                  p);
     queue.launch(attend_samples<T, Dim>,
-                 {.grid = dim3(p.keys.blocks, heads, kSparseSamples / kSparseBlock),
+                 {.grid = dim3(p.keys.blocks, heads),
                   .block = kRowsThreads,
+                  .shared_bytes = sizeof(StagedPairs<Dim>),
                   .overlap = true},
                  p);
     queue.launch(compare_samples<T, Dim>,
@@ -479,10 +530,12 @@ void Sparse::choose(const Queue& queue) const {
 
 void Sparse::add_stand_ins(const Queue& queue, float* energies) const {
   with_types([&]<class T, int Dim>() {
-    queue.launch(
-        stand_in<T, Dim>,
-        {.grid = dim3(params_.queries.blocks, params_.all_heads()), .block = kRowsThreads, .overlap = true},
-        params_, energies);
+    queue.launch(stand_in<T, Dim>,
+                 {.grid = dim3(params_.queries.blocks, params_.all_heads()),
+                  .block = kRowsThreads,
+                  .shared_bytes = sizeof(StagedPairs<Dim>),
+                  .overlap = true},
+                 params_, energies);
   });
 }
 

@@ -95,9 +95,9 @@ struct Tree {
   int order[kTreeRows];        // each node has a run of the sample's rows
   uint4 rows[1][kChunks + 1];  // one for each thread
 
-  __device__ const uint4* row(int index) const { return rows[0] + index * (kChunks + 1); }
+  __device__ uint4* row(int index) { return rows[0] + index * (kChunks + 1); }
 
-  __device__ float project(int index, const float* direction) const {
+  __device__ float project(int index, const float* direction) {
     float sums[2] = {};
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -120,7 +120,7 @@ struct Tree {
       if (step > 0) along = project(own, directions[node]);
       along -= warp_sum(along) / 32;
       float sums[kLaneChannels] = {};
-#pragma unroll 8
+#pragma unroll 16
       for (int other = 0; other < 32; ++other) {
         const float factor = __shfl_sync(~0U, along, other);
         const auto* words = reinterpret_cast<const uint32_t*>(row(__shfl_sync(~0U, own, other)));
@@ -192,8 +192,7 @@ struct Tree {
 template <class T, int Dim>
 __global__ void __launch_bounds__(kTreeRows, Dim == 64 ? 2 : 1)
     grow_trees(const __grid_constant__ SparseParams p, int pass) {
-  extern __shared__ uint4 tree_memory[];
-  auto& tree = *reinterpret_cast<Tree<T, Dim>*>(tree_memory);
+  auto& tree = shared<Tree<T, Dim>>();
   const Side side = Side::of(p);
   const Segment segment = Segment::numbered(side, pass, static_cast<int>(blockIdx.x));
   const auto thread = static_cast<int>(threadIdx.x);
@@ -210,12 +209,12 @@ __global__ void __launch_bounds__(kTreeRows, Dim == 64 ? 2 : 1)
   for (int at = lane(), i = 0; i < Dim / 8; ++i, at += 32) {
     const int row = at / (Dim / 8);
     const int chunk = at % (Dim / 8);
-    const_cast<uint4*>(tree.row(32 * warp() + row))[chunk] =
-        side.tokens.given.load(side.head.batch, side.head.head, __shfl_sync(~0U, token, row), 8 * chunk);
+    side.tokens.given.copy(side.head.batch, side.head.head, __shfl_sync(~0U, token, row), 8 * chunk,
+                           tree.row(32 * warp() + row) + chunk);
   }
   tree.order[thread] = thread;
   tree.weigh_channels(p, side, pass);
-  __syncthreads();
+  await_copies();
   if (pass == 0 && side.of_keys && warp() == 1) {
     float sum = 0;
     for (int channel = lane(); channel < Dim; channel += 32) sum += tree.variances[1][channel];
@@ -260,37 +259,44 @@ template <class T, int Dim>
 __global__ void __launch_bounds__(kSparseBlock)
     find_leaves(const __grid_constant__ SparseParams p, int pass) {
   __shared__ int tallies[kTreeLeaves];
+  __shared__ float thresholds[kTreeLeaves];
+  __shared__ uint4 directions[kTreeLeaves][Dim / 8 + 4];
   const Side side = Side::of(p);
   const auto block = static_cast<int>(blockIdx.x);
   const Segment segment = Segment::holding(side, pass, block);
   if (warp() == 0) tallies[lane()] = 0;
-  __syncthreads();
   enter_pass();
   if (block >= side.tokens.blocks || side.is_flat()) return;
 
+  const auto held = [&](int node) {
+    return segment.first_node() + min(max(node, 1), (1 << segment.depth()) - 1);
+  };
+  for (auto at = static_cast<int>(threadIdx.x); at < max(8, 1 << segment.depth()) * Dim / 8;
+       at += kSparseBlock) {
+    const int node = at / (Dim / 8);
+    const int chunk = at % (Dim / 8);
+    ptx::copy_16_async(ptx::shared_address(directions[node] + chunk),
+                       side.tokens.directions + held(node) * (Dim / 2) + 4 * chunk, 16);
+  }
+  if (warp() == 0)
+    ptx::copy_4_async(ptx::shared_address(thresholds + lane()), side.tokens.thresholds + held(lane()), 4);
   const int first = block * kSparseBlock + 32 * warp() + quad();
   const auto rows_from = [&](int place) {
     return WarpRows<T, Dim>(side.tokens.given, side.head,
                             [&](int row) { return segment.token(place + 8 * row); });
   };
   const WarpRows<T, Dim> rows[2] = {rows_from(first), rows_from(first + 16)};
+  await_copies();
   uint32_t above[4] = {};  // for each of the quad's tokens, the nodes at which it goes to the upper half
 #pragma unroll 1
   for (int nodes = 0; nodes < 1 << segment.depth(); nodes += 8) {
-    const auto held = [&](int node) {
-      return segment.first_node() + min(max(nodes + node, 1), (1 << segment.depth()) - 1);
-    };
-    const uint32_t* direction = side.tokens.directions + held(quad()) * (Dim / 2);
-    const float thresholds[2] = {side.tokens.thresholds[held(2 * member())],
-                                 side.tokens.thresholds[held(2 * member() + 1)]};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float products[4];
-      rows[half].multiply(
-          products, [&](int channel) { return *reinterpret_cast<const uint4*>(direction + channel / 2); });
+      rows[half].multiply(products, [&](int channel) { return directions[nodes + quad()][channel / 8]; });
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        above[2 * half + i / 2] |= uint32_t{products[i] >= thresholds[i % 2]}
+        above[2 * half + i / 2] |= uint32_t{products[i] >= thresholds[nodes + 2 * member() + i % 2]}
                                    << (nodes + 2 * member() + i % 2);
     }
   }
@@ -299,7 +305,7 @@ __global__ void __launch_bounds__(kSparseBlock)
   for (int i = 0; i < 4; ++i) {
     above[i] |= __shfl_xor_sync(~0U, above[i], 1);
     above[i] |= __shfl_xor_sync(~0U, above[i], 2);
-    if (i == member()) own = above[i];
+    own |= above[i] & (i == member() ? ~0U : 0);
   }
   uint32_t node = 1;
   for (int level = 0; level < segment.depth(); ++level) node = 2 * node + (own >> node & 1);
@@ -381,7 +387,7 @@ class BlockRows {
   }
 
   // From the tokens' order to the places', or back.
-  __device__ void copy(const HeadSource& from, const HeadSource& to, bool back) {
+  __device__ __forceinline__ void copy(const HeadSource& from, const HeadSource& to, bool back) {
     const auto [batch, head, index] = side_.head;
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
@@ -393,12 +399,12 @@ class BlockRows {
   }
 
   // Of a whole block. No other stands in.
-  __device__ FloatChunk mean() const {
+  __device__ __forceinline__ FloatChunk mean() const {
     __shared__ __align__(16) float parts[kCopyThreads / 32][Dim];
     FloatChunk sum{};
 #pragma unroll
-    for (const uint4 bits : bits_)
-      sum.apply(floats<T>(bits), [](float a, float b) { return fmaf(b, 1.0F / kSparseBlock, a); });
+    for (int i = 0; i < kRows; ++i)
+      sum.apply(floats<T>(bits_[i]), [](float a, float b) { return fmaf(b, 1.0F / kSparseBlock, a); });
 #pragma unroll
     for (int reach = kChunks; reach < 32; reach *= 2)
       sum.apply([=](float value) { return value + __shfl_xor_sync(~0U, value, reach); });
@@ -415,7 +421,8 @@ class BlockRows {
   }
 
   // A row's squared distance.
-  __device__ float distance(int i, const FloatChunk& centre, const FloatChunk& weights) const {
+  __device__ __forceinline__ float distance(int i, const FloatChunk& centre,
+                                            const FloatChunk& weights) const {
     FloatChunk chunk = floats<T>(bits_[i]);
     float sum = 0;
 #pragma unroll

@@ -3,6 +3,7 @@
 
 #include <cfloat>
 
+#include "backends/cuda/ptx/async_copy.cuh"
 #include "backends/cuda/ptx/matrix_copy.cuh"
 #include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/sm90/sparse/sparse.cuh"
@@ -65,42 +66,84 @@ class WarpRows {
 
 constexpr int kRowsThreads = 32 * kSparseBlock / 16;
 
-// The online softmax of those rows, in base 2, for a block of kRowsThreads.
+constexpr int kStepKeys = 32;
+
+// By a whole block, after its copies into shared memory.
+__device__ inline void await_copies() {
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+  __syncthreads();
+}
+
+// A block of tokens in shared memory. The padding spreads its readers over the banks.
+template <int Dim, int Padding>
+struct Staged {
+  static constexpr int kChunks = Dim / 8;
+  uint4 rows[kSparseBlock][kChunks + Padding];
+
+  // By kRowsThreads. Those from `end` on are zeros.
+  __device__ void fetch(const HeadSource& source, Head head, int first, int end) {
+    const auto thread = static_cast<int>(threadIdx.x);
+#pragma unroll
+    for (int i = 0; i < kSparseBlock; i += kRowsThreads / kChunks) {
+      const int row = i + thread / kChunks;
+      source.copy(head.batch, head.head, first + row < end ? first + row : -1, thread % kChunks * 8,
+                  rows[row] + thread % kChunks);
+    }
+  }
+};
+
+template <int Dim>
+struct StagedKeys : Staged<Dim, 4> {
+  template <class T>
+  __device__ __forceinline__ void multiply(float (&products)[4], const WarpRows<T, Dim>& queries,
+                                           int first) const {
+    queries.multiply(products,
+                     [&](int channel) { return this->rows[(first + quad()) % kSparseBlock][channel / 8]; });
+  }
+};
+
+template <int Dim>
+struct StagedPairs {
+  StagedKeys<Dim> keys;
+  Staged<Dim, 1> values;
+
+  __device__ void fetch(const HeadSource& of_keys, const HeadSource& of_values, Head head, int first,
+                        int end) {
+    keys.fetch(of_keys, head, first, end);
+    values.fetch(of_values, head, first, end);
+  }
+};
+
+// The block's dynamic shared memory.
+template <class Layout>
+__device__ inline Layout& shared() {
+  extern __shared__ uint4 shared_memory[];
+  return *reinterpret_cast<Layout*>(shared_memory);
+}
+
+// The online softmax of a warp's rows, in base 2.
 template <class T, int Dim>
 struct WarpAttention {
-  static constexpr int kKeys = 32;
-
   float top[2] = {-FLT_MAX, -FLT_MAX};
   float mass[2] = {};           // the lane's part
   float sums[Dim / 8][4] = {};  // of channels 8 * i + 2 * member and the next, as products are laid out
 
-  // By the whole block: adds kKeys from `first`, if they lie before `end`. `logit` takes a product and its
-  // key.
-  template <class Logit>
-  __device__ __forceinline__ void add(const WarpRows<T, Dim>& rows, const HeadSource& keys,
-                                      const HeadSource& values, Head head, int first, int end, Logit logit) {
+  // Adds kStepKeys from `first`, less those whose bits `hidden` has. A logit is `unit` products plus
+  // `offset`.
+  __device__ __forceinline__ void add(const WarpRows<T, Dim>& rows, const StagedPairs<Dim>& staged, int first,
+                                      uint32_t hidden, float unit, float offset) {
     constexpr int kChunks = Dim / 8;
-    __shared__ uint4 staged_keys[kKeys][kChunks + 4], staged[kKeys][kChunks + 1];  // padded for their readers
-    const auto token = [&](int key) { return first + key < end ? first + key : -1; };
-    __syncthreads();
-#pragma unroll
-    for (int at = static_cast<int>(threadIdx.x), i = 0; i < kKeys * kChunks / kRowsThreads;
-         ++i, at += kRowsThreads) {
-      const int key = at / kChunks, chunk = at % kChunks;
-      staged_keys[key][chunk] = keys.load(head.batch, head.head, token(key), 8 * chunk);
-      staged[key][chunk] = values.load(head.batch, head.head, token(key), 8 * chunk);
-    }
-    __syncthreads();
-
-    float weights[kKeys / 8][4];
+    float weights[kStepKeys / 8][4];
     float most[2] = {top[0], top[1]};
+    hidden >>= 2 * member();
 #pragma unroll
-    for (int part = 0; part < kKeys / 8; ++part) {
-      rows.multiply(weights[part], [&](int channel) { return staged_keys[8 * part + quad()][channel / 8]; });
+    for (int part = 0; part < kStepKeys / 8; ++part) {
+      staged.keys.multiply(weights[part], rows, first + 8 * part);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int key = first + 8 * part + 2 * member() + i % 2;
-        weights[part][i] = key < end ? logit(weights[part][i], key) : -INFINITY;
+        weights[part][i] =
+            (hidden & 1U << (8 * part + i % 2)) != 0 ? -INFINITY : fmaf(weights[part][i], unit, offset);
         most[i / 2] = fmaxf(most[i / 2], weights[part][i]);
       }
     }
@@ -113,21 +156,21 @@ struct WarpAttention {
 #pragma unroll
       for (int i = 0; i < Dim / 4; ++i) sums[i / 2][2 * row + i % 2] *= shrink;
 #pragma unroll
-      for (int i = 0; i < kKeys / 4; ++i) {
+      for (int i = 0; i < kStepKeys / 4; ++i) {
         float& weight = weights[i / 2][2 * row + i % 2];
         mass[row] += weight = ptx::exp2(weight - top[row]);
       }
     }
 #pragma unroll
-    for (int part = 0; part < kKeys / 16; ++part) {
+    for (int part = 0; part < kStepKeys / 16; ++part) {
       const auto pair = [&](int i) {
         return tile::pack2<T>(weights[2 * part + i / 4][i % 4], weights[2 * part + i / 4][i % 4 + 1]);
       };
       const uint4 pairs{pair(0), pair(2), pair(4), pair(6)};
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; chunk += 2) {
-        const uint4 four = ptx::load_matrices_transposed(
-            ptx::shared_address(&staged[16 * part + lane() % 16][chunk + lane() / 16]));
+        const uint4 four = ptx::load_matrices_transposed(ptx::shared_address(
+            &staged.values.rows[first % kSparseBlock + 16 * part + lane() % 16][chunk + lane() / 16]));
         ptx::mma<T>(sums[chunk], pairs, {four.x, four.y});
         ptx::mma<T>(sums[chunk + 1], pairs, {four.z, four.w});
       }
