@@ -232,7 +232,8 @@ AttentionArgs read_args(const nb_attention_args& given, Descriptors& descriptors
          *given.sparse_error);
   if (given.sparse_error) args.sparse_error = *given.sparse_error;
   // A call that must run dense is then tuned and fused as any other.
-  if (descriptors.device_kind() == DeviceKind::cuda && !may_be_sparse(args)) args.sparse_error = 0;
+  if (descriptors.device_kind() == DeviceKind::cuda && !may_be_sparse(args, DeviceKind::cuda))
+    args.sparse_error = 0;
 
   const int64_t heads = args.query.sizes[1];
   const int64_t kv_heads = args.key.sizes[1];

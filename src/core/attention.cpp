@@ -218,11 +218,11 @@ AttentionProblem describe(const AttentionArgs& args) {
   return problem;
 }
 
-bool may_be_sparse(const AttentionArgs& args) {
+bool may_be_sparse(const AttentionArgs& args, DeviceKind kind) {
   const bool plain = args.visibility == Visibility() && !args.mask && !args.block_mask && !args.sinks &&
                      args.softcap == 0 && !args.lse && !args.packed_queries && !args.paging;
   return args.sparse_error > 0 && plain &&
-         std::min(args.query.sizes[2], args.key.sizes[2]) >= kLeastSparseTokens;
+         std::min(args.query.sizes[2], args.key.sizes[2]) >= least_sparse_tokens(kind);
 }
 
 AttentionProblem key_of(AttentionProblem problem) {

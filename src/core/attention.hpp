@@ -14,6 +14,7 @@
 #include <optional>
 #include <string_view>
 
+#include "core/device.hpp"
 #include "core/rotate.hpp"
 #include "core/tensor.hpp"
 
@@ -147,10 +148,10 @@ void validate(const AttentionProblem& problem);
 AttentionProblem describe(const AttentionArgs& args);
 
 // With fewer queries or keys, choosing what to leave out costs too much of what it can save.
-inline constexpr int64_t kLeastSparseTokens = 4096;
+constexpr int64_t least_sparse_tokens(DeviceKind kind) { return kind == DeviceKind::cuda ? 16384 : 4096; }
 
 // Whether a call has a `sparse_error`, and no option that makes it run dense.
-bool may_be_sparse(const AttentionArgs& args);
+bool may_be_sparse(const AttentionArgs& args, DeviceKind kind);
 
 // False where a valid call has nothing to write.
 inline bool has_output(const AttentionArgs& args) {

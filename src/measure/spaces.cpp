@@ -165,11 +165,12 @@ Edit<Attention> uneven_attention(Data data) {
 
 // The shortest call that `sparse_error` approximates, for the kernels that take it.
 void sparse_attention(Draft<Attention>& draft) {
-  const bool taken = draft.change([](AttentionProblem& p) {
+  const int64_t least = least_sparse_tokens(draft.device.kind);
+  const bool taken = draft.change([=](AttentionProblem& p) {
     p = {.heads = 1,
          .kv_heads = 1,
-         .queries = 4100,
-         .keys = 4131,
+         .queries = least + 4,
+         .keys = least + 35,
          .dim = p.dim > 64 ? 72 : 32,
          .value_dim = 32,
          .dtype = p.dtype,

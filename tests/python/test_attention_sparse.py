@@ -11,6 +11,9 @@ from test_attention_promise import HARDSHIPS, Head, stacked
 import narrowbit as nb
 
 
+SHORTEST = {"cpu": 4096, "cuda": 16384}  # that is approximated
+
+
 def smooth(heads, tokens, dim, shuffled=True):
     """Tokens that lie along a curve, as a picture's do. Their order hides that."""
     knots = torch.randn(2 * heads, dim, 12)
@@ -49,11 +52,12 @@ def approximating(native):
     [("exact", torch.float16, 24), ("int8", torch.bfloat16, 128), ("auto", torch.bfloat16, 64)],
 )
 def test_heads_of_a_batch_keep_the_budget(approximating, recipe, dtype, dim):
+    queries, keys = (SHORTEST[approximating.device] + more for more in (37, 700))
     query, key, value = (
-        each.view(2, 2, 8300, dim).to(approximating.device, dtype) for each in smooth(4, 8300, dim)
+        each.view(2, 2, keys, dim).to(approximating.device, dtype) for each in smooth(4, keys, dim)
     )
-    key[0, 1], value[0, 1] = torch.randn(2, 8300, dim)
-    tensors = query.repeat_interleave(2, 1)[:, :, :4133], key, value
+    key[0, 1], value[0, 1] = torch.randn(2, keys, dim)
+    tensors = query.repeat_interleave(2, 1)[:, :, :queries], key, value
     options = {"enable_gqa": True, "scale": 2 / dim}
     out, again = (nb.attention(*tensors, recipe=recipe, sparse_error=0.1, **options) for _ in range(2))
     found = errors(out, nb.attention(*tensors, recipe="exact", **options))
@@ -86,9 +90,10 @@ def test_each_head_and_entry_chooses_for_itself():
 def test_the_budget_holds_on_hard_data(native, seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    head = Head(draw, 4096, 4096, 32, "cpu")
+    tokens = SHORTEST[native.device]
+    head = Head(draw, tokens, tokens, 32, "cpu")
     if seed % 4:
-        head.q, head.k, head.v = (each[0, 0] for each in smooth(1, 4096, 32))
+        head.q, head.k, head.v = (each[0, 0] for each in smooth(1, tokens, 32))
     for hardship in (HARDSHIPS[seed % len(HARDSHIPS)], draw.choice(HARDSHIPS)):
         hardship(head)
     tensors = [each.to(native.device) for each in stacked([head], native.dtype)]
@@ -96,11 +101,12 @@ def test_the_budget_holds_on_hard_data(native, seed):
     assert error(nb.attention(*tensors, sparse_error=budget), nb.attention(*tensors)) <= budget
 
 
-@pytest.mark.parametrize("queries", [slice(None), slice(4200), slice(200, None)])
+@pytest.mark.parametrize("queries", [slice(None), slice(-200), slice(200, None)])
 def test_the_budget_holds_where_a_few_tokens_attend_to_themselves(native, queries):
-    query, key, value = smooth(1, 4400, 16)
-    marks = torch.randn(1, 1, 4400, 112).sign() * 0.5
-    rare = (torch.arange(4400) % 1000 == 300)[:, None]
+    tokens = SHORTEST[native.device] + 304
+    query, key, value = smooth(1, tokens, 16)
+    marks = torch.randn(1, 1, tokens, 112).sign() * 0.5
+    rare = (torch.arange(tokens) % (tokens // 4400 * 1000) == 300)[:, None]
     others = torch.randn(marks.shape).sign() * 0.5
     query, key = torch.cat([query.flip(2), marks.where(rare, others)], 3), torch.cat([key, marks], 3)
     tensors = [native.put(each) for each in (query[:, :, queries], key, value + 3 * rare)]
@@ -111,7 +117,7 @@ def test_the_budget_holds_where_a_few_tokens_attend_to_themselves(native, querie
 
 @pytest.mark.parametrize(("which", "value"), [(0, math.nan), (1, math.nan), (2, math.nan), (2, math.inf)])
 def test_nan_goes_where_it_goes_in_a_dense_call(native, which, value):
-    tensors = [native.put(each) for each in smooth(1, 4096, 8)]
+    tensors = [native.put(each) for each in smooth(1, SHORTEST[native.device], 8)]
     tensors[which][0, 0, 1234, 3] = value
     out, dense = nb.attention(*tensors, sparse_error=0.1), nb.attention(*tensors)
     assert torch.equal(out.isfinite(), dense.isfinite())
@@ -120,11 +126,12 @@ def test_nan_goes_where_it_goes_in_a_dense_call(native, which, value):
 
 @pytest.mark.parametrize(
     "options",
-    [{"is_causal": True}, {"softcap": 5.0}, {"attn_mask": torch.arange(4096) > 9}, {"window": (9, 9)}],
+    [{"is_causal": True}, {"softcap": 5.0}, {"attn_mask": torch.arange(16384) > 9}, {"window": (9, 9)}],
 )
 def test_other_calls_run_dense(native, options):
-    tensors = [native.put(each) for each in smooth(1, 4096, 8)]
-    options = {name: native.put(each) if torch.is_tensor(each) else each for name, each in options.items()}
+    tensors = [native.put(each) for each in smooth(1, SHORTEST[native.device], 8)]
+    if "attn_mask" in options:
+        options = {"attn_mask": native.put(options["attn_mask"][: tensors[1].shape[2]])}
     assert torch.equal(nb.attention(*tensors, sparse_error=0.1, **options), nb.attention(*tensors, **options))
 
 

@@ -61,7 +61,8 @@ float dot(const Channels& first, const Channels& second, int64_t dim) {
 }  // namespace
 
 bool has_sparse_heads(const AttentionArgs& args) {
-  return may_be_sparse(args) && std::max(args.key.sizes[3], args.value.sizes[3]) <= kMaxRecipeDim;
+  return may_be_sparse(args, DeviceKind::cpu) &&
+         std::max(args.key.sizes[3], args.value.sizes[3]) <= kMaxRecipeDim;
 }
 
 SparseScratch::SparseScratch(const AttentionArgs& args, int lanes, Workspace& workspace)
@@ -98,7 +99,7 @@ SparseHead::SparseHead(const AttentionArgs& args, const AttentionRoutines& routi
   grouped_.key_order = keys_.data();
 }
 
-bool SparseHead::is_long() const { return head_.text.keys >= kLeastSparseTokens; }
+bool SparseHead::is_long() const { return head_.text.keys >= least_sparse_tokens(DeviceKind::cpu); }
 
 void SparseHead::read_queries(std::span<const Ranked> tokens, FloatRows to) const {
   const auto query = [&](size_t row) { return head_.row(args_.query, query_head_, tokens[row].token); };

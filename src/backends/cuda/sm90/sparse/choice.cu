@@ -46,11 +46,21 @@ __device__ void draw_samples(const SparseParams& p, Head head) {
 
   const float* distances = p.distances + int64_t{head.index} * count;
   const auto for_own = [&](auto use) {
-#pragma unroll 8
-    for (int place = thread; place < count; place += kRowsThreads) use(place, distances[place]);
+    constexpr int kBatch = 8;  // loads in flight
+#pragma unroll 1
+    for (int first = thread; first < count; first += kBatch * kRowsThreads) {
+      float batch[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) batch[i] = distances[min(first + i * kRowsThreads, count - 1)];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (const int place = first + i * kRowsThreads; place < count) use(place, batch[i]);
+      }
+    }
   };
+  const float share = 1 / static_cast<float>(count);
   float sum = 0;
-  for_own([&](int /*place*/, float distance) { sum += distance / static_cast<float>(count); });
+  for_own([&](int /*place*/, float distance) { sum += distance * share; });
   sum = Reduce(reducing).Sum(sum);
   if (thread == 0) per_distance = sum > 0x1p-100F ? 2 * kUnit / sum : 0;
   __syncthreads();
@@ -62,9 +72,10 @@ __device__ void draw_samples(const SparseParams& p, Head head) {
   for_own([&](int /*place*/, float distance) { reached += chance(distance); });
   Scan(scanning).ExclusiveSum(reached, reached, total);
 
+  const float per_chance = kDrawn / static_cast<float>(total);
   const auto sample_at = [&](int place, float distance) {
-    return Sample{place, 1 / (float{kAuditedRows} / static_cast<float>(count) +
-                              kDrawn * static_cast<float>(chance(distance)) / static_cast<float>(total))};
+    return Sample{place,
+                  ptx::reciprocal(kAuditedRows * share + static_cast<float>(chance(distance)) * per_chance)};
   };
   if (thread < kAuditedRows) samples[thread] = sample_at(even, distances[even]);
   const uint32_t stride = total / kDrawn;

@@ -68,9 +68,9 @@ __device__ float2 moments(const HeadSource& source, Head head, int heads, int to
   constexpr int kRows = 64;
   if (channel >= source.dim) return {};
   const auto at = [&](int row) {
-    return tile::load_float(
-        source.at(head.batch, head.head + row % heads, static_cast<int>(scattered(row, tokens)), channel),
-        tile::kTypeOf<T>, 0);
+    return tile::load_float(source.at(head.batch, head.head + row * heads / kRows,
+                                      static_cast<int>(scattered(row, tokens)), channel),
+                            tile::kTypeOf<T>, 0);
   };
   const float origin = at(0);
   float2 sums{};

@@ -43,7 +43,7 @@ Tokens lay_out_tokens(const TensorView& given, const TensorView& grouped, int di
 Sparse Sparse::lay_out(const AttentionArgs& args, Workspace& workspace) {
   const auto [batch, heads, queries, dim] = args.query.sizes;
   const auto [same_batch, kv_heads, keys, value_dim] = args.value.sizes;
-  if (!may_be_sparse(args) || args.kv_lengths || needs_shaping(args.scale) ||
+  if (!may_be_sparse(args, DeviceKind::cuda) || args.kv_lengths || needs_shaping(args.scale) ||
       std::max(dim, value_dim) > 128 || std::max(queries, keys) > kMostTokens || batch * heads > kMostHeads ||
       (args.recipe != Recipe::exact && args.recipe != Recipe::int8))
     return {};
