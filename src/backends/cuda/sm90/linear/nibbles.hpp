@@ -55,7 +55,8 @@ struct ScaleTable {
   int start;  // bytes from the first stage
   int pitch;
   int array_bytes;
-  int size;  // of a scale
+  int size;                // of a scale
+  bool ends_within_piece;  // an array does, and memcheck counts a shortened cp.async as reading all 16 bytes
 };
 
 // Writes the input, turned as `weight` is, as PreparedStep[rows][steps], and each row's factor.

@@ -68,6 +68,14 @@ SwappedLayout lay_out(const SwappedTiling& tiling, bool own_tokens, const Swappe
   return layout;
 }
 
+bool ends_within_piece(const Codes& codes) {
+  const auto ends_within = [&](const void* array) {
+    return array != nullptr &&
+           (reinterpret_cast<uintptr_t>(array) + int64_t{codes.rows} * codes.scale_pitch()) % 16 != 0;
+  };
+  return ends_within(codes.scales) || ends_within(codes.offsets);
+}
+
 std::vector<Way> ways(const LinearProblem& problem, const Device& device, bool grouped = false) {
   SwappedWork work = work_of(problem);
   work.grouped = grouped;
@@ -159,7 +167,8 @@ class NibblesPlan final : public GroupablePlan {
     }
     const ScaleTable table{tiling_.shared_bytes(device()) - kSwappedHeader - tiling_.table_bytes(work),
                            tiling_.table_pitch(work), tiling_.rows * tiling_.table_pitch(work),
-                           scale_bytes(weight.format.scale)};
+                           scale_bytes(weight.format.scale),
+                           ends_within_piece(weight) || ends_within_piece(up)};
     queue.launch(
         nibbles_kernel(weights, tiling_.tokens, tiling_.resident),
         {.grid = dim3(tiling_.splits, groups ? groups.most_tiles : ceil_div(input.rows, tiling_.tokens),

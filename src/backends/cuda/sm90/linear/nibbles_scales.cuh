@@ -5,6 +5,7 @@
 #include "backends/cuda/ptx/async_copy.cuh"
 #include "backends/cuda/sm90/linear/nibbles.hpp"
 #include "backends/cuda/sm90/linear/swapped_scales.cuh"
+#include "backends/cuda/tile/row_copy.cuh"
 
 namespace nb::gpu::linear {
 
@@ -34,7 +35,14 @@ class QuadTable {
   // Starts to copy the share of one of the teams whose warps have these rows, or only draws it into L2.
   __device__ __forceinline__ void fetch(int team, int teams, bool copies) const {
     for_each_piece(team, teams, [&](int to, const uint8_t* from, int bytes) {
-      copies ? ptx::copy_16_async(ptx::shared_address(memory_) + to, from, bytes) : ptx::prefetch_to_l2(from);
+      const uint32_t address = ptx::shared_address(memory_) + to;
+      if (!copies) {
+        ptx::prefetch_to_l2(from);
+      } else if (table_.ends_within_piece && bytes % 16 != 0) {
+        tile::copy_16_bytewise(address, reinterpret_cast<const std::byte*>(from), bytes);
+      } else {
+        ptx::copy_16_async(address, from, bytes);
+      }
     });
     ptx::commit_copies();
   }
