@@ -117,7 +117,7 @@ Edit<Linear> linear_branch(int64_t rank, DType dtype) {
 }
 
 // Every kind of rotation, and as often none.
-std::vector<Edit<Attention>> rotations(RotationKind AttentionProblem::*field) {
+std::vector<Edit<Attention>> rotations(RotationKind AttentionProblem::* field) {
   const size_t kinds = rotation_kinds(DType::bf16).size();
   std::vector<Edit<Attention>> edits;
   edits.reserve(2 * kinds);

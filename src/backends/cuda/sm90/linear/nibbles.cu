@@ -90,7 +90,7 @@ __device__ __forceinline__ void add_word(LaneSums<Tokens, kRows>& sums, const In
     const uint4 upper = decode(2 * slice), lower = decode(2 * slice + 1);
 #pragma unroll
     for (int group = 0; group < Tokens / 8; ++group) {
-      auto& fragment = reinterpret_cast<float(&)[4]>(sums.slices[slice][4 * group]);
+      auto& fragment = reinterpret_cast<float (&)[4]>(sums.slices[slice][4 * group]);
       ptx::mma<f16>(fragment, {upper.x, lower.x, upper.y, lower.y}, {operands[group].x, operands[group].y});
       ptx::mma<f16>(fragment, {upper.z, lower.z, upper.w, lower.w}, {operands[group].z, operands[group].w});
     }
@@ -105,7 +105,7 @@ __device__ __forceinline__ void add_offsets(LaneSums<Tokens, kRows>& sums, const
   for (int group = 0; group < Tokens / 8; ++group) {
 #pragma unroll
     for (int row = 0; row < kRows; row += 2) {
-      ptx::mma<tile::bf16>(reinterpret_cast<float(&)[4]>(sums.slices[row / 2][4 * group]),
+      ptx::mma<tile::bf16>(reinterpret_cast<float (&)[4]>(sums.slices[row / 2][4 * group]),
                            {pairs[row], pairs[row + 1], pairs[row], pairs[row + 1]}, inputs.sums(group));
     }
   }

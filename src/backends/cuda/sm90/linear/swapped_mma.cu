@@ -94,8 +94,7 @@ class Run {
   __device__ static auto scales_of_input(const Block<Tokens>& block) {
     const Codes& input = block.params.input;
     const int token = min(block.first_token() + static_cast<int>(threadIdx.x % 32 / 4), input.rows - 1);
-    return StepScales < kMxInput ? ScaleSpan::mx : ScaleSpan::row, kRuns,
-           kRows > (input, input.scales, token);
+    return StepScales<kMxInput ? ScaleSpan::mx : ScaleSpan::row, kRuns, kRows>(input, input.scales, token);
   }
 
   __device__ void add(Sums& sums) const {
@@ -173,7 +172,7 @@ class Run {
                                    const uint4 (&input)[kGroups]) {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      auto& fragment = reinterpret_cast<float(&)[4]>(sums[4 * group]);
+      auto& fragment = reinterpret_cast<float (&)[4]>(sums[4 * group]);
       ptx::mma<T>(fragment, {upper.x, lower.x, upper.y, lower.y}, {input[group].x, input[group].y});
       if constexpr (kNibbles)
         ptx::mma<T>(fragment, {upper.z, lower.z, upper.w, lower.w}, {input[group].z, input[group].w});
@@ -209,7 +208,7 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
   };
   if constexpr (std::is_same_v<Input, tile::bf16>) {
     if (block.layout.prepared > 0) {
-      InputRuns(block).prepare([](int /*run*/, const uint4(&/*bits*/)[4], bool /*present*/) {});
+      InputRuns(block).prepare([](int /*run*/, const uint4(& /*bits*/)[4], bool /*present*/) {});
       block.sync_consumers();
     }
   }
