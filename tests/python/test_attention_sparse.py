@@ -10,7 +10,6 @@ from test_attention_promise import HARDSHIPS, Head, stacked
 
 import narrowbit as nb
 
-
 SHORTEST = {"cpu": 4096, "cuda": 16384}  # that is approximated
 
 
