@@ -58,7 +58,8 @@ narrowbit_kernels("${hopper}"
   sm90/attention_deal.cu
   sm90/attention_exact.cu
   sm90/attention_padding.cu
-  sm90/sparse/choice.cu sm90/sparse/grouping.cu sm90/sparse/layout.cu
+  sm90/sparse/choice.cu sm90/sparse/copies.cu sm90/sparse/grouping.cu sm90/sparse/layout.cu
+  sm90/sparse/stand_in.cu
   sm90/linear/gemm_branch.cu sm90/linear/nibbles.cu sm90/linear/swapped_int8.cu
   sm90/linear/deferred.cu sm90/linear/finish.cu sm90/linear/fold.cu sm90/linear/gemm_8bit.cu
   sm90/linear/gemm_16bit.cu sm90/linear/gemm_mx.cu sm90/linear/swapped_mma.cu

@@ -17,8 +17,7 @@ __global__ void __launch_bounds__(kThreads)
   const int each = ceil_div(table.count, kThreads);
   const int first = min(static_cast<int>(threadIdx.x) * each, table.count);
   const int end = min(first + each, table.count);
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
 
   int begin = 0;
   for (int index = first; packed && index < end; ++index) begin = max(begin, texts.query_end(index));
@@ -42,8 +41,7 @@ __global__ void __launch_bounds__(kThreads)
                 int units_per_block) {
   const int64_t number = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
   const int lane = static_cast<int>(threadIdx.x % 32);
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
   if (number >= bits.rows()) return;
   uint32_t* row = bits.row(number);
   for (int word = lane; word < bits.row_words(); word += 32) row[word] = 0;

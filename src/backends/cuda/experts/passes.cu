@@ -127,8 +127,7 @@ __global__ void __launch_bounds__(kSortThreads) sort_slots(const __grid_constant
   const int end = min(first + p.share, p.slots);
   for (int index = threadIdx.x; index < 2 * p.choices.groups; index += blockDim.x) before[index] = 0;
   __syncthreads();
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
 
   int own = first + threadIdx.x < end ? p.choices[first + threadIdx.x] : -1;
   for (int base = threadIdx.x; base < p.slots; base += kBatch * blockDim.x) {
@@ -199,8 +198,7 @@ __global__ void __launch_bounds__(kThreads)
   int64_t row = 0;
   int column = 0;
   chunks.locate(row, column);
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
   if (row >= chunks.rows) return;
   // Written so that a NaN stays.
   const auto capped = [&](float value) { return value > terms.limit ? terms.limit : value; };
@@ -261,8 +259,7 @@ __global__ void __launch_bounds__(kThreads) add_results(const __grid_constant__ 
       weights[i] = used ? tile::load_float(p.weights[token], p.weight_type, first + i) : 0;
     }
     if (first == 0) {
-      ptx::wait_for_previous_grid();
-      ptx::release_next_grid();
+      ptx::follow_previous_grid();
     }
     std::conditional_t<Wide, FloatChunk, uint4> rows[kRows];
 #pragma unroll

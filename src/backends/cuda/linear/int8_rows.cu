@@ -33,8 +33,7 @@ __global__ void __launch_bounds__(32 * kWarps) rewrite_rows(const __grid_constan
   constexpr ScaleType kSize = Short ? ScaleType::bf16 : ScaleType::f32;
   const int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
   if (row >= p.rows) return;
   const auto* from = reinterpret_cast<const uint2*>(p.codes + row * p.pitch);
   const auto stored = [&](int group) {

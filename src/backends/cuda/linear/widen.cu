@@ -71,8 +71,7 @@ __global__ void __launch_bounds__(kThreads, 4) widen_rows(const __grid_constant_
   const auto first = static_cast<int>(blockIdx.x % p.stretches * kStretch + threadIdx.x * kChunk);
   const std::byte* codes = p.codes + row * p.pitch;
   const int64_t first_scale = int64_t{row >> p.row_shift} * p.row_scales;
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
   uint2 words[kBatch] = {};
   uint2 blocks[kBatch];
 #pragma unroll

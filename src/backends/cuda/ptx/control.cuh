@@ -32,6 +32,12 @@ __device__ inline void release_next_grid() {
 #endif
 }
 
+// Both, as most kernels start.
+__device__ inline void follow_previous_grid() {
+  wait_for_previous_grid();
+  release_next_grid();
+}
+
 // True in one lane of a converged warp. From sm_90.
 __device__ inline bool elect_one() {
   uint32_t elected = 0;

@@ -175,8 +175,7 @@ __global__ void __launch_bounds__(kThreads, 1) measure_channels(const __grid_con
   const AttentionParams& p = params.source;
   const auto batch = static_cast<int>(blockIdx.x / p.kv_heads);
   const auto kv_head = static_cast<int>(blockIdx.x % p.kv_heads);
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
   const KeyRange keys = keys_to_sample(p, batch, kv_head * p.group);
   Sample key_sample(keys.end - keys.begin);
   __shared__ bool padding[kSamples];
@@ -237,8 +236,7 @@ __global__ void __launch_bounds__(kQuantizingThreads, 6)
   const auto batch = static_cast<int>(head_index / p.kv_heads);
   const auto kv_head = static_cast<int>(head_index % p.kv_heads);
   const bool of_keys = block >= params.query_blocks;
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
   const int count = of_keys ? p.length(batch) : p.queries * p.group;
   const int first = (of_keys ? block - params.query_blocks : block) * kBlockRows;
   if (first >= count) return;

@@ -210,8 +210,7 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
   __shared__ Head shared_head;
   __shared__ BlockPlace shared_block;
 
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
   const BlockPlace block = BlockPlace::of(p);
   if (block.rows <= 0) return;
   const int2 place = block.locate(p, static_cast<int>(threadIdx.x));

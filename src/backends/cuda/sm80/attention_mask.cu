@@ -17,8 +17,7 @@ __global__ void __launch_bounds__(1024)
   __shared__ MaskSpan of_warps[32];
   const unsigned head = blockIdx.x / queries;
   const std::byte* row = mask.values.at(head / heads, head % heads, blockIdx.x % queries);
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
   // Until the end, `plain` counts the keys with a bias of zero.
   MaskSpan span{kNoKeys.begin, kNoKeys.end, 0};
   for (int first = static_cast<int>(threadIdx.x); first < keys; first += kKeysPerThread * blockDim.x) {

@@ -13,16 +13,16 @@
 #include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/sm80/attention_rows.cuh"
 #include "backends/cuda/tile/decode.cuh"
+#include "backends/cuda/tile/quad.cuh"
 
 namespace nb::gpu::sm80 {
 namespace {
 
+using tile::member;
+using tile::quad;
+
 constexpr int kTileKeys = Streaming::kTileKeys;
 constexpr float kLeastBound = 1e-30F;
-
-// A lane is member `member` of quad `quad`, as in ptx/mma.cuh.
-__device__ inline int quad() { return static_cast<int>(threadIdx.x % 32 / 4); }
-__device__ inline int member() { return static_cast<int>(threadIdx.x % 4); }
 
 // Passes L1 by: little is read twice.
 template <class Value>
@@ -417,8 +417,7 @@ __global__ void __launch_bounds__(32 * Streaming::kMostWarps, 1)
     source = walk.next(p, block);
     if (p.pages_are_settled) Warp::Keys::draw(p, block.kv_head, source);
   }
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
 
   const auto query = Warp::load_query(p, block);
   typename Warp::Keys tiles[kDepth];

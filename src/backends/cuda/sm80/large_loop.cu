@@ -272,8 +272,7 @@ __global__ void __launch_bounds__(Threads, Blocks) large_kernel(const __grid_con
     __syncthreads();
   };
 
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
 #pragma unroll 1
   for (uint32_t stage = first_stage; stage < last_stage; stage += kStageBytes) {
 #pragma unroll

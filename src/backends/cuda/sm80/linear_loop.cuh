@@ -92,8 +92,7 @@ __global__ void __launch_bounds__(Product::kShape.max_threads(), 1)
   // The first weights set out while the previous grid ends.
   if constexpr (kShape.few_tokens())
     loader.prefetch(min(kPrefetchedSteps, min(end_step, p.whole_steps) - first_step));
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
 #pragma unroll 1
   for (int slot = 0; slot < p.stages - 1; ++slot) fetch(first_step + slot, slot * p.stage_bytes);
   if constexpr (requires { product.start(0); }) product.start(first_step);

@@ -245,8 +245,7 @@ __global__ void __launch_bounds__(32 * (Grouped ? kGroupedStreamWarps
                        {0, static_cast<int>(p.input.rows)}};
   Stream<T, Code, CodedInput, Tokens, Rows, Grouped> stream(p, first_row, tile.split);
   stream.prefetch();
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
   stream.run([&] { finishing.load(p, tile); });
 
   stage_sums(warp_sums + threadIdx.x / 32 * Tokens * kPitch, kPitch, stream.sums);

@@ -61,8 +61,7 @@ __global__ void __launch_bounds__(32 * kWarps, 1) thin_product(const __grid_cons
 #pragma unroll
   for (const std::byte*& row : from)
     asm volatile("" : "+l"(row));  // or each load would work out its address anew
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
 
   int32_t sums[kGroups][kRows / 16][4] = {};
 #pragma unroll 1

@@ -76,8 +76,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   const unsigned head = index / result.queries;
   const Row row{index, head / result.heads, head % result.heads, index % result.queries};
   const auto lane = static_cast<int>(threadIdx.x % 32);
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
   if (index >= result.rows) return;
 
   const auto mass = [&](int part) {

@@ -29,7 +29,7 @@ __device__ inline Walk flat_walk(const QuantizeParams& p, int64_t block) {
 template <class Held>
 __global__ void __launch_bounds__(kFlatThreads) quantize_groups(const __grid_constant__ QuantizeParams p) {
   const Walk walk = flat_walk(p, blockIdx.x);
-  enter();
+  ptx::follow_previous_grid();
   Held chunks;
   chunks.load(p, walk);
 
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(Held::kMostThreads)
     quantize_rows(const __grid_constant__ QuantizeParams p) {
   const int span = static_cast<int>(blockDim.x) * kChunk * kChunksPerThread;
   Walk walk = row_walk<Held::kTurned>();
-  enter();
+  ptx::follow_previous_grid();
   if (walk.row >= p.rows) return;
   Held chunks;
   uint32_t amax = 0;
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kSquareThreads) quantize_squares(const __grid_
   const Walk walk{int64_t{blockIdx.x / squares} * kSquare + threadIdx.x / kAcross,
                   int64_t{blockIdx.x % squares} * kSquare + threadIdx.x % kAcross * kChunk,
                   kSquareThreads / kAcross, 0};
-  enter();
+  ptx::follow_previous_grid();
   Held chunks;
   chunks.load(p, walk);
   chunks.store(p, walk, settle_scale(p, blockIdx.x, team_max(chunks.amax()), threadIdx.x == 0));
@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kSquareThreads) quantize_squares(const __grid_
 template <class Held>
 __global__ void __launch_bounds__(Held::kMostThreads)
     measure_tensor(const __grid_constant__ QuantizeParams p) {
-  enter();
+  ptx::follow_previous_grid();
   uint32_t amax = 0;
   for (int64_t block = blockIdx.x;; block += gridDim.x) {
     const Walk walk = flat_walk(p, block);
@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(Held::kMostThreads)
 template <class Held>
 __global__ void __launch_bounds__(kFlatThreads) quantize_tensor(const __grid_constant__ QuantizeParams p) {
   const Walk walk = flat_walk(p, gridDim.x - 1 - blockIdx.x);
-  enter();
+  ptx::follow_previous_grid();
   Held chunks;
   chunks.load(p, walk);
   uint32_t amax = 0;

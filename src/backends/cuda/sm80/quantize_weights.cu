@@ -67,7 +67,7 @@ struct Chunk {
 };
 
 __global__ void __launch_bounds__(kThreads) measure_finite(const __grid_constant__ Rounding p) {
-  enter();
+  ptx::follow_previous_grid();
   uint32_t most = 0;
   for (int64_t first = int64_t{blockIdx.x} * kThreads; first < p.rows * p.row_chunks;
        first += int64_t{gridDim.x} * kThreads) {
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kThreads) round_groups(const __grid_constant__
   const Format& format = p.format;
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   const int lanes = format.block_columns / kChunk;
-  enter();
+  ptx::follow_previous_grid();
   const Chunk chunk(p, index);
   const float tensor_scale = format.has_tensor_scale() ? settle_tensor_scale(p) : 1.0F;
   Bounds bounds;

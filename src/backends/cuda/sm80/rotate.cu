@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kVectorThreads) rotate_vectors(const __grid_co
     return reinterpret_cast<uint4*>(static_cast<uint16_t*>(tensor.data) + at.start(tensor, head(i)) +
                                     channel);
   };
-  enter();
+  ptx::follow_previous_grid();
   if (row >= p.rows) return;
 
   uint4 bits[Heads];
@@ -174,7 +174,7 @@ __global__ void __launch_bounds__(kAnyThreads, 1) rotate_any(const __grid_consta
     }
     return sum;
   };
-  enter();
+  ptx::follow_previous_grid();
   Token target = token;
   if (!target.move_to_slot(p)) return;
   float squares = 0;

@@ -16,11 +16,6 @@ inline dim3 team_block(int64_t threads) {
   return {width, width == 32 ? 4U : 1U};
 }
 
-__device__ inline void enter() {
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
-}
-
 // A kernel makes each `Use` once, since nothing guards its shared memory afterwards.
 template <int Use, class T, class WarpReduce>
 __device__ inline T team_reduce(T value, WarpReduce reduce) {

@@ -92,7 +92,7 @@ class Team {
     const bool draws = holds(threadIdx.x % 4);
     const std::byte* own = input + 2 * (column + threadIdx.x % 4 * tile::kStretch);
     if (blockIdx.x < kEarlyBlocks && draws) ptx::prefetch_to_l2(own);
-    sm80::enter();
+    ptx::follow_previous_grid();
     load<Streams>(input, bits);
     if (p.rows_ahead != 0 && row + p.rows_ahead < static_cast<unsigned>(matrix.rows) && draws)
       ptx::prefetch_to_l2(own + p.rows_ahead * matrix.input_pitch);
@@ -368,7 +368,7 @@ __global__ void __launch_bounds__(kAnyThreads) transform_any(const __grid_consta
     for (int64_t column = threadIdx.x; column < columns; column += kAnyThreads) sum += term(input(column));
     return sum;
   };
-  enter();
+  ptx::follow_previous_grid();
   float mean = 0;
   float factor = 1;
   if (p.norm == Norm::layer) mean = team_sum<0>(partial_sum([](float value) { return value; })) / count;

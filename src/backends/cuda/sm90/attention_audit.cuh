@@ -78,8 +78,7 @@ __global__ void __launch_bounds__(kJudgeThreads)
                ? float2{params.energies[first_row + at], params.query_scales[first_row + at]}
                : float2{};
   };
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
 
   // The call waits for this kernel, so its loads go out together.
   const uint4 found_bits = params.out.load(batch, head, query, channel);

@@ -91,8 +91,7 @@ __global__ void __launch_bounds__(kThreads) deal_kernel(const __grid_constant__ 
   __shared__ int ranks[kThreads];
   const int block = static_cast<int>(blockIdx.x);
   const int thread = static_cast<int>(threadIdx.x);
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
   if (block >= params.listing_blocks) return join_rows(params, block - params.listing_blocks);
   const tile::Dealt& dealt = params.deal.dealt;
   const int count = params.deal.chosen != nullptr ? *params.deal.chosen * params.deal.blocks.query_blocks

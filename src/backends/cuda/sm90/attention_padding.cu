@@ -69,8 +69,7 @@ __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constan
   const tile::AttentionSchedule& schedule = params.schedule;
   const int batch = static_cast<int>(blockIdx.x);
   const int thread = static_cast<int>(threadIdx.x);
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
   const int length = schedule.length(batch);
   int row = 0;
   if (params.blind != nullptr) {
@@ -137,8 +136,7 @@ template <class Word>
 __global__ void __launch_bounds__(kThreads) compare_rows_kernel(const __grid_constant__ MaskParams params) {
   const int number = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / 32);
   const int batch = tile::divide(number, params.schedule.queries);
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
   if (batch >= params.schedule.batch) return;
   tile::Padding& padding = params.paddings[batch];
   if (ptx::uniform(*static_cast<volatile bool*>(&padding.holes)) != 0) return;
@@ -185,8 +183,7 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const __grid_constant_
   const int batch = tile::divide(head, params.kv_heads);
   const int kv_head = tile::remainder(head, params.kv_heads);
   const Tensor& from = params.from[blockIdx.y];
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
   const tile::Padding& padding = params.schedule.paddings[batch];
   const int count = padding.holes ? 0 : padding.gathered;
   for (unsigned chunk = threadIdx.x % 16; chunk < from.row_bytes / sizeof(uint4); chunk += 16) {
@@ -224,8 +221,7 @@ __global__ void __launch_bounds__(kThreads) clear_kernel(const __grid_constant__
   const int number = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / 32);
   const int batch = tile::divide(number, schedule.queries);
   const int query = tile::remainder(number, schedule.queries);
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
   if (batch >= schedule.batch || schedule.paddings[batch].holes || !params.blind[number]) return;
   const unsigned lane = threadIdx.x % 32;
   for (int head = 0; head < schedule.heads; ++head) {

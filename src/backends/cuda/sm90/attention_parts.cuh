@@ -31,8 +31,7 @@ __global__ void __launch_bounds__(kMergeThreads)
   const int row = static_cast<int>(element / Dim);
   const int channel = static_cast<int>(element % Dim);
   const int query = tile.first_query + row;
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
   if (!gate_is_open(loop.gate, schedule) || query >= schedule.queries) return;
   const bool inside = channel < params.dim;
 

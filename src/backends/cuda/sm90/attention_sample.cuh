@@ -41,8 +41,7 @@ __global__ void __launch_bounds__(kSampleThreads)
   const int lane = static_cast<int>(threadIdx.x) / kChunks;
   const int channel = static_cast<int>(threadIdx.x) % kChunks * 8;
   const int query_head = head * params.query_heads + tile::remainder(lane, params.query_heads);
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
   if (params.doubted != nullptr && blockIdx.x + blockIdx.y + threadIdx.x == 0) *params.doubted = 0;
 
   const uint32_t* used = Plain ? nullptr : params.used_blocks(batch, head);

@@ -14,6 +14,9 @@ namespace nb::gpu::tile {
 using bf16 = __nv_bfloat16;
 using f16 = __half;
 
+template <class T>
+inline constexpr DType kTypeOf = std::is_same_v<T, bf16> ? DType::bf16 : DType::f16;
+
 // Two 16-bit floats, the first in the low half. `Saturates` keeps f16 finite.
 template <class T, bool Saturates = false>
 __device__ inline uint32_t pack2(float first, float second) {

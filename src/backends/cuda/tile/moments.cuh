@@ -3,6 +3,7 @@
 // without the cancellation of raw sums.
 #pragma once
 
+#include "backends/cuda/tile/quad.cuh"
 #include "backends/cuda/tile/turn.cuh"
 
 namespace nb::gpu::tile {
@@ -12,11 +13,6 @@ struct Moments {
   float mean;
   float squares;  // of the differences from `mean`
 };
-
-__device__ inline float quad_sum(float value) {
-  value += __shfl_xor_sync(~0U, value, 1);
-  return value + __shfl_xor_sync(~0U, value, 2);
-}
 
 // By a whole warp. The run has `count` elements, and then zeros. `run` gets them less their mean, which
 // counts as 0 unless they are `centred`.

@@ -6,6 +6,7 @@
 #include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/tile/attention_schedule.hpp"
 #include "backends/cuda/tile/element.cuh"
+#include "backends/cuda/tile/quad.cuh"
 
 namespace nb::gpu::tile {
 
@@ -22,16 +23,6 @@ __device__ inline float tanh(float x) {
 // The row, 0 or 1, of a fragment's i-th element, and its distance from the thread's first column.
 __device__ constexpr int fragment_row(int i) { return i >> 1 & 1; }
 __device__ constexpr int fragment_column(int i) { return i / 4 * 8 + (i & 1); }
-
-__device__ inline float quad_max(float value) {
-  value = fmaxf(value, __shfl_xor_sync(0xffffffffU, value, 1));
-  return fmaxf(value, __shfl_xor_sync(0xffffffffU, value, 2));
-}
-
-__device__ inline float quad_sum(float value) {
-  value += __shfl_xor_sync(0xffffffffU, value, 1);
-  return value + __shfl_xor_sync(0xffffffffU, value, 2);
-}
 
 // Replaces the scores of keys that a thread's rows, `query` and `query + 8`, do not see. The block starts
 // at `key`, the thread at `column` in it, and the whole warp sees the keys of `clear`.

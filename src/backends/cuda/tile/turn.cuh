@@ -18,9 +18,6 @@ using QuadRun = FloatChunk[4];
 // Between the 16-bit float types and their names.
 template <DType Type>
 using Half = std::conditional_t<Type == DType::bf16, bf16, f16>;
-template <class T>
-inline constexpr DType kTypeOf = std::is_same_v<T, bf16> ? DType::bf16 : DType::f16;
-
 namespace detail {
 
 __device__ inline void butterfly(float& a, float& b) {

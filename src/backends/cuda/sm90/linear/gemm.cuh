@@ -65,8 +65,7 @@ __device__ inline void consume(const Block& block, int warp) {
   const int teams = block.params.teams;
   Reader reader(block, warp);
   Storer storer(block, warp);
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
+  ptx::follow_previous_grid();
   for (int turn = warp / 4 & (teams - 1); block.has_turn(turn); turn += teams)
     take_tile<Loop>(reader, storer, turn);
   Storer::acquire();

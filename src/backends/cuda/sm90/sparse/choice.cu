@@ -1,5 +1,4 @@
-// Chooses the blocks of keys that stand in for each block of queries, and adds their stand-ins to the result.
-// The grid's rows are the heads.
+// Chooses the blocks of keys that stand in for each block of queries. The grid's rows are the heads.
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
@@ -12,8 +11,6 @@ namespace {
 using tile::FloatChunk;
 using tile::kLog2e;
 
-constexpr float kLog2Block = 7;
-static_assert(kSparseBlock == 1 << static_cast<int>(kLog2Block));
 constexpr int kCompareWarps = 4;
 constexpr int kCutThreads = 1024;
 
@@ -106,7 +103,7 @@ __global__ void __launch_bounds__(kRowsThreads, Dim == 64 ? 3 : 2)
   const Head kv_head = p.kv_head(head);
   const int block = static_cast<int>(blockIdx.x) - 1;
   const int pools = p.keys.blocks;
-  enter_pass();
+  ptx::follow_previous_grid();
   if (block < 0) return draw_samples(p, head);
   if (p.is_flat(head)) return;
   auto& staged = shared<StagedKeys<Dim>>();
@@ -242,9 +239,6 @@ __device__ inline bool is_measured(const SparseParams& p, Head head, int sample)
   return !p.is_flat(head) || (p.audited.data != nullptr && sample < kAuditedRows);
 }
 
-// The bits of those among kStepKeys from `first` that lie from `end` on.
-__device__ inline uint32_t bits_from(int first, int end) { return __funnelshift_lc(0, ~0U, end - first); }
-
 // A block for each block of keys.
 template <class T, int Dim>
 __global__ void __launch_bounds__(kRowsThreads, Dim == 64 ? 2 : 1)
@@ -254,7 +248,7 @@ __global__ void __launch_bounds__(kRowsThreads, Dim == 64 ? 2 : 1)
   const auto block = static_cast<int>(blockIdx.x);
   const int end = min((block + 1) * kSparseBlock, p.keys.count);
   auto& staged = shared<StagedPairs<Dim>>();
-  enter_pass();
+  ptx::follow_previous_grid();
   if (!is_measured(p, head, 0)) return;
   staged.fetch(p.keys.grouped, p.grouped_values, kv_head, block * kSparseBlock, end);
   const float unit = p.scale * kLog2e;
@@ -298,7 +292,7 @@ __global__ void __launch_bounds__(32 * kCompareWarps, Dim == 64 ? 3 : 2)
   const Head kv_head = p.kv_head(head);
   const int number = static_cast<int>(blockIdx.x) * kCompareWarps + warp();
   float2* own = changes + warp() * kSparseLevels * kPitch;
-  enter_pass();
+  ptx::follow_previous_grid();
   if (!is_measured(p, head, number)) return;
   for (int at = lane(); at < kSparseLevels * kPitch; at += 32) own[at] = {};
   const bool flat = p.is_flat(head);
@@ -408,7 +402,7 @@ __global__ void __launch_bounds__(kCutThreads) choose_cuts(const __grid_constant
   const auto join = [&](int* heads) { heads[1 + atomicAdd(heads, 1)] = head.index; };
   if (threadIdx.x == 0) cut = 1, listed = 0;
   __syncthreads();
-  enter_pass();
+  ptx::follow_previous_grid();
   if (p.is_flat(head)) {
     if (threadIdx.x == 0) join(p.dense_heads);
     return;
@@ -454,67 +448,13 @@ __global__ void __launch_bounds__(kCutThreads) choose_cuts(const __grid_constant
     join(listed <= (1 - kLeastSaving) * p.queries.blocks * p.keys.blocks ? p.sparse_heads : p.dense_heads);
 }
 
-// A block for each block of queries. The grid's rows count the sparse heads.
-template <class T, int Dim>
-__global__ void __launch_bounds__(kRowsThreads, Dim == 64 ? 2 : 1)
-    stand_in(const __grid_constant__ SparseParams p, float* energies) {
-  auto& staged = shared<StagedPairs<Dim>>();
-  enter_pass();
-  if (static_cast<int>(blockIdx.y) >= *p.sparse_heads) return;
-  const Head head = Head::at(p.sparse_heads[1 + blockIdx.y], p.queries.heads);
-  const int pools = p.keys.count / kSparseBlock;
-  staged.fetch(p.mean_keys, p.mean_values, p.kv_head(head), 0, pools);
-  const int first = static_cast<int>(blockIdx.x) * kSparseBlock + 16 * warp() + quad();
-  const auto place = [&](int row) { return first + 8 * row < p.queries.count ? first + 8 * row : -1; };
-  const int64_t first_row = int64_t{head.index} * p.queries.count;
-  const WarpRows<T, Dim> rows(p.queries.grouped, head, place);
-  WarpAttention<T, Dim> attention;
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const float lse = place(row) < 0 ? -INFINITY : p.lse[first_row + place(row)];
-    if (lse == -INFINITY) continue;
-    attention.top[row] = lse * kLog2e;
-    attention.mass[row] = 0.25F;
-    attention.for_pairs(row, p.grouped_out, head.batch, head.head, place(row),
-                        [](const uint32_t& pair, float& a, float& b) {
-                          a = tile::unpack2<T>(pair).x;
-                          b = tile::unpack2<T>(pair).y;
-                        });
-  }
-  const uint32_t* exact = p.exact.row(int64_t{head.index} * p.queries.blocks + blockIdx.x);
-  const float unit = p.scale * kLog2e;
-#pragma unroll 1
-  for (int pool = 0; pool < pools; pool += kStepKeys) {
-    const uint32_t listed = exact[pool / kStepKeys];
-    if (pool % kSparseBlock == 0) {
-      if (pool > 0) {
-        __syncthreads();
-        staged.fetch(p.mean_keys, p.mean_values, p.kv_head(head), pool, pools);
-      }
-      await_copies();
-    }
-    attention.add(rows, staged, pool, listed | bits_from(pool, pools), unit, kLog2Block);
-  }
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    attention.finish(row);
-    float energy = 0;
-#pragma unroll
-    for (int i = 0; i < Dim / 4; ++i)
-      energy += attention.sums[i / 2][2 * row + i % 2] * attention.sums[i / 2][2 * row + i % 2];
-    energy = tile::quad_sum(energy);
-    if (place(row) < 0) continue;
-    attention.store(row, p.grouped_out, head.batch, head.head, place(row));
-    if (energies != nullptr && member() == 0) energies[first_row + place(row)] = energy;
-  }
-}
-
 }  // namespace
 
 void Sparse::choose(const Queue& queue) const {
   const SparseParams& p = params_;
   const auto heads = static_cast<unsigned>(p.all_heads());
-  group(queue);
+  find_order(queue);
+  copy_in_order(queue);
   with_types([&]<class T, int Dim>() {
     queue.launch(find_levels<T, Dim>,
                  {.grid = dim3(p.queries.blocks + 1, heads),
@@ -537,17 +477,6 @@ void Sparse::choose(const Queue& queue) const {
   });
   queue.launch(choose_cuts, {.grid = dim3(1, heads), .block = kCutThreads, .overlap = true}, p);
   deal_.prepare(grouped_, queue, queue.device().processors);
-}
-
-void Sparse::add_stand_ins(const Queue& queue, float* energies) const {
-  with_types([&]<class T, int Dim>() {
-    queue.launch(stand_in<T, Dim>,
-                 {.grid = dim3(params_.queries.blocks, params_.all_heads()),
-                  .block = kRowsThreads,
-                  .shared_bytes = sizeof(StagedPairs<Dim>),
-                  .overlap = true},
-                 params_, energies);
-  });
 }
 
 }  // namespace nb::gpu::sm90

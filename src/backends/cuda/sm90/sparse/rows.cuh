@@ -8,15 +8,15 @@
 #include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/sm90/sparse/sparse.cuh"
 #include "backends/cuda/tile/float_chunk.cuh"
+#include "backends/cuda/tile/quad.cuh"
 #include "backends/cuda/tile/softmax.cuh"
-#include "backends/cuda/tile/turn.cuh"
 
 namespace nb::gpu::sm90 {
 
-// A lane is member `member` of quad `quad`, as in ptx/mma.cuh.
+using tile::member;
+using tile::quad;
+
 __device__ inline int lane() { return static_cast<int>(threadIdx.x % 32); }
-__device__ inline int quad() { return lane() / 4; }
-__device__ inline int member() { return lane() % 4; }
 __device__ inline int warp() { return static_cast<int>(threadIdx.x / 32); }
 
 template <class T>
@@ -67,6 +67,9 @@ class WarpRows {
 constexpr int kRowsThreads = 32 * kSparseBlock / 16;
 
 constexpr int kStepKeys = 32;
+
+// The bits of those among kStepKeys from `first` that lie from `end` on.
+__device__ inline uint32_t bits_from(int first, int end) { return __funnelshift_lc(0, ~0U, end - first); }
 
 // By a whole block, after its copies into shared memory.
 __device__ inline void await_copies() {

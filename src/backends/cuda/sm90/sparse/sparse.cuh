@@ -1,11 +1,11 @@
 // What `sparse_error` lets a call leave out, all chosen on the device.
 //
-// 1. grouping.cu copies Q, K and V in an order that puts similar tokens into each block of 128.
+// 1. grouping.cu orders tokens so that each block of 128 holds similar ones. copies.cu copies Q, K and V so.
 // 2. choice.cu gives each pair of blocks a level, which is higher the less the keys matter to the queries. A
 //    sample of exact rows shows the error if blocks stand in from each level on, and so the head's cut.
 // 3. The recipe's own loop runs the blocks below the cut, as under a block mask. Heads that would save too
 //    little run dense.
-// 4. For each other block, its mean key and mean value stand in. The rows then return to their places.
+// 4. stand_in.cu adds each other block's mean key and mean value. The rows then return to their places.
 #pragma once
 
 #include "backends/cuda/ptx/control.cuh"
@@ -15,6 +15,8 @@
 namespace nb::gpu::sm90 {
 
 constexpr int kSparseBlock = 128;
+constexpr float kLog2Block = 7;
+static_assert(kSparseBlock == 1 << static_cast<int>(kLog2Block));
 constexpr int kSparseSamples = 256;  // rows of each head
 constexpr int kSparseLevels = 48;
 constexpr int kTreeLeaves = 32;
@@ -99,6 +101,28 @@ struct SparseParams {
   }
 };
 
+// A block's head, in a grid whose rows are the heads of Q and then those of K.
+struct Side {
+  const Tokens& tokens;
+  Head head;
+  bool of_keys;
+
+  __device__ static Side of(const SparseParams& p) {
+    const int row = static_cast<int>(blockIdx.y);
+    const bool of_keys = row >= p.all_heads();
+    const Tokens& tokens = of_keys ? p.keys : p.queries;
+    return {tokens, Head::at(of_keys ? row - p.all_heads() : row, tokens.heads), of_keys};
+  }
+  __device__ bool is_flat() const { return tokens.flat[head.index] != 0; }
+  __device__ int64_t start() const { return int64_t{head.index} * tokens.count; }
+};
+
+// Such a grid, with a column for each block of tokens.
+inline dim3 grid_of_sides(const SparseParams& p) {
+  return {static_cast<unsigned>(std::max(p.queries.blocks, p.keys.blocks)),
+          static_cast<unsigned>(p.batch * (p.queries.heads + p.keys.heads))};
+}
+
 // A call's memory and passes. All is empty for one that runs dense.
 class Sparse {
  public:
@@ -120,7 +144,8 @@ class Sparse {
   void restore_order(const Queue& queue) const;
 
  private:
-  void group(const Queue& queue) const;
+  void find_order(const Queue& queue) const;
+  void copy_in_order(const Queue& queue) const;
 
   // Calls `use.operator()<T, Dim>()`.
   template <class Use>
@@ -143,12 +168,6 @@ class Sparse {
 __device__ inline uint32_t scattered(uint32_t seed, uint32_t count) {
   seed = (seed + 1) * 0x9E3779B1U;
   return __umulhi((seed ^ seed >> 15) * 0x85EBCA6BU, count);
-}
-
-// Every pass follows the one before.
-__device__ inline void enter_pass() {
-  ptx::wait_for_previous_grid();
-  ptx::release_next_grid();
 }
 
 }  // namespace nb::gpu::sm90
