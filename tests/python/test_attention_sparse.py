@@ -134,6 +134,11 @@ def test_other_calls_run_dense(native, options):
     assert torch.equal(nb.attention(*tensors, sparse_error=0.1, **options), nb.attention(*tensors, **options))
 
 
+def test_cuda_runs_a_short_call_dense(cuda):
+    tensors = [cuda.put(each) for each in smooth(1, 4096, 64)]
+    assert torch.equal(nb.attention(*tensors, sparse_error=0.1), nb.attention(*tensors))
+
+
 def test_vulkan_refuses(vulkan):
     with pytest.raises(nb.UnsupportedError, match="takes no sparse_error"):
         vulkan.attention(*[vulkan.normal(1, 1, 8, 16)] * 3, sparse_error=0.1)
