@@ -225,6 +225,22 @@ bool may_be_sparse(const AttentionArgs& args, DeviceKind kind) {
          std::min(args.query.sizes[2], args.key.sizes[2]) >= least_sparse_tokens(kind);
 }
 
+double visible_pairs(const AttentionProblem& problem) {
+  const Visibility& seen = problem.visibility;
+  const int64_t right = seen.causal ? 0 : seen.right;
+  if (right == Visibility::kOpen && seen.left == Visibility::kOpen)
+    return 1.0 * problem.queries * problem.keys;
+  const int64_t first = seen.align == CausalAlign::bottom_right ? problem.keys - problem.queries : 0;
+  // Pairs whose key is at most `reach` past the query's position.
+  const auto up_to = [&](int64_t reach) {
+    const auto triangle = [](double side) { return side > 0 ? side * (side + 1) / 2 : 0; };
+    const auto sum_to = [&](int64_t count) { return triangle(count) - triangle(count - problem.keys); };
+    return sum_to(first + reach + problem.queries) - sum_to(first + reach);
+  };
+  return (right == Visibility::kOpen ? 1.0 * problem.queries * problem.keys : up_to(right)) -
+         (seen.left == Visibility::kOpen ? 0 : up_to(-seen.left - 1));
+}
+
 AttentionProblem key_of(AttentionProblem problem) {
   problem.queries = bucket(problem.queries);
   problem.keys = bucket(problem.keys);

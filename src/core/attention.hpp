@@ -40,6 +40,7 @@ struct Visibility {
 
   bool operator==(const Visibility&) const = default;
   bool windowed() const { return left != kOpen || right != kOpen; }
+  bool by_position() const { return causal || windowed(); }
 };
 
 // The batch's entries lie end to end on the token axis of a tensor whose own batch is 1.
@@ -84,7 +85,8 @@ struct AttentionArgs {
   Visibility visibility;
   Recipe recipe = Recipe::exact;
   // Measures each head's error on the device, and computes those again in `exact` that may pass
-  // kPromisedError. `auto` takes an 8-bit recipe only with this.
+  // kPromisedError. Under causality or a window, no result then depends on later tokens. `auto` takes an
+  // 8-bit recipe only with this.
   bool audited = false;
   // Applied first, as by `rotate`. A kernel that quantizes may skip the rounding in between.
   Rotation query_rotation;
@@ -156,6 +158,14 @@ bool may_be_sparse(const AttentionArgs& args, DeviceKind kind);
 // False where a valid call has nothing to write.
 inline bool has_output(const AttentionArgs& args) {
   return args.out.elements() > 0 || (args.lse && args.lse->elements() > 0);
+}
+
+// A head's pairs of a query and a key that it sees, masks aside.
+double visible_pairs(const AttentionProblem& problem);
+
+// The same for the average query.
+inline double seen_keys(const AttentionProblem& problem) {
+  return visible_pairs(problem) / static_cast<double>(std::max<int64_t>(problem.queries, 1));
 }
 
 // The problem with its queries and keys bucketed.

@@ -163,6 +163,17 @@ Edit<Attention> uneven_attention(Data data) {
   };
 }
 
+// Past the rows that an audit under causality or a window leaves exact.
+Edit<Attention> ordered_attention(Visibility seen, Data data) {
+  return [=](Draft<Attention>& draft) {
+    const bool taken = draft.change([=](AttentionProblem& p) {
+      p.audited = true;
+      p.visibility = seen;
+    });
+    (taken ? attention_shape({0, 777}, {0, 999}, data) : attention_shape({1}, {1}))(draft);
+  };
+}
+
 // The shortest call that `sparse_error` approximates, for the kernels that take it.
 void sparse_attention(Draft<Attention>& draft) {
   const int64_t least = least_sparse_tokens(draft.device.kind);
@@ -190,6 +201,14 @@ void wrap_attention(Draft<Attention>& draft) {
   const int64_t heads = tiles_to_wrap(draft.device, draft.tile) / ceil_div(draft->queries, draft.tile[0]);
   draft.set(&AttentionProblem::batch, 3);
   set_heads(draft, 2 * ceil_div(heads, 6), ceil_div(heads, 6));
+}
+
+// Long rows, in a few more tiles than fill the card twice over.
+void last_wave_attention(Draft<Attention>& draft) {
+  if (draft.device.kind != DeviceKind::cuda) return attention_shape({1}, {1})(draft);
+  attention_shape({2, -3}, {0, 997})(draft);
+  draft.set(&AttentionProblem::batch, 2);
+  set_heads(draft, draft.device.processors / 2 + 2, draft.device.processors / 2 + 2);
 }
 
 // Attention within windows: many heads that lie inside the tokens, each with one block of keys.
@@ -343,7 +362,7 @@ Space<Attention> space_of(Attention /*op*/, const Backend& /*backend*/) {
           AttentionProblem cached = space.variants.back();
           cached.page = Paging::kLeastPage;
           cached.kv_lengths = true;
-          if (dim == 64 || dim == 128) space.variants.push_back(cached);
+          if (dim == 64 || dim == 128 || dim == 256) space.variants.push_back(cached);
           cached.e4m3_cache = true;
           space.variants.push_back(cached);
         }
@@ -381,6 +400,10 @@ Space<Attention> space_of(Attention /*op*/, const Backend& /*backend*/) {
                         attention_shape({0, 1}, {0, 131072}, Data::flat),
                         uneven_attention(Data::outliers),
                         uneven_attention(Data::wide_channels),
+                        ordered_attention({.causal = true}, Data::normal),
+                        ordered_attention({true, CausalAlign::bottom_right}, Data::peaked),
+                        ordered_attention({.left = 500, .right = 70}, Data::normal),
+                        last_wave_attention,
                         sparse_attention,
                         window_attention};
   constexpr CausalAlign kEnd = CausalAlign::bottom_right;

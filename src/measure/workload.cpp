@@ -17,22 +17,6 @@ double matrix_bytes(const Operand& operand, int64_t rows, int64_t columns) {
              size_of(format.scale_dtype());
 }
 
-// Pairs of a query and a key that it sees, masks aside.
-double visible_pairs(const AttentionProblem& p) {
-  const Visibility& seen = p.visibility;
-  const int64_t right = seen.causal ? 0 : seen.right;
-  if (right == Visibility::kOpen && seen.left == Visibility::kOpen) return 1.0 * p.queries * p.keys;
-  const int64_t first = seen.align == CausalAlign::bottom_right ? p.keys - p.queries : 0;
-  // Pairs whose key is at most `reach` past the query's position.
-  const auto up_to = [&](int64_t reach) {
-    const auto triangle = [](double side) { return side > 0 ? side * (side + 1) / 2 : 0; };
-    const auto sum_to = [&](int64_t count) { return triangle(count) - triangle(count - p.keys); };
-    return sum_to(first + reach + p.queries) - sum_to(first + reach);
-  };
-  return (right == Visibility::kOpen ? 1.0 * p.queries * p.keys : up_to(right)) -
-         (seen.left == Visibility::kOpen ? 0 : up_to(-seen.left - 1));
-}
-
 Workload workload(const QuantizeProblem& p) {
   const int reads = p.format.block_rows == Format::kWhole && !p.given_scales ? 2 : 1;
   const double written = matrix_bytes({.format = p.format}, p.rows, p.columns);

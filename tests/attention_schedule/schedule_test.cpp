@@ -49,6 +49,68 @@ TEST(AttentionSchedule, RunsEachTileOnce) {
   }
 }
 
+// Adds one for each key that a query weighs in this tile.
+void count_weighed(const AttentionSchedule& schedule, const QueryTile& tile, int query,
+                   std::vector<int>& counts) {
+  const KeySpan seen = schedule.visible(tile, query);
+  const int end = std::min(seen.end, tile.first_key + tile.blocks * kAuditedBlockKeys);
+  for (int key = std::max(seen.begin, tile.first_key); key < end; ++key)
+    ++counts.at(key < tile.first_key + kAuditedBlockKeys ? key - tile.first_key + tile.first_read : key);
+}
+
+template <int Queries>
+void expect_split(int queries, int keys, Visibility visibility) {
+  const auto whole = AttentionSchedule::of(call(1, 1, 1, queries, keys, visibility), Queries, kCache);
+  auto near = whole;
+  auto far = whole;
+  near.take_share(KeyShare::near, Queries);
+  far.take_share(KeyShare::far, Queries);
+  const auto by_query = []<BlockOrigin Origin>(const AttentionSchedule& schedule) {
+    std::map<int, QueryTile> tiles;
+    for (int index = 0; index < schedule.tiles; ++index) {
+      const QueryTile tile = schedule.tile<Queries, kAuditedBlockKeys, Origin>(index);
+      tiles[tile.first_query] = tile;
+    }
+    return tiles;
+  };
+  const auto near_tiles = by_query.template operator()<BlockOrigin::end>(near);
+  auto far_tiles = by_query.template operator()<BlockOrigin::zero>(far);
+  int far_blocks = 0;
+  for (int index = 0; index < whole.tiles; ++index) {
+    const QueryTile all = whole.tile<Queries, kAuditedBlockKeys, BlockOrigin::end>(index);
+    const QueryTile exact = near_tiles.at(all.first_query);
+    const QueryTile narrow = far_tiles[all.first_query];
+    if (narrow.kept.end > 0) {
+      far_blocks += narrow.blocks;
+      EXPECT_GE(all.first_query, kLeadQueries);
+      EXPECT_LE(narrow.first_key + narrow.blocks * kAuditedBlockKeys,
+                whole.visible(all, all.first_query).end);
+      EXPECT_LE(exact.blocks, 4);
+    }
+    for (int query = all.first_query; query < std::min(all.first_query + Queries, queries); query += 21) {
+      std::vector<int> expected(keys);
+      std::vector<int> found(keys);
+      count_weighed(whole, all, query, expected);
+      count_weighed(near, exact, query, found);
+      count_weighed(far, narrow, query, found);
+      ASSERT_EQ(found, expected) << query;
+    }
+  }
+  EXPECT_GT(far_blocks, 0);
+}
+
+TEST(AttentionSchedule, SplitsKeysIntoNearOnesAndWholeEarlierBlocks) {
+  constexpr CausalAlign kEnd = CausalAlign::bottom_right;
+  for (const Visibility& seen :
+       {Visibility{.causal = true}, Visibility{true, kEnd}, Visibility{true, kEnd, 700},
+        Visibility{.left = 90, .right = 300}, Visibility{.right = 5}}) {
+    for (const auto& [queries, keys] : {std::pair{1536, 1536}, {1001, 2000}, {2000, 1003}}) {
+      expect_split<128>(queries, keys, seen);
+      expect_split<192>(queries, keys, seen);
+    }
+  }
+}
+
 TEST(AttentionSchedule, SharesCausalWorkEvenly) {
   constexpr int kWorkers = 132;
   const auto schedule = AttentionSchedule::of(call(2, 32, 8, 8192, 8192, {.causal = true}), kQueries, kCache);

@@ -40,7 +40,7 @@ struct Tiling {
   // memory's full rate.
   double stream_seconds(int64_t blocks, int splits, double keys, const Device& device) const {
     const Rates rates = rates_of(device);
-    const int together = Streaming::kMostWarps / warps;
+    const int together = Streaming::most_warps(shape.dim) / warps;
     const int64_t places = int64_t{together} * device.processors;
     const double bytes = keys / splits * (shape.key_bytes() + shape.value_bytes());
     const auto wave = [&](int64_t count) {
@@ -68,6 +68,34 @@ struct Tiling {
     return static_cast<int>(
         std::max<int64_t>(std::min(fill * device.processors / std::max<int64_t>(blocks, 1), most), 1));
   }
+
+  // For blocks that all take as long. A last wave that leaves most of the card idle takes as long as a full
+  // one, so the heads in it split their keys.
+  SplitResults split_last_wave(int64_t heads, int64_t head_rows, int64_t keys, const Device& device) const {
+    constexpr double kBlockKeys = 256;     // what a block's start and end, and its part of the merge, cost
+    constexpr double kLeastSaving = 0.03;  // of the whole call
+    constexpr int kMostSplits = 4;
+    const int64_t together =
+        std::min<int64_t>(device.shared_memory / (shared_bytes() + kStaticSharedBytes), fill);
+    const int64_t places = together * device.processors;
+    const int64_t tiles = ceil_div(head_rows, rows);
+    const int64_t last = heads * tiles % places;
+    const int64_t split_heads = ceil_div(last, tiles);
+    const int64_t full_waves = heads * tiles / places;
+    SplitResults best;
+    double least = 1 - kLeastSaving * static_cast<double>(full_waves + 1);
+    // The splits' results stay smaller than the output.
+    for (int count = 2; last > 0 && count <= kMostSplits && 2 * count * split_heads <= heads; ++count) {
+      const double waves = static_cast<double>(ceil_div(last * count, places)) *
+                           (1.0 / count + kBlockKeys / static_cast<double>(keys));
+      if (waves >= least) continue;
+      least = waves;
+      best = {.splits = count,
+              .whole_heads = static_cast<int>(heads - split_heads),
+              .whole_rows = static_cast<int>((heads - split_heads) * head_rows)};
+    }
+    return best;
+  }
 };
 
 struct Candidate {
@@ -82,20 +110,6 @@ int64_t groups(const AttentionProblem& problem) {
 
 int64_t rows_per_head(const AttentionProblem& problem) {
   return problem.queries * (problem.heads / std::max<int64_t>(groups(problem), 1));
-}
-
-// The keys that a query sees on average.
-double seen_keys(const AttentionProblem& problem) {
-  const Visibility& visibility = problem.visibility;
-  const auto keys = static_cast<double>(problem.keys);
-  const auto queries = static_cast<double>(std::min(problem.queries, problem.keys));
-  double seen = keys;
-  if (visibility.causal) seen = visibility.align == CausalAlign::top_left ? queries / 2 : keys - queries / 2;
-  if (visibility.left != Visibility::kOpen && (visibility.causal || visibility.right != Visibility::kOpen)) {
-    seen = std::min(seen, static_cast<double>(visibility.left) +
-                              (visibility.causal ? 0 : static_cast<double>(visibility.right)));
-  }
-  return seen;
 }
 
 double estimate(const Tiling& tiling, const AttentionProblem& problem, const Device& device) {
@@ -129,7 +143,8 @@ double estimate(const Tiling& tiling, const AttentionProblem& problem, const Dev
 }
 
 bool may_stream(const AttentionProblem& problem) {
-  const bool has_kernel = problem.dim == 128 || (problem.dim == 64 && !problem.e4m3_cache);
+  const bool has_kernel =
+      problem.dim == 128 || ((problem.dim == 64 || problem.dim == 256) && !problem.e4m3_cache);
   return problem.page > 0 && problem.queries == 1 && !problem.packed && !problem.mask &&
          problem.query_block == 0 && problem.recipe == Recipe::exact && problem.alignment == 16 &&
          has_kernel && problem.value_dim == problem.dim && rows_per_head(problem) <= 2 * Streaming::kMostRows;
@@ -146,7 +161,7 @@ std::vector<Candidate> candidates(const AttentionProblem& problem, const Device&
   };
   if (may_stream(problem)) {
     const auto rows = static_cast<int>(std::clamp<int64_t>(rows_per_head(problem), 1, Streaming::kMostRows));
-    for (const int warps : {Streaming::kMostWarps, Streaming::kMostWarps / 3}) {
+    for (const int warps : {Streaming::most_warps(dim), Streaming::kLeastWarps}) {
       for (const int ahead : {0, 2}) {
         if (ahead == 0 || problem.e4m3_cache)
           add({{dim, false, true, problem.e4m3_cache}, rows, ahead, 0, warps});
@@ -236,8 +251,12 @@ class AttentionPlan final : public DevicePlan<Attention> {
     }
     const int64_t keys = args.packed_keys ? std::min<int64_t>(args.packed_keys->longest, p.keys) : p.keys;
     p.split.splits = tiling_.splits(args.batch() * p.kv_heads, queries * p.group, keys, device());
+    const bool even =
+        !tiling_.shape.decode && !visibility.by_position() && !args.packed_queries && !args.block_mask;
+    if (p.split.splits == 1 && even && keys > kUnsplitKeys)
+      p.split = tiling_.split_last_wave(args.batch() * p.kv_heads, queries * p.group, keys, device());
     if (p.split.splits > 1) {
-      const int64_t rows = p.split.splits * p.all_rows();
+      const int64_t rows = p.split.splits * (p.all_rows() - p.split.whole_rows);
       p.split.pitch = round_up(p.value_dim, 4);
       p.split.masses = workspace.take(rows * int64_t{sizeof(Mass)}).as<Mass>();
       p.split.rows = workspace.take(rows * p.split.pitch * 4).as<float>();
@@ -252,11 +271,12 @@ class AttentionPlan final : public DevicePlan<Attention> {
     AttentionParams p = prepare(args, workspace, &queue);
     const auto blocks = static_cast<unsigned>(p.batch * p.kv_heads * p.row_tiles);
     const auto splits = static_cast<unsigned>(p.split.splits);
+    const auto whole = static_cast<unsigned>(p.split.whole_heads * p.row_tiles);
     const InFlight earlier(queue);
     p.pages_are_settled = args.paging && earlier.spares(args.paging->table) &&
                           (!args.kv_lengths || earlier.spares(*args.kv_lengths));
     queue.launch(kernel_,
-                 {.grid = tiling_.warps > 0 ? dim3(blocks, splits) : dim3(blocks * splits),
+                 {.grid = tiling_.warps > 0 ? dim3(blocks, splits) : dim3(whole + (blocks - whole) * splits),
                   .block = static_cast<unsigned>(tiling_.threads()),
                   .shared_bytes = static_cast<size_t>(tiling_.shared_bytes()),
                   .overlap = true},

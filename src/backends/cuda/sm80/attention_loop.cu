@@ -21,6 +21,7 @@ namespace {
 struct BlockPlace {
   Text text;
   int split;
+  int splits;
   int batch;  // of the query tensor
   int kv_head;
   int first_row;
@@ -28,10 +29,12 @@ struct BlockPlace {
 
   // The last rows come first: under a causal mask they have the most to do.
   __device__ static BlockPlace of(const AttentionParams& p) {
-    const unsigned number = blockIdx.x / p.split.splits;
+    const unsigned whole = min(blockIdx.x, static_cast<unsigned>(p.split.whole_heads * p.row_tiles));
+    const unsigned number = whole + (blockIdx.x - whole) / p.split.splits;
     const unsigned head = number / p.row_tiles;
     int tile = p.row_tiles - 1 - static_cast<int>(number % p.row_tiles);
-    BlockPlace place{.split = static_cast<int>(blockIdx.x % p.split.splits),
+    BlockPlace place{.split = static_cast<int>((blockIdx.x - whole) % p.split.splits),
+                     .splits = head < p.split.whole_heads ? 1 : p.split.splits,
                      .batch = static_cast<int>(head / p.kv_heads),
                      .kv_head = static_cast<int>(head % p.kv_heads)};
     if (p.texts.entries == nullptr) {
@@ -138,7 +141,7 @@ __device__ inline void load_queries_by_parity(const AttentionParams& p, std::byt
 template <int KeyWarps>
 __device__ inline void join_masses(const AttentionParams& p, const BlockPlace& block, Mass* masses,
                                    std::byte** targets) {
-  const bool partial = p.split.splits > 1;
+  const bool partial = block.splits > 1;
   if (const auto row = static_cast<int>(threadIdx.x); row < block.rows) {
     const int2 place = block.locate(p, row);
     Mass whole = mass_of_lse(p.sinks && block.split == 0 ? p.sinks[place.x] : -INFINITY);
@@ -150,8 +153,8 @@ __device__ inline void join_masses(const AttentionParams& p, const BlockPlace& b
       part.sum = share(part, whole);
     }
     const int query = block.text.first_query + place.y;
-    const int64_t index =
-        (int64_t{block.batch} * p.heads() + place.x) * p.queries + query + block.split * p.all_rows();
+    int64_t index = (int64_t{block.batch} * p.heads() + place.x) * p.queries + query;
+    if (partial) index += block.split * (p.all_rows() - p.split.whole_rows) - p.split.whole_rows;
     if (partial) p.split.masses[index] = whole;
     if (!partial && p.lse) p.lse[index] = lse_of(whole);
     targets[row] = partial ? reinterpret_cast<std::byte*>(p.split.rows + index * p.split.pitch)
@@ -164,7 +167,7 @@ __device__ inline void join_masses(const AttentionParams& p, const BlockPlace& b
 template <int Channels, int KeyWarps>
 __device__ inline void store_rows(const AttentionParams& p, const BlockPlace& block, const Mass* masses,
                                   const float* sums, int pitch, std::byte* const* targets, int first) {
-  const bool partial = p.split.splits > 1;
+  const bool partial = block.splits > 1;
   const auto channel = static_cast<int>(first + threadIdx.x * 4 % Channels);
   if (channel >= p.value_dim) return;
 #pragma unroll 2
@@ -226,7 +229,7 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
   const bool masked = __syncthreads_or(own_row_masked) != 0;
   const bool logits = masked || p.softcap != 0 || (!Int8 && p.scale < kLeastUnit);
   const Coverage whole = Coverage::of(rows, p.tile_rows);
-  const KeyRange keys = share_of<kTileKeys>(whole.any, block.split, p.split.splits);
+  const KeyRange keys = share_of<kTileKeys>(whole.any, block.split, block.splits);
 
   // Behind a shuffle, or ptxas derives it again at every step.
   const uint32_t queries = ptx::uniform(static_cast<int>(ptx::shared_address(shared)));
@@ -237,10 +240,10 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
                   row_data[row] + QueryCopy::column(), QueryCopy::bytes_within(p.key_bytes), p.query.aligned);
   }
   const uint32_t ring = queries + p.tile_rows * kShape.query_pitch();
-  const auto fetch_scales = [&](int key, int offset) {
+  const auto fetch_scales = [&](const float* scales, int key, int offset) {
     if (Int8 && threadIdx.x < kTileKeys / 4) {
       ptx::copy_16_async(ring + offset + kShape.scales_offset() + 16 * threadIdx.x,
-                         head.key_scales + key + 4 * threadIdx.x, 16);
+                         scales + key + 4 * threadIdx.x, 16);
     }
   };
   // The keys before `seen` become zeros too.
@@ -265,7 +268,7 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
       KeyCopy::template fill<32, kRun>(ring + offset, rows_of(head.keys, p.key, p.key_bytes));
       ValueCopy::template fill<32, kRun>(ring + offset + kValuesOffset,
                                          rows_of(head.values, p.value, 2 * p.value_dim));
-      fetch_scales(key, offset);
+      fetch_scales(head.key_scales, key, offset);
       if constexpr (E4m3) {
         const bool of_values = threadIdx.x % 32 >= kRun;
         const HeadTensor& scales = of_values ? p.value_scales : p.key_scales;
@@ -324,15 +327,18 @@ __global__ void __launch_bounds__(kMaxThreads<Dim, Decode>, 1)
 #pragma unroll 1
       do {
         key += kTileKeys;
+        const float* scales = head.key_scales;  // read while the warp waits anyway
         ptx::wait_for_copies<0>();
         __syncthreads();
+        // 16-bit scores take long enough to hide the copies' start. INT8's do better after it.
+        if constexpr (!Int8) attention.score(ring + (offset ^ kStageBytes), 0, kShape.key_bytes());
+        fetch_scales(scales, key, offset);
         KeyCopy::template stream<kCopiers, kTileKeys>(ring + offset, next_keys, p.key.token_pitch);
         ValueCopy::template stream<kCopiers, kTileKeys>(ring + offset + kValuesOffset, next_values,
                                                         p.value.token_pitch);
-        fetch_scales(key, offset);
         ptx::commit_copies();
         offset ^= kStageBytes;
-        attention.score(ring + offset, 0, kShape.key_bytes());
+        if constexpr (Int8) attention.score(ring + offset, 0, kShape.key_bytes());
         // With 16-bit scores the guess is slower than the search.
         if constexpr (!Int8) {
           attention.weigh(ring + offset, 0);

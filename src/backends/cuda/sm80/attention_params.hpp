@@ -61,9 +61,11 @@ struct AttentionShape {
 struct Streaming {
   static constexpr int kTileKeys = 16;
   static constexpr int kMostRows = 8;
-  static constexpr int kMostWarps = 12;    // as many as an SM has registers for
-  static constexpr int kWarpBytes = 8192;  // of keys and values on their way
+  static constexpr int kLeastWarps = 4;
+  static constexpr int kWarpBytes = 8192;  // of keys and values on their way, unless one tile has more
 
+  // As many as an SM has registers for.
+  static constexpr int most_warps(int dim) { return dim == 256 ? 8 : 12; }
   static constexpr int sum_pitch(int dim) { return dim + 4; }
 };
 
@@ -105,12 +107,15 @@ struct alignas(8) Mass {
   float sum;
 };
 
-// Attention over each split of the keys: [splits, rows] masses, and as many f32 rows of `pitch`.
+// Attention over each split of the keys: [splits, rows] masses, and as many f32 rows of `pitch`. The first
+// KV heads of the batch may run whole. Their rows are then left out.
 struct SplitResults {
   Mass* masses = nullptr;
   float* rows = nullptr;
   int splits = 1;
   int pitch = 0;
+  int whole_heads = 0;
+  int whole_rows = 0;
 };
 
 // What turns a query's integer scores into logits.

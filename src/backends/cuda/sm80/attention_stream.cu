@@ -399,13 +399,13 @@ __device__ inline void join_warps(const AttentionParams& p, const Block& block, 
 }
 
 template <class T, int Dim, bool E4m3>
-__global__ void __launch_bounds__(32 * Streaming::kMostWarps, 1)
+__global__ void __launch_bounds__(32 * Streaming::most_warps(Dim), 1)
     stream_attention(const __grid_constant__ AttentionParams p) {
   using Warp = WarpStream<T, Dim, E4m3>;
   // Widening e4m3 takes the registers of a second tile, so there L2 holds the next ones.
-  constexpr int kDepth = E4m3 ? 1 : Streaming::kWarpBytes / (2 * kTileKeys * Warp::kRowBytes);
+  constexpr int kDepth = E4m3 ? 1 : std::max(Streaming::kWarpBytes / (2 * kTileKeys * Warp::kRowBytes), 1);
   extern __shared__ __align__(16) float sums[];
-  __shared__ Mass masses[Streaming::kMostWarps * Streaming::kMostRows];
+  __shared__ Mass masses[Streaming::most_warps(Dim) * Streaming::kMostRows];
   const Block block = Block::of(p);
   // A short call's time is that of loads in a row: the length, the pages, the keys.
   if (!p.pages_are_settled) ptx::wait_for_previous_grid();
@@ -436,8 +436,10 @@ __global__ void __launch_bounds__(32 * Streaming::kMostWarps, 1)
       float logits[4];
       warp.score(tile, p.softcap, logits);
       const float value_scales[2] = {tile.value_scale(0), tile.value_scale(1)};
-      tile.load_keys(p, block.kv_head, source);
-      warp.accumulate(tile, warp.weigh(logits, value_scales));
+      if constexpr (Dim < 256) tile.load_keys(p, block.kv_head, source);
+      const uint2 weights = warp.weigh(logits, value_scales);
+      if constexpr (Dim == 256) tile.load_keys(p, block.kv_head, source);  // no registers are left before
+      warp.accumulate(tile, weights);
       tile.load_values(p, block.kv_head, source);
     }
   }
@@ -449,6 +451,7 @@ __global__ void __launch_bounds__(32 * Streaming::kMostWarps, 1)
 
 template <class T>
 AttentionFunction select(int dim) {
+  if (dim == 256) return stream_attention<T, 256, false>;
   return dim == 64 ? stream_attention<T, 64, false> : stream_attention<T, 128, false>;
 }
 

@@ -258,14 +258,17 @@ class WarpAttention {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) most[row] = max_[row];
     for_each_score([&](int row, int group, int i) { most[row] = fmaxf(most[row], scores_[row][group][i]); });
+    const auto passes = [&](int row) {
+      return (most[row] - max_[row]) * factor(row) > tile::kHeadroom<Weight>;
+    };
     bool passed = false;
 #pragma unroll
-    for (int row = 0; row < kRows; ++row)
-      passed |= (most[row] - max_[row]) * factor(row) > tile::kHeadroom<Weight>;
+    for (int row = 0; row < kRows; ++row) passed |= passes(row);
     if (!__any_sync(kAllLanes, passed)) return;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      most[row] = tile::quad_max(most[row]);
+      // The other rows stay as they are, so that no query's rounding depends on another's.
+      most[row] = tile::quad_max(passes(row) ? most[row] : max_[row]);
       const float shrink = ptx::exp2((max_[row] - most[row]) * factor(row));
       max_[row] = most[row];
       sum_[row] *= shrink;

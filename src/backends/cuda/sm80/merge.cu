@@ -29,6 +29,7 @@ struct Result {
   unsigned heads;
   unsigned queries;
   int dim;
+  unsigned first_row = 0;
 };
 
 struct SplitParts {
@@ -37,12 +38,14 @@ struct SplitParts {
   SplitResults split;
 
   __device__ int count() const { return split.splits; }
+  __device__ static int64_t index(const Result& result, int64_t part, const Row& row) {
+    return part * (result.rows - result.first_row) + row.index - result.first_row;
+  }
   __device__ Mass mass(const Result& result, int64_t part, const Row& row) const {
-    return split.masses[part * result.rows + row.index];
+    return split.masses[index(result, part, row)];
   }
   __device__ float4 channels(const Result& result, int64_t part, const Row& row, int channel) const {
-    return *reinterpret_cast<const float4*>(split.rows + (part * result.rows + row.index) * split.pitch +
-                                            channel);
+    return *reinterpret_cast<const float4*>(split.rows + index(result, part, row) * split.pitch + channel);
   }
 };
 
@@ -72,7 +75,7 @@ struct GivenParts {
 template <class Parts>
 __global__ void __launch_bounds__(32 * kWarps)
     merge_kernel(const __grid_constant__ Parts parts, const __grid_constant__ Result result) {
-  const unsigned index = blockIdx.x * kWarps + threadIdx.x / 32;
+  const unsigned index = result.first_row + blockIdx.x * kWarps + threadIdx.x / 32;
   const unsigned head = index / result.queries;
   const Row row{index, head / result.heads, head % result.heads, index % result.queries};
   const auto lane = static_cast<int>(threadIdx.x % 32);
@@ -117,8 +120,10 @@ __global__ void __launch_bounds__(32 * kWarps)
 
 template <class Parts>
 void launch_merge(const Parts& parts, const Result& result, const Queue& queue) {
-  queue.launch(merge_kernel<Parts>,
-               {.grid = ceil_div(result.rows, kWarps), .block = 32 * kWarps, .overlap = true}, parts, result);
+  queue.launch(
+      merge_kernel<Parts>,
+      {.grid = ceil_div(result.rows - result.first_row, kWarps), .block = 32 * kWarps, .overlap = true},
+      parts, result);
 }
 
 class MergePlan final : public DevicePlan<Merge> {
@@ -171,7 +176,7 @@ std::unique_ptr<Plan<Merge>> plan(const MergeProblem& /*problem*/, const Device&
 void merge_splits(const AttentionParams& p, const Queue& queue) {
   launch_merge(SplitParts{p.split},
                {p.out, p.lse, p.dtype, static_cast<unsigned>(p.all_rows()), static_cast<unsigned>(p.heads()),
-                static_cast<unsigned>(p.queries), p.value_dim},
+                static_cast<unsigned>(p.queries), p.value_dim, static_cast<unsigned>(p.split.whole_rows)},
                queue);
 }
 

@@ -1,11 +1,10 @@
 // The int8, fp8 and mxfp8 recipes on Hopper: sample K and V, pack them, then run the main loop. An
-// audited call goes on as attention_audit.cuh describes.
+// audited call goes on as attention_audit.cuh describes, or under causality or a window attention_order.cuh.
 //
 // mxfp8 is fp8 with every scale a power of two. Its blocks' own scales fold into the e4m3 exponent,
 // which changes no code unless a block lies about 2^15 below the others that share a scale with it.
 #include "backends/cuda/sm90/attention_8bit.cuh"
-#include "backends/cuda/sm90/attention_audit.cuh"
-#include "backends/cuda/sm90/attention_launch.cuh"
+#include "backends/cuda/sm90/attention_audit_launch.cuh"
 #include "backends/cuda/sm90/attention_sample.cuh"
 #include "backends/cuda/sm90/sparse/sparse.cuh"
 
@@ -13,6 +12,8 @@ namespace nb::gpu {
 namespace {
 
 using sm90::AttentionShape;
+using sm90::Audit;
+using sm90::is_ordered;
 
 template <int Dim>
 sm90::PackedKv<Dim> lay_out(const AttentionArgs& args, Workspace& workspace) {
@@ -28,76 +29,9 @@ sm90::PackedKv<Dim> lay_out(const AttentionArgs& args, Workspace& workspace) {
           workspace.take(heads * blocks * 4 * sizeof(sm90::BlockScales)).template as<sm90::BlockScales>(),
       .heads = static_cast<int>(args.key.sizes[1]),
       .blocks = static_cast<int>(blocks),
-      .power_of_two = args.recipe == Recipe::mxfp8};
-}
-
-// An audit's SMs, calls and memory. The default is no audit.
-struct Audit {
-  int workers = 0;
-  AttentionArgs sample;  // the call for the audited rows
-  float* energies = nullptr;
-  float* query_scales = nullptr;
-  int* doubted = nullptr;
-};
-
-// The fewest SMs on which the audited rows take no longer than the main loop does on the others.
-int audit_workers(const AttentionShape& shape, int64_t heads, int64_t queries, int processors) {
-  const double cost = shape.dim == 64 ? 1.05 : 0.85;  // of a head's audited rows, in the main loop's tiles
-  const auto tiles = static_cast<double>(heads * ceil_div(queries, shape.tile_queries()));
-  int workers = 1;
-  while (workers < std::min<int64_t>(heads, processors / 2) &&
-         cost * static_cast<double>(ceil_div(heads, workers * sm90::audits_per_sm(shape.dim))) >
-             tiles / (processors - workers))
-    ++workers;
-  return workers;
-}
-
-Audit lay_out_audit(const AttentionShape& shape, const AttentionArgs& args, const Device& device,
-                    Workspace& workspace) {
-  if (!args.audited) return {};
-  const auto [batch, heads, queries, dim] = args.query.sizes;
-  const DType dtype = args.query.dtype;
-  Audit audit{.workers = audit_workers(shape, batch * heads, queries, device.processors),
-              .sample = args,
-              .energies = sm90::take_dense(workspace, DType::f32, {batch, heads, queries}).data<float>(),
-              .query_scales = sm90::take_dense(workspace, DType::f32, {batch, heads, queries}).data<float>(),
-              .doubted = sm90::take_dense(workspace, DType::i32, {1 + batch * heads}).data<int>()};
-  const sm90::AuditedRows rows(static_cast<int>(queries));
-  AttentionArgs& sample = audit.sample;
-  sample.query.memory = args.query.memory + rows.first * args.query.pitch(2);
-  sample.query.sizes[2] = rows.count;
-  sample.query.strides[2] *= rows.step;
-  sample.out = sm90::take_dense(workspace, dtype, {batch, heads, rows.count, args.out.sizes[3]});
-  if (args.lse) sample.lse = sm90::take_dense(workspace, DType::f32, {batch, heads, rows.count});
-  return audit;
-}
-
-template <int Dim>
-void judge(const AttentionArgs& args, const Queue& queue, const sm90::LoopParams& loop,
-           const sm90::PackedKv<Dim>& packed, const Audit& audit, float sparse_error = 0) {
-  // For codes that are spread as normal data's are, a sum's error is this many steps for each root of a
-  // channel.
-  constexpr float kStepsOfError = 17;
-  const tile::AttentionSchedule& schedule = loop.schedule;
-  queue.launch(sm90::judge_kernel<Dim>,
-               {.grid = static_cast<unsigned>(schedule.batch * schedule.heads),
-                .block = sm90::kJudgeThreads,
-                .overlap = true},
-               {.schedule = schedule,
-                .gate = loop.gate,
-                .packed = packed,
-                .rows = sm90::AuditedRows(schedule.queries),
-                .dtype = args.out.dtype,
-                .out = sm90::HeadSource::of(args.out),
-                .exact = sm90::HeadSource::of(audit.sample.out),
-                .lse = loop.lse,
-                .exact_lse = args.lse ? audit.sample.lse->data<float>() : nullptr,
-                .energies = audit.energies,
-                .query_scales = audit.query_scales,
-                .logit_error = kStepsOfError * std::sqrt(static_cast<float>(args.query.sizes[3])) *
-                               tile::kLn2 / tile::kExp2Unit,
-                .sparse_error = sparse_error,
-                .doubted = audit.doubted});
+      .power_of_two = args.recipe == Recipe::mxfp8,
+      .finite_keys =
+          is_ordered(args) ? sm90::take_dense(workspace, DType::i32, {heads}).data<int>() : nullptr};
 }
 
 template <int Dim, class T, bool Integer>
@@ -132,7 +66,7 @@ class EightBitPlan final : public DevicePlan<Attention> {
 
   int64_t workspace_bytes(const AttentionArgs& args) const override {
     Workspace workspace;
-    arrange(args, workspace);
+    if (!is_all_exact(args)) arrange(args, workspace);
     return workspace.used();
   }
 
@@ -146,12 +80,18 @@ class EightBitPlan final : public DevicePlan<Attention> {
     sm90::LoopSetup loop;
   };
 
+  static bool is_all_exact(const AttentionArgs& args) {
+    return (args.audited && sm90::needs_shaping(args.scale)) ||
+           (is_ordered(args) && args.query.sizes[2] <= tile::kLeadQueries);
+  }
+
   Arrangement arrange(const AttentionArgs& args, Workspace& workspace) const {
     Arrangement parts{sm90::Sparse::lay_out(args, workspace), lay_out<Shape.dim>(args, workspace),
                       lay_out_audit(Shape, args, device(), workspace)};
     if (parts.sparse && args.audited) parts.sparse.audit(parts.audit.sample.out);
     if (parts.sparse) return parts;
-    parts.loop = sm90::set_up_loop(Shape, args, device().processors - parts.audit.workers, true, workspace);
+    parts.loop = sm90::set_up_loop(Shape, args, device().processors - parts.audit.workers, !is_ordered(args),
+                                   workspace);
     parts.loop.energies = parts.audit.energies;
     return parts;
   }
@@ -178,31 +118,49 @@ class EightBitPlan final : public DevicePlan<Attention> {
     const sm90::LoopParams loop = sm90::launch_loop<Math>(
         args, queue, {packed, args.scale, args.query.dtype, audit.query_scales},
         {.workers = workers, .chosen = sparse.dense_heads(), .energies = audit.energies});
-    if (args.audited) {
-      judge(args, queue, loop, packed, audit, sparse_error);
-      sm90::launch_exact_heads(args, queue, {}, audit.doubted);
-    }
+    if (args.audited) judge(args, queue, loop, packed, audit, {}, sparse_error);
     sparse.restore_order(queue);
   }
 
+  static void run_in_order(const AttentionArgs& args, const Queue& queue, const Arrangement& parts) {
+    const auto& packed = parts.packed;
+    const Audit& audit = parts.audit;
+    AttentionArgs merged = args;
+    merged.lse = audit.lse;
+    sm90::launch_exact_tiles(merged, queue,
+                             {.workers = queue.device().processors, .share = tile::KeyShare::near});
+    pack(args, queue, parts);
+    sm90::LoopSetup far = parts.loop;
+    far.share = tile::KeyShare::far;
+    const sm90::LoopParams loop = sm90::launch_loop<sm90::EightBitMath<Shape, true, true>>(
+        merged, queue,
+        {packed, args.scale, args.query.dtype, audit.query_scales, sm90::HeadSource::of(args.out),
+         audit.exposures},
+        far);
+    compute_sample(audit, queue, loop, {}, packed.finite_keys);
+    judge_in_order(args, queue, loop, packed, audit);
+  }
+
   void run(const AttentionArgs& args, const Queue& queue, Memory memory) const override {
+    if (is_all_exact(args)) return sm90::launch_exact_shaped(args, queue, {});
     Workspace workspace(memory);
     const Arrangement parts = arrange(args, workspace);
     const auto& [sparse, packed, audit, setup] = parts;
     if (sparse) return run_sparse(parts, queue, args.sparse_error);
+    if constexpr (Integer && Shape.tile_queries() == sm90::audited_tile_queries(Shape.dim)) {
+      if (is_ordered(args)) return run_in_order(args, queue, parts);
+    }
     const sm90::Padded& padded = setup.padded;
-    if (args.audited && (sm90::needs_shaping(args.scale) || (args.mask && padded.order == nullptr)))
-      return sm90::launch_exact_shaped(args, queue, {});
-    if (args.mask) padded.prepare(args, queue, sm90::kAuditedBlockKeys);
+    if (args.mask && padded.order == nullptr) return sm90::launch_exact_shaped(args, queue, {});
+    if (args.mask) padded.prepare(args, queue, tile::kAuditedBlockKeys);
     setup.deal.prepare(args, queue, setup.workers);
     pack(args, queue, parts);
     const sm90::LoopParams loop = sm90::launch_loop<Math>(
         args, queue, {packed, args.scale, args.query.dtype, audit.query_scales}, setup);
-    if (args.audited) sm90::launch_exact_beside(audit.sample, queue, padded, audit.workers);
+    if (args.audited) compute_sample(audit, queue, loop, padded, nullptr);
     sm90::merge_parts<Shape>(args, queue, loop, setup);
     if (!args.audited) return;
-    judge(args, queue, loop, packed, audit);
-    sm90::launch_exact_heads(args, queue, padded, audit.doubted);
+    judge(args, queue, loop, packed, audit, padded);
     if (args.mask) sm90::launch_exact_shaped(args, queue, padded);
   }
 };
@@ -229,9 +187,9 @@ constexpr Variant kVariants[] = {
 Refusal refuses(const AttentionProblem& problem, const Device& device) {
   if (problem.mask && !(problem.audited && sm90::may_only_pad(problem)))
     return "takes a mask only under auto, and if it may only pad";
-  if (problem.audited &&
-      (problem.visibility != Visibility() || problem.query_block > 0 || !problem.key_rotation.empty()))
-    return "audits no call with causality, a window, a block mask or keys that are yet to be rotated";
+  if (problem.mask && problem.visibility.by_position()) return "takes no mask beside causality or a window";
+  if (problem.audited && (problem.query_block > 0 || !problem.key_rotation.empty()))
+    return "audits no call with a block mask, or with keys that are yet to be rotated";
   if (problem.sparse && !problem.key_rotation.empty()) return "groups no keys that are yet to be rotated";
   if (!sm90::KeyRotation::takes(problem.key_rotation, problem.dim, sm90::padded_dim(problem)))
     return "takes no norm across heads, and RoPE in halves only of an unpadded head";

@@ -10,6 +10,9 @@
 // Every instruction of the softmax adds to the time, so the tensor cores take over what they can. V has one
 // more channel, of ones, which sums the weights as they were rounded. Integer scores start from an offset
 // that keeps them positive, and so are subnormal floats as they stand.
+//
+// `Ordered` is the far pass of attention_order.cuh. There a row's reference moves by its own scores alone,
+// and never falls, and the row ends merged with what the near pass left in the output and the LSE.
 #pragma once
 
 #include <bit>
@@ -22,7 +25,7 @@
 
 namespace nb::gpu::sm90 {
 
-template <AttentionShape Shape, bool Integer>
+template <AttentionShape Shape, bool Integer, bool Ordered = false>
 class EightBitMath {
   static_assert(Shape.keys == kPackedKeys);
   static constexpr int kDim = Shape.dim;
@@ -62,6 +65,9 @@ class EightBitMath {
     float scale;
     DType dtype;
     float* query_scales;  // for an audit, or null: laid out as the LSE is
+    // If ordered: the output, and each row's exposure, as attention_order.cuh defines it.
+    HeadSource near;
+    float* exposures;
   };
 
   struct Shared {
@@ -109,6 +115,7 @@ class EightBitMath {
     } else {
       quantize_queries<tile::f16>(tile, address);
     }
+    if constexpr (Ordered) fetch_near_rows(tile, address);
   }
 
   __device__ void read_scales(int stage) {
@@ -153,11 +160,16 @@ class EightBitMath {
       constexpr float kUsual = (tile::kExp2Bias + kTop + kMiddle) * tile::kIntegerStep;
       aim();
       const auto away = [&](int row) {
-        return fabsf(fmaxf(exponent(largest[row][0], row, 0), exponent(largest[row][1], row, 1)) - kUsual);
+        const float above =
+            fmaxf(exponent(largest[row][0], row, 0), exponent(largest[row][1], row, 1)) - kUsual;
+        return Ordered ? above : fabsf(above);
       };
       if (any((fmaxf(away(0), away(1)) > kReach * tile::kIntegerStep) | (scales_.values != value_factor_)))
           [[unlikely]] {
-        move_references({top_of(largest[0], 0), top_of(largest[1], 1)});
+        const auto top = [&](int row) {
+          return !Ordered || away(row) > kReach * tile::kIntegerStep ? top_of(largest[row], row) : -INFINITY;
+        };
+        move_references({top(0), top(1)});
         aim();
       }
     }
@@ -176,6 +188,8 @@ class EightBitMath {
     flushed_ = false;
     fall_ = Fall::allowed;
     value_factor_ = scales_.values;
+    // Only now, so that the previous tile's end has not waited for this one's near rows.
+    if constexpr (Ordered) ptx::commit_copies();
   }
 
   __device__ void settle_weights_and_sums() {
@@ -183,7 +197,7 @@ class EightBitMath {
 #pragma unroll
     for (int row = 0; row < 2; ++row) softmax_.sum[row] += std::exchange(weight_sum(row), 0);
     settle_weights();
-    if ((++summed_blocks_ < kBlocksPerFlush) & (fall_ != Fall::made)) [[likely]]
+    if ((++summed_blocks_ < kBlocksPerFlush) & (Ordered || fall_ != Fall::made)) [[likely]]
       return;
     add_flushed();
 #pragma unroll
@@ -205,25 +219,34 @@ class EightBitMath {
 
   __device__ void finish(const Totals& totals, const tile::QueryTile& tile, tile::RowTotal (&rows)[2],
                          uint32_t address) {
+    float near_lse[2];
+    if constexpr (Ordered) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row)
+        near_lse[row] =
+            loop_.lse[loop_.row_index(tile, min(tile.first_query + seat_.row + 8 * row, tile.end_query - 1))];
+    }
     add_flushed();
+    // A tile with no far keys has weighed a block that may hold anything.
+    const bool idle = Ordered && tile.kept.end == 0;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float sum = __shfl_sync(~0U, totals.softmax.sum[row] + weight_sum(row), 0, 4);
+      const float reference =
+          totals.softmax.reference[row] * (tile::kLn2 / tile::kExp2Unit) + totals.mean_score[row];
+      // The near keys weigh as a sink does.
       rows[row] =
-          tile::RowTotal::of(totals.softmax.reference[row] * (tile::kLn2 / tile::kExp2Unit), sum, nullptr);
+          tile::RowTotal::of(idle ? -FLT_MAX : reference, idle ? 0 : sum, Ordered ? near_lse + row : nullptr);
       rows[row].multiplier *= value_factor_;
-      rows[row].lse.reference += totals.mean_score[row];
     }
     const float* scales = statistics(tile).value_scale + seat_.column;
 #pragma unroll
     for (int i = 0; i < kSums; ++i) sums_[i] *= scales[tile::fragment_column(i)];
-    if (loop_.energies != nullptr && tile.slot < 0) {
-      float squares[2]{};
-#pragma unroll
-      for (int i = 0; i < kSums; ++i) squares[tile::fragment_row(i)] += sums_[i] * sums_[i];
-      note_rows(loop_.energies, tile, [&](int row) {
-        return tile::quad_sum(squares[row]) * rows[row].multiplier * rows[row].multiplier;
-      });
+    if constexpr (Ordered) {
+      add_near_rows(tile, rows, near_lse, idle, address);
+    } else if (loop_.energies != nullptr && tile.slot < 0) {
+      note_rows(loop_.energies, tile,
+                [&](int row) { return squares(row) * rows[row].multiplier * rows[row].multiplier; });
     }
     if (params_.dtype == DType::bf16) {
       store_rows<tile::bf16>(sums_, rows, address);
@@ -291,9 +314,9 @@ class EightBitMath {
   // By the whole warp, for a block whose weights leave their range or whose V has another factor.
   __device__ void move_references(const float (&top)[2]) {
     float factor[2];
-    if (softmax_.outgrown(top, kHeadroom, scales_.values != value_factor_)) {
+    if (Ordered || softmax_.outgrown(top, kHeadroom, scales_.values != value_factor_)) {
       softmax_.follow(top, 1 / tile::kExp2Unit, factor);
-      if (any(fminf(factor[0], factor[1]) < 0x1p-6F)) fall_ = Fall::allowed;
+      if (!Ordered && any(fminf(factor[0], factor[1]) < 0x1p-6F)) fall_ = Fall::allowed;
     } else {
       if (fall_ == Fall::spent) return;
       fall_ = lower_references(top, factor) ? Fall::made : Fall::spent;
@@ -330,6 +353,57 @@ class EightBitMath {
     const int query = tile.first_query + seat_.row + 4 * seat_.column;
     if (seat_.column < 4 && query < loop_.schedule.queries)
       notes[loop_.row_index(tile, query)] = seat_.column == 0 ? first : second;
+  }
+
+  // By the whole warp: the squared norm of a row's sums.
+  __device__ float squares(int row) const {
+    float total = 0;
+#pragma unroll
+    for (int i = 2 * row; i < kSums; i += 4)
+      total = fmaf(sums_[i], sums_[i], fmaf(sums_[i + 1], sums_[i + 1], total));
+    return tile::quad_sum(total);
+  }
+
+  // The warp's rows of the near pass take the place of its queries, which are now in registers.
+  __device__ void fetch_near_rows(const tile::QueryTile& tile, uint32_t address) const {
+    const int query = tile.first_query + (seat_.row & ~15) + static_cast<int>(threadIdx.x % 16);
+    __syncwarp();
+#pragma unroll
+    for (int chunk = 0; chunk < kDim / 16; ++chunk) {
+      params_.near.copy(tile.batch, tile.head, query < tile.end_query ? query : -1,
+                        16 * chunk + static_cast<int>(threadIdx.x & 16) / 2,
+                        static_cast<uint4*>(__cvta_shared_to_generic(fragment_address(address, chunk))));
+    }
+  }
+
+  // Leaves the whole output in the sums, and notes what the judge needs.
+  __device__ void add_near_rows(const tile::QueryTile& tile, tile::RowTotal (&rows)[2],
+                                const float (&near_lse)[2], bool idle, uint32_t address) {
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) sums_[i] = idle ? 0 : sums_[i] * rows[tile::fragment_row(i)].multiplier;
+    const float far_energy[2] = {squares(0), squares(1)};
+    float share[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const tile::SplitLse& lse = rows[row].lse;
+      share[row] = near_lse[row] == -INFINITY ? 0 : __expf(near_lse[row] - lse.reference - lse.log_sum);
+      rows[row].multiplier = 1;
+    }
+    ptx::wait_for_copies<0>();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kSums; i += 8) {
+      const auto near =
+          tile::FloatChunk::unpack(params_.dtype, ptx::load_matrices(fragment_address(address, i / 8)));
+#pragma unroll
+      for (int j = 0; j < 8; ++j)
+        sums_[i + j] = fmaf(near.values[j], share[tile::fragment_row(j)], sums_[i + j]);
+    }
+    const float energy[2] = {squares(0), squares(1)};
+    note_rows(loop_.energies, tile, [&](int row) { return energy[row]; });
+    note_rows(params_.exposures, tile, [&](int row) {
+      return fmaxf(far_energy[row], (1 - share[row]) * (1 - share[row]) * energy[row]);
+    });
   }
 
   __device__ void rescale(float (&factor)[2]) {

@@ -24,41 +24,143 @@ struct JudgeParams {
   DType dtype;
   HeadSource out;
   HeadSource exact;  // the audited rows
-  const float* lse;  // null for none, as is the next
-  const float* exact_lse;
-  const float* energies;  // [batch, heads, queries], as is the next
+  const float* lse;
+  const float* exact_lse;  // null unless the caller takes the LSE
+  const float* energies;   // [batch, heads, queries], as is the next
   const float* query_scales;
   // A logit's rounding error, over the product of its query's and its key's scales.
   float logit_error;
   float sparse_error;  // that the heads may have beyond the promise
   int* doubted;        // their count, then the heads
+
+  __device__ const BlockScales* scales_of(int batch, int head) const {
+    return packed.scales +
+           4 * packed.block_index(batch, tile::divide(head * packed.heads, schedule.heads), 0);
+  }
 };
 
 constexpr int kJudgeThreads = 1024;
 
-// One block per head. Errors are squared throughout, and NaN anywhere puts the head in doubt.
+// Errors are squared throughout, and NaN anywhere means doubt.
+
+// What is left of the promise once the estimate's own uncertainty is allowed for.
+constexpr float kJudgedError = 0.92F * kPromisedError * 0.92F * kPromisedError;
+
+// The relative error to expect of a row whose logits each have this one.
+__device__ inline float expected_error(float logit_error) {
+  constexpr float kRoundingError = 0.037F;  // of P and V together
+  return kRoundingError * kRoundingError + logit_error * logit_error;
+}
+
+// The largest scale of K and factor of V in some blocks.
+struct LargestScales {
+  float key = 0;
+  float value = 0;
+
+  __device__ void add(const BlockScales& block) {
+    key = fmaxf(key, fmaxf(block.keys[0], block.keys[1]));
+    value = fmaxf(value, block.values);
+  }
+};
+
+// Whether the 8-bit outputs of some rows say enough of their true size, and their errors can be summed.
+__device__ inline bool can_judge(float logit_error, float value_factor, float mean_energy, float energy) {
+  constexpr float kMostLogitError = 0.5F;  // past which the logits are mostly noise
+  constexpr float kMostValueFactor = 16;  // past which a block has lost its ordinary values beside a huge one
+  constexpr float kLeastEnergy = 0x1p-90F;  // whose error still has a square
+  constexpr float kMostEnergy = 0x1p110F;   // which still has a reciprocal
+  return logit_error <= kMostLogitError && value_factor <= kMostValueFactor && mean_energy >= kLeastEnergy &&
+         energy <= kMostEnergy;
+}
+
+// One of the rows that were computed both ways; zeros for none.
+struct SampledRow {
+  float error;
+  float energy;
+  float expected;  // its error by expected_error, which is not relative here
+};
+
+// A thread's part of an audited row. A judge's call waits for it, so loading is apart from comparing.
+class Comparison {
+ public:
+  static constexpr int kLanes = kJudgeThreads / kAuditedRows;
+
+  const int row = static_cast<int>(threadIdx.x) / kLanes;
+  const int query;  // -1 for none
+
+  template <int Dim>
+  __device__ Comparison(const JudgeParams<Dim>& params, int batch, int head)
+      : query(row < params.rows.count ? params.rows.first + row * params.rows.step : -1),
+        found_(params.out.load(batch, head, query, channel())),
+        exact_(params.exact.load(batch, head, query < 0 ? -1 : row, channel())) {
+    if (query < 0 || params.exact_lse == nullptr) return;
+    lse_error_ = params.lse[int64_t{blockIdx.x} * params.schedule.queries + query] -
+                 params.exact_lse[int64_t{blockIdx.x} * params.rows.count + row];
+  }
+
+  // By whole warps.
+  __device__ SampledRow result(DType dtype, float expected) const {
+    auto exact = tile::FloatChunk::unpack(dtype, exact_);
+    const float energy = warp_sum(exact.squares(), kLanes);
+    exact.apply(tile::FloatChunk::unpack(dtype, found_), [](float a, float b) { return a - b; });
+    // Whoever merges results by their LSEs gets its error too.
+    return {warp_sum(exact.squares(), kLanes) + lse_error_ * lse_error_ * energy, energy, expected};
+  }
+
+ private:
+  __device__ static int channel() { return static_cast<int>(threadIdx.x % kLanes * 8); }
+
+  uint4 found_;
+  uint4 exact_;
+  float lse_error_ = 0;
+};
+
+// What some sampled rows say of the others.
+struct Evidence {
+  float rows;
+  float energy;
+  float measured;   // their relative error
+  float deviation;  // of that
+  float heaviest;   // the largest error that was expected of one
+
+  // By a whole warp, in which each lane has two rows.
+  __device__ static Evidence of(const SampledRow& a, const SampledRow& b, int rows) {
+    const float energy = warp_sum(a.energy + b.energy);
+    const float per_energy = ptx::reciprocal(energy);
+    const float measured = warp_sum(a.error + b.error) * per_energy;
+    const auto residual = [&](const SampledRow& each) {
+      const float share = (each.error - measured * each.energy) * per_energy;
+      return share * share;
+    };
+    return {static_cast<float>(rows), energy, measured, sqrtf(warp_sum(residual(a) + residual(b))),
+            warp_amax(fmaxf(a.expected, b.expected))};
+  }
+
+  // The error of a row that the sample cannot have shown.
+  __device__ float unseen_error(float row_energy, float expected) const {
+    return fmaxf(row_energy - __fdividef(heaviest, expected), 0) * fmaxf(expected - measured, 0);
+  }
+
+  // The most relative error of rows like the sample's. One that drew a rare, heavy row must not let it
+  // outweigh the errors of the others.
+  __device__ float most_error(float mean_energy) const {
+    return (measured + 2 * deviation) * fmaxf(__fdividef(energy, rows * mean_energy), 1);
+  }
+};
+
+// One block per head.
 template <int Dim>
 __global__ void __launch_bounds__(kJudgeThreads)
     judge_kernel(const __grid_constant__ JudgeParams<Dim> params) {
-  // What is left of the promise once the estimate's own uncertainty is allowed for.
-  constexpr float kLimit = 0.92F * kPromisedError;
-  constexpr float kRoundingError = 0.037F;  // of P and V together
-  // Past these, a row's 8-bit output says too little of its true size: its logits are mostly noise, or a
-  // block of V has lost its ordinary values beside a huge one.
-  constexpr float kMostLogitError = 0.5F;
-  constexpr float kMostValueFactor = 16;
-  constexpr float kLeastEnergy = 0x1p-90F;  // whose error still has a square
-  constexpr float kMostEnergy = 0x1p110F;   // which still has a reciprocal
   constexpr int kNotesAtOnce = 5;
-  constexpr int kRowLanes = kJudgeThreads / kAuditedRows;
-  struct Row {
-    float error;
+  struct Totals {
+    float unseen_error;
     float energy;
     float query_scale;
   };
-  __shared__ Row sample[kAuditedRows];
+  __shared__ SampledRow sample[kAuditedRows];
   __shared__ float2 warp_scales[kJudgeThreads / 32];
-  __shared__ Row warp_totals[kJudgeThreads / 32];
+  __shared__ Totals warp_totals[kJudgeThreads / 32];
 
   const tile::AttentionSchedule& schedule = params.schedule;
   const int thread = static_cast<int>(threadIdx.x);
@@ -66,13 +168,7 @@ __global__ void __launch_bounds__(kJudgeThreads)
   const int batch = tile::divide(blockIdx.x, schedule.heads);
   const int head = tile::remainder(blockIdx.x, schedule.heads);
   const int64_t first_row = int64_t{blockIdx.x} * schedule.queries;
-  const int row = thread / kRowLanes;
-  const bool sampled = row < params.rows.count;
-  const int query = sampled ? params.rows.first + row * params.rows.step : -1;
-  const int channel = thread % kRowLanes * 8;
-  const BlockScales* scales =
-      params.packed.scales +
-      4 * params.packed.block_index(batch, tile::divide(head * params.packed.heads, schedule.heads), 0);
+  const BlockScales* scales = params.scales_of(batch, head);
   const auto noted = [&](int at) {
     return at < schedule.queries
                ? float2{params.energies[first_row + at], params.query_scales[first_row + at]}
@@ -81,53 +177,35 @@ __global__ void __launch_bounds__(kJudgeThreads)
   ptx::follow_previous_grid();
 
   // The call waits for this kernel, so its loads go out together.
-  const uint4 found_bits = params.out.load(batch, head, query, channel);
-  const uint4 exact_bits = params.exact.load(batch, head, sampled ? row : -1, channel);
-  Row own{.query_scale = sampled ? params.query_scales[first_row + query] : 0};
-  float lse_error = 0;
-  if (sampled && params.lse != nullptr)
-    lse_error =
-        params.lse[first_row + query] - params.exact_lse[int64_t{blockIdx.x} * params.rows.count + row];
+  const Comparison own(params, batch, head);
+  const float own_scale = own.query < 0 ? 0 : params.query_scales[first_row + own.query];
   float2 notes[kNotesAtOnce];
 #pragma unroll
   for (int i = 0; i < kNotesAtOnce; ++i) notes[i] = noted(thread + i * kJudgeThreads);
-  float2 largest{};  // scale of K, and factor of V
+  LargestScales largest;
 #pragma unroll 1
-  for (int i = thread; i < 4 * ceil_div(schedule.closed_length(batch), kPackedKeys); i += kJudgeThreads) {
-    const BlockScales block = scales[i];
-    largest = {fmaxf(largest.x, fmaxf(block.keys[0], block.keys[1])), fmaxf(largest.y, block.values)};
-  }
+  for (int i = thread; i < 4 * ceil_div(schedule.closed_length(batch), kPackedKeys); i += kJudgeThreads)
+    largest.add(scales[i]);
   if (!gate_is_open(params.gate, schedule)) return;
 
-  auto exact = tile::FloatChunk::unpack(params.dtype, exact_bits);
-  own.energy = exact.squares();
-  exact.apply(tile::FloatChunk::unpack(params.dtype, found_bits), [](float a, float b) { return a - b; });
-  own.error = exact.squares();
-  own.energy = warp_sum(own.energy, kRowLanes);
-  // Whoever merges results by their LSEs gets its error too.
-  own.error = warp_sum(own.error, kRowLanes) + lse_error * lse_error * own.energy;
-  if (thread % kRowLanes == 0) sample[thread / kRowLanes] = own;
-  largest = {warp_amax(largest.x), warp_amax(largest.y)};
-  if (lane == 0) warp_scales[thread / 32] = largest;
+  // Until the keys' scale is known, a row holds its query's in place of what is expected of it.
+  const SampledRow compared = own.result(params.dtype, own_scale);
+  if (thread % Comparison::kLanes == 0) sample[own.row] = compared;
+  largest = {warp_amax(largest.key), warp_amax(largest.value)};
+  if (lane == 0) warp_scales[thread / 32] = {largest.key, largest.value};
   __syncthreads();
 
   // Every warp sums the sample up for itself.
   const float logit_error = params.logit_error * warp_amax(warp_scales[lane].x);
-  const auto expected = [&](float query_scale) {
-    return kRoundingError * kRoundingError + query_scale * logit_error * query_scale * logit_error;
+  const auto completed = [&](SampledRow row) {
+    return SampledRow{row.error, row.energy, row.energy * expected_error(row.expected * logit_error)};
   };
-  const Row a = sample[lane];
-  const Row b = sample[lane + 32];
-  const float sample_energy = warp_sum(a.energy + b.energy);
-  const float per_energy = ptx::reciprocal(sample_energy);
-  const float measured = warp_sum(a.error + b.error) * per_energy;
-  const float heaviest =
-      warp_amax(fmaxf(a.energy * expected(a.query_scale), b.energy * expected(b.query_scale)));
+  const auto evidence =
+      Evidence::of(completed(sample[lane]), completed(sample[lane + 32]), params.rows.count);
 
-  // Over all rows. The error is that which the sample cannot have shown.
-  Row totals{};
-  const auto over_warp = [](const Row& each) {
-    return Row{warp_sum(each.error), warp_sum(each.energy), warp_amax(each.query_scale)};
+  Totals totals{};
+  const auto over_warp = [](const Totals& each) {
+    return Totals{warp_sum(each.unseen_error), warp_sum(each.energy), warp_amax(each.query_scale)};
   };
 #pragma unroll 1
   for (int first = thread; first - thread < schedule.queries;) {
@@ -135,8 +213,7 @@ __global__ void __launch_bounds__(kJudgeThreads)
 #pragma unroll
     for (int i = 0; i < kNotesAtOnce; ++i) {
       const auto [energy, query_scale] = std::exchange(notes[i], noted(first + i * kJudgeThreads));
-      const float error = expected(query_scale);
-      totals.error += fmaxf(energy - __fdividef(heaviest, error), 0) * fmaxf(error - measured, 0);
+      totals.unseen_error += evidence.unseen_error(energy, expected_error(query_scale * logit_error));
       totals.energy += energy;
       totals.query_scale = fmaxf(totals.query_scale, query_scale);
     }
@@ -146,23 +223,14 @@ __global__ void __launch_bounds__(kJudgeThreads)
   __syncthreads();
   if (thread >= 32) return;
   totals = over_warp(warp_totals[lane]);
-  const auto residual = [&](const Row& each) {
-    const float share = (each.error - measured * each.energy) * per_energy;
-    return share * share;
-  };
-  const float deviation = sqrtf(warp_sum(residual(a) + residual(b)));
   const float value_factor = warp_amax(warp_scales[lane].y);
   if (thread != 0) return;
 
-  // A sample that drew a rare, heavy row must not let it outweigh the errors of the others.
   const float mean_energy = __fdividef(totals.energy, static_cast<float>(schedule.queries));
-  const float overdrawn =
-      fmaxf(__fdividef(sample_energy, static_cast<float>(params.rows.count) * mean_energy), 1);
-  const float error = (measured + 2 * deviation) * overdrawn + __fdividef(totals.error, totals.energy);
-  const bool trusted = error <= kLimit * kLimit + params.sparse_error * params.sparse_error &&
-                       mean_energy >= kLeastEnergy && fmaxf(totals.energy, sample_energy) <= kMostEnergy &&
-                       totals.query_scale * logit_error <= kMostLogitError &&
-                       value_factor <= kMostValueFactor;
+  const float error = evidence.most_error(mean_energy) + __fdividef(totals.unseen_error, totals.energy);
+  const bool trusted = error <= kJudgedError + params.sparse_error * params.sparse_error &&
+                       can_judge(totals.query_scale * logit_error, value_factor, mean_energy,
+                                 fmaxf(totals.energy, evidence.energy));
   if (!trusted) params.doubted[1 + atomicAdd(params.doubted, 1)] = static_cast<int>(blockIdx.x);
 }
 

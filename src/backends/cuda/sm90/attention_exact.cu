@@ -124,7 +124,8 @@ class ExactPlan final : public DevicePlan<Attention> {
     sparse.choose(queue);
     listed.launch(sparse.listed(), queue, {.workers = device().processors, .deal = sparse.deal()});
     sparse.add_stand_ins(queue, nullptr);
-    sm90::launch_exact_heads(sparse.grouped(), queue, {}, sparse.dense_heads());
+    sm90::launch_exact_tiles(sparse.grouped(), queue,
+                             {.workers = device().processors, .chosen = sparse.dense_heads()});
     sparse.restore_order(queue);
   }
 
@@ -141,27 +142,26 @@ std::unique_ptr<Plan<Attention>> plan(const AttentionProblem& problem, const Dev
 template <int Dim>
 constexpr AttentionShape kBeside{.dim = Dim,
                                  .consumers = 1,
-                                 .keys = sm90::kAuditedBlockKeys,
+                                 .keys = tile::kAuditedBlockKeys,
                                  .stages = Dim == 64 ? 2 : 3,
                                  .take_turns = false,
                                  .beside = true,
                                  .blocks_per_sm = sm90::audits_per_sm(Dim)};
 static_assert(kBeside<64>.tile_queries() == sm90::kAuditedRows);
-static_assert(first_variant(64, false).shape.keys == sm90::kAuditedBlockKeys &&
-              first_variant(128, false).shape.keys == sm90::kAuditedBlockKeys);
+static_assert(std::ranges::all_of(std::array{64, 128}, [](int dim) {
+  const AttentionShape& shape = first_variant(dim, false).shape;
+  return shape.keys == tile::kAuditedBlockKeys && shape.tile_queries() == sm90::audited_tile_queries(dim);
+}));
 
 }  // namespace
 
-void sm90::launch_exact_beside(const AttentionArgs& args, const Queue& queue, const Padded& padded,
-                               int workers) {
+void sm90::launch_exact_beside(const AttentionArgs& args, const Queue& queue, const LoopSetup& setup) {
   const auto start = padded_dim(args) == 64 ? launch<kBeside<64>, false> : launch<kBeside<128>, false>;
-  start(args, queue, {.workers = workers, .padded = padded});
+  start(args, queue, setup);
 }
 
-void sm90::launch_exact_heads(const AttentionArgs& args, const Queue& queue, const Padded& padded,
-                              const int* chosen) {
-  first_variant(padded_dim(args), false)
-      .launch(args, queue, {.workers = queue.device().processors, .padded = padded, .chosen = chosen});
+void sm90::launch_exact_tiles(const AttentionArgs& args, const Queue& queue, const LoopSetup& setup) {
+  first_variant(padded_dim(args), false).launch(args, queue, setup);
 }
 
 void sm90::launch_exact_shaped(const AttentionArgs& args, const Queue& queue, const Padded& padded) {

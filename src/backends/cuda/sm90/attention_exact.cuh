@@ -113,7 +113,11 @@ class ExactMath {
     } else {
       rescale_ = softmax_.outgrown(top, kHeadroom, subtracted_);
       if (rescale_) [[unlikely]] {
-        softmax_.follow(top, kLog2Unit, factor_);
+        // The other rows stay as they are, so that no query's rounding depends on another's.
+        const auto risen = [&](int row) {
+          return top[row] - softmax_.reference[row] > kHeadroom ? top[row] : -INFINITY;
+        };
+        softmax_.follow({risen(0), risen(1)}, kLog2Unit, factor_);
         subtract_huge_references();
       }
     }
@@ -129,8 +133,8 @@ class ExactMath {
       if constexpr (Shaped) {
         scores_[i] = ptx::exp2(fmaf(scores_[i] - reference, kLog2Unit, kTop));
       } else {
-        scores_[i] = ptx::exp2(
-            fmaf(scores_[i], subtracted_ ? 1 : multiplier(), subtracted_ ? kTop : kTop - reference));
+        scores_[i] =
+            ptx::exp2(fmaf(scores_[i], subtracted_ ? 1 : multiplier(), subtracted_ ? 0 : kTop - reference));
       }
       softmax_.sum[row] += scores_[i];
     }
@@ -221,15 +225,22 @@ class ExactMath {
   __device__ float multiplier() const { return Shaped ? 1.0F : params_.scale * tile::kLog2e; }
 
   // Where a row's reference is huge, scores are scaled and rounded as it was before it is taken from them.
+  // The warp's other rows get the exponents that they would have got anyway.
   __device__ void subtract_huge_references() {
     if constexpr (!Shaped) {
-      const float size = fmaxf(fabsf(softmax_.reference[0]), fabsf(softmax_.reference[1]));
-      subtracted_ = __any_sync(0xffffffffU, size > kHugeReference);
+      const auto huge = [&](int row) {  // the least float stands for a row that has seen no key yet
+        return fabsf(softmax_.reference[row]) > kHugeReference && softmax_.reference[row] != -FLT_MAX;
+      };
+      subtracted_ = __any_sync(0xffffffffU, huge(0) || huge(1));
       if (!subtracted_) [[likely]]
         return;
 #pragma unroll
-      for (int i = 0; i < kScores; ++i)
-        scores_[i] = __fmul_rn(scores_[i], multiplier()) - softmax_.reference[tile::fragment_row(i)];
+      for (int i = 0; i < kScores; ++i) {
+        const bool rounded = huge(tile::fragment_row(i));
+        scores_[i] = fmaf(__fmul_rn(scores_[i], rounded ? multiplier() : 1), rounded ? 1 : multiplier(),
+                          (rounded ? 0 : kTop) - softmax_.reference[tile::fragment_row(i)]);
+        if constexpr (kTop != 0) scores_[i] += rounded ? kTop : 0;
+      }
     }
   }
 

@@ -8,8 +8,9 @@
 
 namespace nb::gpu::sm90 {
 
+struct LoopSetup;
+
 constexpr int kAuditedRows = 64;
-constexpr int kAuditedBlockKeys = 128;  // of the next two, which need a positive scale
 
 // The rows of each head that are computed both ways.
 struct AuditedRows {
@@ -21,17 +22,26 @@ struct AuditedRows {
       : count(std::min(queries, kAuditedRows)),
         step((queries / count - 1) | 1),
         first((queries - 1 - (count - 1) * step) / 2) {}
+
+  // For an ordered audit, in which the first row with far keys needs a sample too.
+  static AuditedRows after_lead(int queries) {
+    AuditedRows rows(queries - tile::kLeadQueries);
+    rows.first = tile::kLeadQueries;
+    return rows;
+  }
 };
 
+constexpr int audited_tile_queries(int dim) { return dim == 64 ? 192 : 128; }  // of launch_exact_tiles
 constexpr int audits_per_sm(int dim) { return 128 / dim; }
 
-// For up to kAuditedRows queries a head. It runs on `workers` SMs beside the previous launch, which must have
-// waited for all that this one reads, and must leave those SMs free.
-void launch_exact_beside(const AttentionArgs& args, const Queue& queue, const Padded& padded, int workers);
+// The next two need a positive scale.
 
-// For some heads alone: `chosen` is as in AttentionSchedule.
-void launch_exact_heads(const AttentionArgs& args, const Queue& queue, const Padded& padded,
-                        const int* chosen);
+// For up to kAuditedRows queries a head. It runs on the setup's SMs beside the previous launch, which must
+// have waited for all that this one reads, and must leave those SMs free.
+void launch_exact_beside(const AttentionArgs& args, const Queue& queue, const LoopSetup& setup);
+
+// For the heads, tiles or share of keys that the setup names.
+void launch_exact_tiles(const AttentionArgs& args, const Queue& queue, const LoopSetup& setup);
 
 // For any call. If its mask may only pad, this runs where it does not, and then finishes the call.
 void launch_exact_shaped(const AttentionArgs& args, const Queue& queue, const Padded& padded);

@@ -157,6 +157,11 @@ struct LoopSetup {
   const int* chosen = nullptr;
   float* energies = nullptr;
   Deal deal;
+  // For an ordered audit, as in AttentionSchedule and LoopParams.
+  tile::KeyShare share = tile::KeyShare::all;
+  int query_step = 1;
+  int query_offset = 0;
+  const int* key_limits = nullptr;
 
   Gate gate() const {
     if (padded.paddings == nullptr) return Gate::open;
@@ -169,6 +174,9 @@ struct LoopSetup {
     schedule.chosen = chosen;
     schedule.shared = shared;
     schedule.dealt = deal.dealt;
+    schedule.take_share(share, tile_queries);
+    schedule.query_step = query_step;
+    schedule.query_offset = query_offset;
     if (deal.most_tiles > 0) schedule.tiles = deal.most_tiles;
     return schedule;
   }
@@ -205,7 +213,8 @@ LoopParams launch_loop(const AttentionArgs& args, const Queue& queue, const type
                   .part_lse = setup.part_lse,
                   .energies = setup.energies,
                   .gate = setup.gate(),
-                  .blocks = setup.deal.blocks};
+                  .blocks = setup.deal.blocks,
+                  .key_limits = setup.key_limits};
   queue.launch(attention_kernel<Math>,
                {.grid = static_cast<unsigned>(loop.schedule.workers(setup.workers * kShape.blocks_per_sm)),
                 .block = kShape.threads(),

@@ -67,6 +67,8 @@ struct LoopParams {
   float* energies;  // if not null, gets each output row's squared norm, laid out as the LSE is
   Gate gate;
   BlockBits blocks;
+  // For a launch beside another, or null: [batch, KV head], the keys from which on no block is read.
+  const int* key_limits;
 
   __device__ int64_t row_index(const tile::QueryTile& tile, int query) const {
     return (int64_t{tile.batch} * schedule.heads + tile.head) * schedule.queries + query;
@@ -235,8 +237,13 @@ class AttentionLoop {
   }
   __device__ tile::QueryTile tile_at(int round) const {
     if (dealt()) return schedule().dealt.tiles[shared_.claims[round % kClaims]];
-    return schedule().template work<kShape.tile_queries(), kShape.keys, Math::kOrigin>(round, blockIdx.x,
-                                                                                       gridDim.x);
+    tile::QueryTile tile = schedule().template work<kShape.tile_queries(), kShape.keys, Math::kOrigin>(
+        round, blockIdx.x, gridDim.x);
+    if (const int* limits = params_.loop.key_limits; kShape.beside && limits != nullptr) {
+      const int limit = limits[(tile.batch * schedule().heads + tile.head) / params_.loop.group];
+      tile.blocks = std::clamp((limit - tile.first_key) / kShape.keys, 1, tile.blocks);
+    }
+    return tile;
   }
 
   // In the order of use: a step needs one block's K and the V of the block before.
@@ -252,6 +259,7 @@ class AttentionLoop {
     for (int round = 0; has_tile(round); ++round) {
       const tile::QueryTile tile = tile_at(round);
       int3 block{tile.first_read, static_cast<int>(tile.head / params_.loop.group), tile.key_batch};
+      const int end_key = tile.first_key + tile.blocks * kShape.keys;
       const BlockBits& bits = params_.loop.blocks;
       const uint32_t* listed = nullptr;
       if (kShape.takes_block_masks() && bits.words != nullptr)
@@ -267,8 +275,9 @@ class AttentionLoop {
         at.advance();
         started = true;
         behind = block;
-        block.x += kShape.keys;
-        if (listed != nullptr) block.x = bits.next(listed, tile::divide(block.x, kShape.keys)) * kShape.keys;
+        block.x = listed == nullptr
+                      ? end_key - (left - 1) * kShape.keys
+                      : bits.next(listed, tile::divide(block.x + kShape.keys, kShape.keys)) * kShape.keys;
       }
     }
     if (started) load_values(kOneRing ? shared_.keys : shared_.values, kOneRing ? at : value_at);

@@ -55,6 +55,8 @@ struct PackedKv {
   int heads;
   int blocks;         // per head
   bool power_of_two;  // scales, as the MX formats have them
+  // For an ordered audit, else null: [batch, KV head], the keys before the first block whose V is not finite.
+  int* finite_keys = nullptr;
 
   __device__ int64_t head_index(int batch, int head) const { return int64_t{batch} * heads + head; }
   __device__ int64_t block_index(int batch, int head, uint32_t key) const {
@@ -96,8 +98,12 @@ struct PackParams {
   BlockBits used;  // under a block mask: the blocks that are not packed as zeros
   int* doubted;    // an audit's count, which starts here at zero; or null
 
-  // Whether the sample is simply of the caller's keys.
-  bool plain() const { return rotation.empty() && schedule.order == nullptr && used.words == nullptr; }
+  NB_HOST_DEVICE bool ordered() const { return packed.finite_keys != nullptr; }
+
+  // Whether the sample is simply of all the caller's tokens.
+  bool plain() const {
+    return rotation.empty() && schedule.order == nullptr && used.words == nullptr && !ordered();
+  }
 
   // Turns keys into their tokens in the caller's tensor, or into -1 from `length` on. All are found before
   // any is loaded, so that the loads go out together.
@@ -289,6 +295,8 @@ __device__ inline void pack_values(const PackParams<Dim>& params, const PackBloc
   amax = warp_amax(warp_amaxes[lane % (kPackThreads / 32)]);
   const float factor = isfinite(amax) ? PackedKv<Dim>::round_up_to_power(fmaxf(amax / 448, 1)) : NAN;
   if (threadIdx.x < 4) params.packed.scales[block.index(params.packed) * 4 + threadIdx.x].values = factor;
+  if (isnan(factor) && params.ordered() && threadIdx.x == 0)
+    atomicMin(params.packed.finite_keys + params.packed.head_index(block.batch, block.head), block.first_key);
 
   std::byte* image = params.packed.values + block.index(params.packed) * PackedKv<Dim>::kBlockBytes;
 #pragma unroll

@@ -48,6 +48,11 @@ __global__ void __launch_bounds__(kSampleThreads)
   const int first_used = used == nullptr ? 0 : params.used.next(used, 0) * kPackedKeys;
   int length = Plain ? params.schedule.length(batch) : params.schedule.closed_length(batch);
   if (first_used >= length) length = 0;
+  const bool ordered = !Plain && params.ordered();
+  const int query_count = ordered ? tile::kLeadQueries : params.schedule.queries;
+  if (ordered) length = std::clamp(query_count + params.schedule.shift(batch), 0, length);
+  if (ordered && of_values && threadIdx.x == 0)
+    params.packed.finite_keys[blockIdx.x] = tile::kMaxTokens + kPackedKeys;
   // Steps of the golden ratio cover the tokens evenly, and follow no period of an image or a video.
   const auto token_of = [&](int row, int tokens) {
     return tokens == 0 ? -1 : static_cast<int>(__umulhi((lane * kRows + row) * 0x9e3779b9U, tokens));
@@ -71,8 +76,7 @@ __global__ void __launch_bounds__(kSampleThreads)
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
     bits[row][0] = source.load(batch, head, keys[row], channel);
-    queries[row] =
-        params.query.load(batch, query_head, token_of(row, of_values ? 0 : params.schedule.queries), channel);
+    queries[row] = params.query.load(batch, query_head, token_of(row, of_values ? 0 : query_count), channel);
   }
   if (!Plain && !of_values && length > 0 && !params.rotation.empty()) {
     params.rotation.template apply<T, kChunks, kRows / 2>(bits, batch, [&](int row) {
@@ -136,7 +140,9 @@ __global__ void __launch_bounds__(kSampleThreads)
   statistics.mean[own] = isfinite(mean) ? mean : 0;
   const float in_keys = sqrtf(__fdividef(widths[0][own], typical));
   const float in_queries = sqrtf(__fdividef(widths[1][own], typical_width(widths[1])));
-  statistics.spread[own] = params.packed.scale(balanced_spread(in_keys, in_queries), 1);
+  // A channel that is narrow in the first keys can grow as RoPE turns it, so those are no reason to widen it.
+  const float spread = balanced_spread(in_keys, in_queries);
+  statistics.spread[own] = params.packed.scale(ordered ? fmaxf(spread, 1) : spread, 1);
 }
 
 }  // namespace nb::gpu::sm90

@@ -97,6 +97,14 @@ enum class BlockOrigin : uint8_t {
   page,  // blocks start at multiples of the least page
 };
 
+// The two shares of a tile's keys in an ordered audit, which sm90/attention_order.cuh describes.
+enum class KeyShare : uint8_t { all, near, far };
+
+// The queries of an ordered audit whose keys are all near. It is a multiple of every tile's.
+constexpr int kLeadQueries = 384;
+// The keys of a block, in every launch of an audited call that has a positive scale.
+constexpr int kAuditedBlockKeys = 128;
+
 struct AttentionSchedule {
   int batch;
   int heads;
@@ -116,6 +124,10 @@ struct AttentionSchedule {
   const int* chosen = nullptr;
   SharedRound shared;
   Dealt dealt;
+  KeyShare share = KeyShare::all;
+  // If the queries are evenly spaced ones of a longer call: their distance, and what their positions add.
+  int query_step = 1;
+  int query_offset = 0;
 
   // `cached_bytes` is how much of K and V should be in use at once.
   static AttentionSchedule of(const AttentionArgs& args, int tile_queries, int64_t cached_bytes) {
@@ -139,6 +151,16 @@ struct AttentionSchedule {
             .tiles = static_cast<int>(batch * heads * query_tiles),
             .section_tiles = args.visibility.causal ? static_cast<int>(section_heads * query_tiles) : 0,
             .lengths = args.kv_lengths ? args.kv_lengths->data<const int32_t>() : nullptr};
+  }
+
+  // The far share has no tiles in the lead.
+  void take_share(KeyShare wanted, int tile_queries) {
+    share = wanted;
+    if (share != KeyShare::far) return;
+    const int section_heads = section_tiles / query_tiles;
+    query_tiles -= kLeadQueries / tile_queries;
+    tiles = batch * heads * query_tiles;
+    section_tiles = section_heads * query_tiles;
   }
 
   NB_HOST_DEVICE int whole_tiles() const {
@@ -171,7 +193,15 @@ struct AttentionSchedule {
     return lengths == nullptr ? keys : std::clamp(lengths[entry], 0, keys);
   }
 
-  // The same with hidden keys left out, and where each then lies in the caller's tensor.
+  // From a query's index to its position.
+  NB_HOST_DEVICE int shift(int entry) const {
+    return query_offset + (bottom_right ? length(entry) - queries : 0);
+  }
+
+  // Whether every query sees the first keys, and so any sink among them.
+  NB_HOST_DEVICE bool sees_first_keys() const { return left >= keys + queries; }
+
+  // The length with hidden keys left out, and where each then lies in the caller's tensor.
   NB_HOST_DEVICE int closed_length(int entry) const {
     if (order == nullptr) return length(entry);
     return paddings[entry].holes ? 0 : paddings[entry].length;
@@ -183,41 +213,52 @@ struct AttentionSchedule {
 
   // Empty if begin >= end.
   NB_HOST_DEVICE KeySpan visible(const QueryTile& tile, int query) const {
-    const int position = query + tile.shift;
+    const int position = query * query_step + tile.shift;
     return {std::max(position - left, tile.kept.begin), std::min(position + right + 1, tile.kept.end)};
   }
 
   // A tile's queries alone.
-  template <int Queries>
+  template <int Queries, bool Shares = false>
   NB_HOST_DEVICE QueryTile place(int index) const {
     Place place = section_tiles == 0 ? Place{divide(index, query_tiles), remainder(index, query_tiles)}
                                      : place_in_section(index);
+    // The lead's tiles may be long. So they come first, and go to different workers.
+    if (Shares && share == KeyShare::near)
+      place = {remainder(index, batch * heads), divide(index, batch * heads)};
     if (chosen != nullptr) place.head = chosen[1 + place.head];
     return {.batch = divide(place.head, heads),
             .head = remainder(place.head, heads),
-            .first_query = place.query_tile * Queries,
+            .first_query = place.query_tile * Queries + (Shares && share == KeyShare::far ? kLeadQueries : 0),
             .end_query = queries};
   }
 
   template <int Queries, int Keys, BlockOrigin Origin>
   NB_HOST_DEVICE QueryTile tile(int index) const {
-    QueryTile tile = place<Queries>(index);
+    // Other blocks are for short calls, which feel every instruction.
+    constexpr bool kShares = Keys == kAuditedBlockKeys;
+    QueryTile tile = with_keys(place<Queries, kShares>(index), Queries, Keys, Origin);
+    if (kShares && share != KeyShare::all) keep_share(tile, Queries, Keys, Origin);
+    return tile;
+  }
+
+  // Completes a tile of which only the queries are known.
+  NB_HOST_DEVICE QueryTile with_keys(QueryTile tile, int tile_queries, int block_keys,
+                                     BlockOrigin origin) const {
     tile.kept = {0, length(tile.batch)};
-    tile.shift = bottom_right ? tile.kept.end - queries : 0;
+    tile.shift = shift(tile.batch);
     if (paddings != nullptr) {
       const KeySpan kept =
           order == nullptr ? paddings[tile.batch].kept : KeySpan{0, paddings[tile.batch].length};
       tile.kept = {kept.begin, std::min(kept.end, tile.kept.end)};
     }
     tile.key_batch = tile.batch;
-    cover(tile, Queries, Keys, Origin);
+    cover(tile, tile_queries, block_keys, origin);
     return tile;
   }
 
   // Gives a tile the blocks that hold all that its queries see.
   NB_HOST_DEVICE void cover(QueryTile& tile, int tile_queries, int block_keys, BlockOrigin origin) const {
-    const int end =
-        std::max(visible(tile, std::min(tile.first_query + tile_queries, tile.end_query) - 1).end, 0);
+    const int end = end_of_keys(tile, tile_queries);
     int begin = std::min(visible(tile, tile.first_query).begin, std::max(end - 1, 0));
     if (origin != BlockOrigin::end)
       begin -= remainder(begin, origin == BlockOrigin::zero ? block_keys : Paging::kLeastPage);
@@ -236,6 +277,32 @@ struct AttentionSchedule {
     int head;  // counted across the batch
     int query_tile;
   };
+
+  NB_HOST_DEVICE int end_of_keys(const QueryTile& tile, int tile_queries) const {
+    return std::max(visible(tile, std::min(tile.first_query + tile_queries, tile.end_query) - 1).end, 0);
+  }
+
+  // The near keys are the first block, and as few blocks back from the end as leave the far keys in whole
+  // blocks that come after no query's own keys. The first block is weighed as if it lay just before those.
+  NB_HOST_DEVICE void keep_share(QueryTile& tile, int tile_queries, int block_keys,
+                                 BlockOrigin origin) const {
+    const int end = end_of_keys(tile, tile_queries);
+    const int past = divide(std::max(visible(tile, tile.first_query).end, 0), block_keys) * block_keys;
+    const int near_blocks = std::max(divide(end - past + block_keys - 1, block_keys), 1);
+    const int split = end - near_blocks * block_keys;
+    const bool all_near = tile.first_query < kLeadQueries || split < 2 * block_keys;
+    if (share == KeyShare::far) {
+      tile.kept = all_near ? KeySpan{0, 0} : KeySpan{sees_first_keys() ? block_keys : 0, split};
+      cover(tile, tile_queries, block_keys, origin);
+    } else if (!all_near && sees_first_keys()) {
+      tile.first_key = split - block_keys;
+      tile.first_read = 0;
+      tile.blocks = near_blocks + 1;
+    } else if (!all_near) {
+      tile.kept.begin = split;
+      cover(tile, tile_queries, block_keys, origin);
+    }
+  }
 
   // Causal tiles run in sections of heads whose K and V fit in L2, sorted by cost within each. The
   // direction alternates, so that cost never jumps, and the last section ends on its cheapest tiles.

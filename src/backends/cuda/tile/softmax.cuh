@@ -83,8 +83,8 @@ struct OnlineSoftmax {
                       anyway | (fmaxf(top[0] - reference[0], top[1] - reference[1]) > headroom)) != 0;
   }
 
-  // By the whole warp. Gives what earlier sums must be multiplied by; `log2_unit` is log2(e) for
-  // natural scores and 1 for scores in base 2.
+  // By the whole warp. A `top` of -infinity moves nothing. Gives what earlier sums must be multiplied by;
+  // `log2_unit` is log2(e) for natural scores and 1 for scores in base 2.
   __device__ void follow(const float (&top)[2], float log2_unit, float (&factor)[2]) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
