@@ -122,6 +122,8 @@ class Contender:
         self._step = prepare(model, call)
         output = self._step().float().cpu().numpy()
         first_seconds = time.perf_counter() - start
+        # The next steps decide what is replayed, by times that the other compilers would distort.
+        once_compiled()
 
         with nb.trace() as calls:
             self._step()

@@ -1,4 +1,4 @@
-// Copies that tell L2 how long to keep their bytes. From sm_90.
+// Loads and copies that tell L2 how long to keep their bytes.
 #pragma once
 
 #include <cuda.h>
@@ -14,6 +14,16 @@ __device__ inline uint64_t evict_first() {
   return policy;
 }
 
+// Passes L1 by.
+__device__ inline uint4 load_16(const void* from, uint64_t policy) {
+  uint4 value;
+  asm volatile("ld.global.cg.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(from), "l"(policy));
+  return value;
+}
+
+// From sm_90.
 __device__ inline void tma_load(void* to, const CUtensorMap& map, int32_t column, int32_t row, Barrier& done,
                                 uint64_t policy) {
   asm volatile(

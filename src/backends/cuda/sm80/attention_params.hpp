@@ -158,8 +158,8 @@ struct AttentionParams {
   int tile_rows;
   int row_tiles;
   int stages;  // when streaming, how many tiles before its loads a warp draws one into L2
-  bool pages_are_settled =
-      false;  // the table and the lengths may be read before the previous kernel has ended
+  // The table and the lengths may be read before the previous kernel has ended.
+  bool pages_are_settled = false;
   SplitResults split;
 
   NB_HOST_DEVICE int heads() const { return kv_heads * group; }

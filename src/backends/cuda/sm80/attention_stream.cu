@@ -8,6 +8,7 @@
 // e4m3 codes are widened to f16, whose range is too small for bf16 queries and for weights that carry their
 // values' scales. Each row of either is therefore scaled by its largest element.
 #include "backends/cuda/ptx/async_copy.cuh"
+#include "backends/cuda/ptx/cache_policy.cuh"
 #include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/ptx/matrix_copy.cuh"
 #include "backends/cuda/ptx/mma.cuh"
@@ -147,6 +148,14 @@ struct Tile {
   float scale;  // a quad has those of its two keys, and then of their values
   bool seen[2];
 
+  // A model reads all of its weights before it needs these again. The widest tiles have no registers to say
+  // so.
+  __device__ static uint4 load_vector(const std::byte* from, bool wanted) {
+    if (RowBytes > 256) return load<uint4>(from, wanted);
+    const uint64_t policy = ptx::evict_first();
+    return wanted ? ptx::load_16(from, policy) : uint4{};
+  }
+
   // Into L2. A lane takes one row.
   __device__ static void draw(const AttentionParams& p, int head, const Source& from) {
     const auto key = static_cast<int>(threadIdx.x % kTileKeys);
@@ -165,7 +174,7 @@ struct Tile {
       const std::byte* row = p.key.at(from.place.outer, head, token) + 16 * member();
       seen[i] = from.sees(key);
 #pragma unroll
-      for (int at = 0; at < RowBytes / 64; ++at) keys[i][at] = load<uint4>(row + 64 * at, from.reads(key));
+      for (int at = 0; at < RowBytes / 64; ++at) keys[i][at] = load_vector(row + 64 * at, from.reads(key));
     }
     if constexpr (E4m3) {
       const int key = quad() + member() % 2 * 8;
@@ -189,7 +198,7 @@ struct Tile {
 #pragma unroll
       for (int at = 0; at < RowBytes / 128; ++at) {
         values[i][at] =
-            load<uint4>(first + later * p.value.token_pitch + 128 * at, from.reads(2 * member() + later));
+            load_vector(first + later * p.value.token_pitch + 128 * at, from.reads(2 * member() + later));
       }
     }
   }

@@ -155,6 +155,7 @@ class EightBitPlan final : public DevicePlan<Attention> {
     if (args.mask) padded.prepare(args, queue, tile::kAuditedBlockKeys);
     setup.deal.prepare(args, queue, setup.workers);
     pack(args, queue, parts);
+    padded.gather(args, queue, true);
     const sm90::LoopParams loop = sm90::launch_loop<Math>(
         args, queue, {packed, args.scale, args.query.dtype, audit.query_scales}, setup);
     if (args.audited) compute_sample(audit, queue, loop, padded, nullptr);

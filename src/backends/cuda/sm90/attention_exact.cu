@@ -113,6 +113,7 @@ class ExactPlan final : public DevicePlan<Attention> {
     const bool may_only_pad = setup.padded.paddings != nullptr;
     setup.deal.prepare(args, queue, setup.workers);
     if (may_only_pad) setup.padded.prepare(args, queue, unmasked(args).shape.keys);
+    setup.padded.gather(args, queue, false);
     if (may_only_pad || !args.mask) unmasked(args).launch(args, queue, setup);
     if (args.mask) sm90::launch_exact_shaped(args, queue, setup.padded);
   }

@@ -174,6 +174,7 @@ struct GatherParams {
   Tensor to[2];
   int kv_heads;
   int parts;  // blocks per KV head
+  bool beside;
 };
 
 // blockIdx.y is the tensor, and 16 lanes copy each row.
@@ -183,7 +184,8 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const __grid_constant_
   const int batch = tile::divide(head, params.kv_heads);
   const int kv_head = tile::remainder(head, params.kv_heads);
   const Tensor& from = params.from[blockIdx.y];
-  ptx::follow_previous_grid();
+  if (!params.beside) ptx::wait_for_previous_grid();
+  ptx::release_next_grid();
   const tile::Padding& padding = params.schedule.paddings[batch];
   const int count = padding.holes ? 0 : padding.gathered;
   for (unsigned chunk = threadIdx.x % 16; chunk < from.row_bytes / sizeof(uint4); chunk += 16) {
@@ -205,6 +207,7 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const __grid_constant_
       }
     }
   }
+  ptx::wait_for_previous_grid();
 }
 
 struct ClearParams {
@@ -282,16 +285,24 @@ void Padded::prepare(const AttentionArgs& args, const Queue& queue, int block_ke
     queue.launch(aligned ? compare_rows_kernel<uint4> : compare_rows_kernel<uint8_t>, warp_per_query(args),
                  params);
   }
+}
+
+void Padded::gather(const AttentionArgs& args, const Queue& queue, bool beside) const {
   if (order == nullptr) return;
+  const tile::AttentionSchedule schedule = schedule_of(args, *this);
   const int kv_heads = static_cast<int>(args.key.sizes[1]);
   const int parts = std::min(ceil_div(2 * queue.device().processors, schedule.batch * kv_heads),
                              ceil_div(schedule.keys, 64));
-  queue.launch(
-      gather_kernel,
-      {.grid = {static_cast<unsigned>(schedule.batch * kv_heads * parts), 2},
-       .block = kThreads,
-       .overlap = true},
-      {schedule, {Tensor(args.key), Tensor(args.value)}, {Tensor(keys), Tensor(values)}, kv_heads, parts});
+  queue.launch(gather_kernel,
+               {.grid = {static_cast<unsigned>(schedule.batch * kv_heads * parts), 2},
+                .block = kThreads,
+                .overlap = true},
+               {schedule,
+                {Tensor(args.key), Tensor(args.value)},
+                {Tensor(keys), Tensor(values)},
+                kv_heads,
+                parts,
+                beside});
 }
 
 void Padded::clear_blind_rows(const AttentionArgs& args, const Queue& queue) const {

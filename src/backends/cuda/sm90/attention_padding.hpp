@@ -31,8 +31,10 @@ struct Padded {
 
   static Padded lay_out(const AttentionArgs& args, Workspace& workspace);
 
-  // Before the main loop, whose blocks have `block_keys` keys.
+  // Both come before the main loop, whose blocks have `block_keys` keys. The second may run `beside` a launch
+  // between them, if that one starts only once the first has ended.
   void prepare(const AttentionArgs& args, const Queue& queue, int block_keys) const;
+  void gather(const AttentionArgs& args, const Queue& queue, bool beside) const;
   // After it.
   void clear_blind_rows(const AttentionArgs& args, const Queue& queue) const;
 };
