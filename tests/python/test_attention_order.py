@@ -67,6 +67,15 @@ def test_later_tokens_change_no_earlier_bit(cuda, call, dim, dtype, recipe):
                 assert torch.equal(found[:, :, :kept], expected[:, :, :kept]), (kept, name)
 
 
+@pytest.mark.parametrize("aligned", [True, False], ids=["hopper", "any card"])
+@pytest.mark.parametrize("size", [4, 1e4])
+def test_a_later_query_moves_no_reference_of_an_earlier_one(cuda, aligned, size):
+    query, key, value = (cuda.normal(1, 8, 1000, 136 if aligned else 129)[..., :128] for _ in range(3))
+    before = cuda.attention(query, key, value, is_causal=True)
+    query[:, :, 901:] *= size
+    assert torch.equal(cuda.attention(query, key, value, is_causal=True)[:, :, :901], before[:, :, :901])
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("token", [100, 5000, 13000])
 @pytest.mark.parametrize(("tensor", "reach"), [(0, 0), (1, 0), (2, 256)])
