@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from recipes import Capture
 from tabulate import tabulate
-from timing import Call, Contest, compare, normal
+from timing import compare_on, normal
 from torch import Tensor
 
 import narrowbit as nb
@@ -47,15 +47,8 @@ def trained_heads() -> Tensor:
 
 def times(tensors: list[Tensor], **options: Any) -> list[float]:
     """Microseconds in `exact` and under `auto`, and their ratio."""
-
-    def contest() -> Contest:
-        copies = [each.clone() for each in tensors]
-        calls: list[Call] = [
-            partial(attend, *copies, recipe=recipe, **options) for recipe in ("exact", "auto")
-        ]
-        return calls, sum(each.nbytes for each in copies)
-
-    exact, auto = compare(contest)
+    ways = [partial(attend, recipe=recipe, **options) for recipe in ("exact", "auto")]
+    exact, auto = compare_on(tensors, *ways)
     return [exact, auto, exact / auto]
 
 

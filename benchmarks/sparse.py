@@ -47,12 +47,7 @@ def timed(tensors: list[Tensor], **options: Any) -> tuple[Tensor, float]:
     out = nb.attention(*tensors, **options).float()
     if not out.is_cuda:
         return out, 1e6 * (time.perf_counter() - start)
-
-    def contest() -> timing.Contest:
-        copies = [each.clone() for each in tensors]
-        return [partial(nb.attention, *copies, **options)], sum(each.nbytes for each in copies)
-
-    return out, timing.compare(contest)[0]
+    return out, timing.compare_on(tensors, partial(nb.attention, **options))[0]
 
 
 def rows(name: str, layers: list[list[Tensor]], recipe: str, budgets: list[float]) -> list[list[Any]]:

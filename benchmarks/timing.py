@@ -6,6 +6,7 @@ Each contender's calls rotate through 200 MB of inputs, so that L2 is cold, in o
 
 import statistics
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -57,3 +58,13 @@ def compare(make: Callable[[], Contest]) -> list[float]:
     graphs = [capture(calls, count) for calls in zip(*sets, strict=True)]
     rounds = [[microseconds(graph.replay) / count for graph in graphs] for _ in range(ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def compare_on(tensors: Sequence[torch.Tensor], *functions: Callable[..., object]) -> list[float]:
+    """The same for functions that all take copies of these tensors."""
+
+    def contest() -> Contest:
+        copies = [each.clone() for each in tensors]
+        return [partial(function, *copies) for function in functions], sum(each.nbytes for each in copies)
+
+    return compare(contest)

@@ -158,7 +158,7 @@ Visibility read_visibility(const nb_attention_args& given, const AttentionArgs& 
     visibility.left = side(given.window[0]);
     visibility.right = side(given.window[1]);
   }
-  if (!visibility.causal && !visibility.windowed()) visibility.align = CausalAlign::top_left;
+  if (!visibility.by_position()) visibility.align = CausalAlign::top_left;
   return visibility;
 }
 

@@ -138,8 +138,7 @@ std::vector<Target> model_targets(const Request& request, const Device& device) 
         p.keys = std::max(tokens, request.context == 0 && tokens == 1 ? kDecodeContext : request.context);
       p.visibility.causal = model.causal && tokens > 1;
       if (layer.window > 0 && layer.window < p.keys) p.visibility.left = layer.window - 1;
-      if (p.keys > tokens && (p.visibility.causal || p.visibility.windowed()))
-        p.visibility.align = CausalAlign::bottom_right;
+      if (p.keys > tokens && p.visibility.by_position()) p.visibility.align = CausalAlign::bottom_right;
       p.softcap = layer.softcap;
       if (request.recipe == "auto") {
         p = with_auto_recipe(p, device, backend_of(request));

@@ -262,14 +262,10 @@ Padded Padded::lay_out(const AttentionArgs& args, Workspace& workspace) {
   const AttentionProblem problem = describe(args);
   if (!may_only_pad(problem) || (problem.mask_per_query && args.mask->strides[3] != 1)) return {};
   Padded padded{workspace.take(problem.batch * sizeof(tile::Padding)).as<tile::Padding>()};
-  if (args.visibility.causal || args.visibility.windowed()) return padded;
-  const auto take_like = [&](const TensorView& tensor) {
-    return take_dense(workspace, tensor.dtype,
-                      {problem.batch, problem.kv_heads, problem.keys, tensor.sizes[3]});
-  };
+  if (args.visibility.by_position()) return padded;
   padded.order = take_dense(workspace, DType::i32, {problem.batch, problem.keys}).data<int>();
-  padded.keys = take_like(args.key);
-  padded.values = take_like(args.value);
+  padded.keys = take_like(workspace, args.key);
+  padded.values = take_like(workspace, args.value);
   if (problem.mask_per_query) padded.blind = workspace.take(problem.batch * problem.queries).as<bool>();
   return padded;
 }

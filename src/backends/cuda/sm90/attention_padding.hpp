@@ -18,6 +18,11 @@ inline TensorView take_dense(Workspace& workspace, DType dtype, std::initializer
   return view;
 }
 
+// For a tensor of heads.
+inline TensorView take_like(Workspace& workspace, const TensorView& view) {
+  return take_dense(workspace, view.dtype, {view.sizes[0], view.sizes[1], view.sizes[2], view.sizes[3]});
+}
+
 // Whether a problem's mask is worth reading to find that out.
 bool may_only_pad(const AttentionProblem& problem);
 

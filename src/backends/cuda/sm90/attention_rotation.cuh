@@ -28,7 +28,7 @@ class KeyRotation {
   // `key_of(row)` must exist. `Together` rows are in flight at once.
   template <class T, int Lanes, int Together, int Rows, int Chunks, class KeyOf>
   __device__ void apply(uint4 (&bits)[Rows][Chunks], int batch, KeyOf key_of) const {
-    constexpr DType kType = std::is_same_v<T, tile::bf16> ? DType::bf16 : DType::f16;
+    constexpr DType kType = tile::kTypeOf<T>;
     const int lane = static_cast<int>(threadIdx.x % Lanes);
     const auto start = [&](int chunk) { return (chunk * Lanes + lane) * kChunk; };
     const auto channel = [&](int chunk) { return min(start(chunk), dim_ - kChunk); };

@@ -15,10 +15,6 @@ T* take(Workspace& workspace, int64_t count) {
   return workspace.take(count * int64_t{sizeof(T)}).template as<T>();
 }
 
-TensorView take_like(const TensorView& view, Workspace& workspace) {
-  return take_dense(workspace, view.dtype, {view.sizes[0], view.sizes[1], view.sizes[2], view.sizes[3]});
-}
-
 Tokens lay_out_tokens(const TensorView& given, const TensorView& grouped, int dim, Workspace& workspace) {
   const auto count = static_cast<int>(given.sizes[2]);
   const int blocks = ceil_div(count, kSparseBlock);
@@ -53,7 +49,7 @@ Sparse Sparse::lay_out(const AttentionArgs& args, Workspace& workspace) {
   AttentionArgs& grouped = sparse.grouped_ = args;
   grouped.sparse_error = 0;
   for (TensorView* tensor : {&grouped.query, &grouped.key, &grouped.value})
-    *tensor = take_like(*tensor, workspace);
+    *tensor = take_like(workspace, *tensor);
   SparseParams& p = sparse.params_;
   p.queries = lay_out_tokens(args.query, grouped.query, padded, workspace);
   p.keys = lay_out_tokens(args.key, grouped.key, padded, workspace);
