@@ -195,6 +195,7 @@ def test_the_largest_f16_values_stay_finite(native, recipe):
         (4096, 4096, 64, {}, "int8"),
         (4096, 4095, 64, {}, "exact"),
         (4096, 4096, 256, {}, "exact"),
+        (4096, 4096, 128, {"is_causal": True}, "exact"),
         (10000, 10000, 128, {"is_causal": True}, "exact"),
         (16384, 16384, 128, {"window": (2048, 2048)}, "exact"),
     ],
