@@ -57,21 +57,17 @@ def errors() -> None:
 
 def padding() -> None:
     """Masks that hide the padding of two prompts among the keys, beside no mask."""
-    shape = (2, 24, 4352, 128)
-    seen = torch.ones(2, 1, 1, 4352, dtype=torch.bool, device="cuda")
-    seen[0, ..., 77:256] = seen[1, ..., 200:256] = False
-    least = torch.where(seen, 0, torch.finfo(torch.bfloat16).min).bfloat16()
-    masks = {"No mask": None, "Boolean": seen, "Least float": least, "Queries by keys": seen & seen.mT}
-    print("| Recipe |", *(f"{name}, us |" for name in masks), "\n|---|" + "---|" * len(masks))
-    for plain, recipe in (("exact", "exact"), ("int8", "auto")):
-        ways = [
-            partial(attend, attn_mask=mask, recipe=plain if mask is None else recipe)
-            for mask in masks.values()
-        ]
-        print(
-            f"| {recipe}, beside {plain} |",
-            *(f"{time:.0f} |" for time in compare(partial(contest, shape, *ways))),
-        )
+    names = "No mask", "Boolean", "-inf", "Least float", "Queries by keys"
+    print("| Shape | Recipe |", *(f"{name}, us |" for name in names), "\n|---|---|" + "---|" * len(names))
+    for shape in ((2, 24, 4352, 128), (2, 24, 9472, 128), (2, 24, 17776, 64)):
+        seen = torch.ones(2, 1, 1, shape[2], dtype=torch.bool, device="cuda")
+        seen[0, ..., 77:256] = seen[1, ..., 200:256] = False
+        lows = -torch.inf, torch.finfo(torch.bfloat16).min
+        masks = seen, *(torch.where(seen, 0, low).bfloat16() for low in lows), seen & seen.mT
+        for plain, recipe in (("exact", "exact"), ("int8", "auto")):
+            ways = [partial(attend, attn_mask=mask, recipe=recipe) for mask in masks]
+            times = compare(partial(contest, shape, partial(attend, recipe=plain), *ways))
+            print(f"| {shape} | {recipe}, beside {plain} |", *(f"{time:.0f} |" for time in times))
 
 
 def packed() -> None:

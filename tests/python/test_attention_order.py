@@ -19,6 +19,7 @@ SPOILS = {
     "others": lambda each: each.normal_(),
     "larger": lambda each: each.mul_(30),
     "huge": lambda each: each.mul_(1e4).clamp_(-6e4, 6e4),
+    "largest": lambda each: each.sign_().mul_(torch.finfo(each.dtype).max),
     "zeros": lambda each: each.zero_(),
 }
 

@@ -104,6 +104,22 @@ def test_a_mask_that_nearly_pads_is_applied(native, recipe, change):
     assert error(out[:, :, ::17], reference(*tensors, mask)) < native.tolerance
 
 
+@pytest.mark.parametrize("recipe", ["exact", "auto"])
+@pytest.mark.parametrize("kept", [slice(0, 3), slice(1000, 1020), slice(KEYS - 3, KEYS)], ids=str)
+@pytest.mark.parametrize("beside_holes", [False, True])
+def test_a_mask_of_queries_by_keys_may_leave_few_tokens(cuda, recipe, kept, beside_holes):
+    query, key, value = operands(cuda, 128)
+    seen = torch.zeros(2, 1, KEYS, KEYS, dtype=torch.bool, device="cuda")
+    seen[:, :, kept, kept] = True
+    seen[1, 0, 2001, 7] = beside_holes
+    out = cuda.attention(query, key, value, seen, enable_gqa=True, recipe=recipe)
+    expected = torch.zeros_like(out, dtype=torch.float64)
+    expected[:, :, kept] = exact_sdpa(*(each[:, :, kept] for each in (query, key, value)), enable_gqa=True)
+    expected[1, :, 2001] = beside_holes * value[1, :, 7].repeat_interleave(2, 0)
+    assert error(out, expected) < budget(cuda, recipe)
+    assert torch.equal(out.any(-1), expected.any(-1))
+
+
 def test_a_doubted_head_keeps_its_padding_and_its_lse(cuda):
     (query, key, value), kept = operands(cuda, 128), kept_keys(cuda, "text first")
     query[0, 1] *= 100

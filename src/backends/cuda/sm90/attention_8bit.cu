@@ -36,7 +36,7 @@ sm90::PackedKv<Dim> lay_out(const AttentionArgs& args, Workspace& workspace) {
 
 template <int Dim, class T, bool Integer>
 void pack_as(const AttentionArgs& args, const Queue& queue, const sm90::PackedKv<Dim>& packed,
-             const tile::AttentionSchedule& schedule, const BlockBits& used, int* doubted) {
+             const tile::AttentionSchedule& schedule, const BlockBits& used, int* doubted, bool beside) {
   const sm90::PackParams<Dim> params{sm90::HeadSource::of(args.query),
                                      static_cast<int>(args.query.sizes[1] / args.key.sizes[1]),
                                      sm90::HeadSource::of(args.key),
@@ -45,9 +45,10 @@ void pack_as(const AttentionArgs& args, const Queue& queue, const sm90::PackedKv
                                      packed,
                                      schedule,
                                      used,
-                                     doubted};
+                                     doubted,
+                                     beside};
   const auto heads = static_cast<unsigned>(args.key.sizes[0] * packed.heads);
-  queue.launch(params.plain() ? sm90::sample_kernel<Dim, T, true> : sm90::sample_kernel<Dim, T, false>,
+  queue.launch(sm90::sample_kernel_for<Dim, T>(params),
                {.grid = {heads, 2}, .block = sm90::kSampleThreads, .overlap = true}, params);
   queue.launch(params.rotation.empty() ? sm90::pack_kernel<Dim, T, Integer, false>
                                        : sm90::pack_kernel<Dim, T, Integer, true>,
@@ -100,7 +101,7 @@ class EightBitPlan final : public DevicePlan<Attention> {
     const auto of_type = args.query.dtype == DType::bf16 ? pack_as<Shape.dim, tile::bf16, Integer>
                                                          : pack_as<Shape.dim, tile::f16, Integer>;
     of_type(args, queue, parts.packed, parts.loop.schedule(args, 1, 0), parts.loop.deal.used,
-            parts.audit.doubted);
+            parts.audit.doubted, parts.loop.padded.blind != nullptr);
   }
 
   // The audit's exact rows are among those that the choice of blocks has measured.

@@ -97,13 +97,9 @@ struct PackParams {
   tile::AttentionSchedule schedule;
   BlockBits used;  // under a block mask: the blocks that are not packed as zeros
   int* doubted;    // an audit's count, which starts here at zero; or null
+  bool beside;     // the sample runs beside the comparison of a mask's rows: see attention_padding.hpp
 
   NB_HOST_DEVICE bool ordered() const { return packed.finite_keys != nullptr; }
-
-  // Whether the sample is simply of all the caller's tokens.
-  bool plain() const {
-    return rotation.empty() && schedule.order == nullptr && used.words == nullptr && !ordered();
-  }
 
   // Turns keys into their tokens in the caller's tensor, or into -1 from `length` on. All are found before
   // any is loaded, so that the loads go out together.
@@ -276,6 +272,7 @@ __device__ inline void pack_values(const PackParams<Dim>& params, const PackBloc
   uint4 held[kOctets][4];
   float inverse[kOctets];
   float amax = 0;
+  bool finite = true;  // `amax` may overflow all the same
 #pragma unroll
   for (int octet = 0; octet < kOctets; ++octet) {
     inverse[octet] = 1 / statistics.value_scale[(warp * kOctets + octet) * 8 + lane / 4];
@@ -288,6 +285,7 @@ __device__ inline void pack_values(const PackParams<Dim>& params, const PackBloc
       for (const uint32_t pair : {four.x, four.y, four.z, four.w}) largest = larger_magnitudes(largest, pair);
     }
     amax = ptx::max_or_nan(amax, larger_half<T>(largest) * inverse[octet]);
+    finite = finite && isfinite(larger_half<T>(largest));
   }
   amax = warp_amax(amax);
   if (lane == 0) warp_amaxes[warp] = amax;
@@ -295,7 +293,7 @@ __device__ inline void pack_values(const PackParams<Dim>& params, const PackBloc
   amax = warp_amax(warp_amaxes[lane % (kPackThreads / 32)]);
   const float factor = isfinite(amax) ? PackedKv<Dim>::round_up_to_power(fmaxf(amax / 448, 1)) : NAN;
   if (threadIdx.x < 4) params.packed.scales[block.index(params.packed) * 4 + threadIdx.x].values = factor;
-  if (isnan(factor) && params.ordered() && threadIdx.x == 0)
+  if (!finite && params.ordered())
     atomicMin(params.packed.finite_keys + params.packed.head_index(block.batch, block.head), block.first_key);
 
   std::byte* image = params.packed.values + block.index(params.packed) * PackedKv<Dim>::kBlockBytes;

@@ -2,6 +2,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "backends/cuda/ptx/control.cuh"
+#include "backends/cuda/ptx/tma.cuh"
 #include "backends/cuda/sm90/attention_padding.hpp"
 #include "backends/cuda/tile/element.cuh"
 
@@ -11,6 +12,8 @@ namespace {
 constexpr int kScanThreads = 1024;
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / 32;
+constexpr int kComparingWarps = kWarps - 1;
+constexpr int kComparingRegisters = 64;  // which leave room on an SM for a block of the 8-bit recipes' sample
 
 struct Tensor {
   std::byte* data;
@@ -43,6 +46,14 @@ struct MaskParams {
     if (dtype != DType::boolean) return tile::load_float(element, dtype, 0);
     return *element != std::byte{0} ? 0 : -INFINITY;
   }
+
+  // By a whole warp: the row that the others must equal. A query that sees its own key is not padding, so
+  // each lane tries one, from the first to the last.
+  __device__ int model_row(int batch) const {
+    const int64_t last = max(min(schedule.queries, schedule.length(batch)) - 1, 0);
+    const auto row = static_cast<int>(last * (threadIdx.x % 32) / 31);
+    return __reduce_max_sync(0xffffffffU, bias(batch, row, row) == 0 ? row : 0);
+  }
 };
 
 // By a whole block, for all of its threads.
@@ -71,13 +82,7 @@ __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constan
   const int thread = static_cast<int>(threadIdx.x);
   ptx::follow_previous_grid();
   const int length = schedule.length(batch);
-  int row = 0;
-  if (params.blind != nullptr) {
-    // A query that sees its own key is not padding.
-    for (int i = thread; i < min(schedule.queries, length); i += kScanThreads)
-      row = params.bias(batch, i, i) == 0 ? i : row;
-    row = static_cast<int>(block_max(row));
-  }
+  const int row = params.blind == nullptr ? 0 : params.model_row(batch);
 
   const int each = ceil_div(length, kScanThreads);
   const int begin = thread * each;
@@ -127,45 +132,62 @@ __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constan
   // The least float hides a key only beside one that it leaves alone.
   if (params.blind != nullptr) all.kept = {0, length};
   const bool holes = all.biased > 0 || (all.untouched == 0 && span > 0);
-  params.paddings[batch] = {
-      all.kept, holes, row, all.untouched, all.untouched - in_place, run_end - all.untouched};
+  params.paddings[batch] = {all.kept, holes, all.untouched, all.untouched - in_place,
+                            run_end - all.untouched};
 }
 
-// A warp per row of the mask, which it reads in `Word`s.
+// Runs beside the scan, whose verdict it may then overturn. The warps of a batch entry's blocks take its rows
+// in turn, and read them in `Word`s. One more warp lets the next launch start when the scan has ended.
 template <class Word>
-__global__ void __launch_bounds__(kThreads) compare_rows_kernel(const __grid_constant__ MaskParams params) {
-  const int number = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / 32);
-  const int batch = tile::divide(number, params.schedule.queries);
-  ptx::follow_previous_grid();
-  if (batch >= params.schedule.batch) return;
-  tile::Padding& padding = params.paddings[batch];
-  if (ptx::uniform(*static_cast<volatile bool*>(&padding.holes)) != 0) return;
+__global__ void __maxnreg__(kComparingRegisters)
+    compare_rows_kernel(const __grid_constant__ MaskParams params, int blocks_per_entry) {
+  constexpr int kInFlight = 9;
+  constexpr int kPrefetchedBytes = 8192;  // of a warp's next row
+  const int queries = params.schedule.queries;
+  const int batch = tile::divide(blockIdx.x, blocks_per_entry);
+  const unsigned words = params.mask.row_bytes / sizeof(Word);
+  if (threadIdx.x / 32 == kComparingWarps) return ptx::follow_previous_grid();
 
   uint32_t hidden = 0;  // four bytes of a row that hides every key
   if (params.dtype == DType::f32) hidden = __float_as_uint(-INFINITY);
   if (params.dtype == DType::bf16 || params.dtype == DType::f16)
     hidden = tile::pack2(params.dtype, -INFINITY, -INFINITY);
-  const Word* own = params.mask.row<Word>(batch, 0, tile::remainder(number, params.schedule.queries));
-  const Word* model = params.mask.row<Word>(batch, 0, padding.row);
-  uint32_t differs = 0;
-  uint32_t sees = 0;
-#pragma unroll 8
-  for (unsigned i = threadIdx.x % 32; i < params.mask.row_bytes / sizeof(Word); i += 32) {
-    const Word a = own[i];
-    const Word b = model[i];
-    if constexpr (sizeof(Word) == 1) {
-      differs |= a ^ b;
-      sees |= a ^ (hidden >> i % 4 * 8 & 0xffU);
-    } else {
-      differs |= (a.x ^ b.x) | (a.y ^ b.y) | (a.z ^ b.z) | (a.w ^ b.w);
-      sees |= (a.x ^ hidden) | (a.y ^ hidden) | (a.z ^ hidden) | (a.w ^ hidden);
+  const Word* model = params.mask.row<Word>(batch, 0, params.model_row(batch));
+  bool holes = false;
+  for (int query = tile::remainder(blockIdx.x, blocks_per_entry) * kComparingWarps +
+                   static_cast<int>(threadIdx.x / 32);
+       query < queries && !holes; query += blocks_per_entry * kComparingWarps) {
+    const Word* own = params.mask.row<Word>(batch, 0, query);
+    uint32_t differs = 0;
+    uint32_t sees = 0;
+    if (const int next = query + blocks_per_entry * kComparingWarps;
+        sizeof(Word) > 1 && next < queries && threadIdx.x % 32 == 0)
+      ptx::bulk_prefetch(params.mask.row(batch, 0, next), min(params.mask.row_bytes, kPrefetchedBytes));
+#pragma unroll 1
+    for (unsigned first = threadIdx.x % 32; first < words; first += 32 * kInFlight) {
+      const auto index = [&](int i) { return min(first + 32 * i, words - 1); };
+      Word loaded[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) loaded[i] = __ldcs(own + index(i));
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const Word a = loaded[i];
+        const Word b = model[index(i)];
+        if constexpr (sizeof(Word) == 1) {
+          differs |= a ^ b;
+          sees |= a ^ (hidden >> index(i) % 4 * 8 & 0xffU);
+        } else {
+          differs |= (a.x ^ b.x) | (a.y ^ b.y) | (a.z ^ b.z) | (a.w ^ b.w);
+          sees |= (a.x ^ hidden) | (a.y ^ hidden) | (a.z ^ hidden) | (a.w ^ hidden);
+        }
+      }
     }
+    const bool blind = __reduce_or_sync(0xffffffffU, sees) == 0;
+    holes = !blind && __reduce_or_sync(0xffffffffU, differs) != 0;
+    if (threadIdx.x % 32 == 0) params.blind[batch * queries + query] = blind;
   }
-  differs = __reduce_or_sync(0xffffffffU, differs);
-  sees = __reduce_or_sync(0xffffffffU, sees);
-  if (threadIdx.x % 32 != 0) return;
-  params.blind[number] = sees == 0;
-  if (differs != 0 && sees != 0) padding.holes = true;
+  ptx::wait_for_previous_grid();
+  if (holes && threadIdx.x % 32 == 0) params.paddings[batch].holes = true;
 }
 
 struct GatherParams {
@@ -218,21 +240,25 @@ struct ClearParams {
   const float* sinks;
 };
 
-// A warp per query.
+// A warp per query. It runs beside the launch that applies a mask with holes, and only one of them writes.
 __global__ void __launch_bounds__(kThreads) clear_kernel(const __grid_constant__ ClearParams params) {
   const tile::AttentionSchedule& schedule = params.schedule;
   const int number = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / 32);
   const int batch = tile::divide(number, schedule.queries);
   const int query = tile::remainder(number, schedule.queries);
-  ptx::follow_previous_grid();
-  if (batch >= schedule.batch || schedule.paddings[batch].holes || !params.blind[number]) return;
   const unsigned lane = threadIdx.x % 32;
-  for (int head = 0; head < schedule.heads; ++head) {
+  ptx::release_next_grid();
+  bool clears = batch < schedule.batch && !schedule.paddings[batch].holes && params.blind[number];
+  for (unsigned entry = lane; clears && entry < schedule.batch; entry += 32)
+    clears = !schedule.paddings[entry].holes;
+  clears = __all_sync(0xffffffffU, clears);
+  for (int head = 0; clears && head < schedule.heads; ++head) {
     if (lane < params.out.row_bytes / sizeof(uint4)) params.out.row<uint4>(batch, head, query)[lane] = {};
     if (params.lse == nullptr || lane != 0) continue;
     params.lse[(int64_t{batch} * schedule.heads + head) * schedule.queries + query] =
         params.sinks == nullptr ? -INFINITY : params.sinks[head];
   }
+  if (blockIdx.x == 0) ptx::wait_for_previous_grid();
 }
 
 tile::AttentionSchedule schedule_of(const AttentionArgs& args, const Padded& padded) {
@@ -240,12 +266,6 @@ tile::AttentionSchedule schedule_of(const AttentionArgs& args, const Padded& pad
   schedule.paddings = padded.paddings;
   schedule.order = padded.order;
   return schedule;
-}
-
-Launch warp_per_query(const AttentionArgs& args) {
-  return {.grid = static_cast<unsigned>(ceil_div(args.query.sizes[0] * args.query.sizes[2], kWarps)),
-          .block = kThreads,
-          .overlap = true};
 }
 
 }  // namespace
@@ -278,8 +298,11 @@ void Padded::prepare(const AttentionArgs& args, const Queue& queue, int block_ke
                params);
   if (blind != nullptr) {
     const bool aligned = args.mask->alignment() == 16 && params.mask.row_bytes % 16 == 0;
-    queue.launch(aligned ? compare_rows_kernel<uint4> : compare_rows_kernel<uint8_t>, warp_per_query(args),
-                 params);
+    const int blocks = std::clamp(queue.device().processors / schedule.batch, 1,
+                                  ceil_div(schedule.queries, kComparingWarps));
+    queue.launch(aligned ? compare_rows_kernel<uint4> : compare_rows_kernel<uint8_t>,
+                 {.grid = static_cast<unsigned>(schedule.batch * blocks), .block = kThreads, .overlap = true},
+                 params, blocks);
   }
 }
 
@@ -304,7 +327,10 @@ void Padded::gather(const AttentionArgs& args, const Queue& queue, bool beside) 
 void Padded::clear_blind_rows(const AttentionArgs& args, const Queue& queue) const {
   if (blind == nullptr) return;
   queue.launch(
-      clear_kernel, warp_per_query(args),
+      clear_kernel,
+      {.grid = static_cast<unsigned>(ceil_div(args.query.sizes[0] * args.query.sizes[2], kWarps)),
+       .block = kThreads,
+       .overlap = true},
       {schedule_of(args, *this), blind, Tensor(args.out), args.lse ? args.lse->data<float>() : nullptr,
        args.sinks ? args.sinks->data<const float>() : nullptr});
 }

@@ -1,7 +1,7 @@
 // The pass that takes each channel's statistics, for attention_pack.cuh, from a few hundred tokens.
 //
 // The whole call waits for it, and most of its time goes to fetching its own instructions. So one short loop
-// serves Q, K and V, and the usual call gets a copy with no branch to jump over.
+// serves Q, K and V, and the usual calls get copies with no branch to jump over.
 #pragma once
 
 #include "backends/cuda/sm90/attention_pack.cuh"
@@ -10,6 +10,9 @@
 namespace nb::gpu::sm90 {
 
 constexpr int kSampleThreads = 512;
+
+// Of all the caller's tokens as they are, of those that are not padding, or of any other kind.
+enum class Sampling : uint8_t { plain, padded, any };
 
 // By whole warps: the geometric mean of the widths that are not empty.
 template <int Dim>
@@ -25,9 +28,11 @@ __device__ inline float typical_width(const float (&widths)[Dim]) {
 }
 
 // One block per KV head for Q and K, and one for V (blockIdx.y is 1), over 8 tokens per thread.
-template <int Dim, class T, bool Plain>
+template <int Dim, class T, Sampling Kind>
 __global__ void __launch_bounds__(kSampleThreads)
     sample_kernel(const __grid_constant__ PackParams<Dim> params) {
+  constexpr bool kPlain = Kind == Sampling::plain;
+  constexpr bool kAny = Kind == Sampling::any;
   constexpr int kChunks = Dim / 8;
   constexpr int kRows = 8;
   constexpr int kWarps = kSampleThreads / 32;
@@ -41,14 +46,15 @@ __global__ void __launch_bounds__(kSampleThreads)
   const int lane = static_cast<int>(threadIdx.x) / kChunks;
   const int channel = static_cast<int>(threadIdx.x) % kChunks * 8;
   const int query_head = head * params.query_heads + tile::remainder(lane, params.query_heads);
-  ptx::follow_previous_grid();
+  if (kPlain || !params.beside) ptx::wait_for_previous_grid();
+  ptx::release_next_grid();
   if (params.doubted != nullptr && blockIdx.x + blockIdx.y + threadIdx.x == 0) *params.doubted = 0;
 
-  const uint32_t* used = Plain ? nullptr : params.used_blocks(batch, head);
+  const uint32_t* used = kAny ? params.used_blocks(batch, head) : nullptr;
   const int first_used = used == nullptr ? 0 : params.used.next(used, 0) * kPackedKeys;
-  int length = Plain ? params.schedule.length(batch) : params.schedule.closed_length(batch);
+  int length = kPlain ? params.schedule.length(batch) : params.schedule.closed_length(batch);
   if (first_used >= length) length = 0;
-  const bool ordered = !Plain && params.ordered();
+  const bool ordered = kAny && params.ordered();
   const int query_count = ordered ? tile::kLeadQueries : params.schedule.queries;
   if (ordered) length = std::clamp(query_count + params.schedule.shift(batch), 0, length);
   if (ordered && of_values && threadIdx.x == 0)
@@ -69,7 +75,7 @@ __global__ void __launch_bounds__(kSampleThreads)
 #pragma unroll
     for (int& key : keys) key = in_used_block(key);
   }
-  if constexpr (!Plain) params.find_tokens(batch, length, keys);
+  if constexpr (!kPlain) params.find_tokens(batch, length, keys);
   const HeadSource& source = of_values ? params.value : params.key;
   uint4 bits[kRows][1];
   uint4 queries[kRows];
@@ -78,7 +84,7 @@ __global__ void __launch_bounds__(kSampleThreads)
     bits[row][0] = source.load(batch, head, keys[row], channel);
     queries[row] = params.query.load(batch, query_head, token_of(row, of_values ? 0 : query_count), channel);
   }
-  if (!Plain && !of_values && length > 0 && !params.rotation.empty()) {
+  if (kAny && !of_values && length > 0 && !params.rotation.empty()) {
     params.rotation.template apply<T, kChunks, kRows / 2>(bits, batch, [&](int row) {
       return used == nullptr ? token_of(row, length) : in_used_block(token_of(row, length));
     });
@@ -128,6 +134,7 @@ __global__ void __launch_bounds__(kSampleThreads)
     widths[pass][own] = of_values ? second : fmaxf(second * kShare - (pass == 0 ? mean * mean : 0), 0);
   }
   __syncthreads();
+  if (!kPlain) ptx::wait_for_previous_grid();
   if (pass > 0) return;
   HeadStatistics<Dim>& statistics = params.packed.statistics[blockIdx.x];
   const float typical = typical_width(widths[0]);
@@ -143,6 +150,14 @@ __global__ void __launch_bounds__(kSampleThreads)
   // A channel that is narrow in the first keys can grow as RoPE turns it, so those are no reason to widen it.
   const float spread = balanced_spread(in_keys, in_queries);
   statistics.spread[own] = params.packed.scale(ordered ? fmaxf(spread, 1) : spread, 1);
+}
+
+template <int Dim, class T>
+auto sample_kernel_for(const PackParams<Dim>& params) {
+  if (!params.rotation.empty() || params.used.words != nullptr || params.ordered())
+    return sample_kernel<Dim, T, Sampling::any>;
+  return params.schedule.order == nullptr ? sample_kernel<Dim, T, Sampling::plain>
+                                          : sample_kernel<Dim, T, Sampling::padded>;
 }
 
 }  // namespace nb::gpu::sm90

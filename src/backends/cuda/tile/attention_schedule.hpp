@@ -24,7 +24,6 @@ struct KeySpan {
 struct Padding {
   KeySpan kept;  // everything outside is hidden
   bool holes;    // whether it does more than the rest of this describes
-  int row;       // the query whose row of the mask was read
   // With the hidden keys left out there are `length`. The first `gathered` come from anywhere, and the others
   // from `shift` further on.
   int length;
