@@ -263,6 +263,11 @@ typedef struct nb_attention_args {
   const nb_block_mask* block_mask;
   /* The relative L2 error, below 1, that approximating the keys that matter least may add to each head. */
   const float* sparse_error;
+  /* With block_table: [batch, heads, queries, dim], written into the caches first, as by nb_append. They
+   * become the last of each entry's kv_lengths keys, and key_rotation applies to them alone. A token whose
+   * place is outside the table or the cache is skipped. No other key that is read may lie in that place. */
+  const DLTensor* new_key;
+  const DLTensor* new_value;
 } nb_attention_args;
 
 /* Writes new keys and values, [batch, heads, tokens, dim], into caches as nb_attention_args has them. */

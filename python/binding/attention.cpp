@@ -40,9 +40,6 @@ class Rotation {
                   cos_.get(),          sin_.get(),    arguments.text("pairing")} {}
 
   const nb_rotation* get() const { return &rotation_; }
-  const nb_rotation* unless_empty() const {
-    return weight_.get() || cos_.get() || sin_.get() ? &rotation_ : nullptr;
-  }
 
  private:
   Tensor weight_;
@@ -50,6 +47,28 @@ class Rotation {
   Tensor cos_;
   Tensor sin_;
   nb_rotation rotation_;
+};
+
+// Takes the new keys and values of a paged call, then the rotations of its queries and of those keys.
+class NewTokens {
+ public:
+  NewTokens(Arguments& arguments, nb_attention_args& args)
+      : key_("new_key", arguments.object(), Form::heads),
+        value_("new_value", arguments.object(), Form::heads),
+        query_rotation_(arguments),
+        key_rotation_(arguments) {
+    for (Tensor* tensor : {&key_, &value_}) tensor->put_heads_first(4);
+    args.new_key = &key_.required();
+    args.new_value = &value_.required();
+    args.query_rotation = query_rotation_.get();
+    args.key_rotation = key_rotation_.get();
+  }
+
+ private:
+  Tensor key_;
+  Tensor value_;
+  Rotation query_rotation_;
+  Rotation key_rotation_;
 };
 
 // Takes the sizes of a block of queries and of keys, then two lists' counts and indices.
@@ -162,6 +181,9 @@ Object attention_of_texts(Arguments& arguments) {
   const Recipe recipe(arguments, args);
   const std::array<int64_t, 2> window{arguments.integer("window"), arguments.integer("window")};
   const std::optional<float> softcap = arguments.number("softcap");
+  const char* backend = arguments.text("backend");
+  std::optional<NewTokens> new_tokens;
+  if (!arguments.empty()) new_tokens.emplace(arguments, args);
   for (Tensor* tensor : {&query, &out}) tensor->put_heads_first(4, query_bounds.get() != nullptr);
   for (Tensor* tensor : {&key, &value}) tensor->put_heads_first(4, !paged);
   for (Tensor* tensor : {&key_scales, &value_scales}) tensor->put_heads_first(3);
@@ -183,13 +205,11 @@ Object attention_of_texts(Arguments& arguments) {
   args.block_table = table.get();
   args.key_scales = key_scales.get();
   args.value_scales = value_scales.get();
-  Call("attention", arguments.text("backend"), args.query->device)
-      .run(nb_attention_workspace, nb_attention, args);
+  Call("attention", backend, args.query->device).run(nb_attention_workspace, nb_attention, args);
   return none();
 }
 
 Object append(Arguments& arguments) {
-  Tensor query_out("query_out", arguments.object(), Form::any);
   Tensor key("key", arguments.object(), Form::heads);
   Tensor value("value", arguments.object(), Form::heads);
   Tensor key_cache("key_cache", arguments.object(), Form::any);
@@ -197,16 +217,11 @@ Object append(Arguments& arguments) {
   const Tensor slots("slots", arguments.object(), Form::any);
   Tensor key_scales("key_scales", arguments.object(), Form::any);
   Tensor value_scales("value_scales", arguments.object(), Form::any);
-  Tensor query("query", arguments.object(), Form::heads);
-  const Rotation query_rotation(arguments);
-  const Rotation key_rotation(arguments);
-  for (Tensor* tensor : {&query_out, &query, &key, &value, &key_cache, &value_cache})
-    tensor->put_heads_first(4);
+  for (Tensor* tensor : {&key, &value, &key_cache, &value_cache}) tensor->put_heads_first(4);
   for (Tensor* tensor : {&key_scales, &value_scales}) tensor->put_heads_first(3);
   const nb_append_args args{sizeof args,           &key.required(),         &value.required(),
                             &key_cache.required(), &value_cache.required(), &slots.required(),
-                            key_scales.get(),      value_scales.get(),      key_rotation.unless_empty(),
-                            query.get(),           query_out.get(),         query_rotation.unless_empty()};
+                            key_scales.get(),      value_scales.get()};
   Call("append", arguments.text("backend"), args.key->device).run(nb_append_workspace, nb_append, args);
   return none();
 }

@@ -218,8 +218,12 @@ AttentionArgs read_args(const nb_attention_args& given, Descriptors& descriptors
   }
   if (given.query_rotation)
     args.query_rotation = read_rotation("query_rotation", given.query_rotation, args.query, descriptors);
+  if (given.new_key || given.new_value)
+    args.new_tokens = {descriptors.tensor("new_key", given.new_key),
+                       descriptors.tensor("new_value", given.new_value)};
+  const TensorView& rotated = args.new_tokens ? args.new_tokens->key : args.key;
   if (given.key_rotation)
-    args.key_rotation = read_rotation("key_rotation", given.key_rotation, args.key, descriptors);
+    args.key_rotation = read_rotation("key_rotation", given.key_rotation, rotated, descriptors);
   read_views(given, descriptors, args);
   const auto dim = static_cast<double>(std::max<int64_t>(args.query.sizes[3], 1));
   args.scale = given.scale ? *given.scale : static_cast<float>(1 / std::sqrt(dim));

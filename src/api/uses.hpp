@@ -89,8 +89,11 @@ void for_each_tensor(ExpertsArgs& args, const Use& use) {
 template <class Use>
 void for_each_tensor(AttentionArgs& args, const Use& use) {
   use("query", args.query, Access::read);
-  use("key", args.key, Access::read);
-  use("value", args.value, Access::read);
+  const Access stored = args.new_tokens ? Access::write : Access::read;
+  use("key", args.key, stored);
+  use("value", args.value, stored);
+  if (args.new_tokens) use("new_key", args.new_tokens->key, Access::read);
+  if (args.new_tokens) use("new_value", args.new_tokens->value, Access::read);
   for_each_tensor("query_rotation", args.query_rotation, use);
   for_each_tensor("key_rotation", args.key_rotation, use);
   if (args.mask) use("attn_mask", *args.mask, Access::read);
@@ -100,8 +103,8 @@ void for_each_tensor(AttentionArgs& args, const Use& use) {
   if (args.packed_keys) use("cu_seqlens_k", args.packed_keys->bounds, Access::read);
   if (auto& paging = args.paging) {
     use("block_table", paging->table, Access::read);
-    if (paging->key_scales) use("key_scales", *paging->key_scales, Access::read);
-    if (paging->value_scales) use("value_scales", *paging->value_scales, Access::read);
+    if (paging->key_scales) use("key_scales", *paging->key_scales, stored);
+    if (paging->value_scales) use("value_scales", *paging->value_scales, stored);
   }
   if (args.block_mask) {
     for (auto& list : args.block_mask->lists) {

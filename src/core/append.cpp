@@ -28,6 +28,22 @@ void expect_cache(const AppendArgs::Part& part, std::string_view cache, std::str
 
 }  // namespace
 
+AppendArgs append_of(const AttentionArgs& args) {
+  return {.key = {args.new_tokens->key, args.key, args.key_rotation, args.paging->key_scales},
+          .value = {args.new_tokens->value, args.value, {}, args.paging->value_scales},
+          .slots = args.paging->table,
+          .lengths = args.kv_lengths};
+}
+
+Slots::Slots(const AppendArgs& args)
+    : table_{args.slots.data<int32_t>(), args.slots.strides[0], static_cast<uint32_t>(args.key.out.sizes[2]),
+             static_cast<uint32_t>(args.key.out.sizes[0])},
+      lengths_(args.lengths ? args.lengths->data<int32_t>() : nullptr),
+      room_((args.lengths ? args.slots.sizes[1] : table_.pages) * table_.page_size),
+      tokens_(args.key.input.sizes[2]),
+      token_stride_(args.slots.strides[1]),
+      wide_(args.slots.dtype == DType::i64) {}
+
 void validate(const AppendProblem& problem) {
   expect_size(label("batch"), problem.batch);
   expect_size(label("heads"), problem.heads);
@@ -64,7 +80,7 @@ AppendProblem describe(const AppendArgs& args) {
   expect("value", args.value.input, kv_heads, problem.value_dim);
   expect_cache(args.key, "key_cache", "key_scales", args.key.out);
   expect_cache(args.value, "value_cache", "value_scales", args.key.out);
-  Expect(label("slots"), args.slots).shape({batch, tokens}, "key's batch and tokens");
+  if (!args.lengths) Expect(label("slots"), args.slots).shape({batch, tokens}, "key's batch and tokens");
   if (args.slots.dtype != DType::i64) Expect(label("slots"), args.slots).dtype(DType::i32, "or i64");
   if (args.query) {
     expect("query", args.query->input, problem.heads, dim);

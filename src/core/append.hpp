@@ -5,6 +5,7 @@
 // them. An e4m3 cache gets a scale for each token and head, as the fp8_row format has for each row.
 #pragma once
 
+#include "core/attention_views.hpp"
 #include "core/rotate.hpp"
 
 namespace nb {
@@ -21,8 +22,40 @@ struct AppendArgs {
   Part value;                 // has no rotation
   std::optional<Part> query;  // its `out` is like its input
   TensorView slots;           // i32 or i64 [batch, tokens]
+  // Only as a part of attention: its kv_lengths. `slots` is then its block table.
+  std::optional<TensorView> lengths;
+};
 
-  int64_t slot_count() const { return key.out.sizes[0] * key.out.sizes[2]; }
+// The writing of a paged call's new tokens, without its queries.
+AppendArgs append_of(const AttentionArgs& args);
+
+// Where the tokens go.
+class Slots {
+ public:
+  Slots() = default;
+  explicit Slots(const AppendArgs& args);
+
+  // Its page is negative if the token is skipped.
+  NB_HOST_DEVICE TokenPlace of(int64_t entry, int64_t token) const {
+    const auto within = [](int64_t index, int64_t size) { return index >= 0 && index < size; };
+    if (lengths_ != nullptr) {
+      const int64_t key = lengths_[entry] - tokens_ + token;
+      return within(key, room_) ? table_.locate(static_cast<int>(entry), key) : TokenPlace{-1, 0};
+    }
+    const int64_t index = entry * table_.stride + token * token_stride_;
+    const int64_t slot =
+        wide_ ? reinterpret_cast<const int64_t*>(table_.numbers)[index] : table_.numbers[index];
+    if (!within(slot, room_)) return {-1, 0};
+    return {static_cast<int>(slot / table_.page_size), static_cast<int>(slot % table_.page_size)};
+  }
+
+ private:
+  PageTable table_;  // without lengths, its numbers are the slots
+  const int32_t* lengths_ = nullptr;
+  int64_t room_ = 0;  // of a row of the table, or of the whole cache
+  int64_t tokens_ = 0;
+  int64_t token_stride_ = 0;
+  bool wide_ = false;
 };
 
 struct AppendProblem {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/append.hpp"
 #include "core/bucket.hpp"
 #include "core/error.hpp"
 #include "core/expect.hpp"
@@ -118,6 +119,21 @@ void expect_tensors(const AttentionArgs& args, const AttentionProblem& p) {
     Expect(label("sinks"), *args.sinks).dtype(DType::f32).shape({p.heads}, "[heads]").contiguous();
 }
 
+void describe_new_tokens(const AttentionArgs& args, AttentionProblem& p) {
+  const auto& [key, value] = *args.new_tokens;
+  const auto expect = [&](std::string_view argument, const TensorView& tensor, int64_t dim) {
+    Expect(label(argument), tensor)
+        .dtype(p.dtype, "query's")
+        .shape({p.batch, p.kv_heads, p.queries, dim}, "[batch, kv_heads, queries, dim]")
+        .unit_last_stride();
+  };
+  expect("new_key", key, p.dim);
+  expect("new_value", value, p.value_dim);
+  p.key_rotation = describe(append_of(args)).key_rotation;
+  p.alignment = std::min({p.alignment, key.alignment(), value.alignment(), args.query_rotation.alignment(),
+                          args.key_rotation.alignment()});
+}
+
 void validate_views(const AttentionProblem& p) {
   expect_size(label("page"), p.page);
   expect_size(label("query_block"), p.query_block);
@@ -132,8 +148,10 @@ void validate_views(const AttentionProblem& p) {
   refuse(p.e4m3_cache && p.page == 0, "e4m3_cache needs pages");
   refuse((p.query_block == 0) != (p.key_block == 0), "a block mask needs both query_block and key_block");
   const bool rotates = !p.query_rotation.empty() || !p.key_rotation.empty();
-  refuse((p.packed || p.page > 0) && (p.mask || p.query_block > 0 || rotates),
-         "a packed or paged call takes no attn_mask, block_mask or rotation");
+  refuse((p.packed || p.page > 0) && (p.mask || p.query_block > 0 || (rotates && !p.appends)),
+         "a packed or paged call takes no attn_mask or block_mask, and a rotation only with new_key");
+  refuse(p.appends && (p.page == 0 || p.packed || std::min({p.heads, p.dim, p.value_dim}) == 0),
+         "new_key needs pages, queries that are not packed, and heads that are not empty");
 }
 
 }  // namespace
@@ -203,18 +221,20 @@ AttentionProblem describe(const AttentionArgs& args) {
                            .packed = args.packed_queries.has_value(),
                            .page = args.paging ? args.key.sizes[2] : 0,
                            .e4m3_cache = args.paging && args.key.dtype == DType::e4m3,
+                           .appends = args.new_tokens.has_value(),
                            .query_block = args.block_mask ? args.block_mask->query_block : 0,
                            .key_block = args.block_mask ? args.block_mask->key_block : 0,
                            .sparse = args.sparse_error > 0};
   expect_tensors(args, problem);
   expect_block_mask(args, problem);
   problem.query_rotation = describe(label("query_rotation"), args.query_rotation, args.query);
-  problem.key_rotation = describe(label("key_rotation"), args.key_rotation, args.key);
+  if (!problem.appends) problem.key_rotation = describe(label("key_rotation"), args.key_rotation, args.key);
   if (args.mask) {
     problem.mask = args.mask->dtype;
     problem.mask_per_query = problem.queries > 1 && args.mask->strides[2] != 0;
   }
   validate(problem);
+  if (problem.appends) describe_new_tokens(args, problem);
   return problem;
 }
 

@@ -71,6 +71,14 @@ struct BlockMask {
   int64_t key_block;
 };
 
+// One token for each query, which the call first writes into its pages as its entries' last keys. A token
+// whose place lies outside the table or the cache is skipped. No other key that is read may lie in that
+// place.
+struct NewTokens {
+  TensorView key;  // [batch, kv_heads, queries, dim]
+  TensorView value;
+};
+
 struct AttentionArgs {
   TensorView query;                      // [batch, heads, queries, dim]
   TensorView key;                        // [batch, kv_heads, keys, dim]
@@ -88,13 +96,15 @@ struct AttentionArgs {
   // kPromisedError. Under causality or a window, no result then depends on later tokens. `auto` takes an
   // 8-bit recipe only with this.
   bool audited = false;
-  // Applied first, as by `rotate`. A kernel that quantizes may skip the rounding in between.
+  // Applied first, as by `rotate`. A kernel that quantizes may skip the rounding in between. Of paged keys,
+  // only the new ones are rotated.
   Rotation query_rotation;
   Rotation key_rotation;
   // Packed queries have keys that are packed or paged. Their output and LSE are packed as they are.
   std::optional<Packing> packed_queries;
   std::optional<Packing> packed_keys;
-  std::optional<Paging> paging;  // needs kv_lengths
+  std::optional<Paging> paging;         // needs kv_lengths
+  std::optional<NewTokens> new_tokens;  // needs paging
   std::optional<BlockMask> block_mask;
   // The relative L2 error that approximating keys may add to each head. 0 allows none.
   float sparse_error = 0;
@@ -123,13 +133,14 @@ struct AttentionProblem {
   bool softcap = false;
   bool lse = false;
   // The least of the four tensors'. One that broadcasts an axis (stride 0) counts as at most 8,
-  // since tensor maps cannot describe it.
+  // since tensor maps cannot describe it. New tokens count too, and then so do the rotations' tensors.
   int alignment = 16;
   RotationKind query_rotation;
   RotationKind key_rotation;
   bool packed = false;  // `queries` is then the longest text's, as is `keys` unless they are paged
   int64_t page = 0;     // its size, if the keys are paged
   bool e4m3_cache = false;
+  bool appends = false;     // it has new tokens
   int64_t query_block = 0;  // both are 0 without a block mask
   int64_t key_block = 0;
   bool sparse = false;

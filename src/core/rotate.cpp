@@ -12,6 +12,11 @@ constexpr Label label(std::string_view argument) { return {Rotate::kName, argume
 
 }  // namespace
 
+int Rotation::alignment() const {
+  const auto of = [](const std::optional<TensorView>& tensor) { return tensor ? tensor->alignment() : 16; };
+  return std::min({of(norm_weight), of(cos), of(sin)});
+}
+
 void validate(const Label& label, const RotationKind& rotation, int64_t dim) {
   if (rotation.norm) expect_float(label.with("norm_weight"), *rotation.norm);
   if (rotation.rope) expect_float(label.with("cos"), *rotation.rope);

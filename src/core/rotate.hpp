@@ -39,6 +39,9 @@ struct Rotation {
   std::optional<TensorView> cos;
   std::optional<TensorView> sin;
   Pairing pairing = Pairing::interleaved;
+
+  // The least of its tensors'.
+  int alignment() const;
 };
 
 struct RotateArgs {

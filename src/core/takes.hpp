@@ -55,6 +55,7 @@ enum class Option : uint8_t {
   lse,
   packed,
   paged,
+  new_tokens,
   block_mask,
   sparse,
   // Attention and append.

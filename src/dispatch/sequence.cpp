@@ -229,6 +229,18 @@ Calls<Attention, Rotate> rotate(const AttentionArgs& args, Workspace& workspace)
   return {{args.*kTensor, rest.*kTensor, args.*kRotation}, rest};
 }
 
+Calls<Attention, Append> append(const AttentionArgs& args, Workspace& workspace) {
+  AppendArgs helper = append_of(args);
+  AttentionArgs rest = args;
+  rest.new_tokens.reset();
+  rest.query_rotation = rest.key_rotation = {};
+  if (args.query_rotation.norm_weight || args.query_rotation.cos) {
+    rest.query = take_like(args.query, workspace);
+    helper.query = {args.query, rest.query, args.query_rotation};
+  }
+  return {helper, rest};
+}
+
 QuantizeProblem quantizing(int64_t rows, int64_t columns, DType dtype, const Format& format, int alignment) {
   return {rows, columns, dtype, format, default_scale_rule(format), false, alignment};
 }
@@ -324,6 +336,19 @@ Split<Linear> split_up(const LinearProblem& p) {
   return {second, rest, "", "+up", join<Linear, Linear, multiply_up, Order::helper_last>};
 }
 
+Split<Attention> split_new_tokens(const AttentionProblem& p, DeviceKind device) {
+  AttentionProblem rest = p;
+  rest.appends = false;
+  rest.query_rotation = rest.key_rotation = {};
+  return {
+      .helper = AppendProblem{p.batch, p.query_rotation.empty() ? 0 : p.heads, p.kv_heads, p.queries, p.dim,
+                              p.value_dim, p.dtype, p.e4m3_cache, p.query_rotation, p.key_rotation},
+      .rest = rest,
+      .prefix = "append+",
+      .join = join<Attention, Append, append>,
+      .follows = device != DeviceKind::cuda || p.queries != 1};
+}
+
 }  // namespace
 
 std::optional<Split<Linear>> split(const LinearProblem& problem, DeviceKind device) {
@@ -342,9 +367,10 @@ std::optional<Split<Linear>> split(const LinearProblem& problem, DeviceKind devi
   return {};
 }
 
-std::optional<Split<Attention>> split(const AttentionProblem& problem, DeviceKind /*device*/) {
+std::optional<Split<Attention>> split(const AttentionProblem& problem, DeviceKind device) {
   using A = AttentionArgs;
   const auto& p = problem;
+  if (p.appends) return split_new_tokens(p, device);
   AttentionProblem rest = p;
   if (!p.query_rotation.empty()) {
     rest.query_rotation = {};

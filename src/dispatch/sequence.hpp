@@ -10,6 +10,7 @@
 //   round+<kernel>+up    the rest of a branch: `up` is quantized, and its product is added to the output
 //   <kernel>+quantize    transform into a format
 //   rotate+<kernel>      attention with a rotation: of the queries, and then again of the keys
+//   append+<kernel>      attention with new tokens, and with its rotations if it has any
 #pragma once
 
 #include <memory>
@@ -22,9 +23,11 @@
 
 namespace nb {
 
-using HelperProblem = std::variant<QuantizeProblem, TransformProblem, RotateProblem, LinearProblem>;
-using HelperPlan = std::variant<std::unique_ptr<Plan<Quantize>>, std::unique_ptr<Plan<Transform>>,
-                                std::unique_ptr<Plan<Rotate>>, std::unique_ptr<Plan<Linear>>>;
+using HelperProblem =
+    std::variant<QuantizeProblem, TransformProblem, RotateProblem, LinearProblem, AppendProblem>;
+using HelperPlan =
+    std::variant<std::unique_ptr<Plan<Quantize>>, std::unique_ptr<Plan<Transform>>,
+                 std::unique_ptr<Plan<Rotate>>, std::unique_ptr<Plan<Linear>>, std::unique_ptr<Plan<Append>>>;
 
 template <class Op>
 struct Split {

@@ -4,7 +4,7 @@
 #include <limits>
 #include <numeric>
 
-#include "core/attention_views.hpp"
+#include "core/append.hpp"
 
 namespace nb::measure {
 namespace {
@@ -76,7 +76,6 @@ void ViewArrays::make_pages(Tensors& tensors) {
     scales_[part] = &tensors.dense(part == 0 ? "key_scales" : "value_scales", DType::f32,
                                    {key_sizes_[0], problem_.kv_heads, problem_.page});
     scales_[part]->fill(float_pool(DType::f32, Distribution::positive, 1, 4 + part));
-    tensors.input(*scales_[part]);
   }
 }
 
@@ -133,6 +132,10 @@ void ViewArrays::poison_unread(const AttentionArgs& args, Array& key, Array& val
         read[place.outer * tokens + place.token] = true;
     }
   });
+  for (int64_t row = 0; args.new_tokens && row < problem_.batch * problem_.queries; ++row) {
+    const TokenPlace place = Slots(append_of(args)).of(row / problem_.queries, row % problem_.queries);
+    if (place.outer >= 0) read[place.outer * tokens + place.token] = false;
+  }
   for (int64_t row = 0; row < key.rows(); ++row) {
     if (read[row / tokens / problem_.kv_heads * tokens + row % tokens]) continue;
     key.poison_row(row);

@@ -21,9 +21,13 @@ class ViewArrays {
   std::array<int64_t, 2> query_sizes() const { return query_sizes_; }
   std::array<int64_t, 2> key_sizes() const { return key_sizes_; }
 
+  // Those of an e4m3 cache's keys and values, or nulls. The caller makes them inputs or outputs.
+  std::array<Array*, 2> scales() const { return scales_; }
+
   void add_to(AttentionArgs& args, int copy) const;
 
-  // Puts NaN in each key and value that no query may read. `args` is the host's.
+  // Puts NaN in each key and value that no query may read, or that a new token will replace. `args` is the
+  // host's.
   void poison_unread(const AttentionArgs& args, Array& key, Array& value) const;
 
  private:

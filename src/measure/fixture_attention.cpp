@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/attention_views.hpp"
+#include "core/codec.hpp"
 #include "core/text.hpp"
 #include "measure/attention_views.hpp"
 #include "measure/fixture_transform.hpp"
@@ -78,6 +79,21 @@ void fill_operands(const Parts& parts, const Case<Attention>& test) {
     transform(*parts.key, [&](double value, int64_t channel) { return value * factor(channel); });
     transform(*parts.query, [&](double value, int64_t channel) { return value / factor(channel); });
   }
+}
+
+// For an e4m3 cache they have exact codes, since kernels may round a tie either way.
+Array& make_new_tokens(Tensors& tensors, const char* name, const AttentionProblem& p, int64_t dim,
+                       int stream) {
+  constexpr double kLargest = 448.0 / 128;
+  Array& array = tensors.strided(name, p.dtype, {p.batch, p.kv_heads, p.queries, dim}, p.alignment);
+  array.fill(float_pool(p.dtype, Distribution::normal, 1, stream));
+  if (p.e4m3_cache && !tensors.tiled()) {
+    transform(array, [=](double value, int64_t channel) {
+      return channel == 0 ? kLargest : decode_e4m3(encode_e4m3(std::clamp(value, -kLargest, kLargest)));
+    });
+  }
+  tensors.input(array);
+  return array;
 }
 
 // Lengths of every kind. A timing gets whole ones.
@@ -229,11 +245,18 @@ Fixture<Attention> make_fixture(Tensors& tensors, const Case<Attention>& test) {
     parts.sinks = &tensors.dense("sinks", DType::f32, {p.heads});
     parts.sinks->fill(float_pool(DType::f32, Distribution::normal, 4, 3));
   }
-  for (Array* array : {parts.query, parts.key, parts.value, parts.mask, parts.lengths, parts.sinks}) {
+  for (Array* array : {parts.query, parts.mask, parts.lengths, parts.sinks}) {
     if (array != nullptr) tensors.input(*array);
   }
+  // A timing checks only the result.
+  const bool checks_caches = p.appends && !tensors.tiled();
+  for (Array* array : {parts.key, parts.value, views.scales()[0], views.scales()[1]}) {
+    if (array != nullptr) checks_caches ? tensors.output(*array) : tensors.input(*array);
+  }
+  Array* new_key = p.appends ? &make_new_tokens(tensors, "new_key", p, p.dim, 6) : nullptr;
+  Array* new_value = p.appends ? &make_new_tokens(tensors, "new_value", p, p.value_dim, 7) : nullptr;
   const RotationArrays of_query(tensors, p.query_rotation, *parts.query, test.strides);
-  const RotationArrays of_key(tensors, p.key_rotation, *parts.key, test.strides);
+  const RotationArrays of_key(tensors, p.key_rotation, p.appends ? *new_key : *parts.key, test.strides);
   tensors.output(*parts.out);
   if (p.lse) {
     parts.lse = &tensors.dense("lse", DType::f32, {entries, p.heads, queries});
@@ -257,14 +280,28 @@ Fixture<Attention> make_fixture(Tensors& tensors, const Case<Attention>& test) {
                        .key_rotation = of_key.view(copy),
                        .sparse_error = p.sparse ? kSparseError : 0};
     if (p.mask) call.mask = broadcast(view_of(*parts.mask, copy), p);
+    if (p.appends) call.new_tokens = {view_of(*new_key, copy), view_of(*new_value, copy)};
     views.add_to(call, copy);
     return call;
   };
   views.poison_unread(args(kHost), *parts.key, *parts.value);
+  std::vector<AppendedArrays> appended;
+  if (checks_caches) {
+    appended = {{new_key, of_key, parts.key, views.scales()[0]},
+                {new_value, {tensors, {}, *new_value, test.strides}, parts.value, views.scales()[1]}};
+  }
   return {args, [=, tiled = tensors.tiled()](double effort) {
             of_query.fetch();
             of_key.fetch();
-            return expect(test, parts, args(kHost), effort, tiled);
+            for (Array* array : {new_key, new_value}) {
+              if (array != nullptr) array->fetch_rows(0, array->rows());
+            }
+            std::vector<Expectation> all = expect(test, parts, args(kHost), effort, tiled);
+            for (const AppendedArrays& part : appended) {
+              const Slots slots(append_of(args(kHost)));
+              part.expect(&slots, effort, all);
+            }
+            return all;
           }};
 }
 

@@ -175,6 +175,42 @@ void RotationArrays::fetch() const {
   if (kind_.across_heads) input_->fetch_rows(0, input_->rows());
 }
 
+AppendArgs::Part AppendedArrays::view(int copy) const {
+  return {view_of(*input, copy), view_of(*out, copy), rotation.view(copy), view_of(scales, copy)};
+}
+
+void AppendedArrays::expect(const Slots* slots, double effort, std::vector<Expectation>& all) const {
+  constexpr double kLargestCode = 448;
+  // Most of a cache stays as it was.
+  Expectation codes = rounded_once(*out, slots != nullptr ? Data::nan : Data::normal);
+  Expectation factors{scales, {2 * rounding_error(input->host().dtype) + 1e-5}, {}, false};
+  if (scales != nullptr) codes.tolerance = {.error = 0.03, .element = 20};
+  rotation.fetch();
+  const auto [batch, heads, tokens, dim] = input->host().sizes;
+  for (const int64_t row : sample_rows(*input, effort)) {
+    const int64_t entry = row / tokens / heads;
+    const int64_t head = row / tokens % heads;
+    int64_t to = row;
+    if (slots != nullptr) {
+      const auto [page, place] = slots->of(entry, row % tokens);
+      if (page < 0) continue;
+      to = (page * heads + head) * out->host().sizes[2] + place;
+    }
+    input->fetch_rows(row, 1);
+    std::vector<double> values =
+        reference::rotate(input->host(), rotation.view(kHost), entry, head, row % tokens);
+    if (scales != nullptr) {
+      const auto [least, most] = std::ranges::minmax(values);
+      const double scale = std::max(-least, most) / kLargestCode;
+      factors.elements.push_back({to * size_of(DType::f32), scale, scale});
+      for (double& value : values) value /= scale;
+    }
+    expect_row(codes, to, values, scales != nullptr ? kLargestCode / 4 : 1);
+  }
+  all.push_back(std::move(codes));
+  if (scales != nullptr) all.push_back(std::move(factors));
+}
+
 Fixture<Transform> make_fixture(Tensors& tensors, const Case<Transform>& test) {
   const TransformProblem& p = test.problem;
   Array& input = tensors.strided("input", p.dtype, {p.rows, p.columns}, p.alignment);
@@ -240,18 +276,7 @@ Fixture<Append> make_fixture(Tensors& tensors, const Case<Append>& test) {
   std::copy_n(order.begin(), p.batch * p.tokens, slots.host().data<int32_t>());
   tensors.input(slots);
 
-  struct Part {
-    Array* input;
-    RotationArrays rotation;
-    Array* out;
-    Array* scales;
-    bool cached;
-
-    AppendArgs::Part view(int copy) const {
-      return {view_of(*input, copy), view_of(*out, copy), rotation.view(copy), view_of(scales, copy)};
-    }
-  };
-  std::vector<Part> parts;
+  std::vector<AppendedArrays> parts;
   const auto add = [&](const std::string& name, int64_t heads, int64_t dim, const RotationKind& kind,
                        bool cached) {
     Array& input = tensors.strided(name, p.dtype, {p.batch, heads, p.tokens, dim}, 16);
@@ -260,7 +285,7 @@ Fixture<Append> make_fixture(Tensors& tensors, const Case<Append>& test) {
     Array& out = tensors.strided(name + " out", e4m3 ? DType::e4m3 : p.dtype,
                                  {cached ? pages : p.batch, heads, cached ? kPage : p.tokens, dim}, 16);
     Array* scales = e4m3 ? &tensors.dense(name + " scales", DType::f32, {pages, heads, kPage}) : nullptr;
-    parts.push_back({&input, {tensors, kind, input, test.strides}, &out, scales, cached});
+    parts.push_back({&input, {tensors, kind, input, test.strides}, &out, scales});
     tensors.output(out);
     if (e4m3) tensors.output(*scales);
   };
@@ -274,35 +299,10 @@ Fixture<Append> make_fixture(Tensors& tensors, const Case<Append>& test) {
     return call;
   };
   const auto expect = [=](double effort) {
-    constexpr double kLargestCode = 448;
+    const Slots places(args(kHost));
     std::vector<Expectation> all;
-    for (const auto& [input, rotation, out, scales, cached] : parts) {
-      // Most of a cache stays as it was.
-      Expectation codes = rounded_once(*out, cached ? Data::nan : Data::normal);
-      Expectation factors{scales, {2 * rounding_error(p.dtype) + 1e-5}, {}, false};
-      if (scales != nullptr) codes.tolerance = {.error = 0.03, .element = 20};
-      rotation.fetch();
-      const int64_t heads = input->host().sizes[1];
-      for (const int64_t row : sample_rows(*input, effort)) {
-        const int64_t entry = row / p.tokens / heads;
-        const int64_t head = row / p.tokens % heads;
-        const int64_t slot = order[entry * p.tokens + row % p.tokens];
-        if (cached && (slot < 0 || slot >= pages * kPage)) continue;
-        input->fetch_rows(row, 1);
-        std::vector<double> values =
-            reference::rotate(input->host(), rotation.view(kHost), entry, head, row % p.tokens);
-        const int64_t to = cached ? (slot / kPage * heads + head) * kPage + slot % kPage : row;
-        if (scales != nullptr) {
-          const auto [least, most] = std::ranges::minmax(values);
-          const double scale = std::max(-least, most) / kLargestCode;
-          factors.elements.push_back({to * size_of(DType::f32), scale, scale});
-          for (double& value : values) value /= scale;
-        }
-        expect_row(codes, to, values, scales != nullptr ? kLargestCode / 4 : 1);
-      }
-      all.push_back(std::move(codes));
-      if (scales != nullptr) all.push_back(std::move(factors));
-    }
+    for (size_t part = 0; part < parts.size(); ++part)
+      parts[part].expect(part < 2 ? &places : nullptr, effort, all);
     return all;
   };
   return {args, expect};

@@ -52,4 +52,17 @@ class RotationArrays {
   Array* sin_ = nullptr;
 };
 
+// The keys, values or queries of an append, and where they go.
+struct AppendedArrays {
+  Array* input;
+  RotationArrays rotation;
+  Array* out;
+  Array* scales;  // null unless `out` is an e4m3 cache
+
+  AppendArgs::Part view(int copy) const;
+
+  // Adds what is expected of `out` and its scales. `slots` is the host's, or null if `out` is no cache.
+  void expect(const Slots* slots, double effort, std::vector<Expectation>& all) const;
+};
+
 }  // namespace nb::measure

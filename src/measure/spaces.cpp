@@ -422,6 +422,7 @@ Space<Attention> space_of(Attention /*op*/, const Backend& /*backend*/) {
                    each<Attention>(&P::softcap, {false, false, true}),
                    each<Attention>(&P::alignment, {16, 16, 16, 8, 4, 2}),
                    each<Attention>({Strides::dense, Strides::padded, Strides::transposed}),
+                   each<Attention>(&P::appends, {false, true, true}),
                    rotations(&P::query_rotation),
                    rotations(&P::key_rotation)};
   return space;

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/attention_views.hpp"
+#include "core/codec.hpp"
 #include "core/host.hpp"
 #include "core/threads.hpp"
 #include "reference/reference.hpp"
@@ -84,9 +85,17 @@ class KeyHead {
   KeyHead(const AttentionArgs& args, const Text& text, int64_t head)
       : args_(args), text_(text), length_(text.keys) {
     const Paging paging = args.paging.value_or(Paging{});
+    const int64_t first_new =
+        args.new_tokens ? int64_t{args.kv_lengths->data<int32_t>()[text.entry]} - text.queries : length_;
     for (int64_t key = 0; key < length_; ++key) {
       const auto [outer, token] = locate_key(args, text, key);
-      append_stored(args.key, args.key_rotation, paging.key_scales, {outer, head, token}, keys_);
+      if (outer >= 0 && key >= first_new) {
+        append_new(args.new_tokens->key, args.key_rotation, {text.entry, head, key - first_new}, keys_);
+        append_new(args.new_tokens->value, {}, {text.entry, head, key - first_new}, values_);
+        continue;
+      }
+      append_stored(args.key, args.paging ? Rotation() : args.key_rotation, paging.key_scales,
+                    {outer, head, token}, keys_);
       append_stored(args.value, {}, paging.value_scales, {outer, head, token}, values_);
     }
   }
@@ -117,6 +126,17 @@ class KeyHead {
     append_rotated(tensor, rotation, row, values);
     if (!scales) return;
     for (double& value : std::span(values).last(tensor.sizes[3])) value *= load(*scales, row.offset(*scales));
+  }
+
+  // As the cache will hold it.
+  void append_new(const TensorView& tensor, const Rotation& rotation, Row row,
+                  std::vector<double>& values) const {
+    if (args_.key.dtype != DType::e4m3) return append_rotated(tensor, rotation, row, values);
+    const std::vector<double> exact = rotate(tensor, rotation, row.batch, row.head, row.token);
+    const auto [least, most] = std::ranges::minmax(exact);
+    const float scale = f32_scale(CodeType::e4m3, static_cast<float>(std::max(-least, most)), INFINITY);
+    for (const double value : exact)
+      values.push_back(scale * decode_e4m3(encode_e4m3(static_cast<float>(value / scale))));
   }
 
   std::vector<bool> listed_blocks(Row row) const {

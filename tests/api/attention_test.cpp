@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "api/calls.hpp"
@@ -82,6 +84,29 @@ TEST(CAttention, RefusalsNameTheArgument) {
       {[](C& c) { c.args.softcap = &kNumbers[2]; }, "softcap is -1"},
       {[](C& c) { c.args.window = kWindow; }, "window's left side is -2"},
       {[](C& c) { c.args.recipe = "int4"; }, "is \"int4\"; expected one of exact, int8"},
+  });
+}
+
+TEST(CAttention, NewTokensAreWrittenAndThenSeen) {
+  StepCall call;
+  const int32_t length = 3;
+  std::memcpy(call.lengths.raw.data, &length, sizeof length);
+  std::ranges::fill(call.value.values, 0);
+  std::ranges::fill(call.new_value.values, 3);
+  ASSERT_EQ(call.run(), NB_OK) << nb_error_message();
+  EXPECT_THAT(call.value.first(4), close_to({0, 3, 3, 0}));
+  EXPECT_THAT(call.out.first(4), close_to({2, 2, 2, 2}));
+}
+
+TEST(CAttention, NewTokensNeedTheirPartsAndPages) {
+  using C = StepCall;
+  expect_refusals<C>({
+      {[](C& c) { c.args.new_value = nullptr; }, "new_value"},
+      {[](C& c) { c.new_key.reshape({1, 2, 1, 4}); },
+       "new_key has shape [1, 2, 1, 4]; expected [1, 2, 2, 4]"},
+      {[](C& c) { c.args.block_table = nullptr; }, "new_key needs pages"},
+      {[](C& c) { c.args.cu_seqlens_q = &c.bounds.raw; }, "queries that are not packed"},
+      {[](C& c) { c.new_key.raw.data = c.key.raw.data; }, "overlaps"},
   });
 }
 

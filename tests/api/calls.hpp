@@ -264,6 +264,19 @@ struct PagedCall : AttentionCall {
   Slot lengths{{1}, 0, narrowbit::kI32};
 };
 
+// The attention call over one page, to which it appends.
+struct StepCall : PagedCall {
+  StepCall() {
+    args.cu_seqlens_q = nullptr;
+    args.new_key = &new_key.raw;
+    args.new_value = &new_value.raw;
+    used = {&q, &key, &value, &out, &table, &lengths, &new_key, &new_value};
+  }
+
+  Slot new_key{{1, 2, q.raw.shape[2], 4}};
+  Slot new_value{{1, 2, q.raw.shape[2], 1}};
+};
+
 inline auto close_to(const std::vector<float>& values) {
   return testing::Pointwise(testing::FloatNear(1e-5), values);
 }

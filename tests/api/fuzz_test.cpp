@@ -67,6 +67,7 @@ TEST_F(Fuzz, WildDescriptorsGetAStatus) {
   query_wild_descriptors<ExpertsCall>(1000);
   query_wild_descriptors<AppendCall>(1000);
   query_wild_descriptors<PagedCall>(1000);
+  query_wild_descriptors<StepCall>(1000);
 }
 
 TEST_F(Fuzz, AnOutputInTheInputsBufferIsRightOrRefused) {

@@ -1,5 +1,6 @@
 """Packed texts, paged caches and appending to them."""
 
+import copy
 import itertools
 import math
 
@@ -116,20 +117,92 @@ def test_an_e4m3_cache_holds_rows_as_fp8_row_does(native, tokens):
     assert error(cache.attend(query).flatten(0, 1), cache.expect(query)) < 2 * native.tolerance
 
 
-def test_appending_rotates_queries_and_keys_and_skips_other_slots(native):
-    query, (key, value) = native.normal(2, 3, HEADS, DIM), native.normal(2, 2, 3, KV_HEADS, DIM)
-    caches = native.put(torch.zeros(2, 1, 16, KV_HEADS, DIM))
-    slots = torch.tensor([[4, 2**40, 9], [-1, 0, 16]], device=native.device)
-    rope = None, None, *native.put(torch.tensor([0.0, 1.0])[:, None, None].repeat(1, 3, DIM)), "halves"
-    out = torch.ops.narrowbit.append(key, value, *caches, slots, None, None, query, *rope, *rope, None)
+def test_appending_skips_slots_outside_the_cache(native):
+    tokens, caches = native.normal(2, 2, 3, KV_HEADS, DIM), native.put(torch.zeros(2, 1, 16, KV_HEADS, DIM))
+    nb.append_to_cache(*tokens, *caches, torch.tensor([[4, 2**40, 9], [-1, 0, 16]], device=native.device))
+    expected = torch.zeros_like(caches)
+    expected[:, 0, [4, 9, 0]] = tokens.flatten(1, 2)[:, [0, 2, 4]]
+    assert torch.equal(caches, expected)
+
+
+def step(cache, query, key, value, rotation=(None,) * 5, left=-1):
+    scales = cache.scales.values() or (None, None)
+    return torch.ops.narrowbit.attention_step(
+        query, cache.keys, cache.values, cache.table, cache.lengths, *scales, None, True, None, "exact",
+        left, -1, None, None, key, value, *rotation, *rotation,
+    )  # fmt: skip
+
+
+def stored_bytes(cache):
+    parts = cache.keys, cache.values, *cache.scales.values()
+    return torch.cat([each.view(torch.uint8).flatten() for each in parts])
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float8_e4m3fn])
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize(
+    ("lengths", "left"),
+    [([17, 0, 1, 192, 193], -1), ([700, 64], 100), ([1500], -1), ([9000, 3], -1)],
+    ids=str,
+)
+def test_a_step_rotates_appends_and_attends(native, lengths, left, tokens, dtype):
+    cache, query = Cache(native, lengths, dtype=dtype), native.normal(len(lengths), tokens, HEADS, DIM)
+    key, value = native.normal(2, len(lengths), tokens, KV_HEADS, DIM)
+    apart = copy.deepcopy(cache)
+    quarter_turn = native.put(torch.tensor([0.0, 1.0])[:, None, None].repeat(1, tokens, DIM))
+    out = step(cache, query, key, value, (None, None, *quarter_turn, "halves"), left)
 
     def turned(tensor):
         return torch.cat([-tensor[..., DIM // 2 :], tensor[..., : DIM // 2]], -1)
 
-    assert torch.equal(out, turned(query))
-    expected = torch.zeros_like(caches)
-    expected[:, 0, [4, 9, 0]] = torch.stack([turned(key), value]).flatten(1, 2)[:, [0, 2, 4]]
-    assert torch.equal(caches, expected)
+    places = cache.lengths[:, None].long() + torch.arange(-tokens, 0, device=native.device)
+    slots = cache.table.gather(1, places.clamp_min(0) // cache.page) * cache.page + places % cache.page
+    slots[places < 0] = -1
+    nb.append_to_cache(turned(key), value, apart.keys, apart.values, slots, **apart.scales)
+    assert torch.equal(stored_bytes(cache), stored_bytes(apart))
+    expected = apart.attend(turned(query), is_causal=True, window=(None if left < 0 else left, None))
+    assert error(out, expected) < native.tolerance
+
+
+def test_a_step_skips_tokens_with_no_place(native):
+    cache, query = Cache(native, [40, 40, 40]), native.normal(3, 1, HEADS, DIM)
+    for stored in (cache.keys, cache.values):
+        stored.nan_to_num_(1)
+    cache.lengths[:2], cache.table[2, 2] = integers(native, [LARGEST, -LARGEST - 1]), LARGEST
+    before, expected = stored_bytes(cache), cache.attend(query)
+    assert torch.equal(step(cache, query, *native.normal(2, 3, 1, KV_HEADS, DIM)), expected)
+    assert torch.equal(stored_bytes(cache), before)
+
+
+@pytest.mark.parametrize("format", ["int8_row+h128", "uint4_group:64+bf16+h128"])
+@pytest.mark.parametrize("lengths", [[100], [1500, 40]], ids=str)
+def test_steps_in_a_graph_see_what_the_kernels_before_them_wrote(cuda, format, lengths):
+    """There attention and the products around it start before their inputs are ready."""
+    width = HEADS * DIM
+    weights = [nb.quantize(cuda.normal(rows, width) / 16, format) for rows in (2 * width, width)]
+    caches, input = [Cache(cuda, lengths) for _ in range(2)], cuda.normal(len(lengths), 1, width)
+    twins = copy.deepcopy(caches)
+
+    def run(first, second):
+        hidden = input
+        for cache in (first, second, second):
+            heads = (
+                nb.linear(hidden, weights[0]).unflatten(-1, (-1, DIM)).split([HEADS, KV_HEADS, KV_HEADS], 2)
+            )
+            hidden = nb.linear(step(cache, *heads).flatten(2), weights[1])
+        return hidden
+
+    run(*caches)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = run(*caches)
+    for _ in range(5):
+        input.normal_()
+        graph.replay()
+        assert torch.equal(out, run(*twins))
+        for cache, twin in zip(caches, twins, strict=True):
+            assert torch.equal(stored_bytes(cache), stored_bytes(twin))
+            cache.lengths += 1
+            twin.lengths += 1
 
 
 def test_compiled_calls_append_and_attend(native):
@@ -138,13 +211,13 @@ def test_compiled_calls_append_and_attend(native):
     cache.tokens[:, :, :1] = new
     tensors, bounds = packed(native, [5, 9], [5, 9])
 
-    def step():
+    def both():
         nb.append_to_cache(*new, cache.keys, cache.values, cache.table[:, :1] * cache.page)
         return cache.attend(query), nb.attention_varlen(*tensors, *bounds, 9, 9)
 
-    paged, varlen = torch.compile(step, backend="aot_eager", fullgraph=True)()
+    paged, varlen = torch.compile(both, backend="aot_eager", fullgraph=True)()
     assert error(paged[:, 0], cache.expect(query)) < native.tolerance
-    assert torch.equal(varlen, step()[1])
+    assert torch.equal(varlen, both()[1])
 
 
 def test_mistakes_name_their_argument(native):

@@ -107,8 +107,8 @@ def test_a_captured_step_leaves_norms_and_rope_to_our_kernels(native, small_cach
     decoder.generate(*decoder.prompt(), 40, do_sample=True)
     assert not decoder.report.uncaptured
     _, step = graphs  # the prompt's and the steps', which a larger cache does not change
-    (write,) = step.graph.find_nodes(op="call_function", target=torch.ops.narrowbit.append.default)
-    assert None not in write.args[7:18]
+    (write,) = step.graph.find_nodes(op="call_function", target=torch.ops.narrowbit.attention_step.default)
+    assert None not in write.args[-10:]
     assert "cat" not in step.code
     # Gemma's other two norms follow their products.
     assert step.code.count("rsqrt(") == (2 if make is tiny.gemma3 else 0)

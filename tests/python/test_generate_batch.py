@@ -43,7 +43,7 @@ def test_each_request_gets_the_tokens_of_a_plain_pass(native, make, capture):
         assert torch.allclose(torch.tensor(result.logprobs), expected.cpu(), atol=10 * native.tolerance)
     # transformers has no table of pages for a model with a sliding window.
     has_tables = make is not tiny.gemma3 and not batching._MODELS_UPDATE
-    assert any(call.op == "append" for call in calls) == has_tables
+    assert any("appends=1" in call.problem for call in calls) == has_tables
     assert model.generate(tokens, max_new_tokens=2, min_new_tokens=2).shape[1] == tokens.shape[1] + 2
 
 

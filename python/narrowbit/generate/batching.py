@@ -104,13 +104,11 @@ class _Decoding:
 
 def _paged_cache(pool: Any, tables: Tensor, lengths: Tensor) -> Any:
     """The rows that only fill the batch have no tokens, and -1 for each page."""
-    size, places = pool.block_size, (lengths[:, None] - 1).clamp_min(0)
-    slots = [table.gather(1, places.long() // size) * size + places % size for table in tables]
-    layers = []
+    size, seen, layers = pool.block_size, (lengths[0] - 1).clamp_min(0), []
     for _, (group, number) in sorted(pool.layer_index_to_group_indices.items()):
         keys, values = (each[number].unflatten(0, (-1, size)) for each in (pool.key_cache, pool.value_cache))
-        pages = Pages(keys, values, None, None, tables[group], lengths, slots[group], None)
-        layers.append(PagedLayer(pages, False, places[0, 0], tables.shape[-1] * size))
+        pages = Pages(keys, values, None, None, tables[group], lengths, None)
+        layers.append(PagedLayer(pages, False, seen, tables.shape[-1] * size))
     return Cache(layers=layers)
 
 

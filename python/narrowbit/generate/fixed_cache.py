@@ -92,7 +92,7 @@ class _RowLayer(PagedLayer):
             for _ in range(2)
         ]
         table = rows.tables[capacity]
-        pages = Pages(keys, values, scales[0], scales[1], table, rows.lengths, rows.slots, shape.window)
+        pages = Pages(keys, values, scales[0], scales[1], table, rows.lengths, shape.window)
         super().__init__(pages, shape.window is not None, seen, capacity)
         self._dtype, self._rows = shape.dtype, rows
 
@@ -147,11 +147,10 @@ class _Rows:
         self._numbers = torch.arange(len(lengths), dtype=torch.int32, device=lengths.device)[:, None]
         starts = torch.arange(0, max(reaches), page, dtype=torch.int32, device=lengths.device)
         self.tables = {reach: self.slots_of(starts[: reach // page]) // page for reach in reaches}
-        self.slots = torch.zeros_like(self._numbers)
 
-    def slots_of(self, places: Tensor, out: Tensor | None = None) -> Tensor:
+    def slots_of(self, places: Tensor) -> Tensor:
         """The slots of each row's tokens with these numbers."""
-        return torch.add(places % self.size, self._numbers, alpha=self.size, out=out)
+        return torch.add(places % self.size, self._numbers, alpha=self.size)
 
 
 @dataclass
@@ -235,8 +234,5 @@ class FixedCache:
             return contextlib.nullcontext()
         for layer in self.cache.layers:
             layer.set_reach(reach)
-        places = self._seen - self._padding
-        torch.add(places, 1, out=self._lengths)
-        for rows in self._rows.values():
-            rows.slots_of(places[:, None], out=rows.slots)
+        torch.sub(self._seen + 1, self._padding, out=self._lengths)
         return paged_step(self._takes_windows)

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from narrowbit.layers.attention import current_recipe
 from narrowbit.layers.settings import AttentionSettings
-from narrowbit.ops.texts import attention_paged
 
 GAPS_IN_A_WINDOW = "it has a sliding window, and padding between its tokens"
 # Within a paged step: whether a window may be counted in the tokens that the pages hold.
@@ -23,7 +22,7 @@ _takes_windows: ContextVar[bool | None] = ContextVar("paged_step", default=None)
 
 
 class Pages(NamedTuple):
-    """One layer of a cache, as `attention_paged` takes it, and the slot of each row's new token."""
+    """One layer of a cache, as `attention_paged` takes it. The lengths count each row's new token."""
 
     keys: Tensor
     values: Tensor
@@ -31,7 +30,6 @@ class Pages(NamedTuple):
     value_scales: Tensor | None
     table: Tensor
     lengths: Tensor
-    slots: Tensor
     window: int | None
     """If not None, older tokens are gone."""
 
@@ -84,14 +82,10 @@ def attend(
         raise NotImplementedError("its attention is left to PyTorch, or has dropout or a bias")
     if not isinstance(mask, PlainMask) or (pages.window is not None and pages.window != mask.window):
         raise NotImplementedError("its attention has a mask of its own")
-    caches, scales = (pages.keys, pages.values), (pages.key_scales, pages.value_scales)
-    query = torch.ops.narrowbit.append.default(
-        keys.transpose(1, 2), values.transpose(1, 2), *caches, pages.slots, *scales, query.transpose(1, 2),
-        *[None] * 10, settings.backend,
-    )  # fmt: skip
-    return attention_paged(  # type: ignore[no-any-return]
-        query, *caches, pages.table, pages.lengths, key_scales=scales[0], value_scales=scales[1],
-        scale=options.get("scaling"), window=None if mask.window is None else (mask.window - 1, None),
-        sinks=None if sinks is None else sinks.float().reshape(-1), softcap=options.get("softcap"),
-        recipe=current_recipe() or settings.recipe, backend=settings.backend,
+    return torch.ops.narrowbit.attention_step.default(  # type: ignore[no-any-return]
+        query.transpose(1, 2), pages.keys, pages.values, pages.table, pages.lengths, pages.key_scales,
+        pages.value_scales, None if sinks is None else sinks.float().reshape(-1), False,
+        options.get("scaling"), current_recipe() or settings.recipe,
+        -1 if mask.window is None else mask.window - 1, -1, options.get("softcap"), settings.backend,
+        keys.transpose(1, 2), values.transpose(1, 2), *[None] * 10,
     )  # fmt: skip

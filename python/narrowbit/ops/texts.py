@@ -11,7 +11,6 @@ from narrowbit.ops import operators
 from narrowbit.ops.functional import window_sides
 
 Window = tuple[int | None, int | None] | None
-_NO_ROTATION = (None,) * 5
 
 
 def _outputs(query: Tensor, value: Tensor, return_lse: bool) -> tuple[Tensor, Tensor]:
@@ -42,24 +41,23 @@ def _paged(query: Tensor, key: Tensor, value: Tensor, *operands: Any) -> tuple[T
     return out, lse
 
 
-def _rotated_query(key: Tensor, *operands: Any) -> Tensor:
-    query: Tensor | None = operands[6]
-    return key.new_empty((0,)) if query is None else query.new_empty(query.shape)
+def _step_output(query: Tensor, _key_cache: Tensor, value_cache: Tensor, *_: Any) -> Tensor:
+    return query.new_empty((*query.shape[:-1], value_cache.shape[-1]))
 
 
-def _append(key: Tensor, *operands: Any) -> Tensor:
-    out = _rotated_query(key, *operands)
-    _C.append(None if operands[6] is None else out, key, *operands)
+def _step(*operands: Any) -> Tensor:
+    out, unpacked = _step_output(*operands), (None, None, 0, 0)
+    _C.attention_of_texts(out, None, *operands[:7], *unpacked, *operands[7:])
     return out
 
 
 _OPTIONS = (
     "Tensor? sinks, bool is_causal, float? scale, str recipe, SymInt window_left, SymInt window_right,"
-    " float? softcap, str? backend, bool return_lse"
+    " float? softcap, str? backend"
 )
 operators.define(
     "attention_varlen(Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q, Tensor cu_seqlens_k,"
-    f" SymInt max_seqlen_q, SymInt max_seqlen_k, {_OPTIONS}) -> (Tensor, Tensor)",
+    f" SymInt max_seqlen_q, SymInt max_seqlen_k, {_OPTIONS}, bool return_lse) -> (Tensor, Tensor)",
     _varlen,
     _fake,
     guard=True,
@@ -67,18 +65,25 @@ operators.define(
 operators.define(
     "attention_paged(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table,"
     " Tensor kv_lengths, Tensor? key_scales, Tensor? value_scales, Tensor? cu_seqlens_q,"
-    f" SymInt max_seqlen_q, {_OPTIONS}) -> (Tensor, Tensor)",
+    f" SymInt max_seqlen_q, {_OPTIONS}, bool return_lse) -> (Tensor, Tensor)",
     _paged,
     _fake,
     guard=True,
 )
-# Rotates the keys first, as rotated_attention does, and returns the rotated query. Without one it is empty.
+# attention_paged that first writes `key` and `value` as each entry's last tokens. It rotates those keys
+# and the queries, as rotated_attention does.
+operators.define(
+    "attention_step(Tensor query, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor block_table,"
+    f" Tensor kv_lengths, Tensor(c!)? key_scales, Tensor(d!)? value_scales, {_OPTIONS}, Tensor key,"
+    f" Tensor value, {operators.ROTATIONS}) -> Tensor",
+    _step,
+    _step_output,
+)
 operators.define(
     "append(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slots,"
-    f" Tensor(c!)? key_scales, Tensor(d!)? value_scales, Tensor? query, {operators.ROTATIONS}, str? backend)"
-    " -> Tensor",
-    _append,
-    _rotated_query,
+    " Tensor(c!)? key_scales, Tensor(d!)? value_scales, str? backend) -> ()",
+    _C.append,
+    lambda *_: None,
 )
 
 
@@ -212,6 +217,5 @@ def append_to_cache(
     require_tensors(key_cache=key_cache, value_cache=value_cache, slots=slots)
     allow_tensors(key_scales=key_scales, value_scales=value_scales)
     torch.ops.narrowbit.append(
-        key.detach(), value.detach(), key_cache, value_cache, slots, key_scales, value_scales, None,
-        *_NO_ROTATION, *_NO_ROTATION, backend,
-    )  # fmt: skip
+        key.detach(), value.detach(), key_cache, value_cache, slots, key_scales, value_scales, backend
+    )

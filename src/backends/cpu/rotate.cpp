@@ -109,19 +109,17 @@ class AppendPlan final : public Plan<Append> {
 
   void launch(const AppendArgs& args, const Context& context) const override {
     const RowBuffers rows = buffers(args, context.workspace);
-    const int64_t tokens = args.slots.sizes[1];
-    const int64_t page = args.key.out.sizes[2];
-    parallel_for(team_size(context.threads, kElementCost * args.slots.elements() * width(args)),
-                 args.slots.elements(), [&](int64_t task, int thread) {
+    const int64_t tokens = args.key.input.sizes[2];
+    const int64_t tasks = args.key.input.sizes[0] * tokens;
+    const Slots slots(args);
+    parallel_for(team_size(context.threads, kElementCost * tasks * width(args)), tasks,
+                 [&](int64_t task, int thread) {
                    const Token from{task / tokens, task % tokens};
                    if (args.query) rotate_token(routines_, *args.query, from, from, rows, thread);
-                   const std::byte* entry = row_of(args.slots, from.batch, from.token);
-                   const int64_t slot = args.slots.dtype == DType::i64
-                                            ? *reinterpret_cast<const int64_t*>(entry)
-                                            : *reinterpret_cast<const int32_t*>(entry);
-                   if (slot < 0 || slot >= args.slot_count()) return;
+                   const auto [page, place] = slots.of(from.batch, from.token);
+                   if (page < 0) return;
                    for (const auto* part : {&args.key, &args.value})
-                     rotate_token(routines_, *part, from, {slot / page, slot % page}, rows, thread);
+                     rotate_token(routines_, *part, from, {page, place}, rows, thread);
                  });
   }
 

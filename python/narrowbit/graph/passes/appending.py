@@ -1,4 +1,4 @@
-"""Moves the RMSNorm and RoPE of a step's queries and keys into the call that writes them to a cache."""
+"""Moves the RMSNorm and RoPE of a step's queries and keys into the attention that appends those keys."""
 
 from torch.fx import Node
 
@@ -10,13 +10,13 @@ _ROTATION = ("weight", "epsilon", "cos", "sin", "pairing")
 
 def fuse_rotation(call: Node) -> str | None:
     """Takes in those that the call has none of yet."""
-    given = nodes.operands(call) if kind(call) == "narrowbit::append" else None
+    given = nodes.operands(call) if kind(call) == "narrowbit::attention_step" else None
     if not given or given["backend"] not in (None, "cpu", "cuda"):
         return None
     emit, steps, taken = Emitter(call), list[Node](), list[str]()
     for name in ("query", "key"):
         names = [f"{name}_{each}" for each in _ROTATION]
-        if given[name] is None or any(given[each] is not None for each in names):
+        if any(given[each] is not None for each in names):
             continue
         if found := rotation.take_rotation(emit, given[name], views.HEADS_LAST):
             heads, operands, joined = found

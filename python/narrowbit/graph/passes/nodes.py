@@ -125,7 +125,8 @@ def written_in(graph: Graph) -> Callable[[Node], bool]:
 
 def writes_inputs(graph: Graph) -> bool:
     """Whether a traced graph changes any of its inputs in place."""
-    if any(kind(node) == "narrowbit::append" for node in graph.nodes):  # it counts no version of its cache
+    # These count no version of their caches.
+    if any(kind(node) in ("narrowbit::append", "narrowbit::attention_step") for node in graph.nodes):
         return True
     # Nor need these: a method in place may be called on `.data`.
     writes = [n for n in graph.nodes if _spelling(n).endswith("_") or private.writes_unseen(n.target)]

@@ -46,8 +46,12 @@ void InFlight::note(Release release, std::initializer_list<Bytes> writes) const 
   const bool known = release == Release::after_waiting || noted.after == place_;
   if (release == Release::after_waiting) noted.count = 0;
   noted.after = {};
-  if (!known || noted.count + writes.size() > noted.runs.size()) return;
-  for (const Bytes run : writes) noted.runs.at(noted.count++) = run;
+  if (!known) return;
+  for (const Bytes run : writes) {
+    if (run.count == 0) continue;
+    if (noted.count == noted.runs.size()) return;
+    noted.runs.at(noted.count++) = run;
+  }
   noted.after = place();
 }
 

@@ -47,7 +47,7 @@ class InFlight {
   struct Writes {
     Place after;  // has no node if they are unknown
     size_t count = 0;
-    std::array<Bytes, 8> runs;
+    std::array<Bytes, 12> runs;
   };
 
   static Writes& last_noted();

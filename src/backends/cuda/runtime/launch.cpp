@@ -47,6 +47,9 @@ class LaunchConfig {
       add(cudaLaunchAttributeClusterDimension).clusterDim = {shape.cluster.x, shape.cluster.y,
                                                              shape.cluster.z};
     }
+    if (shape.shares_sm)
+      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
+          cudaSharedmemCarveoutMaxShared;
     if (overlap)
       add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
   }
@@ -59,7 +62,7 @@ class LaunchConfig {
     return attribute.val;
   }
 
-  std::array<cudaLaunchAttribute, 2> attributes_{};
+  std::array<cudaLaunchAttribute, 3> attributes_{};
   cudaLaunchConfig_t config_;
 };
 

@@ -20,6 +20,9 @@ struct Launch {
   // Programmatic dependent launch, where the device has it: the kernel may start before the previous
   // one ends, and must call ptx::wait_for_previous_grid() before it touches global memory.
   bool overlap = false;
+  // Its blocks are to run beside those of a kernel with much shared memory. An SM cannot change how it
+  // divides that from L1 while it has a block, so this asks for the least L1.
+  bool shares_sm = false;
 };
 
 // A stream of the current device.

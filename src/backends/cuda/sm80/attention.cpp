@@ -16,9 +16,11 @@ constexpr int kMaxDecodeRows = 64;
 constexpr int kStaticSharedBytes = 4 * 1024 + 384;
 constexpr double kBlockSeconds = 3e-6;     // before a block's first tile and after its last
 constexpr double kStreamSeconds = 1.5e-6;  // the same for the streaming kernel
+constexpr double kSplitSeconds = 0.03e-6;  // for each of its splits to be joined
 // So few keys are done sooner than a second launch.
 constexpr int kUnsplitKeys = 512;
-constexpr int kMostStreams = 64;  // splits of one head
+constexpr int kFewKeysSplits = 4;  // of as many keys, where a cluster needs no such launch
+constexpr int kMostStreams = 64;   // splits of one head
 
 struct Tiling {
   AttentionShape shape;
@@ -32,8 +34,15 @@ struct Tiling {
                      : text("{}x{}_stages{}_fill{}", rows, shape.tile_keys(), stages, fill);
   }
   int threads() const { return warps > 0 ? 32 * warps : shape.threads(rows); }
-  int shared_bytes() const {
-    return warps > 0 ? warps * rows * Streaming::sum_pitch(shape.dim) * 4 : shape.shared_bytes(rows, stages);
+  int shared_bytes(int clustered = 0) const {
+    return warps > 0 ? (warps + clustered) * rows * Streaming::sum_pitch(shape.dim) * 4
+                     : shape.shared_bytes(rows, stages);
+  }
+
+  // Whether the streaming kernel's splits are clusters. Large ones cannot fill the card.
+  static bool clusters(int64_t blocks, int splits, const Device& device) {
+    return device.architecture == 90 && splits > 1 && splits <= Streaming::kMostClustered &&
+           4 * blocks * splits <= 3 * device.processors;
   }
 
   // Of the streaming kernel's blocks, each with a share of `keys`. The last wave may be too small for the
@@ -44,20 +53,25 @@ struct Tiling {
     const int64_t places = int64_t{together} * device.processors;
     const double bytes = keys / splits * (shape.key_bytes() + shape.value_bytes());
     const auto wave = [&](int64_t count) {
-      const double read = std::max(static_cast<double>(count) / rates.memory, together / (1.5 * rates.cache));
+      // A small block that has an SM to itself runs faster, but asks for too little to keep the memory busy.
+      const bool lone = together > 1 && count <= device.processors && !shape.e4m3;
+      const double read = std::max(static_cast<double>(count) / (rates.memory * (lone ? 0.92 : 1)),
+                                   (lone ? 1.25 : together) / (rates.cache * (shape.e4m3 ? 0.68 : 1)));
       return count == 0 ? 0 : kStreamSeconds + bytes * read;
     };
     const int64_t waves = blocks * splits / places;
-    // Blocks that each fill an SM leave the merge no room to start early.
-    const double launches = splits == 1 ? 1 : (together == 1 ? 3 : 2);
-    return launches * rates.launch + static_cast<double>(waves) * wave(places) +
+    // Blocks that each fill an SM leave the next kernel no room to start early.
+    const int launches =
+        splits == 1 ? 1 : (clusters(blocks, splits, device) ? 1 : 2) + (together == 1 ? 1 : 0);
+    return launches * rates.launch + splits * kSplitSeconds + static_cast<double>(waves) * wave(places) +
            wave(blocks * splits % places);
   }
 
   // The splits' results must stay small beside the keys.
   int splits(int64_t heads, int64_t head_rows, int64_t keys, const Device& device) const {
-    if (keys <= kUnsplitKeys) return 1;
     const int64_t blocks = heads * ceil_div(head_rows, rows);
+    if (keys <= kUnsplitKeys)
+      return warps == Streaming::kLeastWarps && clusters(blocks, kFewKeysSplits, device) ? kFewKeysSplits : 1;
     if (warps > 0) {
       const int64_t rounds = ceil_div(keys, warps * Streaming::kTileKeys);
       return std::ranges::min(
@@ -156,6 +170,7 @@ std::vector<Candidate> candidates(const AttentionProblem& problem, const Device&
   const bool int8 = problem.recipe == Recipe::int8;
   std::vector<Candidate> found;
   const auto add = [&](const Tiling& tiling) {
+    if (problem.appends && tiling.warps == 0) return;
     if (tiling.shared_bytes() + kStaticSharedBytes <= device.shared_memory)
       found.push_back({tiling, estimate(tiling, problem, device)});
   };
@@ -188,10 +203,7 @@ std::vector<Candidate> candidates(const AttentionProblem& problem, const Device&
 
 class AttentionPlan final : public DevicePlan<Attention> {
  public:
-  AttentionPlan(const AttentionProblem& problem, const Device& device, const Tiling& tiling)
-      : DevicePlan(device),
-        tiling_(tiling),
-        kernel_((tiling.warps > 0 ? streaming_function : attention_function)(problem.dtype, tiling.shape)) {}
+  AttentionPlan(const Device& device, const Tiling& tiling) : DevicePlan(device), tiling_(tiling) {}
 
   int64_t workspace_bytes(const AttentionArgs& args) const override {
     Workspace workspace;
@@ -268,26 +280,70 @@ class AttentionPlan final : public DevicePlan<Attention> {
 
   void run(const AttentionArgs& args, const Queue& queue, Memory base) const override {
     Workspace workspace(base);
-    AttentionParams p = prepare(args, workspace, &queue);
-    const auto blocks = static_cast<unsigned>(p.batch * p.kv_heads * p.row_tiles);
-    const auto splits = static_cast<unsigned>(p.split.splits);
-    const auto whole = static_cast<unsigned>(p.split.whole_heads * p.row_tiles);
+    const AttentionParams p = prepare(args, workspace, &queue);
     const InFlight earlier(queue);
-    p.pages_are_settled = args.paging && earlier.spares(args.paging->table) &&
-                          (!args.kv_lengths || earlier.spares(*args.kv_lengths));
-    queue.launch(kernel_,
-                 {.grid = tiling_.warps > 0 ? dim3(blocks, splits) : dim3(whole + (blocks - whole) * splits),
-                  .block = static_cast<unsigned>(tiling_.threads()),
-                  .shared_bytes = static_cast<size_t>(tiling_.shared_bytes()),
-                  .overlap = true},
-                 p);
+    const Release release = tiling_.warps > 0 ? stream(args, p, queue, earlier) : loop(p, queue);
+    const auto if_appending = [&](const auto& tensor) {
+      return args.new_tokens ? Bytes::of(tensor) : Bytes{};
+    };
+    const Paging paging = args.paging.value_or(Paging{});
+    earlier.note(release, {Bytes::of(args.out),
+                           Bytes::of(args.lse),
+                           {base.as(), workspace.used()},
+                           if_appending(args.key),
+                           if_appending(args.value),
+                           if_appending(paging.key_scales),
+                           if_appending(paging.value_scales)});
+  }
+
+  Launch launch_of(dim3 grid) const {
+    return {.grid = grid,
+            .block = static_cast<unsigned>(tiling_.threads()),
+            .shared_bytes = static_cast<size_t>(tiling_.shared_bytes()),
+            .overlap = true};
+  }
+
+  // These two launch the main kernel, and any merge.
+  Release loop(const AttentionParams& p, const Queue& queue) const {
+    const int whole = p.split.whole_heads * p.row_tiles;
+    const int blocks = whole + (p.batch * p.kv_heads * p.row_tiles - whole) * p.split.splits;
+    queue.launch(attention_function(p.dtype, tiling_.shape), launch_of(blocks), p);
     if (p.split.splits > 1) merge_splits(p, queue);
-    earlier.note(Release::after_waiting,
-                 {Bytes::of(args.out), Bytes::of(args.lse), {base.as(), workspace.used()}});
+    return Release::after_waiting;
+  }
+
+  Release stream(const AttentionArgs& args, const AttentionParams& p, const Queue& queue,
+                 const InFlight& earlier) const {
+    StepParams step{.rows = {StepRows::of(args.query, args.query_rotation)}};
+    if (args.new_tokens) {
+      step.rows[1] = StepRows::of(args.new_tokens->key, args.key_rotation);
+      step.rows[2] = StepRows::of(args.new_tokens->value, {});
+      step.appends = true;
+      step.slots = Slots(append_of(args));
+    }
+    const auto spared = [&](const std::optional<TensorView>& tensor) {
+      return !tensor || earlier.spares(*tensor);
+    };
+    step.pages_are_settled = spared(args.paging->table) && spared(args.kv_lengths);
+    step.caches_are_settled = step.pages_are_settled && spared(args.key) && spared(args.value) &&
+                              spared(args.paging->key_scales) && spared(args.paging->value_scales);
+    const int splits = p.split.splits;
+    const int blocks = p.batch * p.kv_heads * p.row_tiles;
+    Launch launch = launch_of(dim3(blocks, splits));
+    step.clustered = Tiling::clusters(blocks, splits, device());
+    // A few small blocks leave most of the memory's time, and room on every SM, to the products around them.
+    step.releases_early = launch.shares_sm =
+        step.caches_are_settled && step.clustered && tiling_.warps == Streaming::kLeastWarps;
+    if (step.clustered) {
+      launch.cluster = dim3(1, splits);
+      launch.shared_bytes = tiling_.shared_bytes(splits);
+    }
+    queue.launch(streaming_function(p.dtype, tiling_.shape), launch, p, step);
+    if (splits > 1 && !step.clustered) merge_splits(p, queue);
+    return step.releases_early ? Release::at_once : Release::after_waiting;
   }
 
   Tiling tiling_;
-  AttentionFunction kernel_;
 };
 
 Refusal refuses(const AttentionProblem& problem, const Device& device) {
@@ -295,6 +351,13 @@ Refusal refuses(const AttentionProblem& problem, const Device& device) {
   if (!runs_on(device)) return kTooOld;
   if (problem.dtype == DType::f32) return "takes bf16 and f16";
   if (std::max(problem.dim, problem.value_dim) > max_dim) return text("takes head sizes up to {}", max_dim);
+  if (problem.appends && !may_stream(problem))
+    return "appends only one aligned token, with a head size of 64, 128 or 256 and up to 16 heads to a KV "
+           "head";
+  for (const RotationKind& rotation : {problem.query_rotation, problem.key_rotation}) {
+    if (!rotation.empty() && (!problem.appends || rotation.across_heads))
+      return "rotates only while it appends, and with no norm across heads";
+  }
   const double rows = static_cast<double>(problem.batch) * static_cast<double>(problem.heads) *
                       static_cast<double>(problem.queries);
   if (problem.query_block % 16 != 0 || problem.key_block % 64 != 0)
@@ -315,8 +378,7 @@ std::vector<Config> configs(const AttentionProblem& problem, const Device& devic
 std::unique_ptr<Plan<Attention>> plan(const AttentionProblem& problem, const Device& device,
                                       std::string_view config) {
   for (const Candidate& candidate : candidates(problem, device)) {
-    if (candidate.tiling.name() == config)
-      return std::make_unique<AttentionPlan>(problem, device, candidate.tiling);
+    if (candidate.tiling.name() == config) return std::make_unique<AttentionPlan>(device, candidate.tiling);
   }
   fail(NB_INVALID_VALUE, "attention: the mma.sync kernel has no configuration {} for this problem", config);
 }
@@ -330,6 +392,7 @@ extern const Kernel<Attention> sm80_attention_exact{
     sm80::configs,
     sm80::plan,
     {kShapedScores | Options{Option::exact_recipe, Option::packed, Option::paged, Option::e4m3_cache,
+                             Option::new_tokens, Option::query_rotation, Option::key_rotation,
                              Option::block_mask, Option::sparse}}};
 extern const Kernel<Attention> sm80_attention_int8{
     "sm80_attention_int8",

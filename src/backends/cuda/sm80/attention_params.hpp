@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "backends/cuda/attention/views.hpp"
+#include "core/append.hpp"
 
 namespace nb::gpu::sm80 {
 
@@ -62,11 +63,12 @@ struct Streaming {
   static constexpr int kTileKeys = 16;
   static constexpr int kMostRows = 8;
   static constexpr int kLeastWarps = 4;
-  static constexpr int kWarpBytes = 8192;  // of keys and values on their way, unless one tile has more
+  static constexpr int kMostClustered = 8;  // splits that join their results in a cluster
+  static constexpr int kWarpBytes = 8192;   // of keys and values on their way, unless one tile has more
 
   // As many as an SM has registers for.
   static constexpr int most_warps(int dim) { return dim == 256 ? 8 : 12; }
-  static constexpr int sum_pitch(int dim) { return dim + 4; }
+  static constexpr int sum_pitch(int dim) { return dim + 4; }  // in floats, with room for a mass
 };
 
 // [batch, heads, tokens, ...], with pitches in bytes.
@@ -124,6 +126,47 @@ struct alignas(8) QueryScale {
   float offset;
 };
 
+// What the streaming kernel reads of its queries, its new keys or its new values. Pitches are in bytes.
+struct StepRows {
+  struct Table {
+    const std::byte* data = nullptr;  // null for none
+    int64_t batch_pitch = 0;
+    DType dtype = DType::f32;
+
+    static Table of(const std::optional<TensorView>& view) {
+      if (!view) return {};
+      return {view->data(), view->rank > 1 ? view->pitch(0) : 0, view->dtype};
+    }
+  };
+
+  HeadTensor input;
+  Table norm_weight;
+  Table cos;
+  Table sin;
+  float epsilon = 0;
+  bool halves = false;
+
+  static StepRows of(const TensorView& input, const Rotation& rotation) {
+    return {HeadTensor::of(input),   Table::of(rotation.norm_weight),
+            Table::of(rotation.cos), Table::of(rotation.sin),
+            rotation.epsilon,        rotation.pairing == Pairing::halves};
+  }
+};
+
+// What only the streaming kernel is given.
+struct StepParams {
+  StepRows rows[3];  // the queries, then the new keys and values if it appends
+  bool appends = false;
+  Slots slots;
+  // Whether these may be read before the previous kernel has ended: the table with the lengths, and then the
+  // caches too.
+  bool pages_are_settled = false;
+  bool caches_are_settled = false;
+  bool releases_early =
+      false;               // the next kernel may start, and fetch its weights, before the previous has ended
+  bool clustered = false;  // the splits of a head are a cluster, and need no merge
+};
+
 struct AttentionParams {
   HeadTensor query;
   HeadTensor key;
@@ -158,8 +201,6 @@ struct AttentionParams {
   int tile_rows;
   int row_tiles;
   int stages;  // when streaming, how many tiles before its loads a warp draws one into L2
-  // The table and the lengths may be read before the previous kernel has ended.
-  bool pages_are_settled = false;
   SplitResults split;
 
   NB_HOST_DEVICE int heads() const { return kv_heads * group; }
@@ -171,7 +212,8 @@ struct AttentionParams {
 
 using AttentionFunction = void (*)(AttentionParams);
 AttentionFunction attention_function(DType dtype, AttentionShape shape);
-AttentionFunction streaming_function(DType dtype, AttentionShape shape);
+using StreamingFunction = void (*)(AttentionParams, StepParams);
+StreamingFunction streaming_function(DType dtype, AttentionShape shape);
 
 // The passes around that kernel. Given no queue, the first two only take their part of the workspace.
 AttentionMask summarize_mask(const TensorView& mask, Workspace& workspace, const Queue* queue);

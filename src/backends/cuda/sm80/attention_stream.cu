@@ -7,12 +7,15 @@
 //
 // e4m3 codes are widened to f16, whose range is too small for bf16 queries and for weights that carry their
 // values' scales. Each row of either is therefore scaled by its largest element.
+#include <utility>
+
 #include "backends/cuda/ptx/async_copy.cuh"
 #include "backends/cuda/ptx/cache_policy.cuh"
 #include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/ptx/matrix_copy.cuh"
 #include "backends/cuda/ptx/mma.cuh"
-#include "backends/cuda/sm80/attention_rows.cuh"
+#include "backends/cuda/sm80/attention_join.cuh"
+#include "backends/cuda/sm80/attention_step.cuh"
 #include "backends/cuda/tile/decode.cuh"
 #include "backends/cuda/tile/quad.cuh"
 
@@ -60,23 +63,7 @@ __device__ inline float max_of_quads(float value) {
   return value;
 }
 
-__device__ inline float exp_of(float x) { return ptx::exp2(x * tile::kLog2e); }
-
-struct Block {
-  int split;
-  int batch;
-  int kv_head;
-  int first_head;
-  int rows;
-
-  // Neighbouring blocks read neighbouring heads of the same tokens.
-  __device__ static Block of(const AttentionParams& p) {
-    const int first_row = static_cast<int>(blockIdx.x % p.row_tiles) * p.tile_rows;
-    const auto kv_head = static_cast<int>(blockIdx.x / p.row_tiles % p.kv_heads);
-    return {static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.x / p.row_tiles / p.kv_heads), kv_head,
-            kv_head * p.group + first_row, min(p.tile_rows, p.group - first_row)};
-  }
-};
+using Block = StreamBlock;
 
 // Where a tile lies, and its keys that the query sees, counted from its first.
 struct Source {
@@ -92,16 +79,19 @@ class Walk {
  public:
   __device__ Walk(const AttentionParams& p, const Block& block) {
     const int length = p.kv_lengths ? min(max(load<int>(p.kv_lengths + block.batch), 0), p.keys) : p.keys;
-    keys_ = visible_keys(p, {block.batch, 0, 1, 0, length}, 0, {0, length, 1});
-    if (keys_.begin >= keys_.end) keys_ = {0, 0};
-    const int begin = keys_.begin & -kTileKeys;
-    const int each = ceil_div(ceil_div(keys_.end - begin, step()), p.split.splits) * step();
+    KeyRange keys = visible_keys(p, {block.batch, 0, 1, 0, length}, 0, {0, length, 1});
+    if (keys.begin >= keys.end) keys = {0, 0};
+    const int begin = keys.begin & -kTileKeys;
+    const int each = ceil_div(ceil_div(keys.end - begin, step()), p.split.splits) * step();
     next_ = begin + block.split * each;
-    keys_.end = min(keys_.end, next_ + each);
+    end_ = min(keys.end, next_ + each);
     next_ += static_cast<int>(threadIdx.x / 32) * kTileKeys;
+    hidden_ = keys.begin - next_;
   }
 
-  __device__ int tiles() const { return ceil_div(max(keys_.end - next_, 0), step()); }
+  __device__ int end() const { return end_; }
+  // The block's last key, counted from the first of the tile that was taken so many calls ago.
+  __device__ int last_key_in(int ago) const { return end_ - 1 - next_ + ago * step(); }
 
   // Past the last tile, it sees no key.
   __device__ Source next(const AttentionParams& p, const Block& block) {
@@ -109,12 +99,12 @@ class Walk {
       const uint32_t key = next_ + threadIdx.x % 32 * step();
       const PageTable& table = p.pages;
       const int page = load<int>(table.numbers + block.batch * table.stride + key / table.page_size,
-                                 key < static_cast<uint32_t>(keys_.end), -1);
+                                 key < static_cast<uint32_t>(end_), -1);
       own_ = {static_cast<uint32_t>(page) < table.pages ? page : -1, static_cast<int>(key % table.page_size)};
     }
     const Source source{
         {__shfl_sync(kAllLanes, own_.outer, taken_), __shfl_sync(kAllLanes, own_.token, taken_)},
-        {keys_.begin - next_, keys_.end - next_}};
+        {std::exchange(hidden_, 0), end_ - next_}};
     ++taken_;
     next_ += step();
     return source;
@@ -134,7 +124,8 @@ class Walk {
  private:
   __device__ static int step() { return static_cast<int>(blockDim.x / 32) * kTileKeys; }
 
-  KeyRange keys_;
+  int hidden_;  // the first tile's keys before the window, if positive
+  int end_;
   TokenPlace own_{};
   int next_;
   int taken_ = 0;
@@ -202,6 +193,26 @@ struct Tile {
       }
     }
   }
+
+  // These put a row in the place of what was loaded. The first takes both of its scales.
+  __device__ void replace_key(int key, const uint4* row, const float (&scales)[2]) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (quad() + 8 * i != key) continue;
+#pragma unroll
+      for (int at = 0; at < RowBytes / 64; ++at) keys[i][at] = row[member() + 4 * at];
+    }
+    if (E4m3 && quad() + member() % 2 * 8 == key) scale = scales[member() / 2];
+  }
+
+  __device__ void replace_value(int key, const uint4* row) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (2 * member() + i % 2 + i / 2 * 8 != key) continue;
+#pragma unroll
+      for (int at = 0; at < RowBytes / 128; ++at) values[i][at] = row[quad() + 8 * at];
+    }
+  }
 };
 
 // One warp's attention. A lane has query `quad`, and the scores and sums of rows 2 * member + {0, 1}.
@@ -211,34 +222,12 @@ class WarpStream {
   static constexpr int kRowBytes = E4m3 ? Dim : 2 * Dim;
   using Keys = Tile<kRowBytes, E4m3>;
 
-  struct Query {
-    uint32_t pairs[Dim / 8];
-  };
+  using Staged = StagedRows<T, Dim, E4m3>;
 
-  __device__ static Query load_query(const AttentionParams& p, const Block& block) {
-    const std::byte* row = p.query.at(block.batch, block.first_head + min(quad(), block.rows - 1), 0);
-    Query query;
-#pragma unroll
-    for (int i = 0; i < Dim / 32; ++i) {
-      const uint4 vector =
-          load<uint4>(row + (E4m3 ? 32 * member() + i / 2 * 128 + i % 2 * 16 : 16 * member() + 64 * i));
-#pragma unroll
-      for (int at = 0; at < 4; ++at) query.pairs[4 * i + at] = word(vector, at);
-    }
-    return query;
-  }
-
-  // By the whole block. The queries move to shared memory, which leaves the registers to the tiles.
-  __device__ WarpStream(const AttentionParams& p, Query query) : units_{p.scale, p.scale} {
-    __shared__ __align__(16) uint32_t queries[Dim / 8][32];
-    if constexpr (E4m3) fit_to_f16(p.dtype, query);
-#pragma unroll
-    for (int i = 0; i < Dim / 8; ++i) {
-      if (threadIdx.x < 32) queries[i][threadIdx.x] = query.pairs[i];
-    }
-    queries_ = ptx::shared_address(queries) + threadIdx.x % 32 * 16;
-    __syncthreads();
-  }
+  // The queries stay in shared memory, which leaves the registers to the tiles.
+  __device__ explicit WarpStream(const Staged& staged)
+      : queries_(ptx::shared_address(staged.queries) + threadIdx.x % 32 * 16),
+        units_{staged.units[2 * member()], staged.units[2 * member() + 1]} {}
 
   // Gives the logits of key `i / 2` and row `i % 2`.
   __device__ void score(const Keys& tile, float softcap, float (&logits)[4]) const {
@@ -318,7 +307,8 @@ class WarpStream {
   }
 
   // Writes each row's mass, and its sum of weighted values in the same units.
-  __device__ void finish(int rows, Mass* masses, float* sums) const {
+  __device__ void finish(int rows, const StreamParts<Dim>& parts) const {
+    const auto warp = static_cast<int>(threadIdx.x / 32);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       float sum = sum_[row];
@@ -326,13 +316,13 @@ class WarpStream {
       for (int lanes = 4; lanes < 32; lanes *= 2) sum += __shfl_xor_sync(kAllLanes, sum, lanes);
       const int own = 2 * member() + row;
       if (own >= rows) continue;
-      if (quad() == 0) masses[own] = {max_[row], sum};
+      if (quad() == 0) parts.mass(warp, own) = {max_[row], sum};
       const float factor = (E4m3 ? bound_[row] : 1) / kBoost;
 #pragma unroll
       for (int i = 0; i < Dim / 16; ++i) {
         const int channel = E4m3 ? 16 * quad() + 2 * i : 8 * quad() + i / 4 * 64 + i % 4 * 2;
-        *reinterpret_cast<float2*>(sums + own * Streaming::sum_pitch(Dim) + channel) = {
-            out_[i][row] * factor, out_[i][row + 2] * factor};
+        *reinterpret_cast<float2*>(parts.sums(warp, own) + channel) = {out_[i][row] * factor,
+                                                                       out_[i][row + 2] * factor};
       }
     }
   }
@@ -340,25 +330,6 @@ class WarpStream {
  private:
   // The largest weight. It is high in f16, whose range would else lose the many keys behind a sink.
   static constexpr float kBoost = std::is_same_v<T, tile::f16> ? 1 << 15 : 1;
-
-  __device__ void fit_to_f16(DType dtype, Query& query) {
-    float largest = 0;
-#pragma unroll
-    for (const uint32_t pair : query.pairs) {
-      const float2 both = tile::unpack2(dtype, pair);
-      largest = fmaxf(largest, fmaxf(fabsf(both.x), fabsf(both.y)));
-    }
-    const int exponent = max(__float_as_int(tile::quad_max(largest)) >> 23, 15);
-    const float factor = __int_as_float((127 + 127 + 14 - exponent) << 23);
-#pragma unroll
-    for (uint32_t& pair : query.pairs) {
-      const float2 both = tile::unpack2(dtype, pair);
-      pair = tile::pack2<T>(both.x * factor, both.y * factor);
-    }
-#pragma unroll
-    for (int row = 0; row < 2; ++row)
-      units_[row] *= __int_as_float((__shfl_sync(kAllLanes, exponent, 8 * member() + 4 * row) - 14) << 23);
-  }
 
   uint32_t queries_;  // the lane's address for reading them
   float units_[2];    // from a score to a logit
@@ -368,105 +339,72 @@ class WarpStream {
   float out_[Dim / 16][4] = {};
 };
 
-// Joins the warps' results, which lie in shared memory. A thread takes four channels of a row.
-template <int Dim>
-__device__ inline void join_warps(const AttentionParams& p, const Block& block, const Mass* masses,
-                                  const float* sums) {
-  const auto warps = static_cast<int>(blockDim.x / 32);
-#pragma unroll 1
-  for (auto at = static_cast<int>(4 * threadIdx.x); at < block.rows * Dim; at += 4 * 32 * warps) {
-    const int row = at / Dim;
-    const int channel = at % Dim;
-    const int head = block.first_head + row;
-    const float sink = load<float>(p.sinks + head, p.sinks && block.split == 0, -INFINITY);
-    Mass whole{fmaxf(sink, -FLT_MAX), 0};
-#pragma unroll 2
-    for (int warp = 0; warp < warps; ++warp)
-      whole.max = fmaxf(whole.max, masses[warp * p.tile_rows + row].max);
-    whole.sum = exp_of(sink - whole.max);
-    float4 values{};
-#pragma unroll 2
-    for (int warp = 0; warp < warps; ++warp) {
-      const int part = warp * p.tile_rows + row;
-      const float factor = exp_of(masses[part].max - whole.max);
-      whole.sum = fmaf(masses[part].sum, factor, whole.sum);
-      add_scaled(values, *reinterpret_cast<const float4*>(sums + part * Streaming::sum_pitch(Dim) + channel),
-                 factor);
-    }
-    const float inverse = whole.sum == 0 ? 0 : ptx::reciprocal(whole.sum);
-    values = {values.x * inverse, values.y * inverse, values.z * inverse, values.w * inverse};
-    const int64_t index = int64_t{block.batch} * p.heads() + head + block.split * p.all_rows();
-    if (p.split.splits == 1) {
-      reinterpret_cast<uint2*>(p.out.at(block.batch, head, 0))[channel / 4] = {
-          tile::pack2(p.dtype, values.x, values.y), tile::pack2(p.dtype, values.z, values.w)};
-      if (p.lse && channel == 0) p.lse[index] = lse_of(whole);
-    } else {
-      *reinterpret_cast<float4*>(p.split.rows + index * p.split.pitch + channel) = values;
-      if (channel == 0) p.split.masses[index] = whole;
-    }
-  }
-}
-
 template <class T, int Dim, bool E4m3>
 __global__ void __launch_bounds__(32 * Streaming::most_warps(Dim), 1)
-    stream_attention(const __grid_constant__ AttentionParams p) {
+    stream_attention(const __grid_constant__ AttentionParams p, const __grid_constant__ StepParams step) {
   using Warp = WarpStream<T, Dim, E4m3>;
   // Widening e4m3 takes the registers of a second tile, so there L2 holds the next ones.
   constexpr int kDepth = E4m3 ? 1 : std::max(Streaming::kWarpBytes / (2 * kTileKeys * Warp::kRowBytes), 1);
   extern __shared__ __align__(16) float sums[];
-  __shared__ Mass masses[Streaming::most_warps(Dim) * Streaming::kMostRows];
+  __shared__ ptx::Barrier sent;
+  __shared__ typename Warp::Staged staged;
   const Block block = Block::of(p);
+  const StreamParts<Dim> parts(p, sums, sent);
+  if (step.clustered) parts.expect_splits(block);
+  if (step.releases_early) ptx::release_next_grid();
   // A short call's time is that of loads in a row: the length, the pages, the keys.
-  if (!p.pages_are_settled) ptx::wait_for_previous_grid();
+  if (!step.pages_are_settled) ptx::wait_for_previous_grid();
   Walk walk(p, block);
-  const int count = walk.tiles();
   Source firsts[kDepth];
 #pragma unroll
   for (Source& source : firsts) {
     source = walk.next(p, block);
-    if (p.pages_are_settled) Warp::Keys::draw(p, block.kv_head, source);
+    if (step.pages_are_settled && !step.caches_are_settled) Warp::Keys::draw(p, block.kv_head, source);
   }
-  ptx::follow_previous_grid();
+  if (!step.caches_are_settled) ptx::follow_previous_grid();
 
-  const auto query = Warp::load_query(p, block);
   typename Warp::Keys tiles[kDepth];
 #pragma unroll
   for (int i = 0; i < kDepth; ++i) {
     tiles[i].load_keys(p, block.kv_head, firsts[i]);
     tiles[i].load_values(p, block.kv_head, firsts[i]);
   }
-  Warp warp(p, query);
+  staged.fill(p, step, block, walk.end());
+  Warp warp(staged);
 #pragma unroll 1
-  for (int done = 0; done < count; done += kDepth) {
+  while (walk.last_key_in(kDepth) >= 0) {
 #pragma unroll
     for (auto& tile : tiles) {
       const Source source = walk.next(p, block);
       if constexpr (E4m3) walk.prefetch(p, block);
+      const int last = walk.last_key_in(kDepth + 1);
+      const bool has_fresh = static_cast<unsigned>(last) < kTileKeys && staged.ends_on_fresh;
+      if (has_fresh) tile.replace_key(last, staged.fresh[0], staged.fresh_scales);
+      if (has_fresh && E4m3) tile.replace_value(last, staged.fresh[1]);
       float logits[4];
       warp.score(tile, p.softcap, logits);
       const float value_scales[2] = {tile.value_scale(0), tile.value_scale(1)};
       if constexpr (Dim < 256) tile.load_keys(p, block.kv_head, source);
       const uint2 weights = warp.weigh(logits, value_scales);
       if constexpr (Dim == 256) tile.load_keys(p, block.kv_head, source);  // no registers are left before
+      if (has_fresh && !E4m3) tile.replace_value(last, staged.fresh[1]);
       warp.accumulate(tile, weights);
       tile.load_values(p, block.kv_head, source);
     }
   }
-  const auto part = static_cast<int>(threadIdx.x / 32) * p.tile_rows;
-  warp.finish(block.rows, masses + part, sums + part * Streaming::sum_pitch(Dim));
-  __syncthreads();
-  join_warps<Dim>(p, block, masses, sums);
+  warp.finish(block.rows, parts);
+  parts.join(block, step.clustered);
 }
 
 template <class T>
-AttentionFunction select(int dim) {
+StreamingFunction select(int dim) {
   if (dim == 256) return stream_attention<T, 256, false>;
   return dim == 64 ? stream_attention<T, 64, false> : stream_attention<T, 128, false>;
 }
 
 }  // namespace
 
-AttentionFunction streaming_function(DType dtype, AttentionShape shape) {
+StreamingFunction streaming_function(DType dtype, AttentionShape shape) {
   if (shape.e4m3) return stream_attention<tile::f16, 128, true>;
   return dtype == DType::bf16 ? select<tile::bf16>(shape.dim) : select<tile::f16>(shape.dim);
 }

@@ -8,6 +8,7 @@
 #include <bit>
 
 #include "backends/cuda/runtime/in_flight.hpp"
+#include "backends/cuda/sm80/head_chunk.cuh"
 #include "backends/cuda/sm80/rates.hpp"
 #include "backends/cuda/sm80/row_team.cuh"
 #include "backends/cuda/tile/float_chunk.cuh"
@@ -44,10 +45,9 @@ struct RotateParams {
   bool across_heads;
   bool halves;
   float epsilon;
-  Strided slots;   // null unless `out` is a cache
-  Strided scales;  // null unless that is e4m3
-  int64_t slot_count;
-  int page;
+  Strided scales;  // null unless `out` is an e4m3 cache
+  bool cached;
+  Slots slots;
 };
 
 struct RotateParts {
@@ -65,27 +65,17 @@ struct Token {
 
   // Moves it to its place in the output. False if it has none.
   __device__ bool move_to_slot(const RotateParams& p) {
-    if (p.slots.data == nullptr) return true;
-    const int64_t slot = p.slots.dtype == DType::i64
-                             ? static_cast<const int64_t*>(p.slots.data)[start(p.slots)]
-                             : static_cast<const int32_t*>(p.slots.data)[start(p.slots)];
-    batch = slot / p.page;
-    token = slot % p.page;
-    return slot >= 0 && slot < p.slot_count;
+    if (!p.cached) return true;
+    const TokenPlace place = p.slots.of(batch, token);
+    batch = place.outer;
+    token = place.token;
+    return place.outer >= 0;
   }
 };
 
-__device__ inline uint32_t magnitude(float value) { return __float_as_uint(value) & kMagnitudeMask; }
-
-// By whole warps, in which each `lanes` hold a head.
-__device__ inline float head_scale(uint32_t largest, int lanes) {
-  for (int reach = 1; reach < lanes; reach *= 2) largest = max(largest, __shfl_xor_sync(~0U, largest, reach));
-  return f32_scale(CodeType::e4m3, __uint_as_float(largest), INFINITY);
-}
-
-__device__ inline float rms_factor(const RotateParams& p, float squares) {
-  const float count = static_cast<float>(p.dim) * static_cast<float>(p.across_heads ? p.heads : 1);
-  return rsqrtf(__fdividef(squares, count) + p.epsilon);
+__device__ inline float norm_factor(const RotateParams& p, float squares) {
+  return rms_factor(squares, static_cast<float>(p.dim) * static_cast<float>(p.across_heads ? p.heads : 1),
+                    p.epsilon);
 }
 
 template <DType Type, int Heads>
@@ -128,7 +118,8 @@ __global__ void __launch_bounds__(kVectorThreads) rotate_vectors(const __grid_co
   for (int i = 0; i < Heads; ++i) {
     FloatChunk chunk = FloatChunk::unpack(Type, bits[i]);
     if (p.weight.data != nullptr) {
-      const float factor = rms_factor(p, p.across_heads ? squares : lanes_sum(chunk.squares(), p.head_lanes));
+      const float factor =
+          norm_factor(p, p.across_heads ? squares : lanes_sum(chunk.squares(), p.head_lanes));
       chunk.apply(
           FloatChunk::load(p.weight.data, p.weight.dtype, (holds(i) ? head(i) : 0) * p.weight.head + channel),
           [=](float value, float weight) { return value * factor * weight; });
@@ -141,18 +132,10 @@ __global__ void __launch_bounds__(kVectorThreads) rotate_vectors(const __grid_co
       if (holds(i)) *vector(p.out, target, i) = chunk.pack(Type);
       continue;
     }
-    uint32_t largest = 0;
-#pragma unroll
-    for (const float value : chunk.values) largest = max(largest, inside ? magnitude(value) : 0);
-    const float scale = head_scale(largest, p.head_lanes);
-    const float inverse = __fdividef(1, scale);
-    uint32_t codes[2]{};
-#pragma unroll
-    for (int at = 0; at < kChunk; ++at)
-      codes[at / 4] |= uint32_t{encode_e4m3(chunk.values[at] * inverse)} << at % 4 * 8;
+    const float scale = head_scale(inside ? largest_magnitude(chunk) : 0, p.head_lanes);
     if (!holds(i)) continue;
-    *reinterpret_cast<uint2*>(static_cast<uint8_t*>(p.out.data) + target.start(p.out, head(i)) + channel) = {
-        codes[0], codes[1]};
+    *reinterpret_cast<uint2*>(static_cast<uint8_t*>(p.out.data) + target.start(p.out, head(i)) + channel) =
+        e4m3_codes(chunk, scale);
     if (lane == 0) static_cast<float*>(p.scales.data)[target.start(p.scales, head(i))] = scale;
   }
 }
@@ -188,7 +171,7 @@ __global__ void __launch_bounds__(kAnyThreads, 1) rotate_any(const __grid_consta
     if (normalizes && !p.across_heads) squares = lanes_sum(partial_squares(head));
     const auto normed = [&](int channel) {
       const float value = at(p.input, head, channel);
-      return normalizes ? value * rms_factor(p, squares) * at(p.weight, head, channel) : value;
+      return normalizes ? value * norm_factor(p, squares) * at(p.weight, head, channel) : value;
     };
     const auto rotated = [&](int channel) {
       if (p.cos.data == nullptr) return normed(channel);
@@ -250,11 +233,7 @@ RotateParams params_of(const Part& args) {
 }
 
 bool all_aligned(const Part& args) {
-  const Rotation& rotation = args.rotation;
-  int least = std::min(args.input.alignment(), args.out.alignment());
-  if (rotation.norm_weight) least = std::min(least, rotation.norm_weight->alignment());
-  if (rotation.cos) least = std::min({least, rotation.cos->alignment(), rotation.sin->alignment()});
-  return least == 16;
+  return std::min({args.input.alignment(), args.out.alignment(), args.rotation.alignment()}) == 16;
 }
 
 // The launch of up to three parts with the same tokens.
@@ -316,9 +295,8 @@ class AppendPlan final : public DevicePlan<Append> {
     Pass pass;
     for (const Part* part : {&args.key, &args.value}) {
       RotateParams& p = pass.add(*part);
-      p.slots = of_table(args.slots);
-      p.slot_count = args.slot_count();
-      p.page = static_cast<int>(std::max<int64_t>(part->out.sizes[2], 1));
+      p.cached = true;
+      p.slots = Slots(args);
     }
     if (args.query) pass.add(*args.query);
     const InFlight earlier(queue);

@@ -26,6 +26,24 @@ struct FloatChunk {
     return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
   }
 
+  // The same in two steps, so that several loads can be on their way at once. A null `base` gives zeros.
+  struct Fetched {
+    uint4 bits[2];
+
+    Fetched() = default;
+    __device__ Fetched(const void* base, DType dtype) {
+      const auto* vectors = static_cast<const uint4*>(base);
+      bits[0] = base != nullptr ? vectors[0] : uint4{};
+      bits[1] = base != nullptr && dtype == DType::f32 ? vectors[1] : uint4{};
+    }
+    __device__ FloatChunk floats(DType dtype) const {
+      if (dtype != DType::f32) return unpack(dtype, bits[0]);
+      FloatChunk chunk;
+      memcpy(chunk.values, bits, sizeof bits);
+      return chunk;
+    }
+  };
+
   __device__ uint4 pack(DType dtype) const {
     return {pack2(dtype, values[0], values[1]), pack2(dtype, values[2], values[3]),
             pack2(dtype, values[4], values[5]), pack2(dtype, values[6], values[7])};
