@@ -21,6 +21,7 @@ struct Device {
   int64_t shared_memory = 0;  // the most that one block may use
   int64_t cache_bytes = 0;    // the last level
   int64_t memory_bytes = 0;
+  double memory_rate = 0;                       // its peak, in bytes a second; 0 if unknown
   std::set<std::string, std::less<>> features;  // each back end names its own, such as "avx2"
 
   bool has(std::string_view feature) const { return features.contains(feature); }

@@ -1,6 +1,7 @@
 """Tensors that are turned by a Hadamard matrix before they are rounded."""
 
 import copy
+import math
 import pickle
 
 import pytest
@@ -86,6 +87,30 @@ def test_a_turn_does_not_overflow_f16(target):
     input = target.put(torch.full((2, 256), 60000.0)).half()
     weight = target.weight(torch.randn(32, 256) / 1000, "int8_row", hadamard=256)
     assert error(target.linear(input, weight), exact_linear(input, weight)) < 5e-3
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("size", [1e-30, 1, 1e30])
+def test_a_decoding_step_keeps_each_run_of_each_token_precise(cuda, tokens, size):
+    """Each half of the weight's rows sees one half of a token, and one of those is far the larger."""
+    input, floats = cuda.normal(tokens, 2048) * size, cuda.normal(512, 2048)
+    input[:, :1024] *= 2.0**-16
+    input[-1] *= 2.0**10
+    floats[:256, 1024:] = floats[256:, :1024] = 0
+    weight = nb.quantize(floats, "int8_row+h128")
+    out, expected = nb.linear(input, weight), exact_linear(input, weight)
+    for found, right in zip(out.view(-1, 256), expected.view(-1, 256), strict=True):
+        assert error(found.double() / size, right / size) < cuda.tolerance
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_token_that_is_not_finite_spoils_only_its_own_row(cuda, value):
+    input, weight = cuda.normal(3, 2048), nb.quantize(cuda.normal(512, 2048), "int8_row+h32")
+    before = nb.linear(input, weight)
+    input[1, 1234] = value
+    out = nb.linear(input, weight)
+    assert torch.equal(out[::2], before[::2])
+    assert not out[1].isfinite().any()
 
 
 def test_compiled_calls_turn(native):

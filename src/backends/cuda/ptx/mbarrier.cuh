@@ -29,6 +29,10 @@ struct Barrier {
         : "memory");
   }
 
+  __device__ bool has_completed(uint32_t parity) {
+    return cuda::ptx::mbarrier_test_wait_parity(&state, parity);
+  }
+
   // Returns once the phase of this parity has completed.
   __device__ void wait(uint32_t parity) {
     while (!cuda::ptx::mbarrier_try_wait_parity(&state, parity)) {

@@ -23,6 +23,8 @@ struct Census {
 Device describe_device(int index) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "describing a device");
+  int kilohertz = 0;
+  check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, index), "describing a device");
   return {.kind = DeviceKind::cuda,
           .index = index,
           .name = properties.name,
@@ -30,7 +32,8 @@ Device describe_device(int index) {
           .processors = properties.multiProcessorCount,
           .shared_memory = static_cast<int64_t>(properties.sharedMemPerBlockOptin),
           .cache_bytes = properties.l2CacheSize,
-          .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem)};
+          .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem),
+          .memory_rate = 2e3 * kilohertz * properties.memoryBusWidth / 8};
 }
 
 std::string version_text(int version) { return text("{}.{}", version / 1000, version % 1000 / 10); }

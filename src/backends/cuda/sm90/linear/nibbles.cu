@@ -323,10 +323,7 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
                      : block.input(walk.stage));
     weights.template multiply<Tokens, Resident>(sums, ptx::shared_address(block.weights(walk.stage)), inputs,
                                                 table, walk.step);
-    // The last loads may still be queued, and an arrival would pass them.
-    ptx::fence_async_shared();
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) block.ring().release(walk.at);
+    block.release_read(walk);
   }
   // The factors of another kernel's tokens are the output's.
 #pragma unroll
@@ -341,7 +338,7 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
 
 // A block that needs only half an SM lets the next layer's start meanwhile.
 template <class Decoder, int Tokens, int Resident = 2>
-__global__ void __launch_bounds__(32 * (kMmaWarps + 1), Resident)
+__global__ void __maxnreg__(Resident == 2 ? kMmaRegisters : 168)
     nibbles(const __grid_constant__ SwappedParams params, const __grid_constant__ RawInput input,
             const __grid_constant__ ScaleTable table) {
   const Block<Tokens> block(params);

@@ -90,10 +90,17 @@ class Preparation {
   }
   __device__ FloatChunk load(int column) const { return FloatChunk::unpack(input_.dtype, bits_at(column)); }
 
-  __device__ void apply_terms(FloatChunk& chunk, int column) const {
-    if (const auto& term = input_.weight; term.data)
-      chunk.apply(FloatChunk::load(row_of(term), term.dtype, column), [](float x, float w) { return x * w; });
-    if (const auto& term = input_.scale; term.data)
+  // The norm's first term: its weight, or else its scale.
+  __device__ const RawInput::Term& gain() const { return input_.weight.data ? input_.weight : input_.scale; }
+  __device__ FloatChunk::Fetched fetch_gain(int column) const {
+    const RawInput::Term& term = gain();
+    return {term.data ? row_of(term) + column * (term.dtype == DType::f32 ? 4 : 2) : nullptr, term.dtype};
+  }
+
+  __device__ void apply_terms(FloatChunk& chunk, int column, const FloatChunk::Fetched& gains) const {
+    const float origin = input_.weight.data ? 0 : 1;
+    chunk.apply(gains.floats(gain().dtype), [=](float x, float g) { return x * (origin + g); });
+    if (const auto& term = input_.scale; term.data && input_.weight.data)
       chunk.apply(FloatChunk::load(row_of(term), term.dtype, column),
                   [](float x, float s) { return x * (1 + s); });
   }
@@ -101,7 +108,7 @@ class Preparation {
   // A norm's result is rounded to the input's type.
   __device__ void normalize(FloatChunk& chunk, int column, float to_unit) const {
     chunk.apply([=](float value) { return value * to_unit; });
-    apply_terms(chunk, column);
+    apply_terms(chunk, column, fetch_gain(column));
     chunk = FloatChunk::unpack(input_.dtype, chunk.pack(input_.dtype));
   }
 
@@ -112,13 +119,26 @@ class Preparation {
     float squares = 0;
     float most = 0;
     if (input_.normalizes) {
-#pragma unroll 2
-      for (int column = first; column < end; column += stride) {
-        FloatChunk chunk = load(column);
-        squares += chunk.squares();
-        apply_terms(chunk, column);
+      constexpr int kBatch = 3;  // columns whose loads are in flight
+#pragma unroll 1
+      for (int column = first; column < end; column += kBatch * stride) {
+        uint4 batch[kBatch];
+        FloatChunk::Fetched gains[kBatch];
 #pragma unroll
-        for (const float value : chunk.values) most = fmaxf(most, fabsf(value));
+        for (int i = 0; i < kBatch; ++i) {
+          const int own = column + i * stride < end ? column + i * stride : column;
+          batch[i] = bits_at(own);
+          gains[i] = fetch_gain(own);
+        }
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (column + i * stride >= end) break;
+          FloatChunk chunk = FloatChunk::unpack(input_.dtype, batch[i]);
+          squares += chunk.squares();
+          apply_terms(chunk, column + i * stride, gains[i]);
+#pragma unroll
+          for (const float value : chunk.values) most = fmaxf(most, fabsf(value));
+        }
       }
       for (int reach = 16; reach > 0; reach /= 2) squares += __shfl_xor_sync(~0U, squares, reach);
     } else {

@@ -148,7 +148,7 @@ class NibblesPlan final : public GroupablePlan {
     }
     const InFlight earlier(queue);
     SwappedLayout layout = lay_out(tiling_, own_tokens_, work, device());
-    settle(layout, tiling_, work, earlier, args);
+    settle(layout, tiling_, work, earlier, args, device());
     const auto weight_map = [&](const Codes& codes) {
       return map_rows(codes, work.weight.row_bytes(work.k), layout.weight_step, layout.columns);
     };
@@ -169,15 +169,8 @@ class NibblesPlan final : public GroupablePlan {
                            tiling_.table_pitch(work), tiling_.rows * tiling_.table_pitch(work),
                            scale_bytes(weight.format.scale),
                            ends_within_piece(weight) || ends_within_piece(up)};
-    queue.launch(
-        nibbles_kernel(weights, tiling_.tokens, tiling_.resident),
-        {.grid = dim3(tiling_.splits, groups ? groups.most_tiles : ceil_div(input.rows, tiling_.tokens),
-                      ceil_div(work.n, layout.columns)),
-         .block = 32 * tiling_.warps() + producer_threads(tiling_.tokens),
-         .shared_bytes = static_cast<size_t>(tiling_.shared_bytes(device())),
-         .cluster = tiling_.splits,
-         .overlap = true},
-        params, input, table);
+    queue.launch(nibbles_kernel(weights, tiling_.tokens, tiling_.resident),
+                 launch_of(tiling_, layout, work, groups, device()), params, input, table);
     earlier.note(Release::after_waiting, {Bytes::of(args.out)});
   }
 

@@ -16,6 +16,10 @@ constexpr int kSwappedHeader = 1024;  // bytes of shared memory before the first
 constexpr int kMmaStepBytes = 128;
 constexpr int kMmaWarpRows = 32;
 constexpr int kMmaWarps = 8;  // consumers, at most
+constexpr int kMostDigitTokens = 4;
+// An SM has room for 20 warps with this many registers: for two blocks, but not if both have spare warps.
+constexpr int kMmaRegisters = 96;
+constexpr int kLoneBlockWarps = 11;
 constexpr int mma_input_pitch(int step_bytes) { return step_bytes + step_bytes / 8; }
 
 // With wgmma, it is this many elements, and the input is in swizzled slabs.
@@ -58,6 +62,9 @@ struct SwappedLayout {
   int ahead = 0;                   // steps drawn into L2 before the previous kernel has ended
   int later = 0;         // and just after, which keeps the memory busy while the block waits for its input
   int last_steps = 1;    // the next kernel may start when so many are left to copy
+  int pace = 0;          // cycles between the steps that are fetched before the previous kernel has ended
+  int spare_warps = 0;   // which make a block too large to share an SM with another of its grid
+  bool digits = false;   // whether the prepared input is in INT8 digits (swapped_digits.cuh)
   bool settled = false;  // whether the weights may be read before the previous kernel has ended
 };
 

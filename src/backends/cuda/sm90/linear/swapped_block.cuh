@@ -5,7 +5,7 @@
 // Tile: 32 to 256 rows of weights by 8 to 256 tokens. A gated tile has half of its rows from each weight. The
 // blocks of a cluster split K.
 //
-// Warps: consumers of 16 or 32 rows each, in teams that take the steps in turn; then the producer.
+// Warps: consumers of 16 or 32 rows each, in teams that take the steps in turn; the producer; any spares.
 // Barriers: a step's is full when its bytes have landed, and empty when its team's warps have arrived. There
 // are more than there are stages, so that each belongs to one team, which sees its every phase. With wgmma,
 // one more counts the bytes of the sums that the cluster sends; with a table of scales, it admits the
@@ -99,6 +99,14 @@ class SwappedBlock {
     if (walk.stage >= layout.stages) walk.stage -= layout.stages;
   }
 
+  // By a whole warp that has read a stage with ldmatrix. The last loads may still be queued, and an arrival
+  // would pass them.
+  __device__ static void release_read(const Walk& walk) {
+    ptx::fence_async_shared();
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) ring().release(walk.at);
+  }
+
   // By one thread.
   template <bool Tabled>
   __device__ void produce() const {
@@ -144,9 +152,19 @@ class SwappedBlock {
     };
     const int early = layout.settled ? filled : 0;
     if (Tabled && layout.settled) landed().wait(0);
+    // Asked for all at once, they would hold up the small loads and stores that the previous kernel ends
+    // with. Once a step has been multiplied, nothing waits for such loads any more.
+    auto due = static_cast<uint32_t>(clock());
 #pragma unroll 1
-    for (int stage = 0; stage < early; ++stage) copy_weights(first + stage, stage, ring().full[stage]);
-    draw(first + early, layout.ahead);
+    for (int step = 0; step < min(early + layout.ahead, end - first); ++step, due += layout.pace) {
+      while (static_cast<int>(static_cast<uint32_t>(clock()) - due) < 0 && !ring().empty[0].has_completed(0))
+        __nanosleep(40);
+      if (step < early) {
+        copy_weights(first + step, step, ring().full[step]);
+      } else {
+        draw(first + step, 1);
+      }
+    }
     ptx::wait_for_previous_grid();
     if constexpr (Tabled) landed().wait(0);
 #pragma unroll 1
@@ -177,20 +195,23 @@ class SwappedBlock {
   template <bool Tabled, class Multiply>
   __device__ __forceinline__ void run_mma(Multiply multiply) const {
     if (ends_idle()) return;
-    const bool consumes = ptx::uniform(threadIdx.x / 32) < consumer_warps();
-    if (consumes) {
+    const int warp = ptx::uniform(threadIdx.x / 32);
+    // Spare warps only hold registers, until the grid's blocks have their SMs.
+    if (warp > consumer_warps()) return ptx::wait_for_previous_grid();
+    if (warp < consumer_warps()) {
       Sums sums;
       multiply(first_walk(), sums);
       const auto [team, row] = role();  // anew, to spare the main loop its registers
-      TileSums<Tokens, Rows>(place()).leave(team, row, sums);
+      const TileSums<Tokens, Rows> tile(place());
+      tile.leave(team, row, sums);
+      if (tile.by_producer()) return;
     } else {
       if (ptx::elect_one()) produce<Tabled>();
       __syncwarp();
       ptx::wait_for_previous_grid();
+      if (!TileSums<Tokens, Rows>(place()).by_producer()) return;
     }
-    const TileSums<Tokens, Rows> tile(place());
-    if (consumes == tile.by_producer()) return;
-    tile.finish();
+    TileSums<Tokens, Rows>(place()).finish();
   }
 
   // The same by wgmma.

@@ -1,5 +1,6 @@
 // A block of the product with swapped operands may prepare its own input: normalize it, turn it, and keep all
-// of its steps in shared memory as bf16. That saves a launch for each, and the weights stream in meanwhile.
+// of its steps in shared memory as bf16, or as digits. That saves a launch for each, and the weights stream
+// in meanwhile.
 //
 // A quad keeps to one token, and takes runs of 128 elements as tile/turn.cuh lays them out. It copies them to
 // their place in the stages, and rewrites them there. A norm needs whole rows, so then the block copies the
@@ -7,7 +8,7 @@
 #pragma once
 
 #include "backends/cuda/ptx/async_copy.cuh"
-#include "backends/cuda/sm90/linear/swapped_block.cuh"
+#include "backends/cuda/sm90/linear/swapped_digits.cuh"
 #include "backends/cuda/tile/decode.cuh"
 #include "backends/cuda/tile/moments.cuh"
 
@@ -31,10 +32,8 @@ class InputRuns {
         token_(threadIdx.x / 4 - turn_ * block.tokens()),
         row_(block.prepared_input(0) + token_ * mma_input_pitch(kRunBytes << shift_)) {}
 
-  // By all consumers, which wait for the previous grid in it. `finished` gets each of the block's own runs,
-  // its results, and whether it is present. A barrier must follow.
-  template <class Finished>
-  __device__ __forceinline__ void prepare(Finished finished) const {
+  // By all consumers, which wait for the previous grid in it. A barrier must follow.
+  __device__ __forceinline__ void prepare() const {
     const SwappedNorm& norm = params_.norm;
     const bool norms = norm.kind != Norm::none;
     const int all = block_.layout.steps << shift_;
@@ -58,9 +57,8 @@ class InputRuns {
                            holds(run, i) ? 16 : 0);
     }
     ptx::commit_copies();
-    if (params_.input_type == DType::bf16)
-      return rewrite<tile::bf16>(gains, norm.offset.row(token), finished);
-    rewrite<tile::f16>(gains, norm.offset.row(token), finished);
+    if (params_.input_type == DType::bf16) return rewrite<tile::bf16>(gains, norm.offset.row(token));
+    rewrite<tile::f16>(gains, norm.offset.row(token));
   }
 
   // By all consumers: calls `use` with a run, its bits and whether it is present, until none is in the warp.
@@ -75,10 +73,6 @@ class InputRuns {
       use(run, bits, present);
     }
   }
-
-  __device__ int first() const { return first_; }
-  __device__ int end() const { return end_; }
-  __device__ int token() const { return token_; }
 
   // The start of the token's bytes for the step that has a run.
   __device__ uint8_t* step_of(int run) const { return row_ + (run >> shift_) * block_.layout.input_stage; }
@@ -132,9 +126,8 @@ class InputRuns {
   }
 
   // The terms are applied in T, two at a time.
-  template <class T, class Finished>
-  __device__ __forceinline__ void rewrite(const uint8_t* gains, const uint8_t* offsets,
-                                          Finished finished) const {
+  template <class T>
+  __device__ __forceinline__ void rewrite(const uint8_t* gains, const uint8_t* offsets) const {
     using namespace tile::detail;
     const SwappedNorm& norm = params_.norm;
     const int hadamard = params_.weight.format.hadamard;
@@ -176,10 +169,15 @@ class InputRuns {
       if (hadamard != 0) {
         tile::QuadRun turned;
         tile::turn_by_products<T>(bits, hadamard, turned);
+        if (Block::Sums::kTurns == 2 && block_.layout.digits) {
+          const float unit = Digits::encode(turned, bits) * turn_factor(hadamard);
+          if (present) *reinterpret_cast<float*>(step_of(run) + Digits::kUnitOffset) = unit;
+        } else {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          turned[i].apply([factor = turn_factor(hadamard)](float value) { return value * factor; });
-          bits[i] = turned[i].pack(DType::bf16);
+          for (int i = 0; i < 4; ++i) {
+            turned[i].apply([factor = turn_factor(hadamard)](float value) { return value * factor; });
+            bits[i] = turned[i].pack(DType::bf16);
+          }
         }
       } else if constexpr (!kIsBf16<T>) {
 #pragma unroll
@@ -189,7 +187,6 @@ class InputRuns {
       for (int i = 0; i < 4; ++i) {
         if (present) *place(run, i) = bits[i];
       }
-      finished(run, bits, present);
     });
   }
 

@@ -107,7 +107,7 @@ class SwappedPlan final : public GroupablePlan {
     work.grouped = static_cast<bool>(groups);
     const InFlight earlier(queue);
     SwappedLayout layout = lay_out(tiling_, work, device());
-    settle(layout, tiling_, work, earlier, args);
+    settle(layout, tiling_, work, earlier, args, device());
     const auto weight_map = [&](const Codes& codes) {
       return map_rows(codes, work.weight.row_bytes(work.k), layout.weight_step, layout.columns);
     };
@@ -126,15 +126,7 @@ class SwappedPlan final : public GroupablePlan {
                                .input_type = tiling_.input_type(work),
                                .interleaved = interleaves,
                                .norm = norm_of(args)};
-    queue.launch(
-        kernel(),
-        {.grid = dim3(tiling_.splits, groups ? groups.most_tiles : ceil_div(input.rows, tiling_.tokens),
-                      ceil_div(work.n, layout.columns)),
-         .block = 32 * tiling_.warps() + producer_threads(tiling_.tokens),
-         .shared_bytes = static_cast<size_t>(tiling_.shared_bytes(device())),
-         .cluster = tiling_.splits,
-         .overlap = true},
-        params);
+    queue.launch(kernel(), launch_of(tiling_, layout, work, groups, device()), params);
     earlier.note(Release::after_waiting, {Bytes::of(args.out)});
   }
 

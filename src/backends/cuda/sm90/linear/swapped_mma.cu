@@ -78,10 +78,7 @@ class Run {
         if constexpr (kMxInput) run.input_scales = input_scales.words[index];
         run.add(sums);
       }
-      // The last loads may still be queued, and an arrival would pass them.
-      ptx::fence_async_shared();
-      __syncwarp();
-      if (lane == 0) block.ring().release(walk.at);
+      block.release_read(walk);
     }
   }
 
@@ -208,8 +205,11 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
   };
   if constexpr (std::is_same_v<Input, tile::bf16>) {
     if (block.layout.prepared > 0) {
-      InputRuns(block).prepare([](int /*run*/, const uint4(& /*bits*/)[4], bool /*present*/) {});
+      InputRuns(block).prepare();
       block.sync_consumers();
+      if constexpr (Tokens == 8) {
+        if (block.layout.digits) return Digits::multiply(block, walk, sums);
+      }
     }
   }
   if constexpr (sizeof(Input) == 2) {
@@ -225,8 +225,7 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
 
 // A block needs only half an SM, so that the next layer's can start meanwhile.
 template <class Input, int Tokens>
-__global__ void __launch_bounds__(32 * (kMmaWarps + 1), 2)
-    swapped_mma(const __grid_constant__ SwappedParams params) {
+__global__ void __maxnreg__(kMmaRegisters) swapped_mma(const __grid_constant__ SwappedParams params) {
   const Block<Tokens> block(params);
   block.template run_mma<false>([&](auto walk, auto& sums) { multiply<Input>(block, walk, sums); });
 }

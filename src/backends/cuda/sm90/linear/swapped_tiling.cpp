@@ -15,6 +15,7 @@ constexpr int kBlockReserve = 1024;  // shared memory that the driver keeps for 
 constexpr int kMostTokenTiles = 16;
 constexpr int kAheadBytes = 64 << 10;
 constexpr int kLastColumns = 1024;
+constexpr int kLastColumnsWithTable = 4096;
 constexpr int kAheadBytesWithTable = 84 << 10;  // which is drawn too
 
 // The SMs that clusters of this size can fill. A cluster stays within a group of SMs, whose sizes are an
@@ -96,11 +97,14 @@ double seconds_at(int64_t load, int64_t blocks, const SwappedTiling& tiling, con
   return (together == tiling.resident ? 1.15e-6 : 0) + main + rounds * ends;
 }
 
+int64_t blocks_of(const SwappedTiling& tiling, const SwappedLayout& layout, const SwappedWork& work) {
+  return std::max<int64_t>(ceil_div(work.m, tiling.tokens) * ceil_div(work.n, layout.columns), 1) *
+         tiling.splits;
+}
+
 double estimate_seconds(const SwappedTiling& tiling, const SwappedLayout& layout, const SwappedWork& work,
                         const Device& device) {
-  const int64_t blocks =
-      std::max<int64_t>(ceil_div(work.m, tiling.tokens) * ceil_div(work.n, layout.columns), 1) *
-      tiling.splits;
+  const int64_t blocks = blocks_of(tiling, layout, work);
   const int processors = usable_processors(tiling.splits, device);
   const int64_t load = ceil_div(blocks, processors);
   const bool widens = tiling.widens(work);
@@ -187,6 +191,10 @@ bool SwappedWork::suits_mma() const {
          !weight.has_tensor_scale();  // those have linear_nibbles
 }
 
+bool SwappedWork::has_digits() const {
+  return prepares && weight.id == FormatId::int8_row && weight.hadamard != 0 && m <= kMostDigitTokens;
+}
+
 bool SwappedWork::suits_wgmma() const {
   if (prepares) return false;
   return is_mx_pair() || is_int8_pair() || input.dtype == DType::bf16 ||
@@ -261,6 +269,7 @@ SwappedLayout lay_out(const SwappedTiling& tiling, const SwappedWork& work, cons
   if (work.prepares) {
     layout.prepared = work.norms ? layout.steps : ceil_div(layout.steps, tiling.splits);
     layout.run_shift = step / 256;
+    layout.digits = work.has_digits();
     room -= int64_t{layout.prepared} * layout.input_stage;
   } else {
     layout.slabs = tiling.wgmma ? input_step / kSlabPitch : 1;
@@ -277,7 +286,7 @@ SwappedLayout lay_out(const SwappedTiling& tiling, const SwappedWork& work, cons
 }
 
 void settle(SwappedLayout& layout, const SwappedTiling& tiling, const SwappedWork& work,
-            const InFlight& earlier, const LinearArgs& args) {
+            const InFlight& earlier, const LinearArgs& args, const Device& device) {
   // Scales that mma.sync's warps load step by step would wait behind the next kernel's weights.
   const bool loads_scales = !tiling.wgmma && !work.tabled && work.weight.block_columns != Format::kWhole;
   layout.settled =
@@ -289,7 +298,33 @@ void settle(SwappedLayout& layout, const SwappedTiling& tiling, const SwappedWor
   layout.ahead = catches_up ? kAheadBytes / 2 / layout.weight_stage : 0;
   layout.later = catches_up ? kAheadBytes / layout.weight_stage : 0;
   // The next product is probably settled too, so it need not fear that L2 evicts what it fetches early.
-  if (!tiling.wgmma) layout.last_steps = work.tabled ? layout.steps : kLastColumns / tiling.step(work.weight);
+  if (tiling.wgmma) return;
+  layout.last_steps = (work.tabled ? kLastColumnsWithTable : kLastColumns) / tiling.step(work.weight);
+  const int64_t blocks = blocks_of(tiling, layout, work);
+  if (blocks > int64_t{tiling.resident} * device.processors) return;
+  // Together the blocks ask for no more than the memory can give, tables included. But one that copies its
+  // input can do so only after the last of these steps.
+  if (layout.slabs == 0 && device.memory_rate > 0) {
+    const double seconds = static_cast<double>(blocks * layout.weight_stage) / device.memory_rate;
+    layout.pace = static_cast<int>((work.tabled ? 1.4 : 1) * seconds * kCyclesPerSecond);
+  }
+  // Blocks that start early would go two to some SMs and none to others, and all then wait for the slowest.
+  // But one with next to nothing left to do once its input is there loses more by finding room later.
+  const bool is_brief =
+      layout.slabs > 0 && tiling.tokens == 8 && ceil_div(layout.steps, tiling.splits) <= layout.stages;
+  if (tiling.resident == 2 && blocks <= device.processors && !is_brief)
+    layout.spare_warps = kLoneBlockWarps - 1 - tiling.warps();
+}
+
+Launch launch_of(const SwappedTiling& tiling, const SwappedLayout& layout, const SwappedWork& work,
+                 const Groups& groups, const Device& device) {
+  return {.grid = dim3(tiling.splits, groups ? groups.most_tiles : ceil_div(work.m, tiling.tokens),
+                       ceil_div(work.n, layout.columns)),
+          .block = 32 * (tiling.warps() + layout.spare_warps) + producer_threads(tiling.tokens),
+          .shared_bytes = static_cast<size_t>(tiling.shared_bytes(device)),
+          .cluster = tiling.splits,
+          .overlap = true,
+          .shares_sm = layout.spare_warps > 0};
 }
 
 bool fits_somehow(const SwappedWork& work, const Device& device) {

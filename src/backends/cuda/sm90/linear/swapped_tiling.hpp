@@ -26,6 +26,7 @@ struct SwappedWork {
   bool is_mx_pair() const { return input.format && weight.scale == ScaleType::e8m0; }
   // Four-bit weights become INT8 in registers.
   bool is_int8_pair() const { return input.is(FormatId::int8_row) && weight.code == CodeType::int4; }
+  bool has_digits() const;
   bool suits_mma() const;
   bool suits_wgmma() const;
 };
@@ -83,7 +84,10 @@ SwappedLayout lay_out(const SwappedTiling& tiling, const SwappedWork& work, cons
 
 // Has the blocks start on their weights early, if no kernel in flight writes those.
 void settle(SwappedLayout& layout, const SwappedTiling& tiling, const SwappedWork& work,
-            const InFlight& earlier, const LinearArgs& args);
+            const InFlight& earlier, const LinearArgs& args, const Device& device);
+
+Launch launch_of(const SwappedTiling& tiling, const SwappedLayout& layout, const SwappedWork& work,
+                 const Groups& groups, const Device& device);
 
 // How much longer a grouped product takes than the estimate for its tiles side by side.
 double group_factor(const SwappedTiling& tiling, const GroupedWork& work, int tile_rows,

@@ -1,0 +1,98 @@
+// The product of up to four tokens with turned INT8 weights, which then need no decoding. That lets a block
+// that has waited for its input catch up with the weights that arrived meanwhile.
+//
+// Each turned run of 128 elements becomes integers of 15 bits under a power of two, which is finer than bf16.
+// An integer's two bytes are signed digits, and take two of the eight columns of an INT8 mma.sync. Both sums
+// then lie in one lane, which joins them.
+#pragma once
+
+#include "backends/cuda/ptx/math.cuh"
+#include "backends/cuda/ptx/matrix_copy.cuh"
+#include "backends/cuda/ptx/mma.cuh"
+#include "backends/cuda/sm90/linear/swapped_block.cuh"
+#include "backends/cuda/tile/swizzle.hpp"
+#include "backends/cuda/tile/turn.cuh"
+
+namespace nb::gpu::linear {
+
+struct Digits {
+  static constexpr int kRows = kMmaWarpRows / 8;
+  using Block = SwappedBlock<8, kRows>;
+
+  // Of a run's unit among a token's bytes in a step. It lies in the padding, behind the run's moments.
+  static constexpr int kUnitOffset = 2 * kMmaStepBytes + 16;
+
+  // By whole warps. Each 8 values become their high digits, then their low ones. Gives the run's unit, which
+  // is NaN unless all are finite.
+  __device__ static float encode(const tile::QuadRun& run, uint4 (&bits)[4]) {
+    // Leaves the integer plus 128 in the mantissa. That rounds the high digit, and offsets the low one.
+    constexpr float kShift = 0x1.8p23F + 128;
+    float largest = 0;
+#pragma unroll
+    for (const tile::FloatChunk& chunk : run) {
+#pragma unroll
+      for (const float value : chunk.values) largest = ptx::max_or_nan(largest, fabsf(value));
+    }
+#pragma unroll
+    for (int lanes = 1; lanes < 4; lanes *= 2)
+      largest = ptx::max_or_nan(largest, __shfl_xor_sync(~0U, largest, lanes));
+    const int exponent = max(__float_as_int(largest) >> 23, 14);
+    const float inverse = __int_as_float((127 + 127 + 13 - exponent) << 23);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int at = 0; at < 4; ++at) {
+        const auto shifted = [&](int index) {
+          return __float_as_uint(fmaf(run[i].values[index], inverse, kShift));
+        };
+        pairs[at] = __byte_perm(shifted(2 * at), shifted(2 * at + 1), 0x4051);
+      }
+      const auto high = [&](int at) { return __byte_perm(pairs[at], pairs[at + 1], 0x5410); };
+      const auto low = [&](int at) { return __byte_perm(pairs[at], pairs[at + 1], 0x7632) ^ 0x80808080U; };
+      bits[i] = {high(0), high(2), low(0), low(2)};
+    }
+    return isfinite(largest) ? __int_as_float((exponent - 13) << 23) : NAN;
+  }
+
+  __device__ static void multiply(const Block& block, Block::Walk walk, Block::Sums& sums) {
+    const int lane = threadIdx.x % 32;
+    const uint32_t weights =
+        kept(tile::swizzled<kMmaStepBytes>(walk.row + quad_row<kRows>(lane % 8, lane / 8), 0));
+    const auto token_bytes = [&](int token) {
+      return block.input_base() + min(token, block.layout.tokens - 1) * mma_input_pitch(2 * kMmaStepBytes);
+    };
+    const uint32_t digits = kept(token_bytes(lane / 8) + lane / 4 % 2 * 8 + lane % 4 / 2 * 16 + lane % 2 * 4);
+    const uint32_t unit = kept(token_bytes(lane % 4) + kUnitOffset);
+    float totals[kRows] = {};  // of token `lane % 4`
+#pragma unroll 1
+    for (; walk.step < walk.end; block.advance(walk)) {
+      const auto word = [&](uint32_t address) {
+        return *static_cast<const uint32_t*>(__cvta_shared_to_generic(block.input_offset(walk) + address));
+      };
+      const uint32_t stage = ptx::shared_address(block.weights(walk.stage)) + weights;
+      int32_t parts[2][4] = {};
+      block.ring().wait(walk.at);
+#pragma unroll
+      for (int stretch = 0; stretch < 4; ++stretch) {
+        const uint4 front = ptx::load_matrices(stage ^ 32 * stretch);
+        const uint4 back = ptx::load_matrices(stage ^ (32 * stretch + 16));
+        const uint2 input{word(digits + 64 * stretch), word(digits + 64 * stretch + 32)};
+        ptx::mma_int8(parts[0], {front.x, front.y, back.x, back.y}, input);
+        ptx::mma_int8(parts[1], {front.z, front.w, back.z, back.w}, input);
+      }
+      const float factor = __uint_as_float(word(unit));
+      block.release_read(walk);
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        const int32_t* pair = parts[row / 2] + row % 2 * 2;
+        totals[row] = fmaf(static_cast<float>(pair[0] * 256 + pair[1]), factor, totals[row]);
+      }
+    }
+#pragma unroll
+    for (int index = 0; index < 2 * kRows; ++index)
+      sums.at(index / 2, index % 2) = __shfl_sync(~0U, totals[index / 2], 2 * lane + index % 2, 4);
+  }
+};
+
+}  // namespace nb::gpu::linear
