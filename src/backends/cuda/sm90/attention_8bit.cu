@@ -36,7 +36,8 @@ sm90::PackedKv<Dim> lay_out(const AttentionArgs& args, Workspace& workspace) {
 
 template <int Dim, class T, bool Integer>
 void pack_as(const AttentionArgs& args, const Queue& queue, const sm90::PackedKv<Dim>& packed,
-             const tile::AttentionSchedule& schedule, const BlockBits& used, int* doubted, bool beside) {
+             const tile::AttentionSchedule& schedule, const BlockBits& used, int* doubted,
+             const sm90::Padded& padded) {
   const sm90::PackParams<Dim> params{sm90::HeadSource::of(args.query),
                                      static_cast<int>(args.query.sizes[1] / args.key.sizes[1]),
                                      sm90::HeadSource::of(args.key),
@@ -46,10 +47,11 @@ void pack_as(const AttentionArgs& args, const Queue& queue, const sm90::PackedKv
                                      schedule,
                                      used,
                                      doubted,
-                                     beside};
+                                     padded.blind != nullptr};
   const auto heads = static_cast<unsigned>(args.key.sizes[0] * packed.heads);
   queue.launch(sm90::sample_kernel_for<Dim, T>(params),
                {.grid = {heads, 2}, .block = sm90::kSampleThreads, .overlap = true}, params);
+  padded.gather(args, queue, true);
   queue.launch(params.rotation.empty() ? sm90::pack_kernel<Dim, T, Integer, false>
                                        : sm90::pack_kernel<Dim, T, Integer, true>,
                {.grid = 2 * heads * packed.blocks, .block = sm90::kPackThreads, .overlap = true}, params);
@@ -101,7 +103,7 @@ class EightBitPlan final : public DevicePlan<Attention> {
     const auto of_type = args.query.dtype == DType::bf16 ? pack_as<Shape.dim, tile::bf16, Integer>
                                                          : pack_as<Shape.dim, tile::f16, Integer>;
     of_type(args, queue, parts.packed, parts.loop.schedule(args, 1, 0), parts.loop.deal.used,
-            parts.audit.doubted, parts.loop.padded.blind != nullptr);
+            parts.audit.doubted, parts.loop.padded);
   }
 
   // The audit's exact rows are among those that the choice of blocks has measured.
@@ -156,7 +158,6 @@ class EightBitPlan final : public DevicePlan<Attention> {
     if (args.mask) padded.prepare(args, queue, tile::kAuditedBlockKeys);
     setup.deal.prepare(args, queue, setup.workers);
     pack(args, queue, parts);
-    padded.gather(args, queue, true);
     const sm90::LoopParams loop = sm90::launch_loop<Math>(
         args, queue, {packed, args.scale, args.query.dtype, audit.query_scales}, setup);
     if (args.audited) compute_sample(audit, queue, loop, padded, nullptr);

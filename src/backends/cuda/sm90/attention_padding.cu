@@ -229,7 +229,7 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const __grid_constant_
       }
     }
   }
-  ptx::wait_for_previous_grid();
+  if (blockIdx.x == 0) ptx::wait_for_previous_grid();
 }
 
 struct ClearParams {

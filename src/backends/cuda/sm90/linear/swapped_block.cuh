@@ -154,16 +154,22 @@ class SwappedBlock {
     if (Tabled && layout.settled) landed().wait(0);
     // Asked for all at once, they would hold up the small loads and stores that the previous kernel ends
     // with. Once a step has been multiplied, nothing waits for such loads any more.
-    auto due = static_cast<uint32_t>(clock());
-#pragma unroll 1
-    for (int step = 0; step < min(early + layout.ahead, end - first); ++step, due += layout.pace) {
+    uint32_t due = layout.pace == 0 ? 0 : clock();
+    const auto keep_pace = [&] {
+      if (layout.pace == 0) return;
       while (static_cast<int>(static_cast<uint32_t>(clock()) - due) < 0 && !ring().empty[0].has_completed(0))
         __nanosleep(40);
-      if (step < early) {
-        copy_weights(first + step, step, ring().full[step]);
-      } else {
-        draw(first + step, 1);
-      }
+      due += layout.pace;
+    };
+#pragma unroll 1
+    for (int stage = 0; stage < early; ++stage) {
+      keep_pace();
+      copy_weights(first + stage, stage, ring().full[stage]);
+    }
+#pragma unroll 1
+    for (int step = first + early; step < min(first + early + layout.ahead, end); ++step) {
+      keep_pace();
+      draw(step, 1);
     }
     ptx::wait_for_previous_grid();
     if constexpr (Tabled) landed().wait(0);

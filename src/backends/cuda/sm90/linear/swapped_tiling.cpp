@@ -310,8 +310,7 @@ void settle(SwappedLayout& layout, const SwappedTiling& tiling, const SwappedWor
   }
   // Blocks that start early would go two to some SMs and none to others, and all then wait for the slowest.
   // But one with next to nothing left to do once its input is there loses more by finding room later.
-  const bool is_brief =
-      layout.slabs > 0 && tiling.tokens == 8 && ceil_div(layout.steps, tiling.splits) <= layout.stages;
+  const bool is_brief = layout.slabs > 0 && ceil_div(layout.steps, tiling.splits) <= layout.stages;
   if (tiling.resident == 2 && blocks <= device.processors && !is_brief)
     layout.spare_warps = kLoneBlockWarps - 1 - tiling.warps();
 }
