@@ -338,7 +338,7 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
 
 // A block that needs only half an SM lets the next layer's start meanwhile.
 template <class Decoder, int Tokens, int Resident = 2>
-__global__ void __maxnreg__(Resident == 2 ? kMmaRegisters : 168)
+__global__ void __launch_bounds__(32 * (Resident == 2 ? kWarpsOfTwoBlocks : kMmaWarps + 1), 1)
     nibbles(const __grid_constant__ SwappedParams params, const __grid_constant__ RawInput input,
             const __grid_constant__ ScaleTable table) {
   const Block<Tokens> block(params);

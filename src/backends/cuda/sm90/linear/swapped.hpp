@@ -17,9 +17,10 @@ constexpr int kMmaStepBytes = 128;
 constexpr int kMmaWarpRows = 32;
 constexpr int kMmaWarps = 8;  // consumers, at most
 constexpr int kMostDigitTokens = 4;
-// An SM has room for 20 warps with this many registers: for two blocks, but not if both have spare warps.
-constexpr int kMmaRegisters = 96;
-constexpr int kLoneBlockWarps = 11;
+// The kernels take the registers that let an SM hold this many warps: two blocks, but not two with spare
+// warps.
+constexpr int kWarpsOfTwoBlocks = 20;
+constexpr int kLoneBlockWarps = kWarpsOfTwoBlocks / 2 + 1;
 constexpr int mma_input_pitch(int step_bytes) { return step_bytes + step_bytes / 8; }
 
 // With wgmma, it is this many elements, and the input is in swizzled slabs.

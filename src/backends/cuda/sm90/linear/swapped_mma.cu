@@ -225,7 +225,8 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
 
 // A block needs only half an SM, so that the next layer's can start meanwhile.
 template <class Input, int Tokens>
-__global__ void __maxnreg__(kMmaRegisters) swapped_mma(const __grid_constant__ SwappedParams params) {
+__global__ void __launch_bounds__(32 * kWarpsOfTwoBlocks, 1)
+    swapped_mma(const __grid_constant__ SwappedParams params) {
   const Block<Tokens> block(params);
   block.template run_mma<false>([&](auto walk, auto& sums) { multiply<Input>(block, walk, sums); });
 }

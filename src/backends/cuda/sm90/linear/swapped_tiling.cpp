@@ -309,8 +309,8 @@ void settle(SwappedLayout& layout, const SwappedTiling& tiling, const SwappedWor
     layout.pace = static_cast<int>((work.tabled ? 1.4 : 1) * seconds * kCyclesPerSecond);
   }
   // Blocks that start early would go two to some SMs and none to others, and all then wait for the slowest.
-  // But one with next to nothing left to do once its input is there loses more by finding room later.
-  const bool is_brief = layout.slabs > 0 && ceil_div(layout.steps, tiling.splits) <= layout.stages;
+  // But one with little left to do once its input is there loses more by finding room later.
+  const bool is_brief = layout.slabs > 0 && ceil_div(layout.steps, tiling.splits) <= 2 * layout.stages;
   if (tiling.resident == 2 && blocks <= device.processors && !is_brief)
     layout.spare_warps = kLoneBlockWarps - 1 - tiling.warps();
 }
