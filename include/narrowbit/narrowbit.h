@@ -265,7 +265,8 @@ typedef struct nb_attention_args {
   const float* sparse_error;
   /* With block_table: [batch, heads, queries, dim], written into the caches first, as by nb_append. They
    * become the last of each entry's kv_lengths keys, and key_rotation applies to them alone. A token whose
-   * place is outside the table or the cache is skipped. No other key that is read may lie in that place. */
+   * place is outside the table or the cache is skipped. No other key that is read may lie in that place.
+   * An e4m3 cache then needs both scales, at their full size, and they are written too. */
   const DLTensor* new_key;
   const DLTensor* new_value;
 } nb_attention_args;

@@ -27,7 +27,7 @@ class MemoryCheck {
 
   std::string_view op_;
   const Descriptors& descriptors_;
-  std::array<Output, 6> outputs_;  // the most results that an operation has, and the workspace
+  std::array<Output, 7> outputs_;  // the most results that an operation has, and the workspace
   size_t count_ = 0;
 };
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/append.hpp"
 #include "core/bucket.hpp"
 #include "core/error.hpp"
 #include "core/expect.hpp"
@@ -129,9 +128,12 @@ void describe_new_tokens(const AttentionArgs& args, AttentionProblem& p) {
   };
   expect("new_key", key, p.dim);
   expect("new_value", value, p.value_dim);
-  p.key_rotation = describe(append_of(args)).key_rotation;
-  p.alignment = std::min({p.alignment, key.alignment(), value.alignment(), args.query_rotation.alignment(),
-                          args.key_rotation.alignment()});
+  if (p.e4m3_cache && !(args.paging->key_scales && args.paging->value_scales))
+    fail(NB_INVALID_VALUE, "attention: new_key needs key_scales and value_scales for an e4m3 cache");
+  p.key_rotation = describe(label("key_rotation"), args.key_rotation, key);
+  validate(label("key_rotation"), p.key_rotation, p.dim);
+  p.unaligned_tokens = std::min({key.alignment(), value.alignment(), args.query_rotation.alignment(),
+                                 args.key_rotation.alignment()}) < 16;
 }
 
 void validate_views(const AttentionProblem& p) {
@@ -150,6 +152,7 @@ void validate_views(const AttentionProblem& p) {
   const bool rotates = !p.query_rotation.empty() || !p.key_rotation.empty();
   refuse((p.packed || p.page > 0) && (p.mask || p.query_block > 0 || (rotates && !p.appends)),
          "a packed or paged call takes no attn_mask or block_mask, and a rotation only with new_key");
+  refuse(p.unaligned_tokens && !p.appends, "unaligned_tokens needs appends");
   refuse(p.appends && (p.page == 0 || p.packed || std::min({p.heads, p.dim, p.value_dim}) == 0),
          "new_key needs pages, queries that are not packed, and heads that are not empty");
 }

@@ -133,15 +133,16 @@ struct AttentionProblem {
   bool softcap = false;
   bool lse = false;
   // The least of the four tensors'. One that broadcasts an axis (stride 0) counts as at most 8,
-  // since tensor maps cannot describe it. New tokens count too, and then so do the rotations' tensors.
+  // since tensor maps cannot describe it.
   int alignment = 16;
   RotationKind query_rotation;
   RotationKind key_rotation;
   bool packed = false;  // `queries` is then the longest text's, as is `keys` unless they are paged
   int64_t page = 0;     // its size, if the keys are paged
   bool e4m3_cache = false;
-  bool appends = false;     // it has new tokens
-  int64_t query_block = 0;  // both are 0 without a block mask
+  bool appends = false;           // it has new tokens
+  bool unaligned_tokens = false;  // those, or a rotation's tensors, are not aligned to 16 bytes
+  int64_t query_block = 0;        // both are 0 without a block mask
   int64_t key_block = 0;
   bool sparse = false;
 

@@ -147,6 +147,7 @@ void fields(AttentionProblem& p, Field& field) {
   field("page", p.page, int64_t{0});
   field("e4m3_cache", p.e4m3_cache, false);
   field("appends", p.appends, false);
+  field("unaligned_tokens", p.unaligned_tokens, false);
   field("query_block", p.query_block, int64_t{0});
   field("key_block", p.key_block, p.query_block);
   fields("query_", p.query_rotation, field);

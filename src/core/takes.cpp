@@ -112,7 +112,7 @@ Option option_of(Recipe recipe) {
 void ask(const AttentionProblem& problem, Questions& needs) {
   const auto& [batch, heads, kv_heads, queries, keys, dim, value_dim, dtype, recipe, audited, visibility,
                mask, mask_per_query, kv_lengths, sinks, softcap, lse, alignment, query_rotation, key_rotation,
-               packed, page, e4m3_cache, appends, query_block, key_block, sparse] = problem;
+               packed, page, e4m3_cache, appends, unaligned_tokens, query_block, key_block, sparse] = problem;
   needs(true, option_of(recipe), text("has no {} recipe", name(recipe)));
   needs(audited, Option::audit, "does not audit its result");
   needs(!query_rotation.empty(), Option::query_rotation, "does not rotate queries");

@@ -338,7 +338,7 @@ Split<Linear> split_up(const LinearProblem& p) {
 
 Split<Attention> split_new_tokens(const AttentionProblem& p, DeviceKind device) {
   AttentionProblem rest = p;
-  rest.appends = false;
+  rest.appends = rest.unaligned_tokens = false;
   rest.query_rotation = rest.key_rotation = {};
   return {
       .helper = AppendProblem{p.batch, p.query_rotation.empty() ? 0 : p.heads, p.kv_heads, p.queries, p.dim,

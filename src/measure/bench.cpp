@@ -54,7 +54,8 @@ References<AttentionProblem> references_for(AttentionProblem problem) {
   problem.audited = false;
   // Pages and block masks are set against dense keys.
   if (problem.appends) problem.query_rotation = problem.key_rotation = {};
-  if (problem.page > 0) problem.appends = problem.kv_lengths = problem.e4m3_cache = false;
+  if (problem.page > 0)
+    problem.appends = problem.unaligned_tokens = problem.kv_lengths = problem.e4m3_cache = false;
   problem.page = problem.query_block = problem.key_block = 0;
   return {{problem}};
 }

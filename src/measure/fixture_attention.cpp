@@ -85,7 +85,8 @@ void fill_operands(const Parts& parts, const Case<Attention>& test) {
 Array& make_new_tokens(Tensors& tensors, const char* name, const AttentionProblem& p, int64_t dim,
                        int stream) {
   constexpr double kLargest = 448.0 / 128;
-  Array& array = tensors.strided(name, p.dtype, {p.batch, p.kv_heads, p.queries, dim}, p.alignment);
+  Array& array =
+      tensors.strided(name, p.dtype, {p.batch, p.kv_heads, p.queries, dim}, p.unaligned_tokens ? 8 : 16);
   array.fill(float_pool(p.dtype, Distribution::normal, 1, stream));
   if (p.e4m3_cache && !tensors.tiled()) {
     transform(array, [=](double value, int64_t channel) {

@@ -98,6 +98,27 @@ TEST(CAttention, NewTokensAreWrittenAndThenSeen) {
   EXPECT_THAT(call.out.first(4), close_to({2, 2, 2, 2}));
 }
 
+// It has the most results of any call, and a workspace for its queries.
+TEST(CAttention, NewTokensGoIntoAnE4m3CacheWithTheirScales) {
+  StepCall call;
+  const int32_t length = 2;
+  std::memcpy(call.lengths.raw.data, &length, sizeof length);
+  std::ranges::fill(call.new_value.values, 3);
+  call.key.raw.dtype = call.value.raw.dtype = narrowbit::kE4M3;
+  EXPECT_EQ(call.run(), NB_INVALID_VALUE);
+  EXPECT_THAT(nb_error_message(), testing::HasSubstr("new_key needs key_scales and value_scales"));
+  const Slot key_scales({1, 2, 16});
+  const Slot value_scales({1, 2, 16});
+  const Slot weight({4}, 1);
+  const nb_rotation norm{.size = sizeof norm, .norm_weight = &weight.raw};
+  call.args.key_scales = &key_scales.raw;
+  call.args.value_scales = &value_scales.raw;
+  call.args.query_rotation = &norm;
+  ASSERT_EQ(call.run(), NB_OK) << nb_error_message();
+  EXPECT_THAT(value_scales.first(3), close_to({3.0F / 448, 3.0F / 448, 0}));
+  EXPECT_THAT(call.out.first(4), close_to({3, 3, 3, 3}));
+}
+
 TEST(CAttention, NewTokensNeedTheirPartsAndPages) {
   using C = StepCall;
   expect_refusals<C>({

@@ -161,7 +161,8 @@ bool may_stream(const AttentionProblem& problem) {
       problem.dim == 128 || ((problem.dim == 64 || problem.dim == 256) && !problem.e4m3_cache);
   return problem.page > 0 && problem.queries == 1 && !problem.packed && !problem.mask &&
          problem.query_block == 0 && problem.recipe == Recipe::exact && problem.alignment == 16 &&
-         has_kernel && problem.value_dim == problem.dim && rows_per_head(problem) <= 2 * Streaming::kMostRows;
+         !problem.unaligned_tokens && has_kernel && problem.value_dim == problem.dim &&
+         rows_per_head(problem) <= 2 * Streaming::kMostRows;
 }
 
 std::vector<Candidate> candidates(const AttentionProblem& problem, const Device& device) {
@@ -171,7 +172,8 @@ std::vector<Candidate> candidates(const AttentionProblem& problem, const Device&
   std::vector<Candidate> found;
   const auto add = [&](const Tiling& tiling) {
     if (problem.appends && tiling.warps == 0) return;
-    if (tiling.shared_bytes() + kStaticSharedBytes <= device.shared_memory)
+    if (tiling.shared_bytes() + (tiling.warps > 0 ? Streaming::kStaticBytes : kStaticSharedBytes) <=
+        device.shared_memory)
       found.push_back({tiling, estimate(tiling, problem, device)});
   };
   if (may_stream(problem)) {
@@ -212,6 +214,11 @@ class AttentionPlan final : public DevicePlan<Attention> {
   }
 
  private:
+  bool is_clustered(const AttentionParams& p) const {
+    return tiling_.warps > 0 &&
+           Tiling::clusters(int64_t{p.batch} * p.kv_heads * p.row_tiles, p.split.splits, device());
+  }
+
   // Divides the workspace and, given a queue, starts the passes that come before the main kernel.
   AttentionParams prepare(const AttentionArgs& args, Workspace& workspace, const Queue* queue) const {
     const auto size = [](const TensorView& view, int axis) { return static_cast<int>(view.sizes[axis]); };
@@ -267,7 +274,7 @@ class AttentionPlan final : public DevicePlan<Attention> {
         !tiling_.shape.decode && !visibility.by_position() && !args.packed_queries && !args.block_mask;
     if (p.split.splits == 1 && even && keys > kUnsplitKeys)
       p.split = tiling_.split_last_wave(args.batch() * p.kv_heads, queries * p.group, keys, device());
-    if (p.split.splits > 1) {
+    if (p.split.splits > 1 && !is_clustered(p)) {
       const int64_t rows = p.split.splits * (p.all_rows() - p.split.whole_rows);
       p.split.pitch = round_up(p.value_dim, 4);
       p.split.masses = workspace.take(rows * int64_t{sizeof(Mass)}).as<Mass>();
@@ -330,7 +337,7 @@ class AttentionPlan final : public DevicePlan<Attention> {
     const int splits = p.split.splits;
     const int blocks = p.batch * p.kv_heads * p.row_tiles;
     Launch launch = launch_of(dim3(blocks, splits));
-    step.clustered = Tiling::clusters(blocks, splits, device());
+    step.clustered = is_clustered(p);
     // A few small blocks leave most of the memory's time, and room on every SM, to the products around them.
     step.releases_early = launch.shares_sm =
         step.caches_are_settled && step.clustered && tiling_.warps == Streaming::kLeastWarps;

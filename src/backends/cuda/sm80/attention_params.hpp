@@ -63,8 +63,9 @@ struct Streaming {
   static constexpr int kTileKeys = 16;
   static constexpr int kMostRows = 8;
   static constexpr int kLeastWarps = 4;
-  static constexpr int kMostClustered = 8;  // splits that join their results in a cluster
-  static constexpr int kWarpBytes = 8192;   // of keys and values on their way, unless one tile has more
+  static constexpr int kMostClustered = 8;      // splits that join their results in a cluster
+  static constexpr int kStaticBytes = 6 << 10;  // of shared memory, at most
+  static constexpr int kWarpBytes = 8192;       // of keys and values on their way, unless one tile has more
 
   // As many as an SM has registers for.
   static constexpr int most_warps(int dim) { return dim == 256 ? 8 : 12; }

@@ -348,6 +348,7 @@ __global__ void __launch_bounds__(32 * Streaming::most_warps(Dim), 1)
   extern __shared__ __align__(16) float sums[];
   __shared__ ptx::Barrier sent;
   __shared__ typename Warp::Staged staged;
+  static_assert(sizeof staged + sizeof sent <= Streaming::kStaticBytes);
   const Block block = Block::of(p);
   const StreamParts<Dim> parts(p, sums, sent);
   if (step.clustered) parts.expect_splits(block);

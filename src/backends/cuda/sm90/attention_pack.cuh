@@ -313,7 +313,7 @@ __device__ inline void pack_values(const PackParams<Dim>& params, const PackBloc
   }
 }
 
-// One block per tensor, KV head and 128 keys. sample_kernel lets it start only when the caller's
+// One block per tensor, KV head and 128 keys. The launches before let it start only when the caller's
 // tensors are final, so it reads them at once, and waits for the statistics alone.
 template <int Dim, class T, bool Integer, bool Rotated>
 __global__ void __launch_bounds__(kPackThreads, Rotated ? 2 : 3)

@@ -229,6 +229,8 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const __grid_constant_
       }
     }
   }
+  // So that whoever waits for this grid has waited for that one. The other blocks leave their room to the
+  // next.
   if (blockIdx.x == 0) ptx::wait_for_previous_grid();
 }
 

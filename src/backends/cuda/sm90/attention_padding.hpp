@@ -39,8 +39,9 @@ struct Padded {
   // Both come before the main loop, whose blocks have `block_keys` keys. The second may run `beside` a launch
   // between them, if that one starts only once the first has ended.
   //
-  // With `blind`, the launch after the first may start without waiting, as long as it waits before it ends.
-  // All is final by then but `blind` and `holes`, which may still be set. What it writes is then not used.
+  // With `blind`, the launches after the first may start without waiting, as long as each waits before it
+  // ends. All is final by then but `blind` and `holes`. Their warps may disagree on `holes` as it is set, and
+  // what they write is then not used.
   void prepare(const AttentionArgs& args, const Queue& queue, int block_keys) const;
   void gather(const AttentionArgs& args, const Queue& queue, bool beside) const;
   // Right after the launch that applies the mask if it has holes.

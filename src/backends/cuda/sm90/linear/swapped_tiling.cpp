@@ -152,7 +152,7 @@ std::vector<SwappedTiling> tiles_for(const SwappedWork& work) {
   return tiles;
 }
 
-// The ways to run a tile: its teams and its share of an SM. Half an SM has registers for nine warps.
+// The ways to run a tile: its teams and its share of an SM.
 std::vector<SwappedTiling> ways_for(SwappedTiling tile) {
   std::vector<SwappedTiling> ways;
   for (const int teams : {1, 2, 4, 8}) {
@@ -160,7 +160,8 @@ std::vector<SwappedTiling> ways_for(SwappedTiling tile) {
     if (tile.warps() > (tile.wgmma ? wgmma_warps(tile.tokens) : kMmaWarps)) break;
     if (!tile.wgmma && 2 * tile.warps() <= kMmaWarps) continue;
     for (tile.resident = 1; tile.resident <= 2; ++tile.resident) {
-      if (tile.resident == 1 || 32 * tile.warps() + producer_threads(tile.tokens) <= 32 * 9)
+      if (tile.resident == 1 ||
+          32 * tile.warps() + producer_threads(tile.tokens) <= 32 * kWarpsOfTwoBlocks / 2)
         ways.push_back(tile);
     }
   }
