@@ -120,6 +120,19 @@ def test_a_mask_of_queries_by_keys_may_leave_few_tokens(cuda, recipe, kept, besi
     assert torch.equal(out.any(-1), expected.any(-1))
 
 
+@pytest.mark.parametrize("recipe", ["exact", "auto"])
+def test_nan_around_a_few_tokens_reaches_no_output_on_hopper(cuda, recipe):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("other cards may run another kernel")
+    (query, key, value), kept = operands(cuda, 128), torch.zeros(KEYS, dtype=torch.bool, device="cuda")
+    kept[1000:1020] = True
+    expected = exact_sdpa(*(each[:, :, kept] for each in (query, key, value)), enable_gqa=True)
+    key, value = (each.masked_fill(~kept[:, None], math.nan) for each in (key, value))
+    out = cuda.attention(query, key, value, kept & kept[:, None], enable_gqa=True, recipe=recipe)
+    assert error(out[:, :, kept], expected) < budget(cuda, recipe)
+    assert not out[:, :, ~kept].any()
+
+
 def test_a_doubted_head_keeps_its_padding_and_its_lse(cuda):
     (query, key, value), kept = operands(cuda, 128), kept_keys(cuda, "text first")
     query[0, 1] *= 100

@@ -48,11 +48,20 @@ struct MaskParams {
   }
 
   // By a whole warp: the row that the others must equal. A query that sees its own key is not padding, so
-  // each lane tries one, from the first to the last.
+  // each lane tries one, from the first to the last. If all of those are hidden, they try every one.
   __device__ int model_row(int batch) const {
-    const int64_t last = max(min(schedule.queries, schedule.length(batch)) - 1, 0);
-    const auto row = static_cast<int>(last * (threadIdx.x % 32) / 31);
-    return __reduce_max_sync(0xffffffffU, bias(batch, row, row) == 0 ? row : 0);
+    constexpr float kHidden = -65504;  // the least f16
+    const int last = max(min(schedule.queries, schedule.length(batch)) - 1, 0);
+    const auto lane = static_cast<int>(threadIdx.x % 32);
+    auto row = static_cast<int>(int64_t{last} * lane / 31);
+    float own = bias(batch, row, row);
+    if (__all_sync(0xffffffffU, own <= kHidden)) {
+      for (int first = 0; first <= last && !__any_sync(0xffffffffU, own == 0); first += 32) {
+        row = min(first + lane, last);
+        own = bias(batch, row, row);
+      }
+    }
+    return __reduce_max_sync(0xffffffffU, own == 0 ? row : 0);
   }
 };
 
