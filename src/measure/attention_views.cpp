@@ -4,7 +4,7 @@
 #include <limits>
 #include <numeric>
 
-#include "core/append.hpp"
+#include "core/attention_views.hpp"
 
 namespace nb::measure {
 namespace {
@@ -27,6 +27,19 @@ AttentionProblem text_of(const AttentionProblem& problem, int64_t entry) {
   text.queries = ceil_div(problem.queries * share, problem.batch);
   if (problem.page == 0) text.keys = ceil_div(problem.keys * share, problem.batch);
   return text;
+}
+
+std::vector<int32_t> new_slots(const AttentionArgs& args) {
+  std::vector<int32_t> slots;
+  if (!args.new_tokens) return slots;
+  Texts(args).for_each([&](const Text& text) {
+    const int64_t end = args.kv_lengths->data<int32_t>()[text.entry];
+    for (int64_t key = end - text.queries; key < end; ++key) {
+      const TokenPlace place = key >= 0 && key < text.keys ? locate_key(args, text, key) : TokenPlace{-1, 0};
+      slots.push_back(place.outer < 0 ? -1 : place.outer * static_cast<int>(args.key.sizes[2]) + place.token);
+    }
+  });
+  return slots;
 }
 
 ViewArrays::ViewArrays(Tensors& tensors, const AttentionProblem& problem)
@@ -132,9 +145,8 @@ void ViewArrays::poison_unread(const AttentionArgs& args, Array& key, Array& val
         read[place.outer * tokens + place.token] = true;
     }
   });
-  for (int64_t row = 0; args.new_tokens && row < problem_.batch * problem_.queries; ++row) {
-    const TokenPlace place = Slots(append_of(args)).of(row / problem_.queries, row % problem_.queries);
-    if (place.outer >= 0) read[place.outer * tokens + place.token] = false;
+  for (const int32_t slot : new_slots(args)) {
+    if (slot >= 0) read[slot] = false;
   }
   for (int64_t row = 0; row < key.rows(); ++row) {
     if (read[row / tokens / problem_.kv_heads * tokens + row % tokens]) continue;

@@ -11,6 +11,9 @@ namespace nb::measure {
 // One entry of a problem as a problem of its own.
 AttentionProblem text_of(const AttentionProblem& problem, int64_t entry);
 
+// The slot of each new token of a call on the host, or -1 for one that has no place.
+std::vector<int32_t> new_slots(const AttentionArgs& args);
+
 constexpr int kBlocksPerListed = 4;
 
 class ViewArrays {

@@ -298,10 +298,7 @@ Fixture<Attention> make_fixture(Tensors& tensors, const Case<Attention>& test) {
               if (array != nullptr) array->fetch_rows(0, array->rows());
             }
             std::vector<Expectation> all = expect(test, parts, args(kHost), effort, tiled);
-            for (const AppendedArrays& part : appended) {
-              const Slots slots(append_of(args(kHost)));
-              part.expect(&slots, effort, all);
-            }
+            for (const AppendedArrays& part : appended) part.expect(new_slots(args(kHost)), effort, all);
             return all;
           }};
 }

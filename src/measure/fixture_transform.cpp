@@ -179,10 +179,11 @@ AppendArgs::Part AppendedArrays::view(int copy) const {
   return {view_of(*input, copy), view_of(*out, copy), rotation.view(copy), view_of(scales, copy)};
 }
 
-void AppendedArrays::expect(const Slots* slots, double effort, std::vector<Expectation>& all) const {
+void AppendedArrays::expect(std::span<const int32_t> slots, double effort,
+                            std::vector<Expectation>& all) const {
   constexpr double kLargestCode = 448;
   // Most of a cache stays as it was.
-  Expectation codes = rounded_once(*out, slots != nullptr ? Data::nan : Data::normal);
+  Expectation codes = rounded_once(*out, slots.empty() ? Data::normal : Data::nan);
   Expectation factors{scales, {2 * rounding_error(input->host().dtype) + 1e-5}, {}, false};
   if (scales != nullptr) codes.tolerance = {.error = 0.03, .element = 20};
   rotation.fetch();
@@ -191,10 +192,11 @@ void AppendedArrays::expect(const Slots* slots, double effort, std::vector<Expec
     const int64_t entry = row / tokens / heads;
     const int64_t head = row / tokens % heads;
     int64_t to = row;
-    if (slots != nullptr) {
-      const auto [page, place] = slots->of(entry, row % tokens);
-      if (page < 0) continue;
-      to = (page * heads + head) * out->host().sizes[2] + place;
+    if (!slots.empty()) {
+      const int64_t slot = slots[entry * tokens + row % tokens];
+      const int64_t page = out->host().sizes[2];
+      if (slot < 0 || slot >= out->host().sizes[0] * page) continue;
+      to = (slot / page * heads + head) * page + slot % page;
     }
     input->fetch_rows(row, 1);
     std::vector<double> values =
@@ -299,10 +301,9 @@ Fixture<Append> make_fixture(Tensors& tensors, const Case<Append>& test) {
     return call;
   };
   const auto expect = [=](double effort) {
-    const Slots places(args(kHost));
     std::vector<Expectation> all;
     for (size_t part = 0; part < parts.size(); ++part)
-      parts[part].expect(part < 2 ? &places : nullptr, effort, all);
+      parts[part].expect(std::span(order).first(part < 2 ? order.size() : 0), effort, all);
     return all;
   };
   return {args, expect};

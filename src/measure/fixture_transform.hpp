@@ -61,8 +61,9 @@ struct AppendedArrays {
 
   AppendArgs::Part view(int copy) const;
 
-  // Adds what is expected of `out` and its scales. `slots` is the host's, or null if `out` is no cache.
-  void expect(const Slots* slots, double effort, std::vector<Expectation>& all) const;
+  // Adds what is expected of `out` and its scales. `slots` has one for each token of each entry, and is empty
+  // if `out` is no cache.
+  void expect(std::span<const int32_t> slots, double effort, std::vector<Expectation>& all) const;
 };
 
 }  // namespace nb::measure

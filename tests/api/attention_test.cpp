@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numeric>
 
 #include "api/calls.hpp"
 
@@ -85,6 +86,17 @@ TEST(CAttention, RefusalsNameTheArgument) {
       {[](C& c) { c.args.window = kWindow; }, "window's left side is -2"},
       {[](C& c) { c.args.recipe = "int4"; }, "is \"int4\"; expected one of exact, int8"},
   });
+}
+
+TEST(CAttention, AppendingRotatesTheQueries) {
+  AppendCall call;
+  std::iota(call.token.values.begin(), call.token.values.end(), 1.0F);
+  const Slot cos({4});
+  const Slot sin({4}, 1);
+  const nb_rotation turn{.size = sizeof turn, .cos = &cos.raw, .sin = &sin.raw, .pairing = "halves"};
+  call.args.query_rotation = &turn;
+  ASSERT_EQ(call.run(), NB_OK) << nb_error_message();
+  EXPECT_THAT(call.query_out.first(8), testing::ElementsAre(-3, -4, 1, 2, -7, -8, 5, 6));
 }
 
 TEST(CAttention, NewTokensAreWrittenAndThenSeen) {
