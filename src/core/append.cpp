@@ -80,7 +80,7 @@ AppendProblem describe(const AppendArgs& args) {
   expect("value", args.value.input, kv_heads, problem.value_dim);
   expect_cache(args.key, "key_cache", "key_scales", args.key.out);
   expect_cache(args.value, "value_cache", "value_scales", args.key.out);
-  if (!args.lengths) Expect(label("slots"), args.slots).shape({batch, tokens}, "key's batch and tokens");
+  Expect(label("slots"), args.slots).shape({batch, tokens}, "key's batch and tokens");
   if (args.slots.dtype != DType::i64) Expect(label("slots"), args.slots).dtype(DType::i32, "or i64");
   if (args.query) {
     expect("query", args.query->input, problem.heads, dim);

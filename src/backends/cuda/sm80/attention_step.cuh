@@ -74,7 +74,7 @@ struct StagedRows {
 
   __device__ static int lane() { return static_cast<int>(threadIdx.x % kLanes); }
   __device__ static DType dtype(const AttentionParams& p) { return E4m3 ? p.dtype : kType; }
-  static constexpr DType kType = std::is_same_v<T, tile::f16> ? DType::f16 : DType::bf16;
+  static constexpr DType kType = tile::kTypeOf<T>;
 
   __device__ static Chunk read(const StepRows& from, DType dtype, int batch, int head) {
     const auto address = [&](const StepRows::Table& table) -> const std::byte* {

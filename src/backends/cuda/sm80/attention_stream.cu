@@ -219,10 +219,9 @@ struct Tile {
 template <class T, int Dim, bool E4m3>
 class WarpStream {
  public:
-  static constexpr int kRowBytes = E4m3 ? Dim : 2 * Dim;
-  using Keys = Tile<kRowBytes, E4m3>;
-
   using Staged = StagedRows<T, Dim, E4m3>;
+  static constexpr int kRowBytes = Staged::kRowBytes;
+  using Keys = Tile<kRowBytes, E4m3>;
 
   // The queries stay in shared memory, which leaves the registers to the tiles.
   __device__ explicit WarpStream(const Staged& staged)

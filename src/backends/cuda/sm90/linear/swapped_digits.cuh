@@ -26,7 +26,7 @@ struct Digits {
   // is NaN unless all are finite.
   __device__ static float encode(const tile::QuadRun& run, uint4 (&bits)[4]) {
     // Leaves the integer plus 128 in the mantissa. That rounds the high digit, and offsets the low one.
-    constexpr float kShift = 0x1.8p23F + 128;
+    constexpr float kShift = ptx::kIntegerOrigin + 128;
     float largest = 0;
 #pragma unroll
     for (const tile::FloatChunk& chunk : run) {
