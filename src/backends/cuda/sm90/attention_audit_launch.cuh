@@ -25,15 +25,15 @@ struct Audit {
 
 // The fewest SMs on which the audited rows take no longer than the main loop does on the others.
 inline int audit_workers(const AttentionShape& shape, const AttentionProblem& problem, int processors) {
-  // Of a head's audited rows, in the main loop's tiles over all keys. Ordered ones hide some in most blocks.
-  const double cost = (shape.dim == 64 ? 1.05 : 0.85) * (problem.visibility.by_position() ? 1.6 : 1);
+  // The time of a head's audited rows on its share of an SM, in the main loop's tiles over all keys. Ordered
+  // ones hide some keys in most blocks.
+  const double cost = (shape.dim == 64 ? 1.15 : 1.75) * (problem.visibility.by_position() ? 1.35 : 1);
   const int64_t heads = problem.batch * problem.heads;
   const double tiles = static_cast<double>(heads * ceil_div(problem.queries, shape.tile_queries())) *
                        seen_keys(problem) / static_cast<double>(problem.keys);
   int workers = 1;
   while (workers < std::min<int64_t>(heads, processors / 2) &&
-         cost * static_cast<double>(ceil_div(heads, workers * audits_per_sm(shape.dim))) >
-             tiles / (processors - workers))
+         cost * static_cast<double>(ceil_div(heads, workers * kAuditsPerSm)) > tiles / (processors - workers))
     ++workers;
   return workers;
 }

@@ -139,15 +139,15 @@ std::unique_ptr<Plan<Attention>> plan(const AttentionProblem& problem, const Dev
   return std::make_unique<ExactPlan>(sm90::named_variant(kVariants, fits, problem, config), device);
 }
 
-// One consumer cannot keep the tensor cores busy, but has the least to do. Two narrow ones fit an SM.
+// One consumer cannot keep the tensor cores busy, but has the least to do. So two blocks share an SM.
 template <int Dim>
 constexpr AttentionShape kBeside{.dim = Dim,
                                  .consumers = 1,
-                                 .keys = tile::kAuditedBlockKeys,
-                                 .stages = Dim == 64 ? 2 : 3,
+                                 .keys = tile::kAuditedBlockKeys * 64 / Dim,
+                                 .stages = 2,
                                  .take_turns = false,
                                  .beside = true,
-                                 .blocks_per_sm = sm90::audits_per_sm(Dim)};
+                                 .blocks_per_sm = sm90::kAuditsPerSm};
 static_assert(kBeside<64>.tile_queries() == sm90::kAuditedRows);
 static_assert(std::ranges::all_of(std::array{64, 128}, [](int dim) {
   const AttentionShape& shape = first_variant(dim, false).shape;

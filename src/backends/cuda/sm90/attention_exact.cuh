@@ -174,7 +174,8 @@ class ExactMath {
  private:
   __device__ static void load(std::byte* to, const CUtensorMap& in_place, const CUtensorMap& other,
                               const Params& params, int3 block, ptx::Barrier& done) {
-    if (params.pages.numbers != nullptr) return load_pages(to, in_place, other, params, block, done);
+    if (!Shape.beside && params.pages.numbers != nullptr)
+      return load_pages(to, in_place, other, params, block, done);
     const CUtensorMap* map = &in_place;
     if (params.closed != nullptr) {
       const tile::Padding& padding = params.closed[block.z];

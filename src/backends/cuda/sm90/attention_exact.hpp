@@ -32,7 +32,7 @@ struct AuditedRows {
 };
 
 constexpr int audited_tile_queries(int dim) { return dim == 64 ? 192 : 128; }  // of launch_exact_tiles
-constexpr int audits_per_sm(int dim) { return 128 / dim; }
+constexpr int kAuditsPerSm = 2;
 
 // The next two need a positive scale.
 

@@ -37,7 +37,8 @@ struct AttentionShape {
   int keys;       // per block
   int stages;
   bool take_turns = true;
-  // Whether it starts without waiting for the previous grid. It still ends after that one.
+  // Whether it starts without waiting for the previous grid. It still ends after that one. Neighbouring SMs
+  // share a cache of instructions, so its code is kept short: it takes only dense keys, and one tile a head.
   bool beside = false;
   int blocks_per_sm = 1;
 
@@ -216,7 +217,7 @@ class AttentionLoop {
     __syncthreads();
   }
 
-  __device__ bool dealt() const { return schedule().dealt.tiles != nullptr; }
+  __device__ bool dealt() const { return !kShape.beside && schedule().dealt.tiles != nullptr; }
 
   // By one thread, for each round in turn.
   __device__ void decide(int round, int index) {
@@ -237,12 +238,17 @@ class AttentionLoop {
   }
   __device__ tile::QueryTile tile_at(int round) const {
     if (dealt()) return schedule().dealt.tiles[shared_.claims[round % kClaims]];
-    tile::QueryTile tile = schedule().template work<kShape.tile_queries(), kShape.keys, Math::kOrigin>(
-        round, blockIdx.x, gridDim.x);
-    if (const int* limits = params_.loop.key_limits; kShape.beside && limits != nullptr) {
-      const int limit = limits[(tile.batch * schedule().heads + tile.head) / params_.loop.group];
-      tile.blocks = std::clamp((limit - tile.first_key) / kShape.keys, 1, tile.blocks);
-    }
+    if constexpr (kShape.beside) return head_at(round);
+    return schedule().template work<kShape.tile_queries(), kShape.keys, Math::kOrigin>(round, blockIdx.x,
+                                                                                       gridDim.x);
+  }
+  __device__ tile::QueryTile head_at(int round) const {
+    const int head = tile::AttentionSchedule::index(round, blockIdx.x, gridDim.x);
+    tile::QueryTile tile = schedule().with_keys(schedule().queries_from(head, 0), kShape.tile_queries(),
+                                                kShape.keys, Math::kOrigin);
+    if (const int* limits = params_.loop.key_limits)
+      tile.blocks =
+          std::clamp((limits[head / params_.loop.group] - tile.first_key) / kShape.keys, 1, tile.blocks);
     return tile;
   }
 

@@ -259,10 +259,10 @@ __global__ void __launch_bounds__(kThreads) clear_kernel(const __grid_constant__
   const int query = tile::remainder(number, schedule.queries);
   const unsigned lane = threadIdx.x % 32;
   ptx::release_next_grid();
-  bool clears = batch < schedule.batch && !schedule.paddings[batch].holes && params.blind[number];
-  for (unsigned entry = lane; clears && entry < schedule.batch; entry += 32)
-    clears = !schedule.paddings[entry].holes;
-  clears = __all_sync(0xffffffffU, clears);
+  const bool blind = batch < schedule.batch && params.blind[number];
+  bool holes = false;
+  for (unsigned entry = lane; entry < schedule.batch; entry += 32) holes |= schedule.paddings[entry].holes;
+  const bool clears = !__any_sync(0xffffffffU, holes) && blind;
   for (int head = 0; clears && head < schedule.heads; ++head) {
     if (lane < params.out.row_bytes / sizeof(uint4)) params.out.row<uint4>(batch, head, query)[lane] = {};
     if (params.lse == nullptr || lane != 0) continue;

@@ -101,7 +101,8 @@ enum class KeyShare : uint8_t { all, near, far };
 
 // The queries of an ordered audit whose keys are all near. It is a multiple of every tile's.
 constexpr int kLeadQueries = 384;
-// The keys of a block, in every launch of an audited call that has a positive scale.
+// The keys of a block, in the launches of an audited call that has a positive scale. Its sample's divide
+// them.
 constexpr int kAuditedBlockKeys = 128;
 
 struct AttentionSchedule {
@@ -225,9 +226,15 @@ struct AttentionSchedule {
     if (Shares && share == KeyShare::near)
       place = {remainder(index, batch * heads), divide(index, batch * heads)};
     if (chosen != nullptr) place.head = chosen[1 + place.head];
-    return {.batch = divide(place.head, heads),
-            .head = remainder(place.head, heads),
-            .first_query = place.query_tile * Queries + (Shares && share == KeyShare::far ? kLeadQueries : 0),
+    return queries_from(place.head,
+                        place.query_tile * Queries + (Shares && share == KeyShare::far ? kLeadQueries : 0));
+  }
+
+  // `head` counts across the batch.
+  NB_HOST_DEVICE QueryTile queries_from(int head, int first) const {
+    return {.batch = divide(head, heads),
+            .head = remainder(head, heads),
+            .first_query = first,
             .end_query = queries};
   }
 
