@@ -94,6 +94,14 @@ def test_paged_keys_are_found(target, tokens, page, left):
     assert error(out.flatten(0, 1), cache.expect(query, True, left)) < target.tolerance
 
 
+@pytest.mark.parametrize(("lengths", "left"), [(range(0, 1600, 50), None), ([9000, 700], 1500)], ids=str)
+def test_one_query_finds_its_keys_however_they_are_split(native, lengths, left):
+    """On Hopper, the first case fills the card with pairs of blocks, and the second splits its window."""
+    cache, query = Cache(native, list(lengths)), native.normal(len(lengths), 1, HEADS, DIM)
+    out = cache.attend(query, window=(left, None))
+    assert error(out.flatten(0, 1), cache.expect(query, False, left)) < native.tolerance
+
+
 def test_paged_entries_may_differ_in_queries(target):
     cache, query = Cache(target, [300, 50, 333]), target.normal(201, HEADS, DIM)
     bounds = integers(target, [0, 1, 1, 201])

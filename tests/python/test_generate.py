@@ -39,6 +39,7 @@ def recordings(monkeypatch):
 def small_caches(monkeypatch):
     monkeypatch.setattr(start, "_ROUND_TO", 16)
     monkeypatch.setattr(fixed_cache, "_SHORT_REACH", 32)
+    monkeypatch.setattr(fixed_cache, "_MIDDLE_REACH", 48)
     monkeypatch.setattr(shelf.Shelf, "spare_bytes", lambda *_: 0)
 
 
@@ -112,6 +113,20 @@ def test_a_captured_step_leaves_norms_and_rope_to_our_kernels(native, small_cach
     assert "cat" not in step.code
     # Gemma's other two norms follow their products.
     assert step.code.count("rsqrt(") == (2 if make is tiny.gemma3 else 0)
+
+
+@pytest.mark.parametrize(("is_kept", "expected"), [(True, [32, 48, 64]), (False, [48, 64])])
+def test_a_cache_that_is_not_kept_records_no_step_for_shorter_prompts(
+    cuda, small_caches, monkeypatch, is_kept, expected
+):
+    reaches, record = [], Program.record
+    monkeypatch.setattr(
+        Program, "record", lambda it, model: reaches.extend(it.fixed.reaches) or record(it, model)
+    )
+    monkeypatch.setattr(shelf.Shelf, "may_keep", lambda *_: is_kept)
+    decoder = Decoder(cuda)
+    decoder.generate(*decoder.prompt(40), 16)
+    assert reaches == expected
 
 
 def test_new_prompts_record_nothing_and_a_chat_continues(native, recordings):

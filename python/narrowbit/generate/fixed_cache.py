@@ -21,8 +21,9 @@ from narrowbit.graph.caches import write_at
 from narrowbit.ops.texts import append_to_cache
 
 DENSE, PAGED, FP8 = "dense", "paged", "fp8"
-# On CUDA, attention through a table of no more keys than this needs no second launch.
-_SHORT_REACH = 512
+# On CUDA, attention divides its work by how far its table reaches, since the length is on the device. It
+# needs no second launch within the short reach, nor within the middle one for so few KV heads in all.
+_SHORT_REACH, _MIDDLE_REACH, _FEW_HEADS = 512, 4096, 8
 
 
 class _Layer(CacheLayerMixin):  # type: ignore[misc]
@@ -169,17 +170,28 @@ def _slots(places: Tensor, rows: _Rows, start: int, end: int) -> Tensor:
     return rows.slots_of(places[:, start:end])
 
 
+def _shorter_reaches(shapes: Sequence[Shape]) -> list[int]:
+    has_few_heads = any(shape.batch * shape.heads <= _FEW_HEADS for shape in shapes)
+    return [_SHORT_REACH, _MIDDLE_REACH] if has_few_heads else [_SHORT_REACH]
+
+
 class FixedCache:
-    """The model is given `cache`. Its tokens are on loan from a dynamic cache."""
+    """The model is given `cache`. Its tokens, `least_tokens` or more, are on loan from a dynamic cache."""
 
     def __init__(
-        self, shapes: Sequence[Shape], capacity: int, page: int, form: str, takes_windows: bool
+        self,
+        shapes: Sequence[Shape],
+        capacity: int,
+        page: int,
+        form: str,
+        takes_windows: bool,
+        least_tokens: int,
     ) -> None:
         self._shapes, self._form, self._takes_windows = shapes, form, takes_windows
         self.capacity, self._page, self.cache = capacity, page, Cache(layers=[])
         batch, device = shapes[0].batch, shapes[0].device
-        has_short = form != DENSE and device.type == "cuda" and capacity > _SHORT_REACH
-        self.reaches = [_SHORT_REACH, capacity] if has_short else [capacity]
+        shorter = _shorter_reaches(shapes) if form != DENSE and device.type == "cuda" else []
+        self.reaches = [*(reach for reach in shorter if least_tokens < reach < capacity), capacity]
         """The numbers of keys that it has tables for."""
         self._seen = torch.zeros((), dtype=torch.long, device=device)
         self._padding, self._lengths = (

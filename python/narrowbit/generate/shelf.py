@@ -71,15 +71,19 @@ class Shelf:
     def put(self, program: "Program", state: object) -> None:
         """Keeps a program, unless it is too large or the model has changed since `check` gave `state`."""
         with self._lock:
-            if state is self._marks and program.nbytes <= self._weight_bytes // _KEPT:
+            if state is self._marks and self.may_keep(program.nbytes):
                 self.make_room(program.nbytes)
                 self.programs = [*self.programs, program][-MOST_PROGRAMS:]
+
+    def may_keep(self, nbytes: int) -> bool:
+        """Whether a program of this size can outlast its call."""
+        return nbytes <= self._weight_bytes // _KEPT
 
     def make_room(self, nbytes: int) -> None:
         """Drops the oldest programs, until one of this size may be kept beside the rest."""
         with self._lock:
             programs = self.programs
-            while programs and nbytes + sum(each.nbytes for each in programs) > self._weight_bytes // _KEPT:
+            while programs and not self.may_keep(nbytes + sum(each.nbytes for each in programs)):
                 del programs[0]
 
     def spare_bytes(self, device: torch.device) -> int:

@@ -121,7 +121,8 @@ class Start:
         nbytes = bytes_of(self._shapes, capacity, page, form)
         self._shelf.make_room(nbytes)
         self._shelf.steps = 0
-        fixed = FixedCache(self._shapes, capacity, page, form, takes_windows=not self._has_gaps)
+        least_tokens = 0 if self._shelf.may_keep(nbytes) else self._length
+        fixed = FixedCache(self._shapes, capacity, page, form, not self._has_gaps, least_tokens)
         return Program(signature, inputs, fixed, nbytes)
 
     def _run_and_record(self, program: Program) -> Any:

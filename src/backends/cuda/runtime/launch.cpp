@@ -47,9 +47,8 @@ class LaunchConfig {
       add(cudaLaunchAttributeClusterDimension).clusterDim = {shape.cluster.x, shape.cluster.y,
                                                              shape.cluster.z};
     }
-    if (shape.shares_sm)
-      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
-          cudaSharedmemCarveoutMaxShared;
+    if (shape.shared_percent != cudaSharedmemCarveoutDefault)
+      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = shape.shared_percent;
     if (overlap)
       add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
   }

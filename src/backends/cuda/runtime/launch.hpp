@@ -20,9 +20,10 @@ struct Launch {
   // Programmatic dependent launch, where the device has it: the kernel may start before the previous
   // one ends, and must call ptx::wait_for_previous_grid() before it touches global memory.
   bool overlap = false;
-  // Its blocks are to run beside those of a kernel with much shared memory. An SM cannot change how it
-  // divides that from L1 while it has a block, so this asks for the least L1.
-  bool shares_sm = false;
+  // How much of an SM's memory should be shared and not L1, in percent of the most. An SM cannot change that
+  // while it has a block, so blocks that are to run beside a kernel with much shared memory ask for all. By
+  // default, an overlapping launch gets the share that the kernel before it had, however little L1 is left.
+  int shared_percent = cudaSharedmemCarveoutDefault;
 };
 
 // A stream of the current device.

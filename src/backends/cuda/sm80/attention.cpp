@@ -17,6 +17,10 @@ constexpr int kStaticSharedBytes = 4 * 1024 + 384;
 constexpr double kBlockSeconds = 3e-6;     // before a block's first tile and after its last
 constexpr double kStreamSeconds = 1.5e-6;  // the same for the streaming kernel
 constexpr double kSplitSeconds = 0.03e-6;  // for each of its splits to be joined
+// A call that appends is a decoding step. The product after it gains so much by starting early, and its keys
+// fill so much of its table on average.
+constexpr double kEarlySeconds = 3e-6;
+constexpr double kStepFill = 0.75;
 // So few keys are done sooner than a second launch.
 constexpr int kUnsplitKeys = 512;
 constexpr int kFewKeysSplits = 4;  // of as many keys, where a cluster needs no such launch
@@ -28,6 +32,7 @@ struct Tiling {
   int stages;
   int fill;       // keys are split until each SM has about this many blocks
   int warps = 0;  // of the streaming kernel, which has no fill
+  bool appends = false;
 
   std::string name() const {
     return warps > 0 ? text("stream_warps{}_ahead{}", warps, stages)
@@ -39,39 +44,57 @@ struct Tiling {
                      : shape.shared_bytes(rows, stages);
   }
 
-  // Whether the streaming kernel's splits are clusters. Large ones cannot fill the card.
+  // How many of the streaming kernel's blocks an SM holds.
+  int together() const { return Streaming::most_warps(shape.dim) / warps; }
+
+  static bool leaves_room(int64_t blocks, const Device& device) {
+    return 4 * blocks <= 3 * device.processors;
+  }
+
+  // Whether the streaming kernel's splits are clusters. Only pairs can fill the card.
   static bool clusters(int64_t blocks, int splits, const Device& device) {
     return device.architecture == 90 && splits > 1 && splits <= Streaming::kMostClustered &&
-           4 * blocks * splits <= 3 * device.processors;
+           (splits == 2 || leaves_room(blocks * splits, device));
+  }
+
+  // A few small blocks leave most of the memory's time, and room on every SM, to the products around them.
+  bool shares_sms(int64_t blocks, int splits, const Device& device) const {
+    return warps == Streaming::kLeastWarps && clusters(blocks, splits, device) &&
+           leaves_room(blocks * splits, device);
   }
 
   // Of the streaming kernel's blocks, each with a share of `keys`. The last wave may be too small for the
   // memory's full rate.
   double stream_seconds(int64_t blocks, int splits, double keys, const Device& device) const {
     const Rates rates = rates_of(device);
-    const int together = Streaming::most_warps(shape.dim) / warps;
-    const int64_t places = int64_t{together} * device.processors;
+    const int64_t places = int64_t{together()} * device.processors;
+    const bool shares = shares_sms(blocks, splits, device);
+    if (appends) keys *= kStepFill;
     const double bytes = keys / splits * (shape.key_bytes() + shape.value_bytes());
     const auto wave = [&](int64_t count) {
       // A small block that has an SM to itself runs faster, but asks for too little to keep the memory busy.
-      const bool lone = together > 1 && count <= device.processors && !shape.e4m3;
-      const double read = std::max(static_cast<double>(count) / (rates.memory * (lone ? 0.92 : 1)),
-                                   (lone ? 1.25 : together) / (rates.cache * (shape.e4m3 ? 0.68 : 1)));
+      const bool lone = together() > 1 && count <= device.processors && !shape.e4m3;
+      double slowness = (lone ? 1 : together()) * (shape.e4m3 ? 1.47 : 1.2);
+      // Beside a product an SM has little L1 for its loads. Past half of the card, some get two blocks.
+      if (shares) slowness = std::max(slowness, 2 * count <= device.processors ? 1.7 : 3.4);
+      const double read =
+          std::max(static_cast<double>(count) / (rates.memory * (lone ? 0.92 : 1)), slowness / rates.cache);
       return count == 0 ? 0 : kStreamSeconds + bytes * read;
     };
     const int64_t waves = blocks * splits / places;
-    // Blocks that each fill an SM leave the next kernel no room to start early.
-    const int launches =
-        splits == 1 ? 1 : (clusters(blocks, splits, device) ? 1 : 2) + (together == 1 ? 1 : 0);
-    return launches * rates.launch + splits * kSplitSeconds + static_cast<double>(waves) * wave(places) +
+    const bool merges = splits > 1 && !clusters(blocks, splits, device);
+    return (merges ? 2.5 : 1) * rates.launch - (appends && shares ? kEarlySeconds : 0) +
+           splits * kSplitSeconds + static_cast<double>(waves) * wave(places) +
            wave(blocks * splits % places);
   }
 
   // The splits' results must stay small beside the keys.
-  int splits(int64_t heads, int64_t head_rows, int64_t keys, const Device& device) const {
+  int splits(int64_t heads, int64_t head_rows, int64_t keys, const Visibility& visibility,
+             const Device& device) const {
     const int64_t blocks = heads * ceil_div(head_rows, rows);
-    if (keys <= kUnsplitKeys)
-      return warps == Streaming::kLeastWarps && clusters(blocks, kFewKeysSplits, device) ? kFewKeysSplits : 1;
+    // The streaming kernel divides only the keys that its query sees, which is the last token.
+    if (warps > 0 && visibility.left != Visibility::kOpen) keys = std::min(keys - 1, visibility.left) + 1;
+    if (keys <= kUnsplitKeys) return shares_sms(blocks, kFewKeysSplits, device) ? kFewKeysSplits : 1;
     if (warps > 0) {
       const int64_t rounds = ceil_div(keys, warps * Streaming::kTileKeys);
       return std::ranges::min(
@@ -130,7 +153,7 @@ double estimate(const Tiling& tiling, const AttentionProblem& problem, const Dev
   const Rates rates = rates_of(device);
   const AttentionShape shape = tiling.shape;
   const int64_t heads = problem.batch * groups(problem);
-  const int splits = tiling.splits(heads, rows_per_head(problem), problem.keys, device);
+  const int splits = tiling.splits(heads, rows_per_head(problem), problem.keys, problem.visibility, device);
   if (tiling.warps > 0) {
     return tiling.stream_seconds(heads * ceil_div(rows_per_head(problem), tiling.rows), splits,
                                  seen_keys(problem), device);
@@ -181,7 +204,7 @@ std::vector<Candidate> candidates(const AttentionProblem& problem, const Device&
     for (const int warps : {Streaming::most_warps(dim), Streaming::kLeastWarps}) {
       for (const int ahead : {0, 2}) {
         if (ahead == 0 || problem.e4m3_cache)
-          add({{dim, false, true, problem.e4m3_cache}, rows, ahead, 0, warps});
+          add({{dim, false, true, problem.e4m3_cache}, rows, ahead, 0, warps, problem.appends});
       }
     }
   }
@@ -201,6 +224,13 @@ std::vector<Candidate> candidates(const AttentionProblem& problem, const Device&
   if (takes_many) add({shape, many, kManyRowsStages, 2});
   std::ranges::stable_sort(found, {}, &Candidate::seconds);
   return found;
+}
+
+// The least `Launch::shared_percent` with which an SM holds so many blocks.
+int shared_percent(const Device& device, int blocks, size_t bytes) {
+  constexpr int kReservedBytes = 1024;  // by the driver, for each block
+  const int needed = blocks * (static_cast<int>(bytes) + kReservedBytes);
+  return std::min(ceil_div(100 * needed, rates_of(device).shared_per_processor), 100);
 }
 
 class AttentionPlan final : public DevicePlan<Attention> {
@@ -269,7 +299,7 @@ class AttentionPlan final : public DevicePlan<Attention> {
       if (paging->value_scales) p.value_scales = HeadTensor::of(*paging->value_scales);
     }
     const int64_t keys = args.packed_keys ? std::min<int64_t>(args.packed_keys->longest, p.keys) : p.keys;
-    p.split.splits = tiling_.splits(args.batch() * p.kv_heads, queries * p.group, keys, device());
+    p.split.splits = tiling_.splits(args.batch() * p.kv_heads, queries * p.group, keys, visibility, device());
     const bool even =
         !tiling_.shape.decode && !visibility.by_position() && !args.packed_queries && !args.block_mask;
     if (p.split.splits == 1 && even && keys > kUnsplitKeys)
@@ -338,13 +368,16 @@ class AttentionPlan final : public DevicePlan<Attention> {
     const int blocks = p.batch * p.kv_heads * p.row_tiles;
     Launch launch = launch_of(dim3(blocks, splits));
     step.clustered = is_clustered(p);
-    // A few small blocks leave most of the memory's time, and room on every SM, to the products around them.
-    step.releases_early = launch.shares_sm =
-        step.caches_are_settled && step.clustered && tiling_.warps == Streaming::kLeastWarps;
+    step.releases_early = step.caches_are_settled && tiling_.shares_sms(blocks, splits, device());
     if (step.clustered) {
       launch.cluster = dim3(1, splits);
       launch.shared_bytes = tiling_.shared_bytes(splits);
     }
+    // Loads wait in L1, so its size limits how fast an SM reads.
+    launch.shared_percent =
+        step.releases_early
+            ? cudaSharedmemCarveoutMaxShared
+            : shared_percent(device(), tiling_.together(), launch.shared_bytes + Streaming::kStaticBytes);
     queue.launch(streaming_function(p.dtype, tiling_.shape), launch, p, step);
     if (splits > 1 && !step.clustered) merge_splits(p, queue);
     return step.releases_early ? Release::at_once : Release::after_waiting;

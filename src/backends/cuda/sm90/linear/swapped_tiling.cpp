@@ -324,7 +324,8 @@ Launch launch_of(const SwappedTiling& tiling, const SwappedLayout& layout, const
           .shared_bytes = static_cast<size_t>(tiling.shared_bytes(device)),
           .cluster = tiling.splits,
           .overlap = true,
-          .shares_sm = layout.spare_warps > 0};
+          .shared_percent =
+              layout.spare_warps > 0 ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault};
 }
 
 bool fits_somehow(const SwappedWork& work, const Device& device) {
