@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from measures import error
+from measures import error, exact_linear
 
 import narrowbit as nb
 
@@ -72,8 +72,8 @@ def operator(input, weight, **given):
     known = {
         "input": input, "input_group_size": 128, "data": weight.data, "scales": weight.scales,
         "layout": "plain",
-        "format": weight.spelling, "group_size": 128, "rows": N, "columns": K, "accumulate": "precise",
-        "offsets": weight.offsets, "out_dtype": input.dtype,
+        "format": weight.spelling, "group_size": 128, "rows": weight.shape[0], "columns": weight.shape[1],
+        "accumulate": "precise", "offsets": weight.offsets, "out_dtype": input.dtype,
     } | given  # fmt: skip
     linear = torch.ops.narrowbit.linear.default
     return linear(*(known.get(argument.name) for argument in linear._schema.arguments))
@@ -102,3 +102,27 @@ def test_a_norm_comes_before_the_product(native, rows, format):
     ):
         result = operator(input, weight, epsilon=0.5, **given)
         assert error(result, normed @ weight.dequantize().cpu().double().T) < 0.007
+
+
+@pytest.mark.parametrize(
+    ("format", "columns"),
+    [
+        ("uint4_group:64+bf16+h128", 128),
+        ("uint4_group:64+bf16+h128", 128 * 67),
+        ("uint4_group:64+bf16+h128", 32768),
+        ("uint4_group:64+bf16+h32", 64 * 5),
+        ("uint4_group:128+bf16+h64", 128 * 9),
+        ("int4_group:64+bf16+h128", 4096),
+    ],
+)
+@pytest.mark.parametrize("norm", [None, "norm_weight", "norm_scale"])
+def test_one_token_meets_four_bits_within_the_outputs_rounding(cuda, format, columns, norm):
+    """On Hopper it becomes integers. One channel is an outlier, and the weights' mean is far from zero."""
+    input, gain = cuda.normal(1, columns), cuda.normal(columns)
+    input[0, 5] = 60
+    weight = nb.quantize(cuda.normal(1000, columns) + 1, format)
+    expected = input.double()
+    if norm:
+        expected = F.rms_norm(expected, (columns,), gain.double() + (norm == "norm_scale"), 0.5)
+    out = operator(input, weight, **({"norm": "rms", "epsilon": 0.5, norm: gain} if norm else {}))
+    assert error(out, exact_linear(expected, weight)) < (6e-3 if norm else 2.5e-3)

@@ -11,6 +11,7 @@ from measures import FORMATS, bits, error, exact_linear
 import narrowbit as nb
 
 SIZES = (32, 64, 128, 256)
+FOUR_BITS = "uint4_group:64+bf16+h128"
 
 
 def turned(values, size):
@@ -89,15 +90,17 @@ def test_a_turn_does_not_overflow_f16(target):
     assert error(target.linear(input, weight), exact_linear(input, weight)) < 5e-3
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize(
+    ("format", "tokens"), [*(("int8_row+h128", tokens) for tokens in range(1, 6)), (FOUR_BITS, 1)]
+)
 @pytest.mark.parametrize("size", [1e-30, 1, 1e30])
-def test_a_decoding_step_keeps_each_run_of_each_token_precise(cuda, tokens, size):
+def test_a_decoding_step_keeps_each_run_of_each_token_precise(cuda, format, tokens, size):
     """Each half of the weight's rows sees one half of a token, and one of those is far the larger."""
     input, floats = cuda.normal(tokens, 2048) * size, cuda.normal(512, 2048)
     input[:, :1024] *= 2.0**-16
     input[-1] *= 2.0**10
     floats[:256, 1024:] = floats[256:, :1024] = 0
-    weight = nb.quantize(floats, "int8_row+h128")
+    weight = nb.quantize(floats, format)
     out, expected = nb.linear(input, weight), exact_linear(input, weight)
     for found, right in zip(out.view(-1, 256), expected.view(-1, 256), strict=True):
         assert error(found.double() / size, right / size) < cuda.tolerance
@@ -111,6 +114,7 @@ def test_a_token_that_is_not_finite_spoils_only_its_own_row(cuda, value):
     out = nb.linear(input, weight)
     assert torch.equal(out[::2], before[::2])
     assert not out[1].isfinite().any()
+    assert not nb.linear(input[1:2], nb.quantize(cuda.normal(512, 2048), FOUR_BITS)).isfinite().any()
 
 
 def test_compiled_calls_turn(native):

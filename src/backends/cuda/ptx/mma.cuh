@@ -33,6 +33,11 @@ __device__ inline void mma_int8(int32_t (&d)[4], uint4 a, uint2 b) {
   NB_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
 }
 
+// Only `a` is unsigned.
+__device__ inline void mma_uint8(int32_t (&d)[4], uint4 a, uint2 b) {
+  NB_MMA("m16n8k32.row.col.s32.u8.s8.s32", "+r");
+}
+
 // From sm_89.
 __device__ inline void mma_e4m3(float (&d)[4], uint4 a, uint2 b) {
   NB_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");

@@ -93,7 +93,7 @@ struct StagedRows {
     const Chunk::Fetched sin(tables[2], from.cos.dtype);
     Chunk chunk = Chunk::unpack(dtype, bits);
     if (from.norm_weight.data != nullptr) {
-      const float factor = rms_factor(lanes_sum(chunk.squares(), kLanes), Dim, from.epsilon);
+      const float factor = rms_factor(tile::lanes_sum(chunk.squares(), kLanes), Dim, from.epsilon);
       chunk.apply(weight.floats(from.norm_weight.dtype),
                   [=](float value, float by) { return value * factor * by; });
     }

@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kVectorThreads) rotate_vectors(const __grid_co
     FloatChunk chunk = FloatChunk::unpack(Type, bits[i]);
     if (p.weight.data != nullptr) {
       const float factor =
-          norm_factor(p, p.across_heads ? squares : lanes_sum(chunk.squares(), p.head_lanes));
+          norm_factor(p, p.across_heads ? squares : tile::lanes_sum(chunk.squares(), p.head_lanes));
       chunk.apply(
           FloatChunk::load(p.weight.data, p.weight.dtype, (holds(i) ? head(i) : 0) * p.weight.head + channel),
           [=](float value, float weight) { return value * factor * weight; });
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(kAnyThreads, 1) rotate_any(const __grid_consta
   const int reach = p.halves ? p.dim / 2 : 1;
   for (int head = warp; head < p.heads; head += kWarps) {
     const bool normalizes = p.weight.data != nullptr;
-    if (normalizes && !p.across_heads) squares = lanes_sum(partial_squares(head));
+    if (normalizes && !p.across_heads) squares = tile::lanes_sum(partial_squares(head));
     const auto normed = [&](int channel) {
       const float value = at(p.input, head, channel);
       return normalizes ? value * norm_factor(p, squares) * at(p.weight, head, channel) : value;

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "backends/cuda/ptx/control.cuh"
+#include "backends/cuda/tile/quad.cuh"
 #include "core/arithmetic.hpp"
 
 namespace nb::gpu::sm80 {
@@ -28,18 +29,9 @@ __device__ inline T team_reduce(T value, WarpReduce reduce) {
   return reduce(lane < blockDim.x / 32 ? of_warps[lane] : T{});
 }
 
-// Over each run of `lanes` lanes, a power of two.
-__device__ inline float lanes_sum(float value, int lanes = 32) {
-#pragma unroll
-  for (int reach = 1; reach < 32; reach *= 2) {
-    if (reach < lanes) value += __shfl_xor_sync(0xffffffffU, value, reach);
-  }
-  return value;
-}
-
 template <int Use = 0>
 __device__ inline float team_sum(float value) {
-  return team_reduce<Use>(value, [](float each) { return lanes_sum(each); });
+  return team_reduce<Use>(value, [](float each) { return tile::lanes_sum(each); });
 }
 
 __device__ inline uint32_t team_max(uint32_t value) {

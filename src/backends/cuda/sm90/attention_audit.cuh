@@ -101,10 +101,10 @@ class Comparison {
   // By whole warps.
   __device__ SampledRow result(DType dtype, float expected) const {
     auto exact = tile::FloatChunk::unpack(dtype, exact_);
-    const float energy = warp_sum(exact.squares(), kLanes);
+    const float energy = tile::lanes_sum(exact.squares(), kLanes);
     exact.apply(tile::FloatChunk::unpack(dtype, found_), [](float a, float b) { return a - b; });
     // Whoever merges results by their LSEs gets its error too.
-    return {warp_sum(exact.squares(), kLanes) + lse_error_ * lse_error_ * energy, energy, expected};
+    return {tile::lanes_sum(exact.squares(), kLanes) + lse_error_ * lse_error_ * energy, energy, expected};
   }
 
  private:
@@ -125,14 +125,14 @@ struct Evidence {
 
   // By a whole warp, in which each lane has two rows.
   __device__ static Evidence of(const SampledRow& a, const SampledRow& b, int rows) {
-    const float energy = warp_sum(a.energy + b.energy);
+    const float energy = tile::lanes_sum(a.energy + b.energy);
     const float per_energy = ptx::reciprocal(energy);
-    const float measured = warp_sum(a.error + b.error) * per_energy;
+    const float measured = tile::lanes_sum(a.error + b.error) * per_energy;
     const auto residual = [&](const SampledRow& each) {
       const float share = (each.error - measured * each.energy) * per_energy;
       return share * share;
     };
-    return {static_cast<float>(rows), energy, measured, sqrtf(warp_sum(residual(a) + residual(b))),
+    return {static_cast<float>(rows), energy, measured, sqrtf(tile::lanes_sum(residual(a) + residual(b))),
             warp_amax(fmaxf(a.expected, b.expected))};
   }
 
@@ -205,7 +205,8 @@ __global__ void __launch_bounds__(kJudgeThreads)
 
   Totals totals{};
   const auto over_warp = [](const Totals& each) {
-    return Totals{warp_sum(each.unseen_error), warp_sum(each.energy), warp_amax(each.query_scale)};
+    return Totals{tile::lanes_sum(each.unseen_error), tile::lanes_sum(each.energy),
+                  warp_amax(each.query_scale)};
   };
 #pragma unroll 1
   for (int first = thread; first - thread < schedule.queries;) {

@@ -151,10 +151,10 @@ __global__ void __launch_bounds__(kJudgeThreads)
   const float lead_part = lead_energy_part(audit, whole.batch, whole.head);
   const ScalesSoFar scales(scales_memory, audit.scales_of(whole.batch, whole.head),
                            schedule.sees_first_keys() ? 1 : 0, whole.kept.end / kPackedKeys);
-  if (const float part = warp_sum(lead_part); thread % 32 == 0) lead_parts[thread / 32] = part;
+  if (const float part = tile::lanes_sum(lead_part); thread % 32 == 0) lead_parts[thread / 32] = part;
   if (thread == 0) first_doubted = schedule.queries;
   __syncthreads();
-  const float lead_energy = warp_sum(lead_parts[thread % 32]);
+  const float lead_energy = tile::lanes_sum(lead_parts[thread % 32]);
 
   struct Notes {
     float exposure;

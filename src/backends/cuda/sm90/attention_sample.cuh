@@ -24,7 +24,7 @@ __device__ inline float typical_width(const float (&widths)[Dim]) {
     const float width = widths[first + threadIdx.x % 32];
     if (width > kLeastScale * kLeastScale) logs += __log2f(width), count += 1;
   }
-  return ptx::exp2(__fdividef(warp_sum(logs), fmaxf(warp_sum(count), 1)));
+  return ptx::exp2(__fdividef(tile::lanes_sum(logs), fmaxf(tile::lanes_sum(count), 1)));
 }
 
 // One block per KV head for Q and K, and one for V (blockIdx.y is 1), over 8 tokens per thread.

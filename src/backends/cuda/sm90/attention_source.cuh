@@ -1,9 +1,10 @@
-// What the passes around the main loop share: rows of 16-bit heads, and a warp's sums.
+// What the passes around the main loop share: rows of 16-bit heads, and a warp's largest value.
 #pragma once
 
 #include "backends/cuda/ptx/matrix_copy.cuh"
 #include "backends/cuda/ptx/optional_copy.cuh"
 #include "backends/cuda/tile/element.cuh"
+#include "backends/cuda/tile/quad.cuh"
 
 namespace nb::gpu::sm90 {
 
@@ -37,11 +38,6 @@ struct HeadSource {
     if (channel < dim) *reinterpret_cast<uint4*>(at(batch, head, token, channel)) = bits;
   }
 };
-
-__device__ inline float warp_sum(float value, int lanes = 32) {
-  for (int step = lanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(0xffffffffU, value, step);
-  return value;
-}
 
 // Magnitudes order as their bits do, with NaN on top.
 __device__ inline float warp_amax(float amax) {

@@ -1,4 +1,4 @@
-// The four neighbouring lanes that share a row of a tensor core's fragment.
+// The four neighbouring lanes that share a row of a tensor core's fragment, and longer runs of lanes.
 #pragma once
 
 namespace nb::gpu::tile {
@@ -15,6 +15,15 @@ __device__ inline float quad_max(float value) {
 __device__ inline float quad_sum(float value) {
   value += __shfl_xor_sync(0xffffffffU, value, 1);
   return value + __shfl_xor_sync(0xffffffffU, value, 2);
+}
+
+// Over each run of `lanes` lanes, a power of two.
+__device__ inline float lanes_sum(float value, int lanes = 32) {
+#pragma unroll
+  for (int reach = 1; reach < 32; reach *= 2) {
+    if (reach < lanes) value += __shfl_xor_sync(0xffffffffU, value, reach);
+  }
+  return value;
 }
 
 }  // namespace nb::gpu::tile

@@ -10,9 +10,12 @@
 //
 // An NVFP4 code times its scale is exact in f16, so that format needs no sums of groups.
 //
+// A single token may meet turned integers in INT8 instead: see nibbles_digits.cuh.
+//
 // Limits: K a multiple of 32.
 #include "backends/cuda/ptx/matrix_copy.cuh"
 #include "backends/cuda/ptx/mma.cuh"
+#include "backends/cuda/sm90/linear/nibbles_digits.cuh"
 #include "backends/cuda/sm90/linear/nibbles_input.cuh"
 #include "backends/cuda/sm90/linear/nibbles_scales.cuh"
 #include "backends/cuda/sm90/linear/swapped_block.cuh"
@@ -182,9 +185,7 @@ class IntegerWeights {
  public:
   static constexpr float kUnit = kIntegerUnit;
 
-  __device__ explicit IntegerWeights(int warp_row)
-      : address_(kept(tile::swizzled<kMmaStepBytes>(
-            warp_row + quad_row<kRows>(threadIdx.x % 8, threadIdx.x % 32 / 8), 0))) {}
+  __device__ explicit IntegerWeights(int warp_row) : address_(matrix_offset<kRows>(warp_row)) {}
 
   template <int Tokens, int Resident>
   __device__ void multiply(LaneSums<Tokens, kRows>& sums, uint32_t stage, const Inputs<Tokens>& inputs,
@@ -289,6 +290,27 @@ struct OwnTokens {
   }
 };
 
+// By all consumers: brings the table, and the input if the block prepares it. `prepare` waits for the
+// previous grid, and calls what it is given once the input no longer needs the memory.
+template <int Tokens, class Prepare>
+__device__ __forceinline__ Table start(const Block<Tokens>& block, const typename Block<Tokens>::Walk& walk,
+                                       const ScaleTable& scales, Prepare prepare) {
+  const int first_step = block.first_step(blockIdx.x);
+  const Table table(block.quad_weights(walk), scales, block.weights(0), walk.row, first_step * kNibbleStep);
+  const auto fetch_table = [&](bool copies) {
+    table.fetch(walk.step - first_step, block.layout.teams, copies);
+    if (copies) block.admit_weights();
+  };
+  // Unless it can be copied at once, the table comes after the input, which is needed first.
+  fetch_table(block.layout.settled);
+  prepare([&] {
+    if (!block.layout.settled) fetch_table(true);
+  });
+  ptx::wait_for_copies<0>();
+  block.sync_consumers();
+  return table;
+}
+
 template <class Decoder, int Tokens, int Resident>
 __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Block<Tokens>::Walk walk,
                                          typename Block<Tokens>::Sums& sums, const RawInput& input,
@@ -297,25 +319,12 @@ __device__ __forceinline__ void multiply(const Block<Tokens>& block, typename Bl
   const OwnTokens<Tokens> own{block};
   const int first_step = block.first_step(blockIdx.x);
   const Decoder weights(walk.row);
-  const Table table(block.quad_weights(walk), scales, block.weights(0), walk.row, first_step * kNibbleStep);
   Inputs<Tokens> inputs(block.layout);
-  const auto fetch_table = [&](bool copies) {
-    table.fetch(walk.step - first_step, block.layout.teams, copies);
-    if (copies) block.admit_weights();
-  };
-  const auto copy_table = [&] {
-    if (!block.layout.settled) fetch_table(true);
-  };
-  // Unless it can be copied at once, the table comes after the input, which is needed first.
-  fetch_table(block.layout.settled);
-  if (own) {
-    own.prepare(input, copy_table);
-  } else {
+  const Table table = start(block, walk, scales, [&](auto copy_table) {
+    if (own) return own.prepare(input, copy_table);
     ptx::wait_for_previous_grid();
     copy_table();
-  }
-  ptx::wait_for_copies<0>();
-  block.sync_consumers();
+  });
 #pragma unroll 1
   for (; walk.step < walk.end; block.advance(walk)) {
     block.ring().wait(walk.at);
@@ -346,6 +355,17 @@ __global__ void __launch_bounds__(32 * (Resident == 2 ? kWarpsOfTwoBlocks : kMma
       [&](auto walk, auto& sums) { multiply<Decoder, Tokens, Resident>(block, walk, sums, input, table); });
 }
 
+__global__ void __launch_bounds__(32 * kWarpsOfTwoBlocks, 1)
+    nibbles_by_digits(const __grid_constant__ SwappedParams params,
+                      const __grid_constant__ RawInput /*input*/, const __grid_constant__ ScaleTable scales) {
+  const Block<8> block(params);
+  block.run_mma<true>([&](auto walk, auto& sums) {
+    const DigitToken token(block);
+    token.multiply(walk, start(block, walk, scales, [&](auto copy_table) { token.prepare(copy_table); }),
+                   sums);
+  });
+}
+
 template <class Decoder>
 NibblesKernel kernel_for(int tokens) {
   return tokens == 8 ? nibbles<Decoder, 8> : nibbles<Decoder, 16>;
@@ -366,7 +386,8 @@ void prepare_input(const Queue& queue, const RawInput& input, const Format& weig
                input, weight, to, factors);
 }
 
-NibblesKernel nibbles_kernel(const Weights& weights, int tokens, int resident) {
+NibblesKernel nibbles_kernel(const Weights& weights, int tokens, int resident, bool digits) {
+  if (digits) return nibbles_by_digits;
   const Format& format = weights.main.format;
   const bool bf16 = format.scale == ScaleType::bf16;
   if (format.code == CodeType::e2m1) return kernel_for<Fp4Weights>(tokens);

@@ -64,8 +64,8 @@ void prepare_input(const Queue& queue, const RawInput& input, const Format& weig
                    float* factors);
 
 // It prepares `input` itself if the layout has no map of it. `tokens` is 8 or 16, and `resident` blocks share
-// an SM.
+// an SM. With `digits` it takes its one token and the norm from the parameters instead.
 using NibblesKernel = void (*)(SwappedParams, RawInput input, ScaleTable);
-NibblesKernel nibbles_kernel(const Weights& weights, int tokens, int resident);
+NibblesKernel nibbles_kernel(const Weights& weights, int tokens, int resident, bool digits);
 
 }  // namespace nb::gpu::linear

@@ -41,6 +41,13 @@ Refusal refuses(const LinearProblem& problem, const Device& device) {
   return {};
 }
 
+// Whether a block that prepares a single token can do so as nibbles_digits.cuh describes.
+bool suits_digits(const LinearProblem& problem) {
+  const Format& format = *problem.weight.format;
+  return format.code == CodeType::int4 && format.scale == ScaleType::bf16 && format.block_columns > 32 &&
+         format.hadamard != 0 && problem.input.dtype == DType::bf16 && !refuses_preparing(problem);
+}
+
 struct Way {
   std::string name;
   SwappedTiling tiling;
@@ -123,7 +130,11 @@ std::vector<Config> configs(const LinearProblem& problem, const Device& device) 
 class NibblesPlan final : public GroupablePlan {
  public:
   NibblesPlan(const LinearProblem& problem, const Device& device, const Way& way)
-      : GroupablePlan(device), work_(work_of(problem)), tiling_(way.tiling), own_tokens_(way.own_tokens) {}
+      : GroupablePlan(device),
+        work_(work_of(problem)),
+        tiling_(way.tiling),
+        own_tokens_(way.own_tokens),
+        suits_digits_(suits_digits(problem)) {}
 
   int64_t workspace_bytes(const LinearArgs& args) const override {
     return own_tokens_ ? 0 : args.input.rows * (prepared_pitch() + size_of(DType::f32));
@@ -148,17 +159,20 @@ class NibblesPlan final : public GroupablePlan {
     }
     const InFlight earlier(queue);
     SwappedLayout layout = lay_out(tiling_, own_tokens_, work, device());
+    layout.digits = own_tokens_ && suits_digits_ && layout.tokens == 1;
     settle(layout, tiling_, work, earlier, args, device());
     const auto weight_map = [&](const Codes& codes) {
       return map_rows(codes, work.weight.row_bytes(work.k), layout.weight_step, layout.columns);
     };
     SwappedParams params{.weight_maps = {weight_map(weight), args.up ? weight_map(up) : CUtensorMap()},
+                         .input = codes_of(args.input),
                          .weight = weight,
                          .up_scales = up.scales,
                          .up_offsets = up.offsets,
                          .output = output_of(args),
                          .layout = layout,
-                         .groups = groups.across(work.n, layout.columns)};
+                         .groups = groups.across(work.n, layout.columns),
+                         .norm = norm_of(args)};
     if (!own_tokens_) {
       params.output.row_factors = {factors, 1};
       params.input_map = make_tensor_map(
@@ -169,7 +183,7 @@ class NibblesPlan final : public GroupablePlan {
                            tiling_.table_pitch(work), tiling_.rows * tiling_.table_pitch(work),
                            scale_bytes(weight.format.scale),
                            ends_within_piece(weight) || ends_within_piece(up)};
-    queue.launch(nibbles_kernel(weights, tiling_.tokens, tiling_.resident),
+    queue.launch(nibbles_kernel(weights, tiling_.tokens, tiling_.resident, layout.digits),
                  launch_of(tiling_, layout, work, groups, device()), params, input, table);
     earlier.note(Release::after_waiting, {Bytes::of(args.out)});
   }
@@ -177,6 +191,7 @@ class NibblesPlan final : public GroupablePlan {
   SwappedWork work_;
   SwappedTiling tiling_;
   bool own_tokens_;
+  bool suits_digits_;
 };
 
 std::unique_ptr<Plan<Linear>> plan(const LinearProblem& problem, const Device& device,

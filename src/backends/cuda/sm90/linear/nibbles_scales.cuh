@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cuda/ptx/async_copy.cuh"
+#include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/sm90/linear/nibbles.hpp"
 #include "backends/cuda/sm90/linear/swapped_scales.cuh"
 #include "backends/cuda/tile/row_copy.cuh"

@@ -65,7 +65,7 @@ struct SwappedLayout {
   int last_steps = 1;    // the next kernel may start when so many are left to copy
   int pace = 0;          // cycles between the steps that are fetched before the previous kernel has ended
   int spare_warps = 0;   // which make a block too large to share an SM with another of its grid
-  bool digits = false;   // whether the prepared input is in INT8 digits (swapped_digits.cuh)
+  bool digits = false;   // whether the prepared input is in INT8 digits
   bool settled = false;  // whether the weights may be read before the previous kernel has ended
 };
 

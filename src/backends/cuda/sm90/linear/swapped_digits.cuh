@@ -10,7 +10,6 @@
 #include "backends/cuda/ptx/matrix_copy.cuh"
 #include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/sm90/linear/swapped_block.cuh"
-#include "backends/cuda/tile/swizzle.hpp"
 #include "backends/cuda/tile/turn.cuh"
 
 namespace nb::gpu::linear {
@@ -22,43 +21,59 @@ struct Digits {
   // Of a run's unit among a token's bytes in a step. It lies in the padding, behind the run's moments.
   static constexpr int kUnitOffset = 2 * kMmaStepBytes + 16;
 
-  // By whole warps. Each 8 values become their high digits, then their low ones. Gives the run's unit, which
-  // is NaN unless all are finite.
-  __device__ static float encode(const tile::QuadRun& run, uint4 (&bits)[4]) {
-    // Leaves the integer plus 128 in the mantissa. That rounds the high digit, and offsets the low one.
-    constexpr float kShift = ptx::kIntegerOrigin + 128;
-    float largest = 0;
+  // Leaves an integer plus 128 in the mantissa. That rounds its high digit, and offsets the low one.
+  static constexpr float kShift = ptx::kIntegerOrigin + 128;
+
+  // The high digits and the low ones of four integers that have had kShift added.
+  __device__ static uint2 split(const float (&shifted)[4]) {
+    const auto pair = [&](int at) {
+      return __byte_perm(__float_as_uint(shifted[at]), __float_as_uint(shifted[at + 1]), 0x4051);
+    };
+    return {__byte_perm(pair(0), pair(2), 0x5410), __byte_perm(pair(0), pair(2), 0x7632) ^ 0x80808080U};
+  }
+
+  // One of a lane's rows, from the sums of both digits.
+  __device__ static float joined(const int32_t (&parts)[2][4], int row) {
+    const int32_t* pair = parts[row / 2] + row % 2 * 2;
+    return static_cast<float>(pair[0] * 256 + pair[1]);
+  }
+
+  // By whole warps: a run's largest magnitude, or NaN.
+  __device__ static float largest(const tile::QuadRun& run) {
+    float found = 0;
 #pragma unroll
     for (const tile::FloatChunk& chunk : run) {
 #pragma unroll
-      for (const float value : chunk.values) largest = ptx::max_or_nan(largest, fabsf(value));
+      for (const float value : chunk.values) found = ptx::max_or_nan(found, fabsf(value));
     }
 #pragma unroll
     for (int lanes = 1; lanes < 4; lanes *= 2)
-      largest = ptx::max_or_nan(largest, __shfl_xor_sync(~0U, largest, lanes));
+      found = ptx::max_or_nan(found, __shfl_xor_sync(~0U, found, lanes));
+    return found;
+  }
+
+  // By whole warps. Each 8 values become their high digits, then their low ones. Gives the run's unit, which
+  // is NaN unless all are finite.
+  __device__ static float encode(const tile::QuadRun& run, uint4 (&bits)[4]) {
+    const float largest = Digits::largest(run);
     const int exponent = max(__float_as_int(largest) >> 23, 14);
     const float inverse = __int_as_float((127 + 127 + 13 - exponent) << 23);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      uint32_t pairs[4];
-#pragma unroll
-      for (int at = 0; at < 4; ++at) {
-        const auto shifted = [&](int index) {
-          return __float_as_uint(fmaf(run[i].values[index], inverse, kShift));
-        };
-        pairs[at] = __byte_perm(shifted(2 * at), shifted(2 * at + 1), 0x4051);
-      }
-      const auto high = [&](int at) { return __byte_perm(pairs[at], pairs[at + 1], 0x5410); };
-      const auto low = [&](int at) { return __byte_perm(pairs[at], pairs[at + 1], 0x7632) ^ 0x80808080U; };
-      bits[i] = {high(0), high(2), low(0), low(2)};
+      const auto four = [&](int first) {
+        const auto shifted = [&](int at) { return fmaf(run[i].values[first + at], inverse, kShift); };
+        return split({shifted(0), shifted(1), shifted(2), shifted(3)});
+      };
+      const uint2 front = four(0);
+      const uint2 back = four(4);
+      bits[i] = {front.x, back.x, front.y, back.y};
     }
     return isfinite(largest) ? __int_as_float((exponent - 13) << 23) : NAN;
   }
 
   __device__ static void multiply(const Block& block, Block::Walk walk, Block::Sums& sums) {
     const int lane = threadIdx.x % 32;
-    const uint32_t weights =
-        kept(tile::swizzled<kMmaStepBytes>(walk.row + quad_row<kRows>(lane % 8, lane / 8), 0));
+    const uint32_t weights = matrix_offset<kRows>(walk.row);
     const auto token_bytes = [&](int token) {
       return block.input_base() + min(token, block.layout.tokens - 1) * mma_input_pitch(2 * kMmaStepBytes);
     };
@@ -84,10 +99,7 @@ struct Digits {
       const float factor = __uint_as_float(word(unit));
       block.release_read(walk);
 #pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        const int32_t* pair = parts[row / 2] + row % 2 * 2;
-        totals[row] = fmaf(static_cast<float>(pair[0] * 256 + pair[1]), factor, totals[row]);
-      }
+      for (int row = 0; row < kRows; ++row) totals[row] = fmaf(joined(parts, row), factor, totals[row]);
     }
 #pragma unroll
     for (int index = 0; index < 2 * kRows; ++index)

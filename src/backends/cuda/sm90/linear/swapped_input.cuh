@@ -14,6 +14,22 @@
 
 namespace nb::gpu::linear {
 
+// Changes four pairs of 16-bit floats, each by its pair of `terms`.
+template <class Change>
+__device__ inline void apply_pairs(uint4& pairs, uint4 terms, Change change) {
+  pairs = {change(pairs.x, terms.x), change(pairs.y, terms.y), change(pairs.z, terms.z),
+           change(pairs.w, terms.w)};
+}
+
+template <class T>
+__device__ inline void apply_gains(uint4 (&bits)[4], const uint4 (&gains)[4], const SwappedNorm& norm) {
+  const uint32_t kept = norm.adds_one ? ~0U : 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    apply_pairs(bits[i], gains[i],
+                [=](uint32_t x, uint32_t gain) { return tile::detail::fma2<T>(x, gain, x & kept); });
+}
+
 template <class Block>
 class InputRuns {
  public:
@@ -119,12 +135,6 @@ class InputRuns {
     return sum.over_quad(0, norm.per_column, norm.epsilon);
   }
 
-  template <class Change>
-  __device__ static void apply(uint4& pairs, uint4 terms, Change change) {
-    pairs = {change(pairs.x, terms.x), change(pairs.y, terms.y), change(pairs.z, terms.z),
-             change(pairs.w, terms.w)};
-  }
-
   // The terms are applied in T, two at a time.
   template <class T>
   __device__ __forceinline__ void rewrite(const uint8_t* gains, const uint8_t* offsets) const {
@@ -147,11 +157,7 @@ class InputRuns {
           pairs = chunk.pack(tile::kTypeOf<T>);
         }
         if (gains != nullptr) {
-          const uint32_t kept = norm.adds_one ? ~0U : 0;
-#pragma unroll
-          for (int i = 0; i < 4; ++i)
-            apply(bits[i], next_gains[i],
-                  [=](uint32_t x, uint32_t gain) { return fma2<T>(x, gain, x & kept); });
+          apply_gains<T>(bits, next_gains, norm);
           load_term(gains, run + stride_, next_gains);
         }
         if (offsets != nullptr) {
@@ -159,7 +165,7 @@ class InputRuns {
           load_term(offsets, run, terms);
 #pragma unroll
           for (int i = 0; i < 4; ++i)
-            apply(bits[i], terms[i], [](uint32_t x, uint32_t more) { return add2<T>(x, more); });
+            apply_pairs(bits[i], terms[i], [](uint32_t x, uint32_t more) { return add2<T>(x, more); });
         }
         if (!holds(run, 3)) {
 #pragma unroll

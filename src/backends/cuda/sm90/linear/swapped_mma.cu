@@ -10,7 +10,6 @@
 #include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/sm90/linear/swapped_input.cuh"
 #include "backends/cuda/tile/decode.cuh"
-#include "backends/cuda/tile/swizzle.hpp"
 
 namespace nb::gpu::linear {
 namespace {
@@ -42,8 +41,7 @@ class Run {
  public:
   __device__ static void add_all(const Block<Tokens>& block, Block<Tokens>::Walk walk, Sums& sums) {
     const int lane = threadIdx.x % 32;
-    const uint32_t weights =
-        kept(tile::swizzled<kMmaStepBytes>(walk.row + quad_row<kRows>(lane % 8, lane / 8), 0));
+    const uint32_t weights = matrix_offset<kRows>(walk.row);
     uint32_t offsets[kGroups];
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/sm90/linear/swapped.hpp"
+#include "backends/cuda/tile/swizzle.hpp"
 
 namespace nb::gpu::linear {
 
@@ -19,6 +20,13 @@ __device__ inline uint32_t from_quad(uint32_t value, int place) { return __shfl_
 
 // Keeps a value in a register, where the compiler would compute it again in each step.
 __device__ inline uint32_t kept(uint32_t value) { return __shfl_sync(~0U, value, threadIdx.x % 32); }
+
+// Where a lane points ldmatrix in a stage of weights, for the first 16 bytes of its warp's rows.
+template <int Rows>
+__device__ inline uint32_t matrix_offset(int warp_row) {
+  return kept(
+      tile::swizzled<kMmaStepBytes>(warp_row + quad_row<Rows>(threadIdx.x % 8, threadIdx.x % 32 / 8), 0));
+}
 
 // Slices of 16 rows, in fragments of 8 tokens. A lane has two tokens of each fragment, and counts them in
 // turns.

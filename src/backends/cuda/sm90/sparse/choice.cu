@@ -370,7 +370,7 @@ __global__ void __launch_bounds__(32 * kCompareWarps, Dim == 64 ? 3 : 2)
           tile::pack2<T, true>(right[pair].x, right[pair].y);
   }
   if (flat) return;
-  size = warp_sum(size);
+  size = tile::lanes_sum(size);
   const float allowed = size >= kLeastSize ? kShare * p.budget * kShare * p.budget * size : NAN;
 #pragma unroll 4
   for (int cut = kSparseLevels - 1; cut > 0; --cut) {
@@ -385,7 +385,7 @@ __global__ void __launch_bounds__(32 * kCompareWarps, Dim == 64 ? 3 : 2)
                         fmaf(whole[pair].y, inverse, -right[pair].y)};
       if (is_channel(pair)) error += away.x * away.x + away.y * away.y;
     }
-    error = warp_sum(error);
+    error = tile::lanes_sum(error);
     if (lane() == 0)
       p.excesses[(head.index * kSparseLevels + cut) * kSparseSamples + number] =
           (error - allowed) * sample.rows;

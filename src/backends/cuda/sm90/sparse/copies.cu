@@ -71,7 +71,7 @@ class BlockRows {
       const float away = chunk.values[at] - centre.values[at];
       sum = fmaf(away * weights.values[at], away, sum);
     }
-    return warp_sum(sum, kChunks);
+    return tile::lanes_sum(sum, kChunks);
   }
 
   int tokens[kRows];
@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(kCopyThreads, Dim == 64 ? 2 : 1)
 #pragma unroll
   for (int i = 0; i < Rows::kRows; ++i)
     spread += rows.distance(i, centre, units) / (kSparseBlock * Rows::kChunks);
-  const float2 of_warp{warp_amax(farthest), warp_sum(spread)};
+  const float2 of_warp{warp_amax(farthest), tile::lanes_sum(spread)};
   if (lane() == 0) of_warps[warp()] = of_warp;
   __syncthreads();
   if (threadIdx.x != 0) return;

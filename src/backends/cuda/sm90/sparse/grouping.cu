@@ -100,7 +100,7 @@ struct Tree {
 #pragma unroll 1
     for (int step = 0; step <= kSteps; ++step) {
       if (step > 0) along = project(own, directions[node]);
-      along -= warp_sum(along) / 32;
+      along -= tile::lanes_sum(along) / 32;
       float sums[kLaneChannels] = {};
 #pragma unroll 16
       for (int other = 0; other < 32; ++other) {
@@ -143,9 +143,9 @@ struct Tree {
       const float value = projections[index] - projections[0];
       sums = {sums.x + value / kTreeRows, sums.y + value * value / kTreeRows};
     }
-    const float mean = warp_sum(sums.x);
-    return !((warp_sum(sums.y) - mean * mean) / warp_sum(length) * static_cast<float>(dim) >
-             kLeastShares * warp_sum(total));
+    const float mean = tile::lanes_sum(sums.x);
+    return !((tile::lanes_sum(sums.y) - mean * mean) / tile::lanes_sum(length) * static_cast<float>(dim) >
+             kLeastShares * tile::lanes_sum(total));
   }
 
   // By the whole block, before a barrier. The first pass finds what the later ones need of the channels.
@@ -200,7 +200,7 @@ __global__ void __launch_bounds__(kTreeRows, Dim == 64 ? 2 : 1)
   if (pass == 0 && side.of_keys && warp() == 1) {
     float sum = 0;
     for (int channel = lane(); channel < Dim; channel += 32) sum += tree.variances[1][channel];
-    sum = warp_sum(sum);
+    sum = tile::lanes_sum(sum);
     if (lane() == 0) p.value_moments[(2 * side.head.index + 1) * Dim] = sum;
   }
 
