@@ -300,14 +300,15 @@ void settle(SwappedLayout& layout, const SwappedTiling& tiling, const SwappedWor
   layout.later = catches_up ? kAheadBytes / layout.weight_stage : 0;
   // The next product is probably settled too, so it need not fear that L2 evicts what it fetches early.
   if (tiling.wgmma) return;
-  layout.last_steps = (work.tabled ? kLastColumnsWithTable : kLastColumns) / tiling.step(work.weight);
+  const int columns_with_table = layout.digits ? kLastColumnsWithTable / 2 : kLastColumnsWithTable;
+  layout.last_steps = (work.tabled ? columns_with_table : kLastColumns) / tiling.step(work.weight);
   const int64_t blocks = blocks_of(tiling, layout, work);
   if (blocks > int64_t{tiling.resident} * device.processors) return;
-  // Together the blocks ask for no more than the memory can give, tables included. But one that copies its
-  // input can do so only after the last of these steps.
-  if (layout.slabs == 0 && device.memory_rate > 0) {
+  // Together the blocks ask for no more than the memory can give. But one that copies its input can do so
+  // only after the last of these steps, and one with a table is late enough after waiting for that.
+  if (layout.slabs == 0 && !work.tabled && device.memory_rate > 0) {
     const double seconds = static_cast<double>(blocks * layout.weight_stage) / device.memory_rate;
-    layout.pace = static_cast<int>((work.tabled ? 1.4 : 1) * seconds * kCyclesPerSecond);
+    layout.pace = static_cast<int>(seconds * kCyclesPerSecond);
   }
   // Blocks that start early would go two to some SMs and none to others, and all then wait for the slowest.
   // But one with little left to do once its input is there loses more by finding room later.
