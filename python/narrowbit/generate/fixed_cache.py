@@ -22,8 +22,9 @@ from narrowbit.ops.texts import append_to_cache
 
 DENSE, PAGED, FP8 = "dense", "paged", "fp8"
 # On CUDA, attention divides its work by how far its table reaches, since the length is on the device. It
-# needs no second launch within the short reach, nor within the middle one for so few KV heads in all.
-_SHORT_REACH, _MIDDLE_REACH, _FEW_HEADS = 512, 4096, 8
+# needs no second launch within the short reach. The middle one spares most steps that launch, but matters
+# only to a batch with so few KV heads in all.
+_SHORT_REACH, _MIDDLE_REACH, _FEW_HEADS = 512, 2048, 8
 
 
 class _Layer(CacheLayerMixin):  # type: ignore[misc]

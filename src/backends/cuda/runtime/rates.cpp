@@ -37,7 +37,7 @@ Rates rates_of(const Device& device) {
           .peak = sheet.peak,
           .instructions = overlaps ? 7e9 : 5.6e9,
           .launch = overlaps ? 1.5e-6 : 2.5e-6,
-          .shared_per_processor = static_cast<int>(device.shared_memory) + 1024,
+          .shared_per_processor = static_cast<int>(device.shared_memory) + kBlockReserve,
           .measured = device.architecture == 90};
 }
 

@@ -25,6 +25,9 @@ struct Rates {
   bool measured;  // whether our kernels have been timed on this kind of card
 };
 
+// The shared memory that the driver keeps for each block.
+inline constexpr int kBlockReserve = 1024;
+
 Rates rates_of(const Device& device);
 
 // The share of a card's peak that a vendor's large product is taken to reach.

@@ -17,10 +17,8 @@ constexpr int kStaticSharedBytes = 4 * 1024 + 384;
 constexpr double kBlockSeconds = 3e-6;     // before a block's first tile and after its last
 constexpr double kStreamSeconds = 1.5e-6;  // the same for the streaming kernel
 constexpr double kSplitSeconds = 0.03e-6;  // for each of its splits to be joined
-// A call that appends is a decoding step. The product after it gains so much by starting early, and its keys
-// fill so much of its table on average.
+// A call that appends is a decoding step, whose next product gains so much by starting early.
 constexpr double kEarlySeconds = 3e-6;
-constexpr double kStepFill = 0.75;
 // So few keys are done sooner than a second launch.
 constexpr int kUnsplitKeys = 512;
 constexpr int kFewKeysSplits = 4;  // of as many keys, where a cluster needs no such launch
@@ -69,7 +67,6 @@ struct Tiling {
     const Rates rates = rates_of(device);
     const int64_t places = int64_t{together()} * device.processors;
     const bool shares = shares_sms(blocks, splits, device);
-    if (appends) keys *= kStepFill;
     const double bytes = keys / splits * (shape.key_bytes() + shape.value_bytes());
     const auto wave = [&](int64_t count) {
       // A small block that has an SM to itself runs faster, but asks for too little to keep the memory busy.
@@ -92,8 +89,9 @@ struct Tiling {
   int splits(int64_t heads, int64_t head_rows, int64_t keys, const Visibility& visibility,
              const Device& device) const {
     const int64_t blocks = heads * ceil_div(head_rows, rows);
-    // The streaming kernel divides only the keys that its query sees, which is the last token.
-    if (warps > 0 && visibility.left != Visibility::kOpen) keys = std::min(keys - 1, visibility.left) + 1;
+    // The streaming kernel divides only the keys that its query sees.
+    if (warps > 0 && visibility.left != Visibility::kOpen && visibility.align == CausalAlign::bottom_right)
+      keys = std::min(keys - 1, visibility.left) + 1;
     if (keys <= kUnsplitKeys) return shares_sms(blocks, kFewKeysSplits, device) ? kFewKeysSplits : 1;
     if (warps > 0) {
       const int64_t rounds = ceil_div(keys, warps * Streaming::kTileKeys);
@@ -228,8 +226,7 @@ std::vector<Candidate> candidates(const AttentionProblem& problem, const Device&
 
 // The least `Launch::shared_percent` with which an SM holds so many blocks.
 int shared_percent(const Device& device, int blocks, size_t bytes) {
-  constexpr int kReservedBytes = 1024;  // by the driver, for each block
-  const int needed = blocks * (static_cast<int>(bytes) + kReservedBytes);
+  const int needed = blocks * (static_cast<int>(bytes) + kBlockReserve);
   return std::min(ceil_div(100 * needed, rates_of(device).shared_per_processor), 100);
 }
 

@@ -30,7 +30,7 @@ std::vector<Tiling> tilings(const Device& device) {
   std::vector<Tiling> found;
   for (size_t index = 0; index < kLargeTiles.size(); ++index) {
     const LargeTile& tile = kLargeTiles.at(index);
-    const int blocks = rates_of(device).shared_per_processor / (tile.shared_bytes() + 1024);
+    const int blocks = rates_of(device).shared_per_processor / (tile.shared_bytes() + kBlockReserve);
     if (blocks * tile.threads() >= 256) found.push_back({index});
   }
   return found;

@@ -37,7 +37,7 @@ Demand demand_of(const LinearTiling& tiling, const LinearProblem& problem, const
   const StageShape shape = tiling.shape(problem);
   const int64_t tokens = std::min<int64_t>(problem.m, tiling.tokens);
   const int by_memory =
-      rates.shared_per_processor / (tiling.shared_bytes(problem) + kStaticSharedBytes + 1024);
+      rates.shared_per_processor / (tiling.shared_bytes(problem) + kStaticSharedBytes + kBlockReserve);
   if (tiling.streams()) {
     const int depth = kStreamStepBytes * 8 / shape.weight_bits;
     const int ahead = 64 / tiling.rows;

@@ -148,6 +148,7 @@ constexpr AttentionShape kBeside{.dim = Dim,
                                  .take_turns = false,
                                  .beside = true,
                                  .blocks_per_sm = sm90::kAuditsPerSm};
+static_assert(tile::kAuditedBlockKeys % kBeside<128>.keys == 0);  // as closed padding needs
 static_assert(kBeside<64>.tile_queries() == sm90::kAuditedRows);
 static_assert(std::ranges::all_of(std::array{64, 128}, [](int dim) {
   const AttentionShape& shape = first_variant(dim, false).shape;

@@ -93,8 +93,7 @@ class KeyRotation {
 
   template <int Lanes>
   __device__ float norm_factor(float squares) const {
-#pragma unroll
-    for (int step = 1; step < Lanes; step *= 2) squares += __shfl_xor_sync(0xffffffffU, squares, step);
+    squares = tile::lanes_sum(squares, Lanes);
     return weight_.data == nullptr ? 1 : rsqrtf(__fdividef(squares, static_cast<float>(dim_)) + epsilon_);
   }
 

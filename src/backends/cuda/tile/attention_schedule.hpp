@@ -101,8 +101,8 @@ enum class KeyShare : uint8_t { all, near, far };
 
 // The queries of an ordered audit whose keys are all near. It is a multiple of every tile's.
 constexpr int kLeadQueries = 384;
-// The keys of a block, in the launches of an audited call that has a positive scale. Its sample's divide
-// them.
+// The keys of a block, in the launches of an audited call that has a positive scale. The launch for its
+// sampled rows may take a whole fraction of that.
 constexpr int kAuditedBlockKeys = 128;
 
 struct AttentionSchedule {

@@ -291,7 +291,7 @@ struct OwnTokens {
 };
 
 // By all consumers: brings the table, and the input if the block prepares it. `prepare` waits for the
-// previous grid, and calls what it is given once the input no longer needs the memory.
+// previous grid, and calls what it is given once it has asked for the input.
 template <int Tokens, class Prepare>
 __device__ __forceinline__ Table start(const Block<Tokens>& block, const typename Block<Tokens>::Walk& walk,
                                        const ScaleTable& scales, Prepare prepare) {

@@ -1,4 +1,4 @@
-// The product of one token with turned four-bit integers, in INT8. It has a third of the instructions of the
+// The product of one token with turned four-bit integers, in INT8. It has about half the instructions of the
 // product in f16, and a block prepares its token in one pass.
 //
 // A byte of weights is 16 * high + low. It meets `odd`, the element of its high nibble, as it is stored. Its
@@ -7,6 +7,8 @@
 //
 // Each factor's two digits take two columns of mma.sync, and each 64 elements of a step have their own pair
 // of columns. So a lane's sums are those of one group, and it applies that group's scale and offset itself.
+//
+// Limits: a run below about 1e-34 loses bits, and one above about 1e36 may overflow in its turn and give NaN.
 #pragma once
 
 #include "backends/cuda/sm90/linear/nibbles_scales.cuh"
@@ -19,7 +21,8 @@ namespace nb::gpu::linear {
 struct DigitStep {
   static constexpr int kGroup = 64;
 
-  // By group, digit (the high one first) and place in a quad: both factors for each of the group's words.
+  // By group, digit (the high one first) and place in a quad: the odd elements of the group's two words of
+  // weights, then their second factors.
   uint4 digits[kNibbleStep / kGroup][2][4];
   struct alignas(16) {
     float unit;
@@ -33,7 +36,7 @@ class DigitToken {
   using Block = Digits::Block;
   using Bits = uint4[4];
   static constexpr int kRows = Digits::kRows;
-  static constexpr int kRun = 4 * tile::kStretch;
+  static constexpr int kRun = InputRuns<Block>::kRun;
 
  public:
   __device__ explicit DigitToken(const Block& block)
@@ -76,26 +79,33 @@ class DigitToken {
   __device__ __forceinline__ void multiply(Block::Walk walk, const QuadTable<kRows>& table,
                                            Block::Sums& sums) const {
     using Table = QuadTable<kRows>;
-    const uint32_t weights = matrix_offset<kRows>(walk.row);
+    // For ldmatrix, which gives an operand as it is: a group's 32 bytes of two rows.
+    const uint32_t matrix = threadIdx.x % 32 / 8;
+    const uint32_t weights = kept(tile::swizzled<kMmaStepBytes>(
+        walk.row + quad_row<kRows>(threadIdx.x % 8, matrix % 2), matrix / 2 * 16));
     const float factor = norm_factor();
     float totals[kRows] = {};  // of the lane's group in each step
 #pragma unroll 1
     for (; walk.step < walk.end; block_.advance(walk)) {
       const DigitStep& input = step(walk.step);
-      const uint4 own = input.digits[0][0][threadIdx.x % 32];
+      const uint4 own = input.digits[tile::quad() / 2][tile::quad() % 2][tile::member()];
       const auto [unit, sum] = input.groups[tile::member()];
       const int byte = table.byte_of(walk.step * kNibbleStep + tile::member() * DigitStep::kGroup);
       const uint32_t stage = ptx::shared_address(block_.weights(walk.stage)) + weights;
       int32_t parts[2][4] = {};
       block_.ring().wait(walk.at);
 #pragma unroll
-      for (int chunk = 0; chunk < kMmaStepBytes / 16; ++chunk) {
-        constexpr uint32_t kLow = 0x0f0f0f0f;
-        const uint4 bytes = ptx::load_matrices(stage ^ 16 * chunk);
-        const uint2 word = chunk % 2 == 0 ? uint2{own.x, own.y} : uint2{own.z, own.w};
-        const uint2 factors = tile::quad() / 2 == chunk / 2 ? word : uint2{};
-        ptx::mma_uint8(parts[0], {bytes.x, bytes.y, bytes.x & kLow, bytes.y & kLow}, factors);
-        ptx::mma_uint8(parts[1], {bytes.z, bytes.w, bytes.z & kLow, bytes.w & kLow}, factors);
+      for (int group = 0; group < kNibbleStep / DigitStep::kGroup; ++group) {
+        const uint4 factors = tile::quad() / 2 == group ? own : uint4{};
+#pragma unroll
+        for (int slice = 0; slice < 2; ++slice) {
+          constexpr uint32_t kLow = 0x0f0f0f0f;
+          const uint4 bytes =
+              ptx::load_matrices(stage ^ tile::swizzled<kMmaStepBytes>(2 * slice, 32 * group));
+          ptx::mma_uint8(parts[slice], bytes, {factors.x, factors.y});
+          ptx::mma_uint8(parts[slice], {bytes.x & kLow, bytes.y & kLow, bytes.z & kLow, bytes.w & kLow},
+                         {factors.z, factors.w});
+        }
       }
       block_.release_read(walk);
 #pragma unroll
@@ -128,8 +138,7 @@ class DigitToken {
     }
   }
 
-  // Leaves each warp's share of the whole row's squares. The last warps, which are the least busy, come
-  // first.
+  // Leaves each warp's share of the whole row's squares. The last warps, the least busy, come first.
   __device__ void measure(const uint8_t* input) const {
     const int quads = 8 * block_.consumer_warps();
     float squares = 0;
@@ -164,7 +173,8 @@ class DigitToken {
     const float unit = fmaf(largest, 0, largest) * (turn_factor(format.hadamard) / (16 * kLargestOdd));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      uint2 factors[2][2];
+      uint2 odds[2];
+      uint2 rests[2];
       float sum = 0;  // of integers, and exact
 #pragma unroll
       for (int word = 0; word < 2; ++word) {
@@ -178,16 +188,15 @@ class DigitToken {
           rest[i] = fmaf(values[2 * i], 16 * inverse, Digits::kShift - whole);
           sum += fmaf(whole, 17, rest[i] - Digits::kShift);
         }
-        factors[word][0] = Digits::split(odd);
-        factors[word][1] = Digits::split(rest);
+        odds[word] = Digits::split(odd);
+        rests[word] = Digits::split(rest);
       }
       sum = tile::quad_sum(sum) * (format.has_offsets() ? 1 : -kInt4Bias);
       if (!is_present) continue;
       DigitStep& to = step(run / 2);
       const int group = run % 2 * 2 + half;
-      const auto& [front, back] = factors;
-      to.digits[group][0][tile::member()] = {front[0].x, front[1].x, back[0].x, back[1].x};
-      to.digits[group][1][tile::member()] = {front[0].y, front[1].y, back[0].y, back[1].y};
+      to.digits[group][0][tile::member()] = {odds[0].x, odds[1].x, rests[0].x, rests[1].x};
+      to.digits[group][1][tile::member()] = {odds[0].y, odds[1].y, rests[0].y, rests[1].y};
       to.groups[group] = {unit, sum};
     }
   }

@@ -6,6 +6,7 @@
 #include "backends/cuda/ptx/control.cuh"
 #include "backends/cuda/sm90/linear/nibbles.hpp"
 #include "backends/cuda/tile/group_scales.cuh"
+#include "backends/cuda/tile/quad.cuh"
 #include "backends/cuda/tile/turn.cuh"
 
 namespace nb::gpu::linear {
@@ -140,7 +141,7 @@ class Preparation {
           for (const float value : chunk.values) most = fmaxf(most, fabsf(value));
         }
       }
-      for (int reach = 16; reach > 0; reach /= 2) squares += __shfl_xor_sync(~0U, squares, reach);
+      squares = tile::lanes_sum(squares);
     } else {
       constexpr int kBatch = 4;  // loads in flight
       uint32_t pair = 0;

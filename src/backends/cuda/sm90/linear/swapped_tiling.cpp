@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backends/cuda/runtime/rates.hpp"
 #include "backends/cuda/sm90/linear/nibbles.hpp"
 #include "backends/cuda/sm90/linear/rates.hpp"
 #include "core/text.hpp"
@@ -10,8 +11,7 @@
 namespace nb::gpu::linear {
 namespace {
 
-constexpr int kMostSplits = 8;       // the largest portable cluster
-constexpr int kBlockReserve = 1024;  // shared memory that the driver keeps for each block
+constexpr int kMostSplits = 8;  // the largest portable cluster
 constexpr int kMostTokenTiles = 16;
 constexpr int kAheadBytes = 64 << 10;
 constexpr int kLastColumns = 1024;
