@@ -104,6 +104,20 @@ def test_a_mask_that_nearly_pads_is_applied(native, recipe, change):
     assert error(out[:, :, ::17], reference(*tensors, mask)) < native.tolerance
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("alone", [False, True])
+def test_one_element_counts_anywhere_in_rows_that_are_not_aligned(cuda, dtype, alone):
+    """A row sees all keys but one, or that one alone. Only that key has a value."""
+    tokens = 1029
+    zeros = cuda.put(torch.zeros(1, 1, tokens, 64))
+    for number, key in enumerate([*range(36), 515, *range(tokens - 36, tokens)]):
+        row, value = 100 + 7 * number, zeros.clone()
+        seen = torch.ones(tokens, tokens, dtype=torch.bool, device="cuda")
+        seen[row], seen[row, key], value[0, 0, key] = not alone, alone, 1
+        mask = seen if dtype == torch.bool else torch.where(seen, 0, -math.inf).to(dtype)
+        assert cuda.attention(zeros, zeros, value, mask, recipe="exact")[0, 0, row, 0] == alone
+
+
 @pytest.mark.parametrize("recipe", ["exact", "auto"])
 @pytest.mark.parametrize("kept", [slice(0, 3), slice(1000, 1020), slice(KEYS - 3, KEYS)], ids=str)
 @pytest.mark.parametrize("beside_holes", [False, True])
@@ -121,10 +135,12 @@ def test_a_mask_of_queries_by_keys_may_leave_few_tokens(cuda, recipe, kept, besi
 
 
 @pytest.mark.parametrize("recipe", ["exact", "auto"])
-def test_nan_around_a_few_tokens_reaches_no_output_on_hopper(cuda, recipe):
+@pytest.mark.parametrize("tokens", [KEYS, KEYS - 3])
+def test_nan_around_a_few_tokens_reaches_no_output_on_hopper(cuda, recipe, tokens):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("other cards may run another kernel")
-    (query, key, value), kept = operands(cuda, 128), torch.zeros(KEYS, dtype=torch.bool, device="cuda")
+    query, key, value = (each[:, :, :tokens] for each in operands(cuda, 128))
+    kept = torch.zeros(tokens, dtype=torch.bool, device="cuda")
     kept[1000:1020] = True
     expected = exact_sdpa(*(each[:, :, kept] for each in (query, key, value)), enable_gqa=True)
     key, value = (each.masked_fill(~kept[:, None], math.nan) for each in (key, value))

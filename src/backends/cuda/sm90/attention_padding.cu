@@ -145,58 +145,90 @@ __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constan
                             run_end - all.untouched};
 }
 
+// The aligned vectors of a mask's row. Unless all rows are aligned, they leave a word's room at both ends,
+// for `load_unaligned` in another row, and so up to 19 bytes.
+template <bool Aligned>
+struct RowVectors {
+  static constexpr int kMargin = Aligned ? 0 : 4;
+
+  const uint8_t* row;
+  unsigned lead;  // bytes before the first
+  unsigned count;
+
+  __device__ RowVectors(const Tensor& mask, int batch, int query)
+      : row(mask.row<uint8_t>(batch, 0, query)),
+        lead(Aligned ? 0 : kMargin + -(reinterpret_cast<uintptr_t>(row) + kMargin) % sizeof(uint4)),
+        count((mask.row_bytes - lead - kMargin) / sizeof(uint4)) {}
+
+  __device__ const uint4* first() const { return reinterpret_cast<const uint4*>(row + lead); }
+  __device__ unsigned bytes() const { return count * sizeof(uint4); }
+};
+
+// Reads up to four bytes around the vector too.
+__device__ inline uint4 load_unaligned(const uint8_t* from) {
+  const auto offset = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(from) % 4);
+  const auto* words = reinterpret_cast<const uint32_t*>(from - offset);
+  const auto word = [&](int i) { return __funnelshift_r(words[i], words[i + 1], 8 * offset); };
+  return {word(0), word(1), word(2), word(3)};
+}
+
 // Runs beside the scan, whose verdict it may then overturn. The warps of a batch entry's blocks take its rows
-// in turn, and read them in `Word`s. One more warp lets the next launch start when the scan has ended.
-template <class Word>
+// in turn. One more warp lets the next launch start when the scan has ended.
+template <bool Aligned>
 __global__ void __maxnreg__(kComparingRegisters)
     compare_rows_kernel(const __grid_constant__ MaskParams params, int blocks_per_entry) {
-  constexpr int kInFlight = 9;
-  constexpr int kPrefetchedBytes = 8192;  // of a warp's next row
+  constexpr int kInFlight = Aligned ? 9 : 5;
+  constexpr unsigned kPrefetchedBytes = 8192;  // of a warp's next row
   const int queries = params.schedule.queries;
   const int batch = tile::divide(blockIdx.x, blocks_per_entry);
-  const unsigned words = params.mask.row_bytes / sizeof(Word);
+  const unsigned lane = threadIdx.x % 32;
   if (threadIdx.x / 32 == kComparingWarps) return ptx::follow_previous_grid();
 
   uint32_t hidden = 0;  // four bytes of a row that hides every key
   if (params.dtype == DType::f32) hidden = __float_as_uint(-INFINITY);
   if (params.dtype == DType::bf16 || params.dtype == DType::f16)
     hidden = tile::pack2(params.dtype, -INFINITY, -INFINITY);
-  const Word* model = params.mask.row<Word>(batch, 0, params.model_row(batch));
+  const uint8_t* model = params.mask.row<uint8_t>(batch, 0, params.model_row(batch));
   bool holes = false;
   for (int query = tile::remainder(blockIdx.x, blocks_per_entry) * kComparingWarps +
                    static_cast<int>(threadIdx.x / 32);
        query < queries && !holes; query += blocks_per_entry * kComparingWarps) {
-    const Word* own = params.mask.row<Word>(batch, 0, query);
+    const RowVectors<Aligned> own(params.mask, batch, query);
     uint32_t differs = 0;
     uint32_t sees = 0;
-    if (const int next = query + blocks_per_entry * kComparingWarps;
-        sizeof(Word) > 1 && next < queries && threadIdx.x % 32 == 0)
-      ptx::bulk_prefetch(params.mask.row(batch, 0, next), min(params.mask.row_bytes, kPrefetchedBytes));
+    if (const int next = query + blocks_per_entry * kComparingWarps; next < queries && lane == 0) {
+      const RowVectors<Aligned> coming(params.mask, batch, next);
+      ptx::bulk_prefetch(coming.first(), min(coming.bytes(), kPrefetchedBytes));
+    }
+    uint32_t ends[2] = {};  // a byte before the vectors, and one after them
+    const unsigned places[2] = {lane, min(own.lead + own.bytes() + lane, params.mask.row_bytes - 1U)};
+    if constexpr (!Aligned) ends[0] = own.row[places[0]], ends[1] = own.row[places[1]];
 #pragma unroll 1
-    for (unsigned first = threadIdx.x % 32; first < words; first += 32 * kInFlight) {
-      const auto index = [&](int i) { return min(first + 32 * i, words - 1); };
-      Word loaded[kInFlight];
+    for (unsigned first = lane; first < own.count; first += 32 * kInFlight) {
+      const auto index = [&](int i) { return min(first + 32 * i, own.count - 1); };
+      uint4 loaded[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) loaded[i] = __ldcs(own + index(i));
+      for (int i = 0; i < kInFlight; ++i) loaded[i] = __ldcs(own.first() + index(i));
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const Word a = loaded[i];
-        const Word b = model[index(i)];
-        if constexpr (sizeof(Word) == 1) {
-          differs |= a ^ b;
-          sees |= a ^ (hidden >> index(i) % 4 * 8 & 0xffU);
-        } else {
-          differs |= (a.x ^ b.x) | (a.y ^ b.y) | (a.z ^ b.z) | (a.w ^ b.w);
-          sees |= (a.x ^ hidden) | (a.y ^ hidden) | (a.z ^ hidden) | (a.w ^ hidden);
-        }
+        const uint8_t* same = model + own.lead + index(i) * sizeof(uint4);
+        const uint4 a = loaded[i];
+        const uint4 b = Aligned ? *reinterpret_cast<const uint4*>(same) : load_unaligned(same);
+        differs |= (a.x ^ b.x) | (a.y ^ b.y) | (a.z ^ b.z) | (a.w ^ b.w);
+        sees |= (a.x ^ hidden) | (a.y ^ hidden) | (a.z ^ hidden) | (a.w ^ hidden);
       }
+    }
+#pragma unroll
+    for (int end = 0; !Aligned && end < 2; ++end) {
+      differs |= ends[end] ^ model[places[end]];
+      sees |= ends[end] ^ (hidden >> places[end] % 4 * 8 & 0xffU);
     }
     const bool blind = __reduce_or_sync(0xffffffffU, sees) == 0;
     holes = !blind && __reduce_or_sync(0xffffffffU, differs) != 0;
-    if (threadIdx.x % 32 == 0) params.blind[batch * queries + query] = blind;
+    if (lane == 0) params.blind[batch * queries + query] = blind;
   }
   ptx::wait_for_previous_grid();
-  if (holes && threadIdx.x % 32 == 0) params.paddings[batch].holes = true;
+  if (holes && lane == 0) params.paddings[batch].holes = true;
 }
 
 struct GatherParams {
@@ -311,7 +343,7 @@ void Padded::prepare(const AttentionArgs& args, const Queue& queue, int block_ke
     const bool aligned = args.mask->alignment() == 16 && params.mask.row_bytes % 16 == 0;
     const int blocks = std::clamp(queue.device().processors / schedule.batch, 1,
                                   ceil_div(schedule.queries, kComparingWarps));
-    queue.launch(aligned ? compare_rows_kernel<uint4> : compare_rows_kernel<uint8_t>,
+    queue.launch(aligned ? compare_rows_kernel<true> : compare_rows_kernel<false>,
                  {.grid = static_cast<unsigned>(schedule.batch * blocks), .block = kThreads, .overlap = true},
                  params, blocks);
   }
