@@ -71,7 +71,7 @@ struct Tiling {
     const auto wave = [&](int64_t count) {
       // A small block that has an SM to itself runs faster, but asks for too little to keep the memory busy.
       const bool lone = together() > 1 && count <= device.processors && !shape.e4m3;
-      double slowness = (lone ? 1 : together()) * (shape.e4m3 ? 1.47 : 1.2);
+      double slowness = (lone ? 1 : together()) * (shape.e4m3 ? 1.47 : 1.4);
       // Beside a product an SM has little L1 for its loads. Past half of the card, some get two blocks.
       if (shares) slowness = std::max(slowness, 2 * count <= device.processors ? 1.7 : 3.4);
       const double read =
