@@ -106,6 +106,29 @@ def test_a_decoding_step_keeps_each_run_of_each_token_precise(cuda, format, toke
         assert error(found.double() / size, right / size) < cuda.tolerance
 
 
+@pytest.mark.parametrize(
+    ("format", "tokens", "size"),
+    [
+        (FOUR_BITS, 1, 2.0**125),
+        (FOUR_BITS, 1, 2.0**-123),
+        ("int8_row+h128", 1, 2.0**-123),
+        ("int8_row+h128", 4, 2.0**-123),
+    ],
+)
+def test_a_decoding_step_takes_the_ends_of_bf16s_range(cuda, format, tokens, size):
+    """Only a token's first nine runs are extreme. Half of the weight's rows see those, and half the rest."""
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("other cards run another kernel")
+    input, floats = cuda.normal(tokens, 2048).abs(), cuda.normal(512, 2048)
+    input[:, :1152] *= size
+    floats[:256] *= size**-0.25
+    floats[:256, 1152:] = floats[256:, :1152] = 0
+    weight = nb.quantize(floats, format)
+    out, expected = nb.linear(input, weight), exact_linear(input, weight)
+    for found, right in zip(out.view(-1, 256), expected.view(-1, 256), strict=True):
+        assert error(found.double().cpu() / right.norm(), right / right.norm()) < cuda.tolerance
+
+
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_token_that_is_not_finite_spoils_only_its_own_row(cuda, value):
     input, weight = cuda.normal(3, 2048), nb.quantize(cuda.normal(512, 2048), "int8_row+h32")

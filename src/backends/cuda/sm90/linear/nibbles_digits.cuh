@@ -7,8 +7,6 @@
 //
 // Each factor's two digits take two columns of mma.sync, and each 64 elements of a step have their own pair
 // of columns. So a lane's sums are those of one group, and it applies that group's scale and offset itself.
-//
-// Limits: a run below about 1e-34 loses bits, and one above about 1e36 may overflow in its turn and give NaN.
 #pragma once
 
 #include "backends/cuda/sm90/linear/nibbles_scales.cuh"
@@ -68,8 +66,8 @@ class DigitToken {
 #pragma unroll 1
     for (; __any_sync(~0U, run < end); run += quads, fetch()) {
       if (gains != nullptr) apply_gains<tile::bf16>(bits, gain_bits, params_.norm);
-      tile::QuadRun turned;
-      tile::turn_by_products<tile::bf16>(bits, params_.weight.format.hadamard, turned);
+      Digits::TurnedRun turned;
+      Digits::turn<tile::bf16>(bits, params_.weight.format.hadamard, turned);
       encode(turned, run, run < end);
     }
     if (params_.norm.kind != Norm::none) measure(input);
@@ -164,13 +162,12 @@ class DigitToken {
   }
 
   // By whole warps. A run's unit is NaN unless all of it is finite.
-  __device__ void encode(const tile::QuadRun& turned, int run, bool is_present) const {
-    constexpr float kLargestOdd = 1900;  // 17 times that has two digits
-    constexpr float kLeastBound = 0x1p-112F;
-    const Format& format = params_.weight.format;
-    const float largest = ptx::max_or_nan(Digits::largest(turned), kLeastBound);
+  __device__ void encode(const Digits::TurnedRun& turned, int run, bool is_present) const {
+    constexpr float kLargestOdd = 1900;       // 17 times that has two digits
+    constexpr float kLeastBound = 0x1p-112F;  // for a run of zeros
+    const float largest = ptx::max_or_nan(turned.largest, kLeastBound);
     const float inverse = ptx::reciprocal(largest * (1 / kLargestOdd));
-    const float unit = fmaf(largest, 0, largest) * (turn_factor(format.hadamard) / (16 * kLargestOdd));
+    const float unit = fmaf(largest, 0, largest) * (turned.factor * (1 / (16 * kLargestOdd)));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       uint2 odds[2];
@@ -178,7 +175,7 @@ class DigitToken {
       float sum = 0;  // of integers, and exact
 #pragma unroll
       for (int word = 0; word < 2; ++word) {
-        const auto& values = turned[2 * half + word].values;
+        const auto& values = turned.values[2 * half + word].values;
         float odd[4];
         float rest[4];
 #pragma unroll
@@ -191,7 +188,7 @@ class DigitToken {
         odds[word] = Digits::split(odd);
         rests[word] = Digits::split(rest);
       }
-      sum = tile::quad_sum(sum) * (format.has_offsets() ? 1 : -kInt4Bias);
+      sum = tile::quad_sum(sum) * (params_.weight.format.has_offsets() ? 1 : -kInt4Bias);
       if (!is_present) continue;
       DigitStep& to = step(run / 2);
       const int group = run % 2 * 2 + half;

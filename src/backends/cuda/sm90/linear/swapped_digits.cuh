@@ -10,6 +10,7 @@
 #include "backends/cuda/ptx/matrix_copy.cuh"
 #include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/sm90/linear/swapped_block.cuh"
+#include "backends/cuda/tile/decode.cuh"
 #include "backends/cuda/tile/turn.cuh"
 
 namespace nb::gpu::linear {
@@ -52,23 +53,49 @@ struct Digits {
     return found;
   }
 
-  // By whole warps. Each 8 values become their high digits, then their low ones. Gives the run's unit, which
-  // is NaN unless all are finite.
-  __device__ static float encode(const tile::QuadRun& run, uint4 (&bits)[4]) {
-    const float largest = Digits::largest(run);
-    const int exponent = max(__float_as_int(largest) >> 23, 14);
+  struct TurnedRun {
+    tile::QuadRun values;
+    float largest;  // of those, or NaN
+    float factor;   // that makes them the turned run
+  };
+
+  // By whole warps. A run near either end of bf16's range is moved inwards first, by a power of two, so that
+  // its turn does not overflow and its largest value has a reciprocal.
+  template <class T>
+  __device__ __forceinline__ static void turn(uint4 (&bits)[4], int hadamard, TurnedRun& run) {
+    const auto turn_at = [&](float scale) {
+      tile::turn_by_products<T>(bits, hadamard, run.values);
+      run.largest = largest(run.values);
+      run.factor = turn_factor(hadamard) * scale;
+    };
+    turn_at(1);
+    const bool is_tiny = run.largest > 0 && run.largest < 0x1p-100F;
+    const bool is_huge = !isfinite(run.largest);
+    if (!tile::detail::kIsBf16<T> || !__any_sync(~0U, is_tiny || is_huge)) [[likely]]
+      return;
+    const float scale = is_tiny ? 0x1p-32F : (is_huge ? 0x1p8F : 1);
+    const uint32_t inverse = tile::pack2<T>(1 / scale, 1 / scale);
+#pragma unroll
+    for (uint4& pairs : bits) pairs = tile::multiply8<T>(pairs, inverse);
+    turn_at(scale);
+  }
+
+  // Each 8 values become their high digits, then their low ones. Gives the run's unit, which is NaN unless
+  // all are finite.
+  __device__ static float encode(const TurnedRun& run, uint4 (&bits)[4]) {
+    const int exponent = max(__float_as_int(run.largest) >> 23, 14);
     const float inverse = __int_as_float((127 + 127 + 13 - exponent) << 23);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto four = [&](int first) {
-        const auto shifted = [&](int at) { return fmaf(run[i].values[first + at], inverse, kShift); };
+        const auto shifted = [&](int at) { return fmaf(run.values[i].values[first + at], inverse, kShift); };
         return split({shifted(0), shifted(1), shifted(2), shifted(3)});
       };
       const uint2 front = four(0);
       const uint2 back = four(4);
       bits[i] = {front.x, back.x, front.y, back.y};
     }
-    return isfinite(largest) ? __int_as_float((exponent - 13) << 23) : NAN;
+    return isfinite(run.largest) ? __int_as_float((exponent - 13) << 23) * run.factor : NAN;
   }
 
   __device__ static void multiply(const Block& block, Block::Walk walk, Block::Sums& sums) {

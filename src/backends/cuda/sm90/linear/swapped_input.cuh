@@ -172,18 +172,18 @@ class InputRuns {
           for (int i = 0; i < 4; ++i) bits[i] = holds(run, i) ? bits[i] : uint4{};
         }
       }
-      if (hadamard != 0) {
+      if (Block::Sums::kTurns == 2 && block_.layout.digits) {
+        Digits::TurnedRun turned;
+        Digits::turn<T>(bits, hadamard, turned);
+        const float unit = Digits::encode(turned, bits);
+        if (present) *reinterpret_cast<float*>(step_of(run) + Digits::kUnitOffset) = unit;
+      } else if (hadamard != 0) {
         tile::QuadRun turned;
         tile::turn_by_products<T>(bits, hadamard, turned);
-        if (Block::Sums::kTurns == 2 && block_.layout.digits) {
-          const float unit = Digits::encode(turned, bits) * turn_factor(hadamard);
-          if (present) *reinterpret_cast<float*>(step_of(run) + Digits::kUnitOffset) = unit;
-        } else {
 #pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            turned[i].apply([factor = turn_factor(hadamard)](float value) { return value * factor; });
-            bits[i] = turned[i].pack(DType::bf16);
-          }
+        for (int i = 0; i < 4; ++i) {
+          turned[i].apply([factor = turn_factor(hadamard)](float value) { return value * factor; });
+          bits[i] = turned[i].pack(DType::bf16);
         }
       } else if constexpr (!kIsBf16<T>) {
 #pragma unroll
